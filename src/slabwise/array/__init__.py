@@ -1,0 +1,1 @@
+"""The public Array, how it is opened, and NumPy's protocols."""

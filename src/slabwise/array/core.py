@@ -1,0 +1,289 @@
+"""The public `Array`."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from slabwise.array import display, elementwise, rearranging, storing
+from slabwise.array.expression import Expression
+from slabwise.array.indexing import getitem
+from slabwise.array.protocols import Protocols
+from slabwise.engine.computing import compute_nodes
+from slabwise.formats.paths import PathLike
+from slabwise.geometry.describe import described
+from slabwise.geometry.regions import Shape
+from slabwise.graph.node import natural_grid
+from slabwise.graph.sources import Source
+
+
+class Array(Protocols):
+    """An immutable, lazy N-dimensional array, made by `open` or `asarray`.
+
+    Slicing, operators and NumPy's functions give new arrays and read nothing. `compute` and `save`
+    do the work, within the memory budget, and give what NumPy would give on the whole array.
+
+    >>> import numpy as np, slabwise as sw
+    >>> a = sw.asarray(np.arange(6).reshape(2, 3))
+    >>> (np.clip(a, 1, 4) * 10)[:, ::-1].compute()
+    array([[20, 10, 10],
+           [40, 40, 30]])
+    """
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self._expression.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Always in native byte order."""
+        return self._expression.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._expression.ndim
+
+    @property
+    def size(self) -> int:
+        return self._expression.node.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def chunks(self) -> Shape:
+        """The stored chunk shape, or for an expression the largest block that one chunk gives."""
+        node = self._expression.node
+        if isinstance(node, Source):
+            return node.reader.chunks
+        grid = natural_grid([node])
+        return tuple(max(n if p is None else p.longest, 1) for p, n in zip(grid, self.shape))
+
+    @property
+    def shards(self) -> Shape | None:
+        """The stored shard shape. None if there are no shards, or for an expression."""
+        node = self._expression.node
+        return node.reader.shards if isinstance(node, Source) else None
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the user's attributes. `with_meta(attrs=...)` changes them."""
+        return copy.deepcopy(dict(self._expression.meta.attrs))
+
+    @property
+    def axes(self) -> tuple[str | None, ...] | None:
+        """The axis names, or None if no axis has one."""
+        return self._expression.meta.names
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """The step along each axis: 1 where unknown, and negative once flipped."""
+        return tuple(axis.spacing for axis in self._expression.meta.axes)
+
+    @property
+    def origin(self) -> tuple[float, ...]:
+        """The first voxel's centre."""
+        return tuple(axis.origin for axis in self._expression.meta.axes)
+
+    @property
+    def units(self) -> tuple[str | None, ...]:
+        return tuple(axis.unit for axis in self._expression.meta.axes)
+
+    @property
+    def affine(self) -> NDArray[np.float64] | None:
+        """The 4x4 map from the spatial axes, in array order, to RAS millimetres."""
+        return self._expression.meta.affine
+
+    @property
+    def kind(self) -> str:
+        """Either "image" or "labels"."""
+        return self._expression.meta.kind
+
+    @property
+    def channel_names(self) -> tuple[str, ...] | None:
+        return self._expression.meta.channel_names
+
+    def with_meta(self, **changes: Any) -> Array:
+        """The same values with other metadata. None resets a field.
+
+        The fields are `axes`, `spacing`, `origin`, `units`, `affine`, `kind`, `channel_names` and
+        `attrs`. Spacing, origin and units take one value for all spatial axes, one per axis, one
+        per spatial axis, or a dict by axis name.
+
+        >>> import numpy as np, slabwise as sw
+        >>> a = sw.asarray(np.zeros((2, 8, 8))).with_meta(axes="tyx", spacing=0.5)
+        >>> a[:, 2::2].spacing, a[:, 2::2].origin
+        ((1.0, 1.0, 0.5), (0.0, 1.0, 0.0))
+        """
+        node, meta = self._expression.node, self._expression.meta
+        return Array(Expression(node, described(meta, self.shape, **changes)))
+
+    def __getitem__(self, key: Any) -> Array:
+        return Array(getitem(self._expression, key))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[i] for i in range(len(self)))
+
+    def astype(self, dtype: DTypeLike, *, casting: str = "unsafe", copy: bool = True) -> Array:
+        return Array(elementwise.astype(self, dtype, casting=casting))
+
+    def clip(self, min: Any = None, max: Any = None, out: None = None) -> Array:
+        return Array(elementwise.clip(self, min, max, out))
+
+    def round(self, decimals: int = 0, out: None = None) -> Array:
+        return Array(elementwise.round_(self, decimals, out))
+
+    @property
+    def real(self) -> Array:
+        return Array(elementwise.real(self))
+
+    @property
+    def imag(self) -> Array:
+        return Array(elementwise.imag(self))
+
+    def transpose(self, *axes: Any) -> Array:
+        """As in NumPy, and also by name: `a.transpose("xyz")`."""
+        return Array(rearranging.transpose(self, axes[0] if len(axes) == 1 else axes or None))
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    def swapaxes(self, axis1: int | str, axis2: int | str) -> Array:
+        return Array(rearranging.swapaxes(self, axis1, axis2))
+
+    def squeeze(self, axis: Any = None) -> Array:
+        return Array(rearranging.squeeze(self, axis))
+
+    def copy(self) -> Array:
+        return self
+
+    def compute(self) -> NDArray[Any]:
+        """The values, in a new NumPy array. Raises `MemoryError` at once if that cannot fit."""
+        return compute_nodes([self._expression.node])[0]
+
+    def persist(self) -> Array:
+        """The same array, computed now into scratch space, which is freed with its last user.
+
+        >>> import numpy as np, slabwise as sw
+        >>> np.sqrt(sw.asarray([1.0, 4.0, 9.0])).persist()[1:].compute()
+        array([2., 3.])
+        """
+        return Array(storing.persist(self._expression))
+
+    def save(
+        self,
+        target: PathLike,
+        key: str | None = None,
+        *,
+        overwrite: bool = False,
+        chunks: Any = None,
+        shards: Any = None,
+        access: str = "auto",
+        compression: str | None = "auto",
+        zarr_format: int | None = None,
+    ) -> Array:
+        """Streams the values to a Zarr store, and returns the saved array, opened.
+
+        `key` puts the array in a group. `access` says how it will be read, and so shapes the
+        chunks: "slices", "blocks", "series" or "auto". `chunks` and `shards` override that choice,
+        and `shards=False` gives each chunk a file. `compression` is "auto", "zstd", "lz4", "gzip"
+        or None. The target appears, or with `overwrite` is replaced, only once it is complete.
+
+        >>> import numpy as np, slabwise as sw
+        >>> movie = sw.asarray(np.ones((3, 4, 500, 500), "u2"), axes="tzyx")
+        >>> movie.save("movie.zarr").chunks
+        (1, 1, 500, 500)
+        """
+        saved = storing.save(
+            self._expression,
+            target,
+            key,
+            overwrite=overwrite,
+            chunks=chunks,
+            shards=shards,
+            access=access,
+            compression=compression,
+            zarr_format=zarr_format,
+        )
+        return Array(saved)
+
+    def explain(
+        self, target: PathLike | None = None, key: str | None = None, **settings: Any
+    ) -> str:
+        """The plan of `compute`, or with the arguments of `save` the plan of that. Runs nothing.
+
+        >>> import numpy as np, slabwise as sw
+        >>> stored = sw.asarray(np.ones((4, 4))).save("explained.zarr", chunks=(2, 2))
+        >>> print((stored[0] + 1).explain())  # doctest: +ELLIPSIS
+        result   float64 (4,), 32 B
+        ...
+        reads    2 chunks, 64 B decoded, read amplification 1.00
+        ...
+        """
+        return storing.explain(self._expression, target, key, **settings)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a lazy array has no values to share; copy=False is not possible")
+        if dtype is not None and np.dtype(dtype).kind in "biufc":
+            return self.astype(dtype).compute().astype(dtype, copy=False)
+        return np.asarray(self.compute(), dtype)
+
+    def item(self) -> Any:
+        """Computes the only value, as a Python scalar."""
+        if self.size != 1:
+            raise ValueError(f"only an array of one value is a scalar, and this has {self.size:,}")
+        return self.compute().item()
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(f"the truth value of an array of {self.size:,} values is ambiguous")
+        return bool(self.compute())
+
+    def _scalar(self) -> Any:
+        if self.ndim:
+            raise TypeError(
+                f"only an array without axes is a number, and this has shape {self.shape}"
+            )
+        return self.compute()[()]
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError(f"only integers can be indices, not {self.dtype}")
+        return operator.index(self._scalar())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        return display.as_text(self._expression, self.chunks)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._expression, self.chunks)

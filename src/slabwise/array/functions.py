@@ -1,0 +1,68 @@
+"""The NumPy functions that work on an `Array`. Any other raises, and never loads the array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from slabwise.array import elementwise, joining, rearranging
+from slabwise.array.wrapping import is_lazy, to_expression
+
+
+def _size(a: Any, axis: Any = None) -> int:
+    array = to_expression(a)
+    return math.prod(array.shape[i] for i in array.axis_numbers(axis))
+
+
+def _result_type(*arguments: Any) -> np.dtype[Any]:
+    return np.result_type(*(a.dtype if is_lazy(a) else a for a in arguments))
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.astype: elementwise.astype,
+    np.clip: elementwise.clip,
+    np.where: elementwise.where,
+    np.isin: elementwise.isin,
+    np.isclose: elementwise.isclose,
+    np.round: elementwise.round_,
+    np.around: elementwise.round_,
+    np.nan_to_num: elementwise.nan_to_num,
+    np.real: elementwise.real,
+    np.imag: elementwise.imag,
+    np.transpose: rearranging.transpose,
+    np.swapaxes: rearranging.swapaxes,
+    np.moveaxis: rearranging.moveaxis,
+    np.flip: rearranging.flip,
+    np.flipud: lambda m: rearranging.flip(m, 0),
+    np.fliplr: lambda m: rearranging.flip(m, 1),
+    np.rot90: rearranging.rot90,
+    np.squeeze: rearranging.squeeze,
+    np.expand_dims: rearranging.expand_dims,
+    np.broadcast_to: rearranging.broadcast_to,
+    np.concatenate: joining.concatenate,
+    np.stack: joining.stack,
+    np.hstack: joining.hstack,
+    np.vstack: joining.vstack,
+    np.pad: joining.pad,
+    np.roll: joining.roll,
+    np.full_like: joining.full_like,
+    np.zeros_like: joining.zeros_like,
+    np.ones_like: joining.ones_like,
+    np.copy: to_expression,
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: _size,
+    np.result_type: _result_type,
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isrealobj: lambda x: x.dtype.kind != "c",
+}
+
+
+def unsupported(name: str) -> TypeError:
+    return TypeError(
+        f"{name} is not supported on slabwise arrays; if the array fits in memory, "
+        "call .compute() on it first"
+    )

@@ -1,0 +1,75 @@
+"""Where arrays come from, and computing several at once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import from_reader, to_expression
+from slabwise.engine.computing import compute_nodes
+from slabwise.formats.paths import PathLike, open_path
+
+
+def _described(expression: Expression, **stated: Any) -> Array:
+    return Array(expression).with_meta(**{k: v for k, v in stated.items() if v is not None})
+
+
+def open(
+    source: PathLike,
+    key: str | int | None = None,
+    *,
+    level: int = 0,
+    axes: Any = None,
+    spacing: Any = None,
+    units: Any = None,
+    kind: str | None = None,
+) -> Array:
+    """A lazy array from a Zarr or OME-Zarr folder or zip file. Only metadata is read.
+
+    `key` names an array or an image in a group; a group that holds only one needs none. `level`
+    picks from an image's pyramid, 0 being the finest. `axes`, `spacing`, `units` and `kind`
+    override what the store says, and never transpose.
+
+    >>> import numpy as np, slabwise as sw
+    >>> _ = sw.asarray(np.eye(2)).save("group.zarr", "raw")
+    >>> sw.open("group.zarr", "raw", axes="yx").axes
+    ('y', 'x')
+    """
+    expression = from_reader(*open_path(source, key, level))
+    return _described(expression, axes=axes, spacing=spacing, units=units, kind=kind)
+
+
+def asarray(
+    x: Any,
+    *,
+    axes: Any = None,
+    spacing: Any = None,
+    units: Any = None,
+    kind: str | None = None,
+    concurrent: bool = False,
+) -> Array:
+    """Wraps a NumPy, Zarr, h5py, Dask or xarray array, or anything with shape, dtype and slicing.
+
+    Nothing is read or copied, so leave `x` unchanged while the result is in use. An object of
+    another type is sliced by one thread at a time, unless `concurrent` says that it is thread-safe.
+
+    >>> import slabwise as sw
+    >>> sw.asarray([[1, 2], [3, 4]], axes="yx", spacing=0.5).T.axes
+    ('x', 'y')
+    """
+    expression = to_expression(x, concurrent=concurrent)
+    return _described(expression, axes=axes, spacing=spacing, units=units, kind=kind)
+
+
+def compute(*arrays: Any) -> tuple[NDArray[Any], ...]:
+    """The values of several arrays, which share their reads.
+
+    >>> import slabwise as sw
+    >>> a = sw.asarray([1, 2, 3])
+    >>> sw.compute(a + 1, a > 1)
+    (array([2, 3, 4]), array([False,  True,  True]))
+    """
+    return tuple(compute_nodes([to_expression(array).node for array in arrays]))

@@ -1,0 +1,98 @@
+"""Python's operators and NumPy's dispatch, for `Array`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self, TypeVar
+
+import numpy as np
+
+from slabwise.array.elementwise import IMMUTABLE, apply_operator, apply_ufunc
+from slabwise.array.expression import Expression
+from slabwise.array.functions import FUNCTIONS, unsupported
+
+_Self = TypeVar("_Self", bound="Protocols")
+
+
+def _unary(ufunc: Any) -> Callable[[_Self], _Self]:
+    return lambda self: self._wrap(apply_operator(ufunc, [self]))
+
+
+def _binary(ufunc: Any, reflected: bool = False) -> Callable[[_Self, Any], _Self]:
+    def method(self: _Self, other: Any) -> Any:
+        if getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        return self._wrap(apply_operator(ufunc, [other, self] if reflected else [self, other]))
+
+    return method
+
+
+class Protocols:
+    """There are no in-place operators, so `a += 1` makes a new array, as it does for a tuple."""
+
+    __slots__ = ("__weakref__", "_expression")
+    __array_priority__ = 20
+
+    def __init__(self, expression: Expression) -> None:
+        self._expression = expression
+
+    def _wrap(self, result: Any) -> Any:
+        if isinstance(result, tuple) and result and isinstance(result[0], Expression):
+            return tuple(map(type(self), result))
+        return type(self)(result) if isinstance(result, Expression) else result
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method != "__call__" or ufunc.signature is not None:
+            raise unsupported(f"np.{ufunc.__name__}.{method}".removesuffix(".__call__"))
+        return self._wrap(apply_ufunc(ufunc, inputs, **keywords))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in FUNCTIONS:
+            raise unsupported(f"{function.__module__}.{function.__name__}")
+        return self._wrap(FUNCTIONS[function](*args, **kwargs))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(f"{IMMUTABLE}; make a new one, for instance with np.where(mask, value, a)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._expression,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    __neg__ = _unary(np.negative)
+    __pos__ = _unary(np.positive)
+    __abs__ = _unary(np.absolute)
+    __invert__ = _unary(np.invert)
+    __lt__ = _binary(np.less)
+    __le__ = _binary(np.less_equal)
+    __gt__ = _binary(np.greater)
+    __ge__ = _binary(np.greater_equal)
+    __eq__ = _binary(np.equal)  # type: ignore[assignment]
+    __ne__ = _binary(np.not_equal)  # type: ignore[assignment]
+    __add__ = _binary(np.add)
+    __radd__ = _binary(np.add, reflected=True)
+    __sub__ = _binary(np.subtract)
+    __rsub__ = _binary(np.subtract, reflected=True)
+    __mul__ = _binary(np.multiply)
+    __rmul__ = _binary(np.multiply, reflected=True)
+    __truediv__ = _binary(np.true_divide)
+    __rtruediv__ = _binary(np.true_divide, reflected=True)
+    __floordiv__ = _binary(np.floor_divide)
+    __rfloordiv__ = _binary(np.floor_divide, reflected=True)
+    __mod__ = _binary(np.remainder)
+    __rmod__ = _binary(np.remainder, reflected=True)
+    __divmod__ = _binary(np.divmod)
+    __rdivmod__ = _binary(np.divmod, reflected=True)
+    __pow__ = _binary(np.power)
+    __rpow__ = _binary(np.power, reflected=True)
+    __lshift__ = _binary(np.left_shift)
+    __rlshift__ = _binary(np.left_shift, reflected=True)
+    __rshift__ = _binary(np.right_shift)
+    __rrshift__ = _binary(np.right_shift, reflected=True)
+    __and__ = _binary(np.bitwise_and)
+    __rand__ = _binary(np.bitwise_and, reflected=True)
+    __or__ = _binary(np.bitwise_or)
+    __ror__ = _binary(np.bitwise_or, reflected=True)
+    __xor__ = _binary(np.bitwise_xor)
+    __rxor__ = _binary(np.bitwise_xor, reflected=True)

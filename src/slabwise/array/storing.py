@@ -1,0 +1,66 @@
+"""Saving, persisting and explaining an expression."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import from_reader
+from slabwise.engine.explain import explain as explain_stages
+from slabwise.engine.planner import Needs
+from slabwise.engine.saving import save_node, stages_of_save
+from slabwise.engine.scratch import ScratchFolder
+from slabwise.engine.stages import make_stages
+from slabwise.formats.paths import PathLike, writer_for
+from slabwise.formats.writer import SaveRequest, Writer
+from slabwise.formats.zarr.writer import ZarrWriter
+from slabwise.geometry.space import Meta
+from slabwise.graph.node import natural_grid
+
+
+def _request(array: Expression, **settings: Any) -> SaveRequest:
+    return SaveRequest(array.shape, array.dtype, array.meta, natural_grid([array.node]), **settings)
+
+
+def _writer(array: Expression, target: PathLike, key: str | None, **settings: Any) -> Writer:
+    return writer_for(target, key, _request(array, **settings))
+
+
+def save(array: Expression, target: PathLike, key: str | None, **settings: Any) -> Expression:
+    writer = _writer(array, target, key, **settings)
+    save_node(array.node, writer)
+    return from_reader(*writer.reopen())
+
+
+def _bare(array: Expression) -> Expression:
+    """With only the metadata that shapes a layout, since attributes may not be storable."""
+    return replace(array, meta=Meta(array.meta.without_affine().axes))
+
+
+def persist(array: Expression) -> Expression:
+    folder = ScratchFolder()
+    try:
+        request = _request(_bare(array), compression="lz4")
+        writer = ZarrWriter(os.path.join(folder.path, "persisted.zarr"), "", request)
+        save_node(array.node, writer, "persisting")
+    except BaseException:
+        folder.remove()
+        raise
+    reader = writer.reopen()[0]
+    reader.keepsake = folder
+    return from_reader(reader, array.meta)
+
+
+def explain(array: Expression, target: PathLike | None, key: str | None, **settings: Any) -> str:
+    if target is not None:
+        writer = _writer(array, target, key, **settings)
+        return explain_stages(
+            array.node, stages_of_save(array.node, writer), writer.describe(), True
+        )
+    try:
+        layout = ZarrWriter("", "", _request(_bare(array), **settings)).describe()
+    except TypeError as error:
+        layout = str(error)
+    return explain_stages(array.node, make_stages([array.node], Needs()), layout, False)

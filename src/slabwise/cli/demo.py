@@ -1,0 +1,94 @@
+"""`slabwise demo`: the jobs that slabwise is for, on small data that it makes itself."""
+
+import os
+import time
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+import slabwise as sw
+from slabwise.cli import parameters as p
+from slabwise.geometry.text import counted, format_bytes, printable
+
+_MARK = {"made_by": "slabwise demo"}
+_SHAPE = (6, 40, 256, 256)
+_SPACING = (30.0, 1.0, 0.4, 0.4)
+_NUCLEI = 40
+
+
+def demo(
+    folder: Annotated[str, typer.Argument(help="Where to put the demo's files.")],
+    memory: p.Memory = None,
+    workers: p.Workers = None,
+    progress: p.Progress = None,
+) -> None:
+    """Make a small movie, window it, save it, and check the result against NumPy.
+
+    Example: slabwise demo out
+    """
+    source, target = (os.path.join(folder, name) for name in ("movie.zarr", "windowed.zarr"))
+    for path in (source, target):
+        if os.path.exists(path) and not _is_ours(path):
+            raise FileExistsError(f"{path} exists and the demo did not make it; use another folder")
+    with sw.options(memory=memory, workers=workers, progress=progress):
+        values = _drifting_nuclei()
+        _store_badly(values, source)
+        _window(values, source, target)
+    print(printable(f"Next, try: slabwise info {source}"))
+
+
+def _is_ours(path: str) -> bool:
+    try:
+        return sw.open(path).attrs == _MARK
+    except ValueError:
+        return False
+
+
+def _drifting_nuclei() -> NDArray[Any]:
+    """Fluorescent nuclei that drift and bleach, seen by a 12-bit camera with shot noise."""
+    rng = np.random.default_rng(0)
+    positions = [np.arange(n, dtype="f4") * step for n, step in zip(_SHAPE[1:], _SPACING[1:])]
+    centres = rng.uniform(0.1, 0.9, (_NUCLEI, 3)) * [axis[-1] for axis in positions]
+    radii, brightness = rng.uniform(3, 5, _NUCLEI), rng.uniform(400, 1200, _NUCLEI)
+    movie = np.empty(_SHAPE, np.uint16)
+    for t in range(_SHAPE[0]):
+        centres += rng.normal(0, 0.8, centres.shape)
+        z, y, x = (
+            np.exp(-(((axis - centre[:, None]) / radii[:, None]) ** 2))
+            for axis, centre in zip(positions, centres.T)
+        )
+        light = 100 + 0.95**t * np.einsum("n,nz,ny,nx->zyx", brightness, z, y, x, optimize=True)
+        movie[t] = np.minimum(rng.poisson(light), 4095)
+    return movie
+
+
+def _store_badly(values: NDArray[Any], path: str) -> None:
+    movie = sw.asarray(values, axes="tzyx", spacing=_SPACING, units=("second", *["micrometer"] * 3))
+    with sw.counters() as written:
+        saved = movie.with_meta(attrs=_MARK).save(
+            path, chunks=(1, 20, 16, 32), zarr_format=2, compression="lz4", overwrite=True
+        )
+    print(printable(f"1. Made a movie of {_NUCLEI} drifting nuclei: {path}"))
+    print(
+        f"   {saved.dtype} {saved.shape}, {format_bytes(saved.nbytes)}, cut by guesswork into "
+        f"{counted(written.chunks_written, 'chunk')} of {saved.chunks}."
+    )
+
+
+def _window(values: NDArray[Any], source: str, target: str) -> None:
+    started = time.perf_counter()
+    movie: Any = sw.open(source)
+    with sw.counters() as work:
+        saved = (np.clip(movie, 0, 1000) / 1000 * 255).astype("uint8").save(target, overwrite=True)
+    print(printable(f"2. Windowed it in {time.perf_counter() - started:.2f} s: {target}"))
+    print('   (np.clip(movie, 0, 1000) / 1000 * 255).astype("uint8").save(...)')
+    print(
+        f"   Read {counted(work.chunks_read, 'chunk')} and wrote {work.chunks_written:,} of "
+        f"{saved.chunks}, a layout chosen for scrolling through planes."
+    )
+    expected = (np.clip(values, 0, 1000) / 1000 * 255).astype("uint8")
+    if not np.array_equal(sw.open(target).compute(), expected):
+        raise ValueError(f"{target} differs from NumPy's result; please report this")
+    print(f"3. Checked it: all {expected.size:,} values equal NumPy's.")

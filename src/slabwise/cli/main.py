@@ -1,0 +1,82 @@
+"""The command's entry point. Every expected failure ends in one message and a non-zero status."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import slabwise
+from slabwise.cli import demo, info, transform
+from slabwise.geometry.text import printable
+
+_EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError)
+# The library's remedies are written for Python; here the same remedies are flags.
+_AS_FLAGS = {
+    "pass overwrite=True": "pass --overwrite",
+    "sw.options(memory=...)": "--memory",
+    "sw.options(scratch=...)": "--scratch",
+    "so give a key": "so give --key",
+    "give a key, or": "give --target-key, or",
+    ", or call .persist() first": "",
+    "zarr_format": "--zarr-format",
+}
+
+app = typer.Typer(
+    help="NumPy's answers on arrays and images larger than memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (info.info, transform.convert, transform.window, demo.demo):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"slabwise {slabwise.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+def _message(error: BaseException) -> str:
+    text = str(error) or type(error).__name__
+    if isinstance(error, KeyError) and error.args:
+        text = str(error.args[0])
+    elif isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if "metadata" not in text:
+        for python, flag in _AS_FLAGS.items():
+            text = text.replace(python, flag)
+    return printable(text)
+
+
+def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+    print(f"slabwise: warning: {printable(str(message))}", file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    # A batch scheduler's SIGTERM cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(prog_name="slabwise")
+    except _EXPECTED as error:
+        if os.environ.get("SLABWISE_DEBUG"):
+            raise
+        print(f"slabwise: {_message(error)}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,42 @@
+"""The arguments and options that the commands share."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+Source = Annotated[str, typer.Argument(help="A Zarr or OME-Zarr folder, or a zip file of one.")]
+Target = Annotated[str, typer.Argument(help="Where to save; the name ends in .zarr.")]
+Key = Annotated[str | None, typer.Option(help="The array or image, if the source holds several.")]
+Level = Annotated[int, typer.Option(help="The source's pyramid level; 0 is the finest.")]
+Axes = Annotated[str | None, typer.Option(help="Names for the source's axes, such as tzyx.")]
+TargetKey = Annotated[str | None, typer.Option(help="Save under this key, in a group.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the target, once the new one is complete.")
+]
+Access = Annotated[
+    str, typer.Option(help="How the result will be read: auto, slices, blocks or series.")
+]
+Chunks = Annotated[str | None, typer.Option(help="A chunk shape of your own, such as 1,64,64,64.")]
+Shards = Annotated[str | None, typer.Option(help="A shard shape of your own, or none.")]
+Compression = Annotated[str, typer.Option(help="auto, zstd, lz4, gzip or none.")]
+ZarrFormat = Annotated[int | None, typer.Option(help="3 (the default) or 2.")]
+Explain = Annotated[bool, typer.Option("--explain", help="Show the plan, and write nothing.")]
+Memory = Annotated[str | None, typer.Option(help="The memory budget, such as 512MB.")]
+Workers = Annotated[int | None, typer.Option(help="The most threads to use.")]
+Scratch = Annotated[str | None, typer.Option(help="The folder for temporary data.")]
+Progress = Annotated[
+    bool | None,
+    typer.Option("--progress/--no-progress", help="By default, shown only on a terminal."),
+]
+
+
+def parse_shape(flag: str, text: str | None) -> int | tuple[int, ...] | None:
+    if text is None:
+        return None
+    try:
+        edges = tuple(map(int, text.strip("()[] ").replace("x", ",").replace(",", " ").split()))
+    except ValueError:
+        raise ValueError(f"{flag} takes whole numbers such as 1,64,64,64, not {text!r}") from None
+    return edges[0] if len(edges) == 1 else edges

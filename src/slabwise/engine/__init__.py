@@ -1,0 +1,1 @@
+"""Planning work within the budget, running it on threads, and saving."""

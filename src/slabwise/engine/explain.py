@@ -1,0 +1,64 @@
+"""A job's plan as text."""
+
+from __future__ import annotations
+
+from slabwise.engine.options import setting
+from slabwise.engine.planner import Plan
+from slabwise.engine.stages import Stages
+from slabwise.geometry.grids import cell_count, largest_shape
+from slabwise.geometry.text import counted, format_bytes, printable
+from slabwise.graph.node import Node, walk
+from slabwise.graph.sources import Source
+
+_STEPS_SHOWN = 12
+
+
+def explain(node: Node, stages: Stages, layout: str, is_save: bool) -> str:
+    plans = [*(spill.plan for spill in stages.spills), stages.final]
+    rows = [("result", f"{node.dtype} {node.shape}, {format_bytes(node.nbytes)}")]
+    rows += [("steps" if not i else "", step) for i, step in enumerate(_steps(node))]
+    for spill in stages.spills:
+        size = format_bytes(spill.plan.roots[0].nbytes)
+        rows.append(("spill", f"{size} through {setting('scratch')}, because the layouts clash"))
+        rows += _pass_rows(spill.plan)
+    if stages.spills:
+        rows.append(("then", "from the spill"))
+    rows += _pass_rows(stages.final)
+    peak = format_bytes(max(map(_peak_bytes, plans)))
+    memory = f"about {peak} at the peak, of a budget of {format_bytes(setting('memory'))}"
+    rows.append(("memory", memory if is_save else f"{memory}, beside the result"))
+    rows.append(("writes" if is_save else "if saved", layout))
+    return "\n".join(f"{name:<9}{printable(text)}" for name, text in rows)
+
+
+def _steps(node: Node) -> list[str]:
+    steps = [
+        f"{step.describe()}, in chunks of {step.reader.chunks}"
+        if isinstance(step, Source)
+        else step.describe()
+        for step in walk([node])
+    ]
+    if len(steps) > _STEPS_SHOWN:
+        half = _STEPS_SHOWN // 2
+        steps[half:-half] = [f"... {len(steps) - _STEPS_SHOWN:,} more ..."]
+    return steps
+
+
+def _pass_rows(plan: Plan) -> list[tuple[str, str]]:
+    reads = plan.forecast.reads
+    return [
+        (
+            "reads",
+            f"{counted(round(reads.chunks), 'chunk')}, {format_bytes(reads.bytes)} decoded, "
+            f"read amplification {plan.amplification:.2f}",
+        ),
+        (
+            "regions",
+            f"{cell_count(plan.grid):,} of up to {largest_shape(plan.grid)}, "
+            f"on {counted(plan.workers, 'worker')}",
+        ),
+    ]
+
+
+def _peak_bytes(plan: Plan) -> float:
+    return plan.working_bytes + min(plan.cache_bytes, plan.total.distinct.cached_bytes)

@@ -1,0 +1,50 @@
+"""Shares the memory budget between running jobs, idle buffers and the chunk cache."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from slabwise.engine.options import setting
+from slabwise.graph.buffers import pool
+from slabwise.graph.cache import chunk_cache
+
+_MAX_SLACK_BYTES = 2**26
+
+# Per running job: the bytes that its workers hold, and how large it wants the cache to be.
+_jobs: dict[object, tuple[int, int]] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_jobs.clear)
+
+
+def slack_bytes(budget_bytes: int) -> int:
+    """What the buffer pool may keep idle."""
+    return min(budget_bytes // 16, _MAX_SLACK_BYTES)
+
+
+def reserved_bytes() -> int:
+    return sum(working for working, _ in list(_jobs.values()))
+
+
+@contextlib.contextmanager
+def reserve(working_bytes: int, cache_bytes: int) -> Iterator[None]:
+    """Shrinks the cache to make room for a job's workers."""
+    job = object()
+    try:
+        _jobs[job] = working_bytes, cache_bytes
+        _rebalance()
+        yield
+    finally:
+        _jobs.pop(job, None)
+        _rebalance()
+
+
+def _rebalance() -> None:
+    budget_bytes = setting("memory")
+    pool.slack_bytes = slack_bytes(budget_bytes)
+    room = budget_bytes - pool.slack_bytes - reserved_bytes()
+    # A streaming job fills only as much of the cache as it can use, and keeps what is there.
+    wanted = max((wanted for _, wanted in list(_jobs.values())), default=room)
+    chunk_cache.resize(min(room, max(wanted, chunk_cache.held_bytes)))
+    pool.trim(pool.slack_bytes)

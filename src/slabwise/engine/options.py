@@ -1,0 +1,139 @@
+"""Process-wide settings: what the user set, else the environment, else a default."""
+
+from __future__ import annotations
+
+import operator
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from slabwise.engine import machine
+from slabwise.geometry.text import format_bytes, parse_bytes
+
+MAX_DEFAULT_MEMORY_BYTES = 4 * 10**9
+MAX_WORKERS = 1024
+_SWITCHES = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def _workers(value: Any) -> int:
+    try:
+        workers = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        workers = 0
+    if not 1 <= workers <= MAX_WORKERS:
+        raise ValueError(f"{value!r} is not a whole number from 1 to {MAX_WORKERS}")
+    return workers
+
+
+def _progress(value: Any) -> bool | str:
+    word = str(value).strip().lower()
+    if word != "auto" and word not in _SWITCHES:
+        raise ValueError(f"{value!r} is not True, False or 'auto'")
+    return _SWITCHES.get(word, word)
+
+
+def _scratch(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+
+
+def _default_memory() -> int:
+    return min(machine.total_memory_bytes() // 4, MAX_DEFAULT_MEMORY_BYTES)
+
+
+def _default_scratch() -> str:
+    folder = tempfile.gettempdir()
+    # A spill into RAM would defeat its purpose.
+    if machine.is_in_memory(folder) and os.access("/var/tmp", os.W_OK):
+        return "/var/tmp"
+    return folder
+
+
+_SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
+    "memory": (parse_bytes, _default_memory),
+    "workers": (_workers, machine.usable_cores),
+    "scratch": (_scratch, _default_scratch),
+    "progress": (_progress, lambda: "auto"),
+}
+_chosen: dict[str, Any] = {}
+
+
+def _parsed(name: str, value: Any, origin: str) -> Any:
+    try:
+        return _SETTINGS[name][0](value)
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
+
+
+def setting(name: str) -> Any:
+    if name in _chosen:
+        return _chosen[name]
+    variable = f"SLABWISE_{name.upper()}"
+    if text := os.environ.get(variable):
+        return _parsed(name, text, variable)
+    return _SETTINGS[name][1]()
+
+
+class Options:
+    """Shows the settings in force, and at the end of a `with` block restores the earlier ones."""
+
+    def __init__(self, earlier: dict[str, Any]) -> None:
+        self._earlier = earlier
+
+    def __enter__(self) -> Options:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for name, value in self._earlier.items():
+            if value is None:
+                _chosen.pop(name, None)
+            else:
+                _chosen[name] = value
+
+    @property
+    def memory(self) -> int:
+        return int(setting("memory"))
+
+    @property
+    def workers(self) -> int:
+        return int(setting("workers"))
+
+    @property
+    def scratch(self) -> str:
+        return str(setting("scratch"))
+
+    @property
+    def progress(self) -> bool | str:
+        return _progress(setting("progress"))
+
+    def __repr__(self) -> str:
+        return (
+            f"options(memory={format_bytes(self.memory)!r}, workers={self.workers}, "
+            f"scratch={self.scratch!r}, progress={self.progress!r})"
+        )
+
+
+def options(
+    *,
+    memory: str | float | None = None,
+    workers: int | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+    progress: bool | str | None = None,
+) -> Options:
+    """Changes settings for the whole process: from now on, or for a `with` block.
+
+    `memory` is the working memory, caches included and `compute`'s result excluded. `workers` is
+    the most threads to use. `scratch` is the folder for spills and `persist`. `progress` is True,
+    False, or "auto" for a bar on a terminal or in a notebook only. Settings that are never set
+    come from `SLABWISE_MEMORY`, `SLABWISE_WORKERS` and so on, or suit the machine.
+
+    >>> import slabwise as sw
+    >>> with sw.options(memory="512MB", workers=2) as now:
+    ...     now.memory
+    512000000
+    """
+    given = {"memory": memory, "workers": workers, "scratch": scratch, "progress": progress}
+    changes = {name: _parsed(name, v, name) for name, v in given.items() if v is not None}
+    earlier = {name: _chosen.get(name) for name in changes}
+    _chosen.update(changes)
+    return Options(earlier)

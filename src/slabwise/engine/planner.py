@@ -1,0 +1,249 @@
+"""Cuts an array into regions that suit its sources, its target and the memory budget.
+
+The search starts from the finest grid that cuts through no chunk of a source or of the target.
+Regions that are too small to be worth their overhead are joined. Regions that do not fit in a
+worker's share of the budget are halved, each time along the axis that adds the fewest reads. If
+the smallest region does not fit, workers are dropped, and only then does planning fail.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from slabwise.engine import ledger
+from slabwise.engine.options import setting
+from slabwise.engine.reads import Footprint, Forecast, footprint, forecast
+from slabwise.geometry.grids import (
+    Grid,
+    NaturalGrid,
+    Partition,
+    cell_count,
+    cell_region,
+    largest_shape,
+    sample_cells,
+)
+from slabwise.geometry.regions import Shape, shape_of, whole
+from slabwise.geometry.text import format_bytes
+from slabwise.graph.node import Node, Run, natural_grid
+from slabwise.graph.schedule import Schedule
+
+REGION_BYTES = 2**22
+"""Work enough to hide a region's overhead, and small enough to stay in the processor's cache."""
+TILE_SIZE = 2**16
+_SMALLEST_SHARED_BYTES = 2**19
+_CHUNK_OVERHEAD_BYTES = 2**13
+"""What finding and opening a chunk costs, in bytes that could be decoded meanwhile."""
+_REGIONS_PER_WORKER = 4
+_HARMLESS_AMPLIFICATION = 1.05
+_ALWAYS_CACHED_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the receiver of the regions asks of a plan."""
+
+    unit: Shape | None = None
+    """Regions must be made of whole blocks of this shape."""
+    bytes_per_value: int = 0
+    fixed_bytes: int = 0
+    grace_bytes: int = 0
+    """How far a lone worker may exceed the budget: the cost of a layout that we chose."""
+    region_bytes: int = REGION_BYTES
+
+
+@dataclass(frozen=True)
+class Plan:
+    roots: tuple[Node, ...]
+    grid: Grid
+    workers: int
+    tile_size: int
+    schedule_bytes: int
+    """A worker splits any region whose schedule would hold more than this."""
+    working_bytes: int
+    """What all workers hold together, outside the cache."""
+    capacity_bytes: int
+    """What that leaves for the cache."""
+    cache_bytes: int
+    """How much of the capacity the job will fill. With none, it keeps no chunk."""
+    total: Footprint
+    forecast: Forecast
+
+    @property
+    def amplification(self) -> float:
+        """How many times each chunk is read."""
+        distinct = self.total.distinct.bytes
+        return self.forecast.reads.bytes / distinct if distinct else 1.0
+
+    def start(self) -> Run:
+        return Run(self.roots[0].size, self.tile_size, keeps_chunks=self.cache_bytes > 0)
+
+
+def make_plan(roots: Sequence[Node], needs: Needs) -> Plan:
+    """A plan for nodes of one shape, under the settings in force."""
+    search = _Search(tuple(roots), needs)
+    workers = setting("workers")
+    while workers > 1:
+        # A quarter is left for the cache, unless that is the only way to fit.
+        grid = search.grid_within(search.room_bytes * 3 // 4 // workers, workers)
+        if grid is not None:
+            return search.plan(grid, workers)
+        workers = min(workers - 1, workers * 3 // 4)
+    for share in (search.room_bytes * 3 // 4, search.room_bytes, search.last_resort_bytes):
+        if (grid := search.grid_within(share, 1)) is not None:
+            return search.plan(grid, 1)
+    raise search.failure()
+
+
+class _Search:
+    def __init__(self, roots: tuple[Node, ...], needs: Needs) -> None:
+        self.roots, self.needs = roots, needs
+        self.shape = roots[0].shape
+        self.unit = needs.unit or (1,) * len(self.shape)
+        self.budget_bytes = int(setting("memory"))
+        self.room_bytes = (
+            self.budget_bytes - ledger.slack_bytes(self.budget_bytes) - ledger.reserved_bytes()
+        )
+        # A job may always take what it must, even if jobs on other threads hold the budget.
+        self.last_resort_bytes = self.budget_bytes + needs.grace_bytes
+        self.total = footprint(roots, whole(self.shape))
+        self.natural: NaturalGrid = (None,) * len(self.shape)
+        if self.total.readers:
+            self.natural = natural_grid(roots)
+        self.decoding_bytes = max((r.decoding_bytes for r in self.total.readers), default=0)
+        self.fixed_bytes = self.decoding_bytes + needs.fixed_bytes
+        reads = self.total.summed
+        self.work_bytes = max(
+            sum(root.nbytes for root in roots), reads.bytes + reads.chunks * _CHUNK_OVERHEAD_BYTES
+        )
+        tile_size = self.budget_bytes // setting("workers") // 512
+        self.run = Run(roots[0].size, min(max(tile_size, 64), TILE_SIZE), keeps_chunks=False)
+        self._peaks: dict[Shape, int] = {}
+
+    def grid_within(self, share_bytes: int, workers: int) -> Grid | None:
+        """The best grid whose regions fit in `share_bytes`."""
+        if 0 in self.shape:
+            return tuple(map(Partition, self.shape))
+        if self.fixed_bytes > share_bytes:
+            return None
+        per_worker = self.work_bytes / (_REGIONS_PER_WORKER * workers)
+        goal = self.needs.region_bytes
+        if workers > 1:
+            goal = min(goal, max(int(per_worker), _SMALLEST_SHARED_BYTES))
+        grid = self._joined(goal)
+        while True:
+            must = not self._fits(grid, share_bytes)
+            if not must and self._region_work(grid) <= 4 * goal:
+                return grid
+            smaller = self._halved(grid)
+            if smaller is None:
+                return None if must else grid
+            if not must and not self._is_worth_halving(grid, smaller, workers):
+                return grid
+            grid = smaller
+
+    def _region_work(self, grid: Grid) -> float:
+        return self.work_bytes * math.prod(largest_shape(grid)) / math.prod(self.shape)
+
+    def _joined(self, goal_bytes: int) -> Grid:
+        if self.work_bytes <= goal_bytes:
+            return tuple(map(Partition, self.shape))
+        grid = [
+            Partition.regular(length, unit) if natural is None else natural.on_multiples(unit)
+            for natural, length, unit in zip(self.natural, self.shape, self.unit)
+        ]
+        for axis in reversed(range(len(grid))):
+            while len(grid[axis]) > 1 and self._region_work(tuple(grid)) * 1.5 < goal_bytes:
+                grid[axis] = grid[axis].doubled()
+        return tuple(grid)
+
+    def _halved(self, grid: Grid) -> Grid | None:
+        """Among equals the outermost axis is halved, which keeps rows long."""
+        choices = []
+        for axis, partition in enumerate(grid):
+            if (smaller := partition.halved(self.unit[axis])) is not None:
+                cost = self._cut_cost(axis, smaller) / self._cut_cost(axis, partition)
+                choices.append((round(cost, 3), axis, (*grid[:axis], smaller, *grid[axis + 1 :])))
+        return min(choices)[2] if choices else None
+
+    def _cut_cost(self, axis: int, partition: Partition) -> float:
+        """The factor by which these cuts multiply the reads, if nothing is cached."""
+        natural = self.natural[axis]
+        return 1 if natural is None else natural.refined_count(partition) / len(natural)
+
+    def _is_worth_halving(self, grid: Grid, smaller: Grid, workers: int) -> bool:
+        if math.prod(map(self._cut_cost, range(len(grid)), smaller)) <= _HARMLESS_AMPLIFICATION:
+            return True
+        # Workers that would otherwise idle can share chunks through the cache.
+        fits_cache = self.total.distinct.cached_bytes <= self.room_bytes // 4
+        return cell_count(grid) < workers and fits_cache
+
+    def _fits(self, grid: Grid, share_bytes: int) -> bool:
+        room = share_bytes - self.fixed_bytes - self._buffer_bytes(grid)
+        return room >= 0 and self._schedule_bytes(grid) <= room
+
+    def _buffer_bytes(self, grid: Grid) -> int:
+        return math.prod(largest_shape(grid)) * self.needs.bytes_per_value
+
+    def _schedule_bytes(self, grid: Grid) -> int:
+        """The peak of the largest region and of a few others. Workers check each region again."""
+        key = tuple(map(len, grid))
+        if key not in self._peaks:
+            peaks = [0]
+            cells = {tuple(p.longest_cell() for p in grid), *sample_cells(grid, 2)}
+            for region in (cell_region(grid, cell) for cell in cells if 0 not in self.shape):
+                outs = [np.broadcast_to(np.False_, shape_of(region))] * len(self.roots)
+                peaks.append(Schedule(self.roots, region, outs).peak_bytes(self.run))
+            self._peaks[key] = max(peaks)
+        return self._peaks[key]
+
+    def plan(self, grid: Grid, workers: int) -> Plan:
+        total = self.total
+        workers = min(workers, cell_count(grid))
+        outside = self.fixed_bytes + self._buffer_bytes(grid)
+        # Regions that were not sampled get some headroom before they are split.
+        sampled = self._schedule_bytes(grid)
+        spare = max(self.room_bytes * 3 // 4 // workers - outside - sampled, 0)
+        schedule_bytes = sampled + min(spare, max(sampled // 2, 2**20))
+        working_bytes = workers * (outside + schedule_bytes)
+        is_small = total.distinct.bytes <= _ALWAYS_CACHED_BYTES
+        is_glimpse = total.used_bytes * 2 <= total.distinct.bytes
+        # A chunk that is being decoded into the cache is counted there, and not twice.
+        credit = max((r.chunk_bytes for r in total.readers if not r.reads_parts), default=0)
+        capacity_bytes = max(self.room_bytes - working_bytes + credit, 0)
+        if not total.readers or (
+            total.distinct.cached_bytes <= capacity_bytes and (is_small or is_glimpse)
+        ):
+            # The next request, such as a viewer's next plane, is likely to want these again.
+            expected = Forecast(total.distinct, tuple(range(len(grid))), capacity_bytes)
+        else:
+            expected = forecast(self.roots, grid, total, capacity_bytes, workers)
+            expected = replace(expected, cache_bytes=2 * expected.cache_bytes)
+        cache_bytes = min(int(expected.cache_bytes), capacity_bytes) if total.readers else 0
+        return Plan(
+            self.roots,
+            grid,
+            workers,
+            self.run.tile_size,
+            schedule_bytes,
+            working_bytes - (credit if cache_bytes else 0),
+            capacity_bytes,
+            cache_bytes,
+            total,
+            expected,
+        )
+
+    def failure(self) -> MemoryError:
+        smallest = tuple(map(Partition.regular, self.shape, self.unit))
+        needed = self.fixed_bytes + self._buffer_bytes(smallest) + self._schedule_bytes(smallest)
+        cause = f"an output chunk of {self.unit}" if self.needs.unit else "one value"
+        if self.decoding_bytes * 2 >= needed:
+            reader = max(self.total.readers, key=lambda reader: reader.decoding_bytes)
+            cause = f"a {format_bytes(reader.chunk_bytes)} chunk of {reader.name}"
+        return MemoryError(
+            f"working on {cause} takes {format_bytes(needed)}, and the memory budget is "
+            f"{format_bytes(self.budget_bytes)}; raise it with sw.options(memory=...)"
+        )

@@ -1,0 +1,142 @@
+"""Estimates what a grid of regions will read, by scheduling a few of its regions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from slabwise.geometry.grids import (
+    Grid,
+    Partition,
+    cell_count,
+    cell_region,
+    sample_cells,
+    touched_cells,
+)
+from slabwise.geometry.indices import Stride, union
+from slabwise.geometry.regions import Region, size_of, whole
+from slabwise.graph.buffers import item_bytes
+from slabwise.graph.cache import ENTRY_OVERHEAD_BYTES
+from slabwise.graph.node import Node
+from slabwise.graph.reader import Reader
+from slabwise.graph.schedule import Schedule
+from slabwise.graph.sources import Source
+
+_SAMPLES = 12
+_CUTS_SAMPLED = 3
+
+
+@dataclass(frozen=True)
+class Reads:
+    """A number of chunks, and their decoded bytes."""
+
+    chunks: float = 0
+    bytes: float = 0
+
+    def __add__(self, other: Reads) -> Reads:
+        return Reads(self.chunks + other.chunks, self.bytes + other.bytes)
+
+    def __mul__(self, factor: float) -> Reads:
+        return Reads(self.chunks * factor, self.bytes * factor)
+
+    @property
+    def cached_bytes(self) -> float:
+        return self.bytes + self.chunks * ENTRY_OVERHEAD_BYTES
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one region reads."""
+
+    summed: Reads
+    """A chunk counts once for each request that touches it."""
+    distinct: Reads
+    used_bytes: int
+    readers: tuple[Reader, ...]
+
+
+def footprint(roots: Sequence[Node], region: Region) -> Footprint:
+    requests: dict[Reader, list[Region]] = {}
+    for step in Schedule(roots, region).steps if size_of(region) else ():
+        if isinstance(step.node, Source):
+            requests.setdefault(step.node.reader, []).append(step.region)
+    summed, distinct, used_bytes = Reads(), Reads(), 0
+    for reader, regions in requests.items():
+        cells = [touched_cells(reader.grid, region) for region in regions]
+        chunks = sum(map(size_of, cells))
+        used = sum(map(size_of, regions)) * item_bytes(reader.dtype)
+        reads = Reads(chunks, used if reader.reads_parts else chunks * reader.chunk_bytes)
+        enclosing = math.prod(len(union(list(axis))) for axis in zip(*cells))
+        summed += reads
+        distinct += reads if reader.reads_parts else reads * min(enclosing / chunks, 1)
+        used_bytes += used
+    return Footprint(summed, distinct, used_bytes, tuple(requests))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    reads: Reads
+    axis_order: tuple[int, ...]
+    """The order in which to visit regions; the last axis varies fastest."""
+    cache_bytes: float
+    """How much cache those reads rely on."""
+
+
+def forecast(
+    roots: Sequence[Node], grid: Grid, total: Footprint, capacity_bytes: int, workers: int
+) -> Forecast:
+    """Orders the axes so that neighbours that share chunks meet in the cache, and counts reads.
+
+    If a slab of regions fits in the cache, a sweep of such slabs reads each chunk once. The sweeps
+    are then counted by sampling.
+    """
+    measure = functools.cache(lambda region: footprint(roots, region).summed)
+    everything = whole(roots[0].shape)
+    sharing = [_sharing(measure, grid, axis) for axis in range(len(grid))]
+    order = tuple(sorted(range(len(grid)), key=sharing.__getitem__))
+    is_single = total.summed == total.distinct
+    if is_single and not any(sharing):
+        return Forecast(total.summed, order, 0)
+
+    def spanning(region: Region, axes: Sequence[int]) -> Region:
+        return tuple(everything[i] if i in axes else part for i, part in enumerate(region))
+
+    typical = cell_region(grid, [partition.longest_cell() for partition in grid])
+    one = measure(typical)
+    in_flight = one.cached_bytes * (workers - 1 / max(one.chunks, 1))
+    swept: Sequence[int] = ()
+    cache_bytes = 0.0
+    for position in range(len(order)):
+        needed = measure(spanning(typical, order[position + 1 :])).cached_bytes + in_flight
+        if sharing[order[position]] and needed <= capacity_bytes:
+            swept, cache_bytes = order[position:], needed
+            break
+    is_caught = not any(sharing[axis] for axis in order if axis not in swept)
+    if total.distinct.cached_bytes <= capacity_bytes and not (is_caught and is_single):
+        return Forecast(total.distinct, order, total.distinct.cached_bytes)
+    if is_caught:
+        return Forecast(total.summed, order, cache_bytes or in_flight + one.cached_bytes)
+    outer = tuple(Partition(p.length) if axis in swept else p for axis, p in enumerate(grid))
+    cells = sample_cells(outer, _SAMPLES)
+    sampled = sum((measure(cell_region(outer, cell)) for cell in cells), Reads())
+    reads = sampled * (cell_count(outer) / len(cells))
+    return Forecast(max(reads, total.distinct, key=lambda r: r.bytes), order, cache_bytes)
+
+
+def _sharing(measure: Callable[[Region], Reads], grid: Grid, axis: int) -> float:
+    """The part of their bytes that neighbours along `axis` have in common."""
+    partition = grid[axis]
+    if len(partition) == 1:
+        return 0
+    middle = cell_region(grid, [len(p) // 2 for p in grid])
+
+    def bytes_between(first_cell: int, last_cell: int) -> float:
+        part = Stride(partition.bounds(first_cell)[0], partition.bounds(last_cell)[1])
+        return measure((*middle[:axis], part, *middle[axis + 1 :])).bytes
+
+    first = max((len(partition) - 1 - _CUTS_SAMPLED) // 2, 0)
+    last = min(first + _CUTS_SAMPLED, len(partition) - 1)
+    apart = sum(bytes_between(cell, cell) for cell in range(first, last + 1))
+    return 1 - bytes_between(first, last) / apart if apart else 0

@@ -1,0 +1,43 @@
+"""Temporary folders that go when nothing needs them any more."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import tempfile
+import weakref
+from typing import Any
+
+from slabwise.engine.options import setting
+from slabwise.geometry.text import format_bytes
+
+
+class ScratchFolder:
+    """Removed by `remove`, when the last reference dies, or at exit; only by its own process."""
+
+    def __init__(self, needed_bytes: int = 0) -> None:
+        parent = setting("scratch")
+        os.makedirs(parent, exist_ok=True)
+        free_bytes = shutil.disk_usage(parent).free
+        if needed_bytes > free_bytes:
+            raise OSError(
+                errno.ENOSPC,
+                f"this job needs {format_bytes(needed_bytes)} of scratch space, and {parent} has "
+                f"{format_bytes(free_bytes)} free; choose another with sw.options(scratch=...), "
+                "or allow more memory",
+            )
+        self.path = tempfile.mkdtemp(prefix="slabwise-", dir=parent)
+        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process is only the path, and owns nothing."""
+        return str, (self.path,)
+
+    def __deepcopy__(self, memo: object) -> ScratchFolder:
+        return self
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)

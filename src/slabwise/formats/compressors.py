@@ -1,0 +1,137 @@
+"""The common compressors and checksums, with the checks that their libraries leave out.
+
+Each `decode` returns exactly `size` bytes or raises `Damaged`. Where the size is not known in
+advance it is None, and `MAX_CHUNK_BYTES` is the limit.
+"""
+
+from __future__ import annotations
+
+import bz2
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.formats.stores import Bytes, Damaged
+from slabwise.graph.buffers import allocate
+
+MAX_CHUNK_BYTES = 2**31 - 17
+"""Blosc's limit, which we apply to every chunk."""
+CHECKSUM_BYTES = 4
+BLOSC_BLOCK_BYTES = 2**18
+_BLOSC_HEADER_BYTES = 16
+_UNWRITTEN_MARK = 0xA7
+
+
+@functools.cache
+def _numcodecs() -> Any:
+    import numcodecs
+
+    # Blosc's own pool would take a global lock, and does not survive a fork.
+    numcodecs.blosc.use_threads = False
+    return numcodecs
+
+
+def _number_at(data: Bytes, offset: int) -> int:
+    return int.from_bytes(data[offset : offset + 4].tobytes(), "little")
+
+
+def check_size(found: int, size: int | None) -> None:
+    if size is None and found > MAX_CHUNK_BYTES:
+        raise Damaged(f"it decodes to more than the limit of {MAX_CHUNK_BYTES:,} bytes")
+    if size is not None and found != size:
+        raise Damaged(f"it decodes to {found:,} bytes where {size:,} are expected")
+
+
+def _decode_blosc(data: Bytes, size: int | None) -> Bytes:
+    # Blosc trusts its header, and reads past the end of a truncated chunk.
+    if len(data) < _BLOSC_HEADER_BYTES or _number_at(data, 12) > len(data):
+        raise Damaged(f"it is cut short at {len(data):,} bytes, or is not Blosc data")
+    check_size(found := _number_at(data, 4), size)
+    out = allocate((found,))
+    if found:
+        _numcodecs().blosc.decompress(data, out)
+    return out
+
+
+def _decode_lz4(data: Bytes, size: int | None) -> Bytes:
+    check_size(found := _number_at(data, 0), size)
+    _numcodecs().lz4.decompress(data, out := allocate((found,)))
+    return out
+
+
+def _decode_zstd(data: Bytes, size: int | None) -> Bytes:
+    if size:
+        # The library does not say how much it wrote. If our mark is gone, it wrote to the end.
+        out = allocate((size,))
+        out[-1] = _UNWRITTEN_MARK
+        _numcodecs().zstd.decompress(data, out)
+        if out[-1] != _UNWRITTEN_MARK:
+            return out
+    decoded = _numcodecs().zstd.decompress(data)
+    check_size(len(decoded), size)
+    return np.frombuffer(decoded, np.uint8)
+
+
+def _stream_decoder(start: Callable[[], Any]) -> Callable[[Bytes, int | None], Bytes]:
+    def decode(data: Bytes, size: int | None) -> Bytes:
+        limit = MAX_CHUNK_BYTES if size is None else size
+        decoded, rest = b"", data.data
+        while True:  # gzip and bzip2 allow several streams in a row
+            stream = start()
+            decoded += stream.decompress(rest, limit + 1 - len(decoded))
+            if len(decoded) > limit:
+                raise Damaged(f"it decodes to more than {limit:,} bytes")
+            if not stream.eof:
+                raise Damaged(f"it is cut short at {len(data):,} bytes")
+            rest = stream.unused_data
+            if not any(rest):
+                check_size(len(decoded), size)
+                return np.frombuffer(decoded, np.uint8)
+
+    return decode
+
+
+def checksum(data: Any) -> bytes:
+    import google_crc32c
+
+    return int(google_crc32c.value(data)).to_bytes(CHECKSUM_BYTES, "little")
+
+
+def _decode_crc32c(data: Bytes, size: int | None) -> Bytes:
+    body = data[:-CHECKSUM_BYTES]
+    if checksum(body) != data[-CHECKSUM_BYTES:].tobytes():
+        raise Damaged("its checksum does not match")
+    check_size(len(body), size)
+    return body
+
+
+DECODERS: dict[str, Callable[[Bytes, int | None], Bytes]] = {
+    "blosc": _decode_blosc,
+    "lz4": _decode_lz4,
+    "zstd": _decode_zstd,
+    "gzip": _stream_decoder(lambda: zlib.decompressobj(16 + zlib.MAX_WBITS)),
+    "zlib": _stream_decoder(zlib.decompressobj),
+    "bz2": _stream_decoder(bz2.BZ2Decompressor),
+    "crc32c": _decode_crc32c,
+}
+
+
+def decode(name: str, data: Bytes, size: int | None) -> Bytes:
+    try:
+        return DECODERS[name](data, size)
+    except (RuntimeError, ValueError, OSError, zlib.error) as error:
+        raise Damaged(f"{name} cannot decode it ({error})") from None
+
+
+def encode_blosc(values: NDArray[Any], inner: str, level: int, shuffle: int) -> bytes:
+    """`values` must be typed, because Blosc shuffles by their item size."""
+    blosc = _numcodecs().blosc
+    return bytes(blosc.compress(values, inner.encode(), level, shuffle, BLOSC_BLOCK_BYTES))
+
+
+def encode_strings(values: NDArray[Any]) -> Bytes:
+    return np.frombuffer(_numcodecs().VLenUTF8().encode(values.astype(object)), np.uint8)

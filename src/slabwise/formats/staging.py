@@ -1,0 +1,63 @@
+"""Builds a folder under a hidden name, and puts it in its place in one step."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+
+_AT_CURRENT_FOLDER = -100
+_RENAME_EXCHANGE = 2
+
+
+class StagedFolder:
+    def __init__(self, target: str) -> None:
+        self.target = target
+        # Staying on the target's file system is what makes the final rename possible.
+        parent = os.path.dirname(target)
+        while not os.path.exists(parent):
+            parent = os.path.dirname(parent)
+        name = f".{os.path.basename(target)[:50]}.{os.urandom(4).hex()}.partial"
+        self.path = os.path.join(parent, name)
+
+    def create(self) -> None:
+        os.mkdir(self.path)
+
+    def commit(self, replace: bool) -> None:
+        if not (replace and os.path.exists(self.target)):
+            os.makedirs(os.path.dirname(self.target), exist_ok=True)
+            os.rename(self.path, self.target)
+            return
+        # The old data is about to go, so the new must outlast a power cut.
+        self._flush()
+        if not _exchange(self.path, self.target):
+            aside = f"{self.path}.old"
+            os.rename(self.target, aside)
+            try:
+                os.rename(self.path, self.target)
+            except BaseException:
+                os.rename(aside, self.target)
+                raise
+            self.path = aside
+        self.discard()
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _flush(self) -> None:
+        for folder, _, names in os.walk(self.path):
+            for name in names:
+                with open(os.path.join(folder, name), "r+b") as file:
+                    os.fsync(file.fileno())
+
+
+def _exchange(a: str, b: str) -> bool:
+    """Swaps two paths atomically, where the system and the file system can."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with contextlib.suppress(AttributeError, OSError):
+            here, rename = _AT_CURRENT_FOLDER, ctypes.CDLL(None).renameat2
+            return not rename(here, os.fsencode(a), here, os.fsencode(b), _RENAME_EXCHANGE)
+    return False

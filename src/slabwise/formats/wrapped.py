@@ -1,0 +1,95 @@
+"""Reads from other libraries' arrays: anything with `shape`, `dtype` and slicing."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.geometry.grids import Grid, Partition, cell_region, regular_grid
+from slabwise.geometry.indices import listed
+from slabwise.geometry.regions import Box, Shape, box_of, box_shape, check_shape, slab_shape
+from slabwise.graph.buffers import item_bytes
+from slabwise.graph.counters import count
+from slabwise.graph.reader import Reader, native
+
+_PIECE_BYTES = 2**22
+_CONCURRENT_LIBRARIES = ("dask", "h5py", "tensorstore", "zarr")
+
+
+def library_of(value: object) -> str:
+    """The package that defines `value`'s type, found without importing anything."""
+    return type(value).__module__.partition(".")[0]
+
+
+class WrappedReader(Reader):
+    """Asks for whole chunks where the object has `chunks`, and otherwise for what is needed."""
+
+    def __init__(self, source: Any, *, concurrent: bool = False) -> None:
+        try:
+            shape = tuple(map(operator.index, source.shape))
+        except TypeError:
+            raise ValueError(f"the shape {source.shape} is not known; compute it first") from None
+        check_shape(shape)
+        dtype = np.dtype(getattr(source.dtype, "numpy_dtype", source.dtype))
+        grid = _declared_grid(source, shape)
+        self.reads_parts = grid is None
+        if grid is None:
+            grid = regular_grid(shape, slab_shape(shape, _PIECE_BYTES // item_bytes(dtype)))
+        super().__init__(f"{library_of(source)}.{type(source).__name__}", dtype, grid)
+        self.source = source
+        self._is_concurrent = concurrent or library_of(source) in _CONCURRENT_LIBRARIES
+        self._locks: dict[int, threading.Lock] = {}
+        if library_of(source) == "h5py":
+            self.paths = (os.path.realpath(source.file.filename),)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_locks": {}}
+
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
+        box = box_of(cell_region(self.grid, chunk))
+        if part is not None:
+            box = tuple(slice(b.start + p.start, b.start + p.stop) for b, p in zip(box, part))
+        # An unknown object may seek in one shared file. A forked child needs a lock of its own.
+        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        with contextlib.nullcontext() if self._is_concurrent else lock:
+            piece = self.source[box]
+            if library_of(piece) == "dask":
+                piece = piece.compute(scheduler="synchronous")
+            if isinstance(piece, np.ma.MaskedArray) and np.ma.is_masked(piece):
+                raise TypeError(f"{self.name} gave masked values; fill them first")
+            # Copied, because the object may reuse its buffer and the cache freezes ours.
+            values = np.asarray(piece).copy()
+        if values.shape != box_shape(box) or not _fits(values.dtype, self.dtype):
+            raise ValueError(
+                f"{self.name} gave {values.dtype} {values.shape} for {box}, "
+                f"where its dtype and shape promise {self.dtype} {box_shape(box)}"
+            )
+        count(chunks_read=1, bytes_read=values.nbytes)
+        return values
+
+
+def _fits(found: np.dtype[Any], declared: np.dtype[Any]) -> bool:
+    return declared.hasobject or bool(np.can_cast(native(found), declared))
+
+
+def _declared_grid(source: Any, shape: Shape) -> Grid | None:
+    try:
+        chunks = source.chunks
+    except (AttributeError, NotImplementedError):
+        chunks = getattr(source, "read_chunk_sizes", None)
+    if not isinstance(chunks, tuple | list) or len(chunks) != len(shape):
+        return None
+    grid = []
+    for length, edges in zip(shape, chunks):
+        if isinstance(edges, tuple | list):
+            cuts = np.unique(np.cumsum(edges, dtype=np.int64))
+            grid.append(Partition(length, listed(cuts[(cuts > 0) & (cuts < length)])))
+        else:
+            grid.append(Partition.regular(length, max(int(edges), 1)))
+    return tuple(grid)

@@ -1,0 +1,114 @@
+"""Reads the multiscale metadata of OME-Zarr 0.4 and 0.5, and of the versions before them."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from slabwise.formats.stores import clean_key, join
+from slabwise.formats.zarr.documents import Entry, Json, broken
+from slabwise.geometry.describe import described
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import Meta
+
+_NAME_OF_TYPE = {"time": "t", "channel": "c"}
+_STRUCTURE = ("ome", "multiscales", "omero", "image-label", "bioformats2raw.layout")
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError)
+
+
+def _ome(group: Entry) -> Json:
+    nested = group.attrs.get("ome")
+    return nested if isinstance(nested, dict) else group.attrs
+
+
+def is_image(entry: Entry) -> bool:
+    return not entry.is_array and "multiscales" in _ome(entry)
+
+
+def _datasets(group: Entry) -> list[list[tuple[str, Json, Json]]]:
+    """For each multiscale, each level's key, its own metadata and the multiscale's."""
+    try:
+        found = [
+            [(join(group.key, clean_key(d["path"])), d, multiscale) for d in multiscale["datasets"]]
+            for multiscale in _ome(group)["multiscales"]
+        ]
+    except _MALFORMED as error:
+        raise broken(
+            group.path, f"its multiscales do not list their datasets ({error!r})"
+        ) from None
+    if not found or not found[0]:
+        raise broken(group.path, "its multiscales list no dataset")
+    return found
+
+
+def level_keys(group: Entry) -> list[str]:
+    """The arrays of the first multiscale, finest first."""
+    return [key for key, _, _ in _datasets(group)[0]]
+
+
+def level_meta(group: Entry, key: str, shape: Shape, meta: Meta) -> Meta:
+    """`meta` with what the image says about the array `key`, if that is one of its levels."""
+    for level_key, dataset, multiscale in (level for m in _datasets(group) for level in m):
+        if level_key == key:
+            try:
+                return _described_level(group, dataset, multiscale, shape, meta)
+            except _MALFORMED as error:
+                problem = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+                raise broken(group.path, problem) from None
+    return meta
+
+
+def _described_level(
+    group: Entry, dataset: Json, multiscale: Json, shape: Shape, meta: Meta
+) -> Meta:
+    if "coordinateSystems" in multiscale:
+        warnings.warn(f"{group.path} is newer than OME-Zarr 0.5; ignoring its scales", stacklevel=2)
+        return meta
+    # Before 0.3 every image had these five axes, and in 0.3 an axis was just a name.
+    stated = multiscale.get("axes") or (list("tczyx") if len(shape) == 5 else [{}] * len(shape))
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in stated]
+    spacing, origin = [1.0] * len(shape), [0.0] * len(shape)
+    for owner in (dataset, multiscale):
+        for step in owner.get("coordinateTransformations") or ():
+            if step["type"] == "identity":
+                continue
+            if step["type"] not in ("scale", "translation"):
+                raise ValueError(f"a transformation of type {step['type']!r} is not allowed")
+            values = step[step["type"]]
+            if len(values) != len(shape):
+                raise ValueError(f"the {step['type']} {values} does not fit the shape {shape}")
+            if step["type"] == "scale":
+                # Some writers say 0 for an axis whose step they do not know.
+                spacing = [s * (v or 1) for s, v in zip(spacing, values)]
+                origin = [o * (v or 1) for o, v in zip(origin, values)]
+            else:
+                origin = [o + v for o, v in zip(origin, values)]
+    is_labels = "image-label" in _ome(group) or group.key.split("/")[-2:-1] == ["labels"]
+    meta = described(
+        meta,
+        shape,
+        axes=[_axis_name(axis) for axis in axes],
+        spacing=spacing,
+        origin=origin,
+        units=[axis.get("unit") or None for axis in axes],
+        kind="labels" if is_labels else meta.kind,
+    )
+    attrs = {name: value for name, value in group.attrs.items() if name not in _STRUCTURE}
+    names = _channel_names(_ome(group).get("omero"))
+    if [len(names)] == [length for axis, length in zip(meta.axes, shape) if axis.name == "c"]:
+        meta = described(meta, shape, channel_names=names)
+    return replace(meta, attrs={**attrs, **meta.attrs})
+
+
+def _axis_name(axis: Json) -> Any:
+    """Operations know time and channels by the names "t" and "c", whatever the file calls them."""
+    name = _NAME_OF_TYPE.get(axis.get("type", ""), axis.get("name"))
+    return name.lower() if name in tuple("TCZYX") else name
+
+
+def _channel_names(omero: Any) -> list[str]:
+    try:
+        return [str(channel["label"]) for channel in omero["channels"]]
+    except _MALFORMED:
+        return []

@@ -1,0 +1,153 @@
+"""Finds the array that a store, a key and a level name."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+
+from slabwise.formats.stores import FolderStore, Store, join
+from slabwise.formats.wrapped import WrappedReader
+from slabwise.formats.zarr import ome
+from slabwise.formats.zarr.attributes import read_meta
+from slabwise.formats.zarr.documents import Entry, read_entry
+from slabwise.formats.zarr.reader import ZarrReader
+from slabwise.formats.zarr.spec import UnusualLayout
+from slabwise.geometry.space import Meta
+from slabwise.graph.reader import Reader
+
+MAX_KEYS_SHOWN = 100
+MAX_GROUP_DEPTH = 32
+
+
+def open_zarr(store: Store, key: str, level: int) -> tuple[Reader, Meta]:
+    return open_array(level_entry(_only_item(find_entry(store, key)), level))
+
+
+def level_entry(entry: Entry, level: int) -> Entry:
+    """The array of an image's level. A plain array is its own level 0."""
+    keys = ome.level_keys(entry) if ome.is_image(entry) else [entry.key]
+    if not -len(keys) <= operator.index(level) < len(keys):
+        raise IndexError(
+            f"level {level} is out of range: {entry.path} has levels 0 to {len(keys) - 1}"
+        )
+    if ome.is_image(entry):
+        array = read_entry(entry.store, keys[level])
+        if array is None or not array.is_array:
+            raise FileNotFoundError(
+                f"{entry.path} lists the level {keys[level]!r}, which is missing"
+            )
+        return array
+    return entry
+
+
+def open_array(entry: Entry) -> tuple[Reader, Meta]:
+    try:
+        reader: Reader = ZarrReader(entry)
+    except UnusualLayout:
+        reader = _through_zarr(entry)
+    meta = replace(read_meta(entry, reader.shape), fill_value=reader.fill_value)
+    if image := enclosing_image(entry.store, entry.key):
+        meta = ome.level_meta(image, entry.key, reader.shape, meta)
+    _warn_of_hidden_chunks(entry, len(reader.shape))
+    return reader, meta
+
+
+def enclosing_image(store: Store, key: str) -> Entry | None:
+    """The multiscale image that the array `key` may be a level of."""
+    for _ in range(2):  # some writers put each level in a group of its own
+        if not key:
+            break
+        key = key.rpartition("/")[0]
+        if (group := read_entry(store, key)) and ome.is_image(group):
+            return group
+    return None
+
+
+def find_entry(store: Store, key: str) -> Entry:
+    if entry := read_entry(store, key):
+        return entry
+    root = read_entry(store, "")
+    if root is None:
+        raise ValueError(
+            f"{store.path} is not a Zarr store: it has no zarr.json, .zarray or .zgroup"
+        )
+    if root.is_array:
+        raise KeyError(f"{store.path} is a single array, and has no key {key!r}")
+    raise KeyError(f"{store.path} has no key {key!r}; {_listing(root)}")
+
+
+def items(group: Entry) -> Iterator[Entry]:
+    """The arrays and multiscale images below a group, nearest first."""
+    pending = deque([(group, 0)])
+    while pending:
+        parent, depth = pending.popleft()
+        levels = ome.level_keys(parent) if ome.is_image(parent) else []
+        for name in parent.store.folders(parent.key):
+            key = join(parent.key, name)
+            if (
+                name.startswith(".")
+                or key in levels
+                or not (entry := read_entry(parent.store, key))
+            ):
+                continue
+            if entry.is_array or ome.is_image(entry):
+                yield entry
+            if not entry.is_array:
+                if depth >= MAX_GROUP_DEPTH:
+                    raise ValueError(
+                        f"groups nest more than {MAX_GROUP_DEPTH} deep in {group.path}"
+                    )
+                pending.append((entry, depth + 1))
+
+
+def _only_item(entry: Entry) -> Entry:
+    if entry.is_array or ome.is_image(entry):
+        return entry
+    found = items(entry)
+    first = next(found, None)
+    if first is None:
+        raise ValueError(f"{entry.path} is a Zarr group that holds no array")
+    # An image's own labels do not make it one of several.
+    if any(not other.key.startswith(f"{first.key}/") for other in found):
+        raise ValueError(f"{entry.path} holds several arrays, so give a key; {_listing(entry)}")
+    return first
+
+
+def _listing(group: Entry) -> str:
+    keys = ome.level_keys(group) if ome.is_image(group) else []
+    keys += [entry.key for entry in itertools.islice(items(group), MAX_KEYS_SHOWN + 1)]
+    shown = [repr(key.removeprefix(join(group.key, ""))) for key in keys[:MAX_KEYS_SHOWN]]
+    more = " and more" if len(keys) > MAX_KEYS_SHOWN else ""
+    return f"its keys are {', '.join(shown)}{more}" if keys else "it holds no array"
+
+
+def _through_zarr(entry: Entry) -> Reader:
+    import zarr
+
+    try:
+        if not isinstance(entry.store, FolderStore):
+            raise ValueError("its layout is only read from a folder; unpack it")
+        reader = WrappedReader(zarr.open_array(zarr.storage.LocalStore(entry.path), mode="r"))
+    except Exception as error:
+        raise ValueError(f"cannot use the metadata in {entry.path}: {error}") from None
+    reader.name, reader.paths = entry.path, (entry.store.guarded_path(entry.key),)
+    reader.fill_value = reader.source.fill_value
+    return reader
+
+
+def _warn_of_hidden_chunks(entry: Entry, rank: int) -> None:
+    """Old stores could nest their chunks without saying so, and then read as all fill value."""
+    if entry.zarr_format != 2 or rank < 2 or entry.document.get("dimension_separator"):
+        return
+    store = entry.store
+    # Listing a folder of a million chunks would take seconds, so ask only for the first.
+    if store.stamp(join(entry.key, "0")) and "0" in store.folders(entry.key):
+        warnings.warn(
+            f"{entry.path} keeps chunks in folders, but its metadata does not say so, and it "
+            'reads as empty; add "dimension_separator": "/" to its .zarray',
+            stacklevel=2,
+        )

@@ -1,0 +1,1 @@
+"""Regions, grids, index maps and space metadata. Pure: nothing here does I/O."""

@@ -1,0 +1,214 @@
+"""How axes are cut into cells: the chunks of a store, or the regions of a plan."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from slabwise.geometry.indices import (
+    EMPTY,
+    Indices,
+    IntArray,
+    Stride,
+    distinct,
+    is_contiguous,
+    listed,
+    union,
+)
+from slabwise.geometry.regions import Box, Region, Shape
+
+
+class Partition:
+    """An axis of `length` positions, cut just before each of `cuts`.
+
+    Regular partitions cost the same for ten cells as for ten million.
+    """
+
+    __slots__ = ("cuts", "length")
+
+    def __init__(self, length: int, cuts: Indices = EMPTY) -> None:
+        self.length = length
+        self.cuts = cuts
+
+    @classmethod
+    def regular(cls, length: int, edge: int) -> Partition:
+        return cls(length, Stride(edge, length, edge))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Partition]) -> Partition:
+        """The parts end to end, with a cut between each two. None may be empty."""
+        starts, offset = [], 0
+        for part in parts:
+            starts += [np.array([offset]), part.cuts.to_array() + offset]
+            offset += part.length
+        return cls(offset, listed(np.concatenate(starts)[1:]))
+
+    def __len__(self) -> int:
+        return len(self.cuts) + 1
+
+    def bounds(self, cell: int) -> tuple[int, int]:
+        cuts = self.cuts
+        return cuts.at(cell - 1) if cell else 0, cuts.at(cell) if cell < len(cuts) else self.length
+
+    def edges(self) -> IntArray:
+        return np.concatenate([[0], self.cuts.to_array(), [self.length]]).astype(np.int64)
+
+    def longest_cell(self) -> int:
+        if isinstance(self.cuts, Stride):
+            return max((0, min(1, len(self.cuts)), len(self.cuts)), key=self.cell_length)
+        return int(np.diff(self.edges()).argmax())
+
+    def cell_length(self, cell: int) -> int:
+        start, stop = self.bounds(cell)
+        return stop - start
+
+    @property
+    def longest(self) -> int:
+        return self.cell_length(self.longest_cell())
+
+    def groups(self, indices: Indices) -> tuple[Indices, Indices]:
+        """The cells that non-empty `indices` touch, and their positions that enter a new cell."""
+        first = self.cuts.count_below(indices.first + 1)
+        last = self.cuts.count_below(indices.last + 1)
+        cuts = self.cuts.part(first, last)
+        if first == last or is_contiguous(indices):
+            return Stride(first, last + 1), cuts.shifted(-indices.first)
+        if len(indices) <= len(cuts):
+            cells = self.cuts.rank(indices.to_array() + 1)
+            return listed(distinct(cells)), listed(np.flatnonzero(np.diff(cells)) + 1)
+        starts = np.concatenate([[0], indices.rank(cuts.to_array()), [len(indices)]])
+        occupied = np.flatnonzero(np.diff(starts))
+        return listed(occupied + first), listed(starts[occupied[1:]])
+
+    def seen_through(self, indices: Indices) -> Partition:
+        """Where the selected positions pass from one of our cells into another."""
+        return Partition(len(indices), self.groups(indices)[1] if len(indices) else EMPTY)
+
+    def split(self, indices: Indices) -> list[tuple[int, slice, Indices]]:
+        """Per touched cell: its number, its stretch of `indices`, and that stretch within it."""
+        cells, entries = self.groups(indices)
+        parts, start = [], 0
+        for i in range(len(cells)):
+            cell, stop = cells.at(i), entries.at(i) if i < len(entries) else len(indices)
+            offset = self.cuts.at(cell - 1) if cell else 0
+            parts.append((cell, slice(start, stop), indices.part(start, stop).shifted(-offset)))
+            start = stop
+        return parts
+
+    def mirrored(self) -> Partition:
+        cuts = self.cuts
+        if isinstance(cuts, Stride) and len(cuts):
+            start, stop = self.length - cuts.last, self.length - cuts.first + 1
+            return Partition(self.length, Stride(start, stop, cuts.step))
+        return Partition(self.length, listed(self.length - cuts.to_array()[::-1]))
+
+    def on_multiples(self, unit: int) -> Partition:
+        """Only the cuts at multiples of `unit`."""
+        cuts = self.cuts
+        if unit == 1:
+            return self
+        if isinstance(cuts, Stride) and len(cuts) and cuts.first == cuts.step:
+            step = math.lcm(cuts.step, unit)
+            return Partition(self.length, Stride(step, cuts.last + 1, step))
+        values = cuts.to_array()
+        return Partition(self.length, listed(values[values % unit == 0]))
+
+    def doubled(self) -> Partition:
+        """Neighbouring cells joined in pairs."""
+        return Partition(self.length, self.cuts.pick(Stride(1, len(self.cuts), 2)))
+
+    def halved(self, unit: int) -> Partition | None:
+        """The long cells cut in two at multiples of `unit`, or None if none can be."""
+        edges = self.edges()
+        units = -(-np.diff(edges) // unit)
+        if units.max() < 2:
+            return None
+        middles = (edges[:-1] + -(-units // 2) * unit)[units > -(-units.max() // 2)]
+        return self.refined(Partition(self.length, listed(middles)))
+
+    def refined_count(self, other: Partition) -> int:
+        """`len(self.refined(other))`, at the cost of `other`'s cuts alone."""
+        cuts = other.cuts.to_array()
+        return len(self) + int((self.cuts.rank(cuts) == self.cuts.rank(cuts + 1)).sum())
+
+    def refined(self, other: Partition) -> Partition:
+        """Cut wherever either is cut."""
+        return Partition(self.length, union([self.cuts, other.cuts]))
+
+
+Grid = tuple[Partition, ...]
+NaturalGrid = tuple[Partition | None, ...]
+"""Where a node is cheapest to cut. None marks an axis that can be cut anywhere."""
+
+
+class Overlap(NamedTuple):
+    """What a region takes from one cell."""
+
+    cell: Shape
+    in_region: Box
+    in_cell: Region
+
+
+def regular_grid(shape: Shape, edges: Shape) -> Grid:
+    return tuple(map(Partition.regular, shape, edges))
+
+
+def cell_count(grid: Grid) -> int:
+    return math.prod(map(len, grid))
+
+
+def cell_region(grid: Grid, cell: Sequence[int]) -> Region:
+    return tuple(Stride(*partition.bounds(i)) for partition, i in zip(grid, cell))
+
+
+def largest_shape(grid: Grid) -> Shape:
+    return tuple(partition.longest for partition in grid)
+
+
+def regions_of(grid: Grid, axis_order: Sequence[int]) -> Iterator[Region]:
+    """Every cell, one at a time, with the last axis of `axis_order` varying fastest."""
+    cell = [0] * len(grid)
+    for number in range(cell_count(grid)):
+        for axis in reversed(axis_order):
+            number, cell[axis] = divmod(number, len(grid[axis]))
+        yield cell_region(grid, cell)
+
+
+def sample_cells(grid: Grid, count: int) -> list[Shape]:
+    """All cells if there are at most `count`, else that many, the same ones every time."""
+    if cell_count(grid) <= count:
+        return list(itertools.product(*(range(len(partition)) for partition in grid)))
+    chance = random.Random(0)
+    # Each axis is covered evenly, and the axes are shuffled against each other.
+    columns = [
+        [(2 * i + 1) * len(partition) // (2 * count) for i in chance.sample(range(count), count)]
+        for partition in grid
+    ]
+    return list(zip(*columns))
+
+
+def overlaps(grid: Grid, region: Region) -> Iterator[Overlap]:
+    """The cells that a non-empty region touches, in C order."""
+    if not grid:
+        yield Overlap((), (), ())
+        return
+    for parts in itertools.product(*map(Partition.split, grid, region)):
+        yield Overlap(*zip(*parts))
+
+
+def touched_cells(grid: Grid, region: Region) -> Region:
+    """Along each axis, the numbers of the cells that a non-empty region touches."""
+    return tuple(partition.groups(indices)[0] for partition, indices in zip(grid, region))
+
+
+def coarsest(grids: Sequence[NaturalGrid]) -> NaturalGrid:
+    """Per axis, the partition with the fewest cells: the one that it costs most to ignore."""
+    return tuple(
+        min((p for p in partitions if p is not None), key=len, default=None)
+        for partitions in zip(*grids)
+    )

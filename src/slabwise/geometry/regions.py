@@ -1,0 +1,114 @@
+"""Regions, which are requested, and tiles, which are computed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from slabwise.geometry.indices import Indices, IntArray, Stride, is_contiguous
+
+Shape = tuple[int, ...]
+Region = tuple[Indices, ...]
+"""The outer product of sorted positions along each axis."""
+Box = tuple[slice, ...]
+
+MAX_RANK = 32
+MAX_SIZE = 2**62
+
+
+def check_shape(shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"the array has {len(shape)} axes, and the limit is {MAX_RANK}")
+    if math.prod(max(length, 1) for length in shape) > MAX_SIZE:
+        raise ValueError(f"shape {shape} holds more than the limit of 2**62 values")
+
+
+def whole(shape: Shape) -> Region:
+    return tuple(Stride(0, length) for length in shape)
+
+
+def shape_of(region: Region) -> Shape:
+    return tuple(map(len, region))
+
+
+def size_of(region: Region) -> int:
+    return math.prod(map(len, region))
+
+
+def box_of(region: Region) -> Box:
+    """The smallest box that holds a non-empty region."""
+    return tuple(slice(indices.first, indices.last + 1) for indices in region)
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(part.stop - part.start for part in box)
+
+
+def crop(values: NDArray[Any], box: Box) -> NDArray[Any]:
+    """`values[box]`, as a view even when it has no axes."""
+    index: Any = (*box, ...)
+    return values[index]
+
+
+def position_in(outer: Region, inner: Region) -> Box:
+    """Where `inner` lies in an array that holds `outer`. Both are contiguous."""
+    return tuple(slice(i.first - o.first, i.last + 1 - o.first) for o, i in zip(outer, inner))
+
+
+def merged(a: Region, b: Region) -> Region | None:
+    """One region that holds both, where it is less work than the two apart."""
+    if not all(map(is_contiguous, a + b)):
+        return None
+    both = tuple(Stride(min(i.first, j.first), max(i.last, j.last) + 1) for i, j in zip(a, b))
+    return both if size_of(both) < size_of(a) + size_of(b) else None
+
+
+def halves(region: Region) -> list[tuple[Region, Box]]:
+    """Two halves along the longest axis, each with its place in the whole."""
+    axis = max(range(len(region)), key=lambda i: len(region[i]))
+    length = len(region[axis])
+    return [
+        (
+            (*region[:axis], region[axis].part(start, stop), *region[axis + 1 :]),
+            (*(slice(None),) * axis, slice(start, stop)),
+        )
+        for start, stop in ((0, length // 2), (length // 2, length))
+    ]
+
+
+def select(values: NDArray[Any], index: Sequence[slice | IntArray]) -> NDArray[Any]:
+    """Outer indexing: a view if `index` holds only slices, else a copy."""
+    values = crop(values, tuple(i if isinstance(i, slice) else slice(None) for i in index))
+    for axis, positions in enumerate(index):
+        if not isinstance(positions, slice):
+            values = values.take(positions, axis=axis)
+    return values
+
+
+def slab_shape(shape: Shape, size: int) -> Shape:
+    """A block of at most `size` values that is contiguous in C order and splits `shape` evenly."""
+    block = []
+    for length in reversed(shape):
+        block.append(even_edge(length, size))
+        size = size // block[-1] if block[-1] >= length else 1
+    return tuple(reversed(block))
+
+
+def even_edge(length: int, longest: int) -> int:
+    """The edge, at most `longest`, that cuts `length` into the fewest and most equal parts."""
+    length = max(length, 1)
+    return -(-length // -(-length // max(longest, 1)))
+
+
+def tiles(shape: Shape, tile_shape: Shape) -> Iterator[Box]:
+    """Boxes of `tile_shape` that cover `shape` in C order, cut short at the far edges."""
+    return itertools.product(
+        *(
+            [slice(start, min(start + edge, length)) for start in range(0, length, edge)]
+            for length, edge in zip(shape, tile_shape)
+        )
+    )

@@ -1,0 +1,111 @@
+"""Large arrays in memory that we map, reuse and return ourselves.
+
+glibc keeps freed buffers in per-thread arenas, so that a process grows to several times what it
+holds. Here a large array lives in its own anonymous mapping, which goes to a pool when the last
+view of it dies. The pool never makes the process larger than its peak of live arrays plus
+`pool.slack_bytes`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SMALLEST_MAPPED = 2**16
+_HUGE_PAGE = 2**21
+_GUESSED_OBJECT_BYTES = 64
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.slack_bytes = 2**24
+        self.reset()
+
+    def reset(self) -> None:
+        # Re-entrant, since the garbage collector may return a block while we hold the lock.
+        self._lock = threading.RLock()
+        self._idle: dict[int, list[NDArray[np.uint8]]] = {}
+        self._idle_bytes = 0
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        # Eight size classes per doubling let buffers of similar sizes stand in for each other.
+        step = 1 << (size.bit_length() - 4)
+        size = -(-size // step) * step
+        with self._lock:
+            if blocks := self._idle.get(size):
+                self._idle_bytes -= size
+                return blocks.pop()
+            self.trim(max(self.slack_bytes, self._idle_bytes - size))
+        return _map(size)
+
+    def give_back(self, block: NDArray[np.uint8]) -> None:
+        with self._lock:
+            self._idle.setdefault(block.size, []).append(block)
+            self._idle_bytes += block.size
+
+    def trim(self, keep_bytes: int) -> None:
+        with self._lock:
+            if self._idle_bytes <= keep_bytes:
+                return
+            for size in sorted(self._idle, reverse=True):
+                while self._idle[size] and self._idle_bytes > keep_bytes:
+                    self._idle[size].pop()
+                    self._idle_bytes -= size
+
+
+def _map(size: int) -> NDArray[np.uint8]:
+    try:
+        if sys.platform == "win32":
+            memory = mmap.mmap(-1, size)
+        else:
+            # The default, MAP_SHARED, would let a forked child write into our buffers.
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(
+            f"the system refused {size:,} more bytes; lower sw.options(memory=...)"
+        ) from error
+    if sys.platform == "linux" and size >= _HUGE_PAGE:
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+class _Lease:
+    """The base of every view of one pooled block."""
+
+    __slots__ = ("__array_interface__", "_block", "_pool")
+
+    def __init__(self, block: NDArray[np.uint8]) -> None:
+        self._block, self._pool = block, pool
+        self.__array_interface__ = block.__array_interface__
+
+    def __del__(self) -> None:
+        self._pool.give_back(self._block)
+
+
+pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.reset)
+
+BYTE = np.dtype(np.uint8)
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any] = BYTE) -> NDArray[Any]:
+    """An uninitialised C-order array."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST_MAPPED or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return np.asarray(_Lease(pool.take(size)))[:size].view(dtype).reshape(shape)
+
+
+def item_bytes(dtype: np.dtype[Any]) -> int:
+    """What one value is counted as; values of variable length get a guess."""
+    return _GUESSED_OBJECT_BYTES if dtype.hasobject else max(dtype.itemsize, 1)

@@ -1,0 +1,120 @@
+"""The one cache of decoded chunks.
+
+It never holds more than its capacity, because room is made before a chunk is decoded. A chunk is
+decoded once however many threads ask for it. Cached arrays are read-only.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from slabwise.graph.buffers import pool
+
+Chunk = NDArray[Any] | None
+"""Decoded values, or None for a chunk that the store does not hold."""
+
+ENTRY_OVERHEAD_BYTES = 512
+
+
+class Busy(Exception):
+    """Another thread is decoding the chunk, and the caller chose not to wait."""
+
+
+class ChunkCache:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[Chunk, int]] = OrderedDict()
+        self._capacity_bytes = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts afresh in a forked child, where other threads' work in progress never ends."""
+        self._lock = threading.Lock()
+        self._decoding: dict[Hashable, threading.Lock] = {}
+        self._entries.clear()
+        self.held_bytes = 0
+
+    def resize(self, capacity_bytes: int) -> None:
+        with self._lock:
+            self._capacity_bytes = max(capacity_bytes, 0)
+            self._evict()
+
+    def clear(self) -> None:
+        with self._lock:
+            self.held_bytes -= sum(size for _, size in self._entries.values())
+            self._entries.clear()
+
+    def get(
+        self,
+        key: Hashable,
+        decode: Callable[[], Chunk],
+        size_bytes: int,
+        *,
+        keep: bool = True,
+        wait: bool = True,
+    ) -> Chunk:
+        """The chunk under `key`, from `decode()` if need be, and stored only if `keep`."""
+        size_bytes += ENTRY_OVERHEAD_BYTES
+        while True:
+            with self._lock:
+                if key in self._entries:
+                    self._entries.move_to_end(key)
+                    return self._entries[key][0]
+                theirs = self._decoding.get(key)
+            if theirs is not None:
+                if not wait:
+                    raise Busy
+                with theirs:
+                    continue
+            if not keep or size_bytes > self._capacity_bytes:
+                return decode()
+            mine = threading.Lock()
+            with mine:
+                try:
+                    if self._claim(key, mine, size_bytes):
+                        return self._store(key, decode(), size_bytes)
+                finally:
+                    with self._lock:
+                        if self._decoding.get(key) is mine:
+                            del self._decoding[key]
+                            self.held_bytes -= size_bytes
+
+    def _claim(self, key: Hashable, mine: threading.Lock, size_bytes: int) -> bool:
+        with self._lock:
+            if key in self._entries or key in self._decoding:
+                return False
+            self._decoding[key] = mine
+            self.held_bytes += size_bytes
+            self._evict()
+            return True
+
+    def _store(self, key: Hashable, chunk: Chunk, size_bytes: int) -> Chunk:
+        if chunk is not None:
+            chunk.flags.writeable = False
+        with self._lock:
+            kept_bytes = ENTRY_OVERHEAD_BYTES if chunk is None else size_bytes
+            del self._decoding[key]
+            self._entries[key] = chunk, kept_bytes
+            self.held_bytes += kept_bytes - size_bytes
+            self._evict()
+        return chunk
+
+    def _evict(self) -> None:
+        while self.held_bytes > self._capacity_bytes and self._entries:
+            self.held_bytes -= self._entries.popitem(last=False)[1][1]
+
+
+chunk_cache = ChunkCache()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=chunk_cache.reset)
+
+
+def clear_cache() -> None:
+    """Drops the decoded chunks that are held in memory, and returns their memory to the system."""
+    chunk_cache.clear()
+    pool.trim(0)

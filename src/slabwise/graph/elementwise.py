@@ -1,0 +1,75 @@
+"""Element-wise operations, fused into one node as they are written."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from slabwise.geometry.regions import Region, shape_of, size_of
+from slabwise.graph.buffers import allocate, item_bytes
+from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.program import Instruction, Operation, Program
+from slabwise.graph.table import fill_from_table, suits_table
+
+# Past these a new node starts, which bounds both the inputs that a region holds at once and the
+# cost of writing one more operation.
+MAX_INSTRUCTIONS = 64
+MAX_INPUTS = 8
+
+
+class Elementwise(Node):
+    """A program over inputs that all have the result's shape."""
+
+    def __init__(self, program: Program, inputs: Sequence[Node]) -> None:
+        super().__init__(inputs[0].shape, program.dtype, inputs)
+        self.program = program
+        self.suits_table = len(inputs) == 1 and suits_table(program, inputs[0].dtype)
+
+    def describe(self) -> str:
+        names = ", ".join(step.operation.name for step in self.program.instructions)
+        return f"{names} ({'as one lookup table' if self.suits_table else 'fused on tiles'})"
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        # Beside the registers: copies of flipped inputs, and NumPy's own temporaries.
+        copies = sum(item_bytes(node.dtype) for node in self.inputs)
+        per_value = self.program.register_bytes + copies + max(2 * self.program.widest_bytes, 8)
+        return min(size_of(region), run.tile_size) * per_value
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), self.dtype)
+        if not (self.suits_table and fill_from_table(self.program, inputs[0], out, run)):
+            self.program.run(inputs, out, run)
+        return out
+
+
+def elementwise(operation: Operation, operands: Sequence[Node]) -> Elementwise:
+    """`operation` on nodes of one shape, fused with the chains that make them."""
+    instructions, inputs = _assemble(operation, operands, fuse=True)
+    if len(instructions) > MAX_INSTRUCTIONS or len(inputs) > MAX_INPUTS:
+        instructions, inputs = _assemble(operation, operands, fuse=False)
+    return Elementwise(Program(instructions), inputs)
+
+
+def _assemble(
+    operation: Operation, operands: Sequence[Node], fuse: bool
+) -> tuple[list[Instruction], list[Node]]:
+    """One list of instructions in which shared inputs and shared steps appear once."""
+    slots: dict[Instruction, int] = {}
+    inputs: dict[Hashable, tuple[int, Node]] = {}
+
+    def input_slot(node: Node) -> int:
+        return inputs.setdefault(node.key, (~len(inputs), node))[0]
+
+    def operand_slot(node: Node) -> int:
+        if not (fuse and isinstance(node, Elementwise)):
+            return input_slot(node)
+        renamed = {~i: input_slot(child) for i, child in enumerate(node.inputs)}
+        for i, step in enumerate(node.program.instructions):
+            moved = Instruction(step.operation, tuple(renamed[slot] for slot in step.operands))
+            renamed[i] = slots.setdefault(moved, len(slots))
+        return renamed[len(node.program.instructions) - 1]
+
+    last = Instruction(operation, tuple(operand_slot(node) for node in operands))
+    return [*slots, last], [node for _, node in inputs.values()]

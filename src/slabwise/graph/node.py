@@ -1,0 +1,146 @@
+"""The immutable nodes that an expression is made of.
+
+Nothing here recurses, so an expression may be as deep as a loop can build it.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.geometry.grids import NaturalGrid, coarsest
+from slabwise.geometry.regions import Region, Shape, check_shape, size_of
+from slabwise.graph.buffers import item_bytes
+
+Values = NDArray[Any]
+
+
+class Cancelled(BaseException):
+    """Unwinds a worker whose job has stopped."""
+
+
+@dataclass
+class Run:
+    """What the nodes may know about the job that they work for."""
+
+    size: int
+    """How many values the whole job makes."""
+    tile_size: int
+    keeps_chunks: bool
+    cancelled: bool = False
+
+    def check(self) -> None:
+        """Nodes call this between short pieces of work, so that Ctrl-C is quick."""
+        if self.cancelled:
+            raise Cancelled
+
+
+class Node(ABC):
+    """Knows what a region needs from its inputs, and how to fill it from them."""
+
+    returns_view = False
+    """Whether `fill` without `out` only looks at values that are already in memory."""
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], inputs: Sequence[Node] = ()) -> None:
+        check_shape(shape)
+        self.shape = shape
+        self.dtype = dtype
+        self._connect(inputs)
+
+    def _connect(self, inputs: Sequence[Node]) -> None:
+        self.inputs = tuple(inputs)
+        self.depth: int = 1 + max((node.depth for node in inputs), default=0)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * item_bytes(self.dtype)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for nodes that are known to hold the same values."""
+        return id(self)
+
+    @abstractmethod
+    def describe(self) -> str:
+        """One line for `explain`."""
+
+    @abstractmethod
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        """The values of a non-empty region, given those of `requests(region)`.
+
+        They go into `out` if that is given. `inputs` must not be changed.
+        """
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        """The non-empty regions of inputs that `region` needs."""
+        return [(node, region) for node in self.inputs]
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        return coarsest(input_grids) if input_grids else (None,) * len(self.shape)
+
+    def destinations(self, region: Region, out: Values) -> Sequence[Values] | None:
+        """Views of `out` that the requests can fill directly, leaving `fill` nothing to do."""
+        return None
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        """What `fill` holds beside its inputs and its result."""
+        return 0
+
+    def result_bytes(self, region: Region) -> int:
+        return size_of(region) * item_bytes(self.dtype)
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        """The same operation on other nodes with the same values."""
+        node = copy.copy(self)
+        node._connect(inputs)
+        return node
+
+
+def deliver(values: Values, out: Values | None) -> Values:
+    """Ends a `fill` whose result was made elsewhere than in `out`."""
+    if out is None:
+        return values
+    out[...] = values
+    return out
+
+
+def walk(roots: Iterable[Node]) -> list[Node]:
+    """Every node once, inputs before their consumers."""
+    found: dict[Node, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found[node] = None
+            pending += node.inputs[::-1]
+    return sorted(found, key=lambda node: node.depth)
+
+
+def natural_grid(roots: Sequence[Node]) -> NaturalGrid:
+    """Where nodes of one shape can be cut without cutting through a stored chunk."""
+    grids: dict[Node, NaturalGrid] = {}
+    for node in walk(roots):
+        grids[node] = node.natural_grid([grids[child] for child in node.inputs])
+    return coarsest([grids[root] for root in roots])
+
+
+def substituted(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The expressions with some nodes replaced by others that hold the same values."""
+    current = dict(replacements)
+    for node in walk(roots):
+        if node not in current and any(child in current for child in node.inputs):
+            current[node] = node.with_inputs([current.get(child, child) for child in node.inputs])
+    return [current.get(root, root) for root in roots]

@@ -1,0 +1,69 @@
+"""What a format must provide to be read."""
+
+from __future__ import annotations
+
+import math
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.geometry.grids import Grid, largest_shape
+from slabwise.geometry.regions import Box, Shape
+from slabwise.graph.buffers import item_bytes
+
+
+class Reader(ABC):
+    """Stored values on a grid of chunks.
+
+    A reader is used from several threads at once. It holds paths and never open handles, so that
+    it pickles and survives a fork. Values may come in any byte order and with any strides.
+    """
+
+    reads_parts = False
+    """Whether a part of a chunk costs only its own bytes. Such chunks are not cached."""
+    paths: tuple[str, ...] = ()
+    """The real paths of the files and folders that are read, which no save may replace."""
+    shards: Shape | None = None
+    fill_value: Any = 0
+    keepsake: object = None
+    """Lives as long as the reader does, for files that go when it does."""
+
+    def __init__(self, name: str, dtype: np.dtype[Any], grid: Grid) -> None:
+        self.name = name
+        self.dtype = native(dtype)
+        self.grid = grid
+        self.shape = tuple(partition.length for partition in grid)
+        self.chunks = largest_shape(grid)
+        self.renew_identity()
+
+    def renew_identity(self) -> None:
+        """Disowns whatever is cached. Each opening does, so none sees old chunks."""
+        self.identity = os.urandom(16)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * item_bytes(self.dtype)
+
+    @property
+    def decoding_bytes(self) -> int:
+        """The most that reading one chunk holds at once, the chunk included."""
+        return 2 * self.chunk_bytes
+
+    @abstractmethod
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any] | None:
+        """The values of one chunk, or None if it is all `fill_value`.
+
+        An edge chunk may come padded. `part`, a box within the chunk, is given only to readers
+        that declare `reads_parts`.
+        """
+
+    def has_changed(self) -> bool:
+        """Whether the store was replaced since the last call; raises if it is now unreadable."""
+        return False
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -1,0 +1,105 @@
+"""Replaces a chain on one 8- or 16-bit input by a table that the chain itself fills.
+
+The table holds results for values that the data may lack, and those must raise no warning or
+error. So the table is filled strictly. If any value upsets it, it is filled only over the range
+that each region spans, and a region whose range upsets it too is computed without a table, which
+warns exactly as NumPy does.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from slabwise.geometry.regions import crop, slab_shape, tiles
+from slabwise.graph.node import Run, Values
+from slabwise.graph.program import Program
+from slabwise.kernels import jit
+from slabwise.kernels.lookup import can_look_up, look_up
+
+# A lookup costs about as much as streaming this many bytes through NumPy's simplest loops.
+_LOOKUP_COST = 16
+_SIMPLE = {
+    *("add", "subtract", "multiply", "negative", "absolute", "minimum", "maximum", "astype"),
+    *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "clip"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
+    *("logical_and", "logical_or", "logical_xor", "logical_not"),
+}
+# The compiled lookup is three times faster than `take`, but numba takes half a second to start.
+COMPILE_ABOVE_SIZE = 2**28
+_COMPILED_TILE_SIZE = 2**24
+_SPANS_KEPT = 3
+
+_Span = tuple[int, int]
+
+
+@functools.lru_cache(maxsize=16)
+def _known_tables(*key: Hashable) -> list[tuple[_Span, Values | None]]:
+    return []
+
+
+def suits_table(program: Program, dtype: np.dtype[Any]) -> bool:
+    """Whether looking up is possible for this input dtype, and cheaper than computing."""
+    if dtype.kind not in "iuf" or dtype.itemsize > 2 or not can_look_up(program.dtype):
+        return False
+    cost = sum(
+        max(step.operation.dtype.itemsize, dtype.itemsize)
+        * (1 if step.operation.name in _SIMPLE and dtype.kind != "f" else 8)
+        for step in program.instructions
+    )
+    return cost >= _LOOKUP_COST
+
+
+def fill_from_table(program: Program, values: Values, out: Values, run: Run) -> bool:
+    """Fills `out`, unless the values are too few or their range holds one that warns."""
+    if values.size < 1 << (8 * values.itemsize):
+        return False
+    numbers = values.view(f"{'i' if values.dtype.kind == 'i' else 'u'}{values.itemsize}")
+    limits = np.iinfo(numbers.dtype)
+    table = _table(program, values.dtype, (limits.min, limits.max), run)
+    if table is None:
+        table = _table(program, values.dtype, (int(numbers.min()), int(numbers.max())), run)
+    if table is None:
+        return False
+    codes = values.view(f"u{values.itemsize}")
+    compiled = run.size > COMPILE_ABOVE_SIZE or jit.is_loaded()
+    tile_shape = slab_shape(out.shape, _COMPILED_TILE_SIZE if compiled else run.tile_size)
+    for box in tiles(out.shape, tile_shape):
+        run.check()
+        if compiled:
+            look_up(table, crop(codes, box), crop(out, box))
+        else:
+            table.take(crop(codes, box), out=crop(out, box), mode="clip")
+    return True
+
+
+def _table(program: Program, dtype: np.dtype[Any], span: _Span, run: Run) -> Values | None:
+    """A table that is right for all numbers in `span`, or None if one of them upsets the chain."""
+    ambient = np.geterr()
+    known = _known_tables(program, dtype, *ambient.values())
+    for (low, high), table in known:
+        if table is not None and low <= span[0] and span[1] <= high:
+            return table
+        if table is None and span[0] <= low and high <= span[1]:
+            return None
+
+    def strict(stated: Mapping[str, Any]) -> Mapping[str, Any]:
+        state = {**ambient, **stated}
+        return {kind: "ignore" if how == "ignore" else "raise" for kind, how in state.items()}
+
+    codes = np.arange(span[0], span[1] + 1).astype(f"u{dtype.itemsize}")
+    results = np.empty(len(codes), program.dtype)
+    try:
+        program.run([codes.view(dtype)], results, run, errors=strict)
+    except (ArithmeticError, ValueError):
+        table = None
+    else:
+        table = np.zeros(1 << (8 * dtype.itemsize), program.dtype)
+        table[codes] = results
+    # The first entry answers for the whole dtype, and is asked for by every region.
+    known[1:] = known[1:][-_SPANS_KEPT:]
+    known.append((span, table))
+    return table

@@ -1,0 +1,59 @@
+"""Slices, selections, transposes and broadcasts, collapsed into one node."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from slabwise.geometry.grids import NaturalGrid
+from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.regions import Region
+from slabwise.graph.elementwise import Elementwise
+from slabwise.graph.node import Node, Run, Values, deliver
+
+
+class View(Node):
+    def __init__(self, source: Node, index_map: IndexMap) -> None:
+        super().__init__(index_map.shape, source.dtype, [source])
+        self.index_map = index_map
+        self.returns_view = not index_map.shuffles
+
+    @property
+    def key(self) -> Hashable:
+        return id(self.inputs[0]), self.index_map.key
+
+    def describe(self) -> str:
+        return f"{'broadcast' if self.index_map.broadcasts else 'view'} as {self.shape}"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        return self.index_map.view_grid(input_grids[0])
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        return [(self.inputs[0], self.index_map.restricted(region).source_region())]
+
+    def destinations(self, region: Region, out: Values) -> Sequence[Values] | None:
+        part = self.index_map.restricted(region)
+        return None if part.shuffles or part.broadcasts else [part.view_to_source(out)]
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        return 0 if self.returns_view else self.result_bytes(region)
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        return deliver(self.index_map.restricted(region).source_to_view(inputs[0]), out)
+
+
+def view(node: Node, index_map: IndexMap) -> Node:
+    """A view of `node`, moved below an element-wise chain so that the chain stays in one piece."""
+    if index_map.is_identity(node.shape):
+        return node
+    # Values that are broadcast or repeated are better computed once, before the view.
+    if isinstance(node, Elementwise) and not (index_map.broadcasts or index_map.shuffles):
+        return Elementwise(node.program, [_collapsed(child, index_map) for child in node.inputs])
+    return _collapsed(node, index_map)
+
+
+def _collapsed(node: Node, index_map: IndexMap) -> Node:
+    if isinstance(node, View):
+        index_map, node = node.index_map.then(index_map), node.inputs[0]
+    return node if index_map.is_identity(node.shape) else View(node, index_map)

@@ -1,0 +1,127 @@
+"""The command, run as users run it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+from support import (
+    CORPUS,
+    assert_same,
+    noise,
+    read_with_tensorstore,
+    require_corpus,
+    snapshot,
+    write_zarr,
+)
+
+import slabwise as sw
+
+VALUES = noise((4, 30, 40)) % 300
+
+
+def slabwise(*arguments, status=0, **settings):
+    command = [sys.executable, "-m", "slabwise", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **settings)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stderr if status else result.stdout
+
+
+def test_window_on_a_real_mri():
+    require_corpus()
+    source = CORPUS / "ome_zarr/mri-stack.ome.zarr"
+    slabwise("window", source, "out.zarr", "--low", 20, "--high", 200)
+    values = zarr.open_array(source / "s0", mode="r")[...].astype(float)
+    expected = np.rint((np.clip(values, 20, 200) - 20) / 180 * 255).astype("u1")
+    assert_same(zarr.open_array("out.zarr")[...], expected)
+    assert_same(read_with_tensorstore("out.zarr"), expected)
+    assert sw.open("out.zarr").axes == ("z", "y", "x")
+    assert "(27, 226, 186), (13, 113, 93)" in slabwise("info", source)
+
+
+def test_convert_with_its_options():
+    write_zarr("g.zarr", VALUES, (1, 7, 7), name="raw")
+    options = ["--key", "raw", "--axes", "tyx", "--chunks", "2,10,10", "--zarr-format", 2]
+    options += ["--compression", "gzip", "--target-key", "copy", "--memory", "8MB", "--workers", 2]
+    assert "read amplification" in slabwise("convert", "g.zarr", "h.zarr", *options, "--explain")
+    assert not os.path.exists("h.zarr")
+    assert "Saved h.zarr" in slabwise("convert", "g.zarr", "h.zarr", *options)
+    copy = zarr.open_array("h.zarr/copy")
+    assert (copy.chunks, copy.attrs["_ARRAY_DIMENSIONS"]) == ((2, 10, 10), ["t", "y", "x"])
+    assert_same(copy[...], VALUES)
+
+
+def test_the_demo_and_the_advice_on_its_files():
+    assert "values equal NumPy's" in slabwise("demo", "out")
+    movie = zarr.open_array("out/movie.zarr")[...]
+    expected = (np.clip(movie, 0, 1000) / 1000 * 255).astype("u1")
+    assert_same(zarr.open_array("out/windowed.zarr")[...], expected)
+    assert (expected.min() < 30, expected.max()) == (True, 255)
+    poor, good = slabwise("info", "out/movie.zarr"), slabwise("info", "out/windowed.zarr")
+    for part in ("(6, 40, 256, 256) uint16", "(1, 20, 16, 32)", "1,538 files", "slabwise convert"):
+        assert part in poor
+    assert "Advice" not in good
+    slabwise("demo", "out")
+
+
+def test_info_lists_a_group_and_keeps_text_as_text():
+    write_zarr("g.zarr", VALUES, (2, 9, 9), name="[red]\x1b[2J")
+    listing = slabwise("info", "g.zarr")
+    assert "[red]\\x1b[2J  (4, 30, 40) uint16" in listing
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("info missing.zarr", "missing.zarr does not exist"),
+        ("info photos", "is not a Zarr store"),
+        ("info broken.zarr", "zarr.json is broken"),
+        ("convert damaged.zarr old.zarr --overwrite", "damaged.zarr/c/1/0/0 is damaged"),
+        ("convert movie.zarr old.zarr", "pass --overwrite"),
+        ("convert movie.zarr photos --overwrite", "never replaced"),
+        ("convert movie.zarr movie.zarr --overwrite", "the expression reads"),
+        ("convert movie.zarr new.zarr --key raw", "has no key 'raw'"),
+        ("convert movie.zarr new.zarr --memory lots", "'lots' is not a size"),
+        ("convert movie.zarr new.zarr --memory 9 --chunks 999", "raise it with --memory"),
+        ("convert movie.zarr new.zarr --chunks a,b", "--chunks takes whole numbers"),
+        ("window movie.zarr new.zarr --low 9 --high 1", "low is 9 and high is 1"),
+        ("window movie.zarr new.zarr --low 0 --high 1 --dtype byte8", "byte8"),
+        ("demo .", "the demo did not make it"),
+    ],
+)
+def test_a_failure_is_one_line_and_changes_nothing(arguments, message):
+    for name in ("movie", "old", "damaged", "broken"):
+        write_zarr(f"{name}.zarr", VALUES, (2, 30, 40))
+    Path("damaged.zarr/c/1/0/0").write_bytes(b"junk")
+    Path("broken.zarr/zarr.json").write_text("{")
+    os.mkdir("photos")
+    Path("photos/cat.jpg").write_text("precious")
+    before = snapshot()
+    (line,) = slabwise(*arguments.split(), status=1).splitlines()
+    assert message in line
+    assert snapshot() == before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs resource limits")
+def test_a_write_that_the_system_refuses_midway():
+    import resource
+
+    write_zarr("movie.zarr", noise((9, 400, 400)), (1, 400, 400))
+    write_zarr("old.zarr", VALUES, (2, 30, 40))
+    before = snapshot()
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+
+    error = slabwise("convert", "movie.zarr", "old.zarr", "--overwrite", status=1, preexec_fn=limit)
+    assert "old.zarr: File too large" in error
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("command", ["info", "convert", "window", "demo"])
+def test_help_has_an_example(command):
+    assert f"Example: slabwise {command}" in slabwise(command, "--help")

@@ -1,0 +1,174 @@
+"""Forks, spawned children, Ctrl-C, and progress on terminals and in notebooks."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_same, noise, run_python, snapshot, write_zarr
+
+import slabwise as sw
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and terminals")
+
+CHILDREN = """
+import multiprocessing, shutil, sys, threading, numpy as np, zarr, slabwise as sw
+from slabwise.graph import table
+
+def chain(a):
+    return (np.clip(a, 0, 1000) / 1000 * 255).astype("u1")
+
+def work(array, number):
+    return array.save(f"child{number}.zarr").compute()
+
+def keep_busy(array, stop):
+    while not stop.is_set():
+        sw.clear_cache()
+        array.compute()
+
+if __name__ == "__main__":
+    table.COMPILE_ABOVE_SIZE = 0
+    values = zarr.open_array("a.zarr")[...]
+    a = sw.open("a.zarr")
+    zipped = sw.open(shutil.make_archive("a", "zip", "a.zarr"))
+    arrays = [chain(a), chain(zipped), chain(a).persist(), chain(sw.open("odd.zarr"))]
+    for array in arrays:
+        array.compute()
+    stop = threading.Event()
+    busy = threading.Thread(target=keep_busy, args=(arrays[0] + arrays[1], stop))
+    busy.start()
+    try:
+        with multiprocessing.get_context(sys.argv[1]).Pool(2, maxtasksperchild=1) as pool:
+            jobs = [(array, number) for number, array in enumerate(arrays * int(sys.argv[2]))]
+            results = pool.starmap_async(work, jobs, 1).get(90)
+    finally:
+        stop.set()
+        busy.join()
+    sw.clear_cache()
+    for result in [*results, *(array.compute() for array in arrays)]:
+        assert np.array_equal(result, chain(values))
+"""
+
+
+@pytest.mark.parametrize(("method", "rounds"), [pytest.param("fork", 4, marks=posix), ("spawn", 1)])
+def test_children_can_work_while_the_parent_does(method, rounds):
+    import numcodecs
+
+    values = noise((12, 300, 300)) % 2000
+    write_zarr("a.zarr", values, (3, 100, 100), shards=(6, 300, 300))
+    write_zarr("odd.zarr", values, (6, 300, 300), zarr_format=2, filters=numcodecs.Shuffle(2))
+    Path("children.py").write_text(CHILDREN)
+    subprocess.run([sys.executable, "children.py", method, str(rounds)], check=True, timeout=120)
+
+
+def test_kernels_work_without_a_usable_disk_cache(tmp_path):
+    code = """
+        import numpy as np
+        from slabwise.kernels.lookup import look_up
+        out = np.empty(2, "u1")
+        look_up(np.arange(256, dtype="u1")[::-1].copy(), np.array([0, 5], "u1"), out)
+        assert out.tolist() == [255, 250]
+    """
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    run_python(code, env=environment)
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(b"")
+    run_python(code, env=environment)
+
+
+SLOW = """
+import sys, time, numpy as np, slabwise as sw
+class Slow:
+    shape, dtype, chunks = (LENGTH, 1000, 1000), np.dtype("u1"), (1, 1000, 1000)
+    def __getitem__(self, box):
+        if box[0].start == ANNOUNCE:
+            print("working", flush=True)
+        time.sleep(PAUSE)
+        return np.ones((1, 1000, 1000), "u1")
+slow = sw.asarray(Slow())
+"""
+
+
+def slow_script(length, pause, ending, announce=-1):
+    script = SLOW.replace("LENGTH", str(length)).replace("PAUSE", str(pause))
+    return script.replace("ANNOUNCE", str(announce)) + textwrap.dedent(ending)
+
+
+@posix
+@pytest.mark.parametrize("pause", [0.01, 3600], ids=["busy", "stuck in a read"])
+def test_ctrl_c_stops_a_save_and_keeps_the_old_array(pause):
+    """Left alone, the work would take hours."""
+    sw.asarray(np.arange(3)).save("a.zarr")
+    before = snapshot()
+    ending = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        slow.save("a.zarr", overwrite=True, access="slices")
+    """
+    script = slow_script(10**6, pause, ending, announce=20 if pause < 1 else 0)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as child:
+        try:
+            assert child.stdout.readline() == "working\n"
+            child.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in child.communicate(timeout=30)[1]
+        finally:
+            child.kill()
+    assert snapshot() == before
+    assert_same(sw.open("a.zarr"), np.arange(3))
+
+
+def on_terminal(script):
+    import pty
+
+    ours, theirs = pty.openpty()
+    environment = {"TERM": "xterm", "COLUMNS": "120", "PATH": os.environ["PATH"]}
+    with subprocess.Popen([sys.executable, "-c", script], stderr=theirs, env=environment) as child:
+        os.close(theirs)
+        shown = b""
+        try:
+            while data := os.read(ours, 4096):
+                shown += data
+        except OSError:
+            pass
+    os.close(ours)
+    assert child.returncode == 0, shown
+    return shown.decode()
+
+
+@posix
+def test_progress_on_a_terminal_only_for_long_work():
+    shown = on_terminal(slow_script(50, 0.02, "slow.save('[red]a.zarr', access='slices')"))
+    for part in ("saving [red]a.zarr", "% of 50.0 MB", "MB/s", " left"):
+        assert part in shown
+    assert not on_terminal(slow_script(50, 0.02, "sw.options(progress=False); slow.compute()"))
+    assert not on_terminal(slow_script(1, 0, "slow.compute()"))
+
+
+def test_progress_is_silent_in_a_pipe_unless_asked_for():
+    quiet = run_python(slow_script(50, 0.02, "slow.compute()"))
+    assert quiet.stdout + quiet.stderr == ""
+    logged = run_python(slow_script(50, 0.02, "sw.options(progress=True); slow.compute()"))
+    assert logged.stderr.startswith("computing: ")
+
+
+def test_progress_and_the_repr_in_a_real_notebook_kernel(tmp_path, monkeypatch):
+    from jupyter_client.manager import start_new_kernel
+
+    for name in ("JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    manager, client = start_new_kernel()
+    messages = []
+    try:
+        script = slow_script(50, 0.02, "slow.save('<b>.zarr', access='slices')")
+        client.execute_interactive(script, output_hook=messages.append, timeout=60)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    pages = [m["content"].get("data", {}).get("text/html", "") for m in messages]
+    assert any("saving &lt;b&gt;.zarr <progress" in page and "MB/s" in page for page in pages)
+    assert any("<table>" in page and "(50, 1000, 1000) uint8" in page for page in pages)
