@@ -1,5 +1,6 @@
 """Random expressions equal NumPy's, whatever the dtypes, chunks, workers and budget."""
 
+import math
 import pickle
 import tempfile
 
@@ -49,7 +50,10 @@ def test_a_pickled_chain_saves_numpys_answer(data, source, budget, zarr_format):
             + [{"chunks": chunks, "shards": tuple(2 * n for n in chunks)}] * (zarr_format == 3)
         )
     )
-    with tempfile.TemporaryDirectory(dir=".") as folder, sw.options(**roomy(array, budget)):
+    # A region is at least one output chunk, of every input at once.
+    budget = roomy(array, budget)
+    budget["memory"] += 64 * math.prod(layout.get("chunks", expected.shape))
+    with tempfile.TemporaryDirectory(dir=".") as folder, sw.options(**budget):
         copy = pickle.loads(pickle.dumps(array))
         saved = copy.save(f"{folder}/a.zarr", zarr_format=zarr_format, **layout)
         assert_same(np.asarray(zarr.open_array(f"{folder}/a.zarr")[...]), expected)

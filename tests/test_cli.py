@@ -31,6 +31,7 @@ def slabwise(*arguments, status=0, **settings):
     return result.stderr if status else result.stdout
 
 
+@pytest.mark.filterwarnings("ignore:Found an empty list of filters")
 def test_window_on_a_real_mri():
     require_corpus()
     source = CORPUS / "ome_zarr/mri-stack.ome.zarr"

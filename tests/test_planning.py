@@ -175,7 +175,7 @@ def test_workers_are_dropped_before_the_budget_is_broken():
     "work",
     [
         "sw.window(a, 0, 900).save('b.zarr', access='blocks')",
-        "(np.sqrt(a) + np.pad(a[:, 2:-2], [(0, 0), (2, 2), (0, 0)])).save('b.zarr', compression='lz4')",
+        "(np.sqrt(a) + np.pad(a[2:-2, 2:-2, 2:-2], 2)).save('b.zarr', compression='lz4')",
         "a.save('b.zarr', access='series', compression='lz4')",
         "np.concatenate([a[:40], a[40:].astype('f8')[:, ::-1].astype('u2') + a[:-40]]).persist()",
     ],
@@ -184,8 +184,9 @@ def test_measured_memory_keeps_to_the_budget(work):
     plane = sw.asarray(noise((1000, 1000)) % 1000)
     np.broadcast_to(plane, (150, 1000, 1000)).save("a.zarr", chunks=(1, -1, -1), compression="lz4")
     result = run_python(f"""
-        import re, numpy as np, slabwise as sw
-        def held(name): return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+        import numpy as np, slabwise as sw
+        def held(name):
+            return int(open("/proc/self/status").read().split(name + ":")[1].split()[0])
         sw.options(memory="48MB", workers=4)
         a = sw.open("a.zarr")
         a[:1, :9].save("warm.zarr")

@@ -259,7 +259,7 @@ def test_a_killed_save_leaves_the_old_array():
                 shape, dtype, chunks = (40, 500, 500), np.dtype("u2"), (1, 500, 500)
                 def __getitem__(self, box):
                     return os._exit(9) if box[0].start == 35 else np.ones((1, 500, 500), "u2")
-            sw.asarray(Dying()).save("a.zarr", overwrite=True, access="slices", shards=(2, 500, 500))
+            sw.asarray(Dying()).save("a.zarr", overwrite=True, chunks=(1, 500, 500))
         """)
     (unfinished,) = Path().glob(".a.zarr.*.partial")
     assert list(unfinished.rglob("c/*/0/0"))

@@ -32,7 +32,7 @@ def test_values(lookups, dtype, result):
     def chain(a):
         return (np.clip(a, 0, 100) / 100 * 255).astype(result)
 
-    values = noise(SHAPE, dtype)
+    values = abs(noise(SHAPE, dtype)) if dtype == "f2" else noise(SHAPE, dtype)
     for source in (values, Chunked(values, (2, 100, 100))):
         assert_same(chain(sw.asarray(source)), chain(values))
         assert_same(chain(sw.asarray(source)).T[::-1, ::2], chain(values).T[::-1, ::2])

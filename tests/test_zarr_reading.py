@@ -57,6 +57,7 @@ with warnings.catch_warnings(action="ignore"):
 LAYOUTS = DIRECT | THROUGH_ZARR
 
 
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs are not in")
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_layout_reads_as_in_zarr(name):
     values = noise((13, 14, 15), "i4")

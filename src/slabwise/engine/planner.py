@@ -39,6 +39,8 @@ _CHUNK_OVERHEAD_BYTES = 2**13
 """What finding and opening a chunk costs, in bytes that could be decoded meanwhile."""
 _REGIONS_PER_WORKER = 4
 _HARMLESS_AMPLIFICATION = 1.05
+_WORKERS_PARTS = (3 / 4, 1 / 3, 1 / 8)
+"""How much of the budget to try giving to the workers. The rest is cache."""
 _ALWAYS_CACHED_BYTES = 2**26
 
 
@@ -86,15 +88,13 @@ def make_plan(roots: Sequence[Node], needs: Needs) -> Plan:
     """A plan for nodes of one shape, under the settings in force."""
     search = _Search(tuple(roots), needs)
     workers = setting("workers")
-    while workers > 1:
-        # A quarter is left for the cache, unless that is the only way to fit.
-        grid = search.grid_within(search.room_bytes * 3 // 4 // workers, workers)
-        if grid is not None:
-            return search.plan(grid, workers)
+    while workers:
+        if plan := search.best_plan(workers):
+            return plan
         workers = min(workers - 1, workers * 3 // 4)
-    for share in (search.room_bytes * 3 // 4, search.room_bytes, search.last_resort_bytes):
-        if (grid := search.grid_within(share, 1)) is not None:
-            return search.plan(grid, 1)
+    for share_bytes in (search.room_bytes, search.last_resort_bytes):
+        if (grid := search.grid_within(share_bytes, 1)) is not None:
+            return search.plan(grid, 1, share_bytes)
     raise search.failure()
 
 
@@ -122,6 +122,20 @@ class _Search:
         tile_size = self.budget_bytes // setting("workers") // 512
         self.run = Run(roots[0].size, min(max(tile_size, 64), TILE_SIZE), keeps_chunks=False)
         self._peaks: dict[Shape, int] = {}
+
+    def best_plan(self, workers: int) -> Plan | None:
+        """Large regions cut through few chunks; small ones leave the cache room to catch the rest."""
+        best = None
+        for part in _WORKERS_PARTS:
+            share_bytes = int(self.room_bytes * part / workers)
+            if (grid := self.grid_within(share_bytes, workers)) is None:
+                break
+            plan = self.plan(grid, workers, share_bytes)
+            if best is None or plan.amplification * _HARMLESS_AMPLIFICATION < best.amplification:
+                best = plan
+            if best.amplification <= _HARMLESS_AMPLIFICATION:
+                break
+        return best
 
     def grid_within(self, share_bytes: int, workers: int) -> Grid | None:
         """The best grid whose regions fit in `share_bytes`."""
@@ -200,14 +214,14 @@ class _Search:
             self._peaks[key] = max(peaks)
         return self._peaks[key]
 
-    def plan(self, grid: Grid, workers: int) -> Plan:
+    def plan(self, grid: Grid, workers: int, share_bytes: int) -> Plan:
         total = self.total
         workers = min(workers, cell_count(grid))
         outside = self.fixed_bytes + self._buffer_bytes(grid)
         # Regions that were not sampled get some headroom before they are split.
         sampled = self._schedule_bytes(grid)
-        spare = max(self.room_bytes * 3 // 4 // workers - outside - sampled, 0)
-        schedule_bytes = sampled + min(spare, max(sampled // 2, 2**20))
+        spare = max(share_bytes - outside - sampled, 0)
+        schedule_bytes = sampled + min(spare, max(sampled // 4, share_bytes // 64))
         working_bytes = workers * (outside + schedule_bytes)
         is_small = total.distinct.bytes <= _ALWAYS_CACHED_BYTES
         is_glimpse = total.used_bytes * 2 <= total.distinct.bytes

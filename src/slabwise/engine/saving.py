@@ -15,10 +15,12 @@ from slabwise.graph.buffers import item_bytes
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
 
+_GRACE_CHUNKS = 8
+
 
 def stages_of_save(node: Node, writer: Writer) -> Stages:
     # The layout never depends on the budget, so a tiny budget must not forbid our own layouts.
-    grace_bytes = min(2 * writer.encoding_bytes, 4 * FILE_CHUNK_BYTES)
+    grace_bytes = min(_GRACE_CHUNKS * writer.encoding_bytes // 2, _GRACE_CHUNKS * FILE_CHUNK_BYTES)
     needs = Needs(writer.chunks, item_bytes(node.dtype), writer.encoding_bytes, grace_bytes)
     return make_stages([node], needs)
 

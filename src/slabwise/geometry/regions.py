@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import Any
 
 from numpy.typing import NDArray
@@ -50,7 +51,7 @@ def box_shape(box: Box) -> Shape:
 
 def crop(values: NDArray[Any], box: Box) -> NDArray[Any]:
     """`values[box]`, as a view even when it has no axes."""
-    index: Any = (*box, ...)
+    index: tuple[slice | EllipsisType, ...] = (*box, ...)
     return values[index]
 
 

@@ -138,6 +138,9 @@ def _parse_v2(document: Json) -> ArraySpec:
     while codecs and codecs[-1]["id"] in DECODERS and codecs[-1]["id"] != "crc32c":
         compressors.append(codecs.pop()["id"])
     dtype, order = document["dtype"], document["order"]
+    if isinstance(dtype, str) and dtype[1:2] in ("S", "U") and document["fill_value"] == 0:
+        # Early zarr wrote 0 for an empty string, which today's zarr refuses.
+        document = {**document, "fill_value": None}
     decoder: Decoder
     if not codecs and isinstance(dtype, str) and _V2_NUMBER.fullmatch(dtype):
         axes = {"C": range(len(shape)), "F": range(len(shape))[::-1]}.get(order)

@@ -174,7 +174,9 @@ class ZarrWriter(Writer):
 
 def _layout(request: SaveRequest, zarr_format: int) -> tuple[Shape, Shape | None]:
     shape, itemsize = request.shape, item_bytes(request.dtype)
-    is_sharded = zarr_format == 3 and request.shards is not False and bool(shape)
+    # zarr 3.1 cannot read shards of records.
+    can_shard = zarr_format == 3 and bool(shape) and not request.dtype.names
+    is_sharded = can_shard and request.shards is not False
     shards = None
     if request.shards is not None and not isinstance(request.shards, bool):
         if zarr_format == 2:

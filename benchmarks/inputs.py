@@ -1,0 +1,62 @@
+"""The benchmarks' inputs. They are seeded, and written with zarr itself, never with slabwise."""
+
+import functools
+from pathlib import Path
+
+import numcodecs
+import numpy as np
+import zarr
+from scipy import ndimage
+
+FRAME = (220, 1000, 1000)
+
+
+def _made_once(make):
+    """`make(path, scale)` becomes a function of a folder and a scale that returns the path."""
+
+    @functools.wraps(make)
+    def locate(folder, scale=1):
+        path = Path(folder, f"{make.__name__}-x{scale}.zarr").resolve()
+        if not path.exists():
+            print(f"making {path.name} ...", flush=True)
+            draft = path.with_suffix(".draft")
+            make(draft, scale)
+            draft.rename(path)
+        return str(path)
+
+    return locate
+
+
+def _empty(path, shape, chunks, dtype="u2", codec=("lz4", 5, 1)):
+    layout = {"chunks": chunks, "compressors": numcodecs.Blosc(*codec), "zarr_format": 2}
+    return zarr.create_array(path, shape=shape, dtype=dtype, fill_value=0, overwrite=True, **layout)
+
+
+def tissue(shape, seed):
+    """What a 12-bit camera sees of fluorescent tissue: soft blobs, a dim floor and shot noise."""
+    rng = np.random.default_rng(seed)
+    cells = rng.standard_normal([n // 16 + 2 for n in shape]).astype("f4")
+    blobs = ndimage.uniform_filter(cells[np.ix_(*(np.arange(n) // 16 for n in shape))], 13)
+    photons = 100 + 2500 * np.maximum(blobs - 0.6, 0)
+    photons += rng.standard_normal(shape, dtype="f4") * np.sqrt(photons)
+    return photons.clip(0, 4095).astype("u2")
+
+
+@_made_once
+def movie(path, scale):
+    """0.88 GB per unit of scale, in chunks that suit no way of reading it."""
+    stored = _empty(path, (2 * scale, *FRAME), (1, 55, 50, 100))
+    for seed in (0, 1):
+        frame = tissue(FRAME, seed)
+        for repeat in range(scale):
+            stored[2 * repeat + seed] = np.roll(frame, 37 * repeat, axis=2)
+
+
+@_made_once
+def planes(path, scale):
+    """The movie's planes as one long recording, a chunk each, as a camera writes them."""
+    source = zarr.open_array(movie(path.parent, scale), mode="r")
+    depth = FRAME[0]
+    stored = _empty(path, (source.shape[0] * depth, *FRAME[1:]), (1, *FRAME[1:]))
+    for t in range(source.shape[0]):
+        stored[t * depth : (t + 1) * depth] = source[t]
