@@ -87,8 +87,13 @@ def main():
         limit_bytes = now.memory + ALLOWANCE_BYTES
     for title, make, change, access in [
         ("Windowing the movie and saving it", inputs.movie, windowed, "auto"),
-        ("Saving the movie as it is", inputs.movie, unchanged, "auto"),
-        ("Turning planes into time series", inputs.planes, unchanged, "series"),
+        ("Turning the movie into time series", inputs.movie, unchanged, "series"),
+        (
+            "Turning one long recording of planes into time series",
+            inputs.planes,
+            unchanged,
+            "series",
+        ),
     ]:
         results = []
         for scale in (1, given.scale):

@@ -1,13 +1,10 @@
 """Costs, as counts: chunks read, bytes spilled and bytes held."""
 
-import errno
 import gc
 import os
 import pickle
 import re
-import shutil
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -137,18 +134,25 @@ def test_clashing_layouts_spill_and_leave_no_scratch(name):
         a.save("a.zarr", **settings)
     uses = 2 if name == "operands that clash" else 1
     assert counted.chunks_read <= 300 * uses
-    assert 0 < counted.bytes_spilled <= values.nbytes * uses
+    assert 0 < counted.bytes_spilled <= 1.01 * values.nbytes * uses
     assert not os.listdir(now.scratch)
     assert_same(zarr.open_array("a.zarr")[...], change(values))
 
 
-def test_a_spill_that_cannot_fit_says_so_before_any_read(monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
-    a = sw.asarray(Untouchable((300, 200, 300), chunks=(1, 200, 300)))
-    with sw.options(memory="8MB"), pytest.raises(OSError, match=r"36\.0 MB of scratch") as raised:
-        a.save("a.zarr", access="series")
-    assert raised.value.errno == errno.ENOSPC
-    assert not os.listdir()
+@pytest.mark.skipif(os.name != "posix", reason="needs resource limits")
+def test_a_spill_that_runs_out_of_room_says_what_to_do():
+    stored(noise((300, 200, 300)), (1, 200, 300), compressors=None)
+    result = run_python("""
+        import resource, slabwise as sw
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, 10**7))
+        sw.options(memory="8MB")
+        try:
+            sw.open("source.zarr").save("a.zarr", access="series")
+        except OSError as error:
+            print(error)
+    """)
+    assert re.search(r"cannot write the spill .*scratch=", result.stdout)
+    assert (os.listdir(), os.listdir(sw.options().scratch)) == (["source.zarr"], [])
 
 
 @pytest.mark.parametrize("memory", ["3MB", "6MB", "12MB", "1GB"])

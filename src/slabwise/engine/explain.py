@@ -19,7 +19,9 @@ def explain(node: Node, stages: Stages, layout: str, is_save: bool) -> str:
     rows += [("steps" if not i else "", step) for i, step in enumerate(_steps(node))]
     for spill in stages.spills:
         size = format_bytes(spill.plan.roots[0].nbytes)
-        rows.append(("spill", f"{size} through {setting('scratch')}, because the layouts clash"))
+        rows.append(
+            ("spill", f"up to {size} through {setting('scratch')}, because the layouts clash")
+        )
         rows += _pass_rows(spill.plan)
     if stages.spills:
         rows.append(("then", "from the spill"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import tempfile
@@ -41,6 +42,7 @@ def _default_memory() -> int:
     return min(machine.total_memory_bytes() // 4, MAX_DEFAULT_MEMORY_BYTES)
 
 
+@functools.cache
 def _default_scratch() -> str:
     folder = tempfile.gettempdir()
     # A spill into RAM would defeat its purpose.

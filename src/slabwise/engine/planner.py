@@ -124,7 +124,7 @@ class _Search:
         self._peaks: dict[Shape, int] = {}
 
     def best_plan(self, workers: int) -> Plan | None:
-        """Large regions cut through few chunks; small ones leave the cache room to catch the rest."""
+        """Large regions cut through few chunks, and small ones leave more room for the cache."""
         best = None
         for part in _WORKERS_PARTS:
             share_bytes = int(self.room_bytes * part / workers)

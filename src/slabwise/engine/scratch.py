@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import shutil
 import tempfile
@@ -10,23 +9,14 @@ import weakref
 from typing import Any
 
 from slabwise.engine.options import setting
-from slabwise.geometry.text import format_bytes
 
 
 class ScratchFolder:
     """Removed by `remove`, when the last reference dies, or at exit; only by its own process."""
 
-    def __init__(self, needed_bytes: int = 0) -> None:
+    def __init__(self) -> None:
         parent = setting("scratch")
         os.makedirs(parent, exist_ok=True)
-        free_bytes = shutil.disk_usage(parent).free
-        if needed_bytes > free_bytes:
-            raise OSError(
-                errno.ENOSPC,
-                f"this job needs {format_bytes(needed_bytes)} of scratch space, and {parent} has "
-                f"{format_bytes(free_bytes)} free; choose another with sw.options(scratch=...), "
-                "or allow more memory",
-            )
         self.path = tempfile.mkdtemp(prefix="slabwise-", dir=parent)
         self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
 

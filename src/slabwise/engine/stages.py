@@ -14,12 +14,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slabwise.engine.executor import execute
+from slabwise.engine.options import setting
 from slabwise.engine.planner import Needs, Plan, make_plan
 from slabwise.engine.reads import footprint, forecast
 from slabwise.engine.scratch import ScratchFolder
 from slabwise.engine.sinks import Sink, Streamed
 from slabwise.formats.blockfile import BlockFile
-from slabwise.geometry.grids import Partition
+from slabwise.geometry.grids import Partition, subdivided
 from slabwise.geometry.regions import Region, whole
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, substituted
@@ -29,6 +30,7 @@ MAX_AMPLIFICATION = 3
 _BLOCK_BYTES = 2**18
 """Blocks are where written and read regions meet, so regions grow until blocks are this large."""
 _SPILL_REGION_BYTES = 2**24
+_LARGEST_BLOCK_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,14 @@ class Stages:
     spills: tuple[Spill, ...]
     final: Plan
 
-    @property
-    def scratch_bytes(self) -> int:
-        return sum(spill.plan.roots[0].nbytes for spill in self.spills)
-
     def run(self, sinks: Sequence[Sink], label: str) -> None:
         with contextlib.ExitStack() as cleanup:
             if self.spills:
-                folder = ScratchFolder(self.scratch_bytes)
+                folder = ScratchFolder()
                 cleanup.callback(folder.remove)
             passes = len(self.spills) + 1
             for number, spill in enumerate(self.spills, 1):
-                spill.file.path = os.path.join(folder.path, f"spill-{number}")
+                spill.file.create(os.path.join(folder.path, f"spill-{number}"))
                 _write_spill(spill, f"{label} (pass {number} of {passes})")
             execute(self.final, sinks, f"{label} (last pass)" if self.spills else label)
 
@@ -86,16 +84,18 @@ def _helpful_spill(node: Node, direct: Plan) -> Spill | None:
     if node.dtype.hasobject or not total.readers:
         return None
     clashing = forecast([node], direct.grid, total, direct.capacity_bytes, direct.workers).reads
-    region_bytes = max(_SPILL_REGION_BYTES, math.isqrt(node.nbytes * _BLOCK_BYTES))
+    region_bytes = max(math.isqrt(node.nbytes * _BLOCK_BYTES), _SPILL_REGION_BYTES)
+    block_bytes = min(_LARGEST_BLOCK_BYTES, setting("memory") // (32 * direct.workers))
     try:
-        own = make_plan([node], Needs(None, 2 * node.dtype.itemsize, region_bytes=region_bytes))
+        own = make_plan([node], Needs(None, node.dtype.itemsize, 2 * block_bytes, 0, region_bytes))
     except MemoryError:
         return None
     saved_bytes = clashing.bytes - own.forecast.reads.bytes
     if own.amplification > MAX_AMPLIFICATION or saved_bytes <= max(clashing.bytes / 2, node.nbytes):
         return None
     blocks = tuple(map(Partition.refined, own.grid, direct.grid))
-    return Spill(own, BlockFile("", node.dtype, blocks))
+    blocks = subdivided(blocks, block_bytes // node.dtype.itemsize)
+    return Spill(own, BlockFile(node.dtype, blocks))
 
 
 def _write_spill(spill: Spill, label: str) -> None:
@@ -105,9 +105,8 @@ def _write_spill(spill: Spill, label: str) -> None:
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"cannot write the spill file {spill.file.path}: {error.strerror}; "
+                f"cannot write the spill {spill.file.path}: {error.strerror}; "
                 "choose another folder with sw.options(scratch=...)",
             ) from None
 
-    open(spill.file.path, "wb").close()
     execute(spill.plan, [Streamed(spill.file.dtype, write)], label)

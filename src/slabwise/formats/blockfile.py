@@ -1,58 +1,65 @@
-"""A scratch file of raw blocks on any grid, written in one order and read in another."""
+"""Scratch files of blocks on any grid, written in one order and read in another.
+
+Blocks are compressed with LZ4, which is faster than any disk, and appended as they come. Their
+places are kept in memory.
+"""
 
 from __future__ import annotations
 
 import math
+import os
+import threading
 from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.grids import Grid, overlaps
-from slabwise.geometry.regions import Box, Region, Shape, crop
+from slabwise.formats import compressors
+from slabwise.formats.stores import Damaged, FolderStore
+from slabwise.geometry.grids import Grid, cell_region, overlaps
+from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of
 from slabwise.graph.buffers import allocate
 from slabwise.graph.counters import count
 from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
 
+_LZ4_LEVEL = 5
+_BYTE_SHUFFLE = 1
+
 
 class BlockFile(Reader):
-    """Blocks follow each other in C order, each contiguous and without padding."""
+    def __init__(self, dtype: np.dtype[Any], grid: Grid) -> None:
+        super().__init__("the spill", dtype, grid)
+        self._word = f"u{math.gcd(dtype.itemsize, 8)}"
 
-    def __init__(self, path: str, dtype: np.dtype[Any], grid: Grid) -> None:
-        super().__init__("the spill file", dtype, grid)
-        self.path = path
-
-    @property
-    def decoding_bytes(self) -> int:
-        return self.chunk_bytes
-
-    def _place(self, block: Shape) -> tuple[int, Shape]:
-        """A block's offset in bytes, and its shape."""
-        offset = 0
-        shape: Shape = ()
-        for axis, (partition, cell) in enumerate(zip(self.grid, block)):
-            start, stop = partition.bounds(cell)
-            offset += math.prod(shape) * start * math.prod(self.shape[axis + 1 :])
-            shape += (stop - start,)
-        return offset * self.dtype.itemsize, shape
+    def create(self, folder: str) -> None:
+        os.mkdir(folder)
+        self.path, self._store = folder, FolderStore(folder)
+        self._places = np.zeros((*map(len, self.grid), 3), np.int64)
 
     def write(self, region: Region, values: Values, run: Run) -> None:
         """Stores a region of whole blocks."""
-        with open(self.path, "r+b") as file:
-            for block, in_region, _ in overlaps(self.grid, region):
+        # A file for each thread, since the system lets only one at a time append to a file.
+        number = threading.get_native_id()
+        with open(self._store.locate(str(number)), "ab") as file:
+            start = file.tell()
+            for block, in_region, in_block in overlaps(self.grid, region):
                 run.check()
-                offset, shape = self._place(block)
-                piece = allocate(shape, self.dtype)
+                piece = allocate(shape_of(in_block), self.dtype)
                 piece[...] = crop(values, in_region)
-                file.seek(offset)
-                file.write(piece.reshape(-1).view(np.uint8).data)
-        count(bytes_spilled=values.nbytes)
+                words = piece.reshape(-1).view(self._word)
+                data = compressors.encode_blosc(words, "lz4", _LZ4_LEVEL, _BYTE_SHUFFLE)
+                self._places[block] = number, start, len(data)
+                start += file.write(data)
+                count(bytes_spilled=len(data))
 
     def read(self, chunk: Shape, part: Box | None = None) -> Values:
-        offset, shape = self._place(chunk)
-        values = allocate(shape, self.dtype)
-        with open(self.path, "rb") as file:
-            file.seek(offset)
-            if file.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
-                raise OSError(f"the spill file {self.path} was cut short while it was in use")
-        return values
+        number, start, length = map(int, self._places[chunk])
+        shape = shape_of(cell_region(self.grid, chunk))
+        try:
+            data = self._store.read(str(number), length, start)
+            if data is None:
+                raise Damaged("it was removed")
+            decoded = compressors.decode("blosc", data, math.prod(shape) * self.dtype.itemsize)
+        except Damaged as error:
+            raise OSError(f"the spill {self.path} was damaged while in use: {error}") from None
+        return decoded.view(self.dtype).reshape(shape)

@@ -170,6 +170,15 @@ def largest_shape(grid: Grid) -> Shape:
     return tuple(partition.longest for partition in grid)
 
 
+def subdivided(grid: Grid, size: int) -> Grid:
+    """Cut further, outermost axis first, until no cell holds more than `size` values."""
+    finer = list(grid)
+    for axis in range(len(finer)):
+        while math.prod(largest_shape(tuple(finer))) > size and (halved := finer[axis].halved(1)):
+            finer[axis] = halved
+    return tuple(finer)
+
+
 def regions_of(grid: Grid, axis_order: Sequence[int]) -> Iterator[Region]:
     """Every cell, one at a time, with the last axis of `axis_order` varying fastest."""
     cell = [0] * len(grid)

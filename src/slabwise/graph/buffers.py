@@ -67,7 +67,11 @@ def _map(size: int) -> NDArray[np.uint8]:
             memory = mmap.mmap(-1, size)
         else:
             # The default, MAP_SHARED, would let a forked child write into our buffers.
-            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            flags = mmap.MAP_PRIVATE
+            if size < _HUGE_PAGE:
+                # One call is a quarter cheaper than a fault for every page.
+                flags |= getattr(mmap, "MAP_POPULATE", 0)
+            memory = mmap.mmap(-1, size, flags=flags)
     except OSError as error:
         raise MemoryError(
             f"the system refused {size:,} more bytes; lower sw.options(memory=...)"

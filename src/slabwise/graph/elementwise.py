@@ -39,9 +39,15 @@ class Elementwise(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
-        if not (self.suits_table and fill_from_table(self.program, inputs[0], out, run)):
+        if not (self._pays(inputs[0], run) and fill_from_table(self.program, inputs[0], out, run)):
             self.program.run(inputs, out, run)
         return out
+
+    def _pays(self, values: Values, run: Run) -> bool:
+        """Whether a table saves more than it costs to fill."""
+        # Only a few tables are kept, so one of many small nodes cannot count on reusing its own.
+        uses = min(self.size, run.size) if self.size * 4 >= run.size else values.size
+        return self.suits_table and uses >= 1 << (8 * values.itemsize)
 
 
 def elementwise(operation: Operation, operands: Sequence[Node]) -> Elementwise:

@@ -54,9 +54,7 @@ def suits_table(program: Program, dtype: np.dtype[Any]) -> bool:
 
 
 def fill_from_table(program: Program, values: Values, out: Values, run: Run) -> bool:
-    """Fills `out`, unless the values are too few or their range holds one that warns."""
-    if values.size < 1 << (8 * values.itemsize):
-        return False
+    """Fills `out`, unless the values' range holds one that warns or raises."""
     numbers = values.view(f"{'i' if values.dtype.kind == 'i' else 'u'}{values.itemsize}")
     limits = np.iinfo(numbers.dtype)
     table = _table(program, values.dtype, (limits.min, limits.max), run)

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint benchmarks clean
+
+demo: $(VENV)/.has-slabwise
+	$(BIN)/slabwise demo demo
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.window
+	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.save
+
+clean:
+	rm -rf $(VENV) demo benchmark-data
+
+$(VENV)/.has-slabwise: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("slabwise needs Python 3.11 or newer; try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.has-%: $(VENV)/.has-slabwise
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
