@@ -1,0 +1,23 @@
+"""Every Python example in the README and the manual runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import noise, write_zarr
+
+ROOT = Path(__file__).resolve().parents[1]
+EXAMPLES = {
+    page.name: examples
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (examples := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_the_examples_run(page):
+    write_zarr("demo/movie.zarr", noise((6, 40, 16, 16)), (1, 20, 16, 16))
+    names = {}
+    for example in EXAMPLES[page]:
+        exec(example, names)
+    assert "sw" in names
