@@ -103,7 +103,9 @@ def forecast(
     def spanning(region: Region, axes: Sequence[int]) -> Region:
         return tuple(everything[i] if i in axes else part for i, part in enumerate(region))
 
-    typical = cell_region(grid, [partition.longest_cell() for partition in grid])
+    # The first region starts on a chunk's edge, and so may touch fewer chunks than the others.
+    candidates = [[p.longest_cell() for p in grid], [min(1, len(p) - 1) for p in grid]]
+    typical = max((cell_region(grid, c) for c in candidates), key=lambda r: measure(r).bytes)
     one = measure(typical)
     in_flight = one.cached_bytes * (workers - 1 / max(one.chunks, 1))
     swept: Sequence[int] = ()
