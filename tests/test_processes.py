@@ -31,7 +31,7 @@ def keep_busy(array, stop):
         array.compute()
 
 if __name__ == "__main__":
-    table.COMPILE_ABOVE_SIZE = 0
+    table.jit.COMPILE_ABOVE_SIZE = 0
     values = zarr.open_array("a.zarr")[...]
     a = sw.open("a.zarr")
     zipped = sw.open(shutil.make_archive("a", "zip", "a.zarr"))

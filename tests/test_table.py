@@ -13,8 +13,7 @@ SHAPE = (3, 300, 301)
 @pytest.fixture(params=["take", "compiled"])
 def lookups(request, monkeypatch):
     """Forces one way of looking up, and records for each region whether the table served it."""
-    monkeypatch.setattr(table, "COMPILE_ABOVE_SIZE", 0 if request.param == "compiled" else 2**62)
-    monkeypatch.setattr(table.jit, "is_loaded", lambda: False)
+    monkeypatch.setattr(table.jit, "is_worth_starting", lambda size: request.param == "compiled")
     served = []
 
     def recording(*arguments):

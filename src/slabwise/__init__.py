@@ -1,11 +1,26 @@
 """NumPy's answers on arrays and 3D/4D images larger than memory."""
 
 from slabwise.array.core import Array
+from slabwise.array.counting import histogram
 from slabwise.array.opening import asarray, compute, open
+from slabwise.array.percentiles import percentile
 from slabwise.engine.options import options
 from slabwise.graph.cache import clear_cache
 from slabwise.graph.counters import counters
+from slabwise.image.threshold import threshold_otsu
 from slabwise.image.window import window
 
 __version__ = "0.1.0"
-__all__ = ["Array", "asarray", "clear_cache", "compute", "counters", "open", "options", "window"]
+__all__ = [
+    "Array",
+    "asarray",
+    "clear_cache",
+    "compute",
+    "counters",
+    "histogram",
+    "open",
+    "options",
+    "percentile",
+    "threshold_otsu",
+    "window",
+]

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from slabwise.array import display, elementwise, rearranging, storing
+from slabwise.array import display, elementwise, indexing, rearranging, storing
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
 from slabwise.array.protocols import Protocols
 from slabwise.engine.computing import compute_nodes
 from slabwise.formats.paths import PathLike
@@ -131,7 +130,25 @@ class Array(Protocols):
         return Array(Expression(node, described(meta, self.shape, **changes)))
 
     def __getitem__(self, key: Any) -> Array:
-        return Array(getitem(self._expression, key))
+        """NumPy's indexing, lazily. Only an index that is itself lazy is computed now."""
+        return Array(indexing.getitem(self._expression, key))
+
+    @property
+    def oindex(self) -> OuterIndexer:
+        """Outer indexing: each list or mask selects along its own axis.
+
+        >>> import numpy as np, slabwise as sw
+        >>> sw.asarray(np.arange(9).reshape(3, 3)).oindex[[0, 2], [True, True, False]].compute()
+        array([[0, 1],
+               [6, 7]])
+        """
+        return OuterIndexer(self._expression)
+
+    def take(self, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Array:
+        return Array(indexing.take(self, indices, axis, out, mode))
+
+    def compress(self, condition: Any, axis: Any = None, out: None = None) -> Array:
+        return Array(indexing.compress(condition, self, axis, out))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -287,3 +304,11 @@ class Array(Protocols):
 
     def _repr_html_(self) -> str:
         return display.as_html(self._expression, self.chunks)
+
+
+class OuterIndexer:
+    def __init__(self, expression: Expression) -> None:
+        self._expression = expression
+
+    def __getitem__(self, key: Any) -> Array:
+        return Array(indexing.oindex(self._expression, key))

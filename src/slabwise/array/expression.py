@@ -11,7 +11,11 @@ from slabwise.geometry.index_map import IndexMap
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Node, walk
+from slabwise.graph.reducers import Unchanged
+from slabwise.graph.summaries import Reduction
 from slabwise.graph.view import view
+
+_COSTLY = 4
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,7 +36,11 @@ class Expression:
         return self.node.dtype
 
     def viewed(self, index_map: IndexMap) -> Expression:
-        return Expression(view(self.node, index_map), self.meta.viewed(index_map))
+        node = self.node
+        if node.cost >= _COSTLY and index_map.broadcasts:
+            # Otherwise each frame of `movie - background` would make the background again.
+            node = Reduction(Unchanged(node.dtype), [node], ())
+        return Expression(view(node, index_map), self.meta.viewed(index_map))
 
     def broadcast_to(self, shape: Shape) -> Expression:
         return (

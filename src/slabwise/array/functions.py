@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from slabwise.array import elementwise, joining, rearranging
+from slabwise.array import counting, elementwise, indexing, joining, rearranging
+from slabwise.array.percentiles import numpy_percentile
+from slabwise.array.reductions import REDUCTIONS
 from slabwise.array.wrapping import is_lazy, to_expression
 
 
@@ -51,6 +54,16 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.full_like: joining.full_like,
     np.zeros_like: joining.zeros_like,
     np.ones_like: joining.ones_like,
+    np.take: indexing.take,
+    np.compress: indexing.compress,
+    **{getattr(np, name): reduction for name, reduction in REDUCTIONS.items()},
+    np.amin: REDUCTIONS["min"],
+    np.amax: REDUCTIONS["max"],
+    np.histogram: counting.histogram,
+    np.bincount: counting.bincount,
+    np.unique: counting.unique,
+    np.percentile: functools.partial(numpy_percentile, None),
+    np.nanpercentile: functools.partial(numpy_percentile, "nan"),
     np.copy: to_expression,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,

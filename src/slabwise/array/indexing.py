@@ -1,54 +1,177 @@
-"""NumPy's basic indexing, as an index map."""
+"""NumPy's indexing, and outer indexing.
+
+Whatever selects along each axis on its own becomes one view. Only true pointwise indexing, with
+several index arrays in step or a mask over several axes, needs a node of its own.
+"""
 
 from __future__ import annotations
 
-import operator
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from slabwise.array.elementwise import refuse_out
 from slabwise.array.expression import Expression
+from slabwise.array.index_items import Item, Mask, as_selection, parse, parse_along
+from slabwise.array.joining import constant
+from slabwise.array.rearranging import expand_dims, moveaxis
+from slabwise.array.wrapping import is_lazy, to_expression
+from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.index_map import IndexMap, Selection
+from slabwise.geometry.indices import IntArray, Listed, Stride
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import Axis
+from slabwise.graph.gather import Compressed, Unflattened, gather
+from slabwise.graph.node import Node
+from slabwise.graph.view import view
 
 
-def getitem(array: Expression, key: Any) -> Expression:
-    items = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [i for i, item in enumerate(items) if item is Ellipsis]
-    if len(ellipses) > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
-    used = sum(item is not None and item is not Ellipsis for item in items)
-    if used > array.ndim:
-        raise IndexError(
-            f"too many indices for array: it has {array.ndim} axes, but {used} were indexed"
-        )
-    at = ellipses[0] if ellipses else len(items)
-    items[at : at + 1] = [slice(None)] * (array.ndim - used)
+def outer(array: Expression, items: Sequence[Item]) -> Expression:
+    """Selects along each axis on its own. An integer drops its axis, and None adds one."""
     shape: list[int] = []
     view_axes: list[int | None] = []
-    selections: list[Selection] = []
+    selections = []
     for item in items:
-        if item is None:
-            shape.append(1)
-            continue
-        axis = len(selections)
-        positions = range(array.shape[axis])
-        if isinstance(item, slice):
-            selections.append(Selection.of_range(positions[item]))
-            view_axes.append(len(shape))
-            shape.append(len(selections[-1]))
-        else:
-            position = _position(item, axis, len(positions))
-            selections.append(Selection.of_range(range(position, position + 1)))
-            view_axes.append(None)
+        if item is not None:
+            selections.append(as_selection(item))
+            view_axes.append(None if isinstance(item, int) else len(shape))
+        if not isinstance(item, int):
+            shape.append(1 if item is None else len(selections[-1]))
     return array.viewed(IndexMap(tuple(shape), tuple(view_axes), tuple(selections)))
 
 
-def _position(item: Any, axis: int, length: int) -> int:
-    if isinstance(item, bool | np.bool_) or np.ndim(item) or not hasattr(item, "__index__"):
+def oindex(array: Expression, key: Any) -> Expression:
+    items = [item for item in parse(key, array.shape) if item is not Ellipsis]
+    if any(isinstance(item, Mask | np.ndarray) and len(item.shape) != 1 for item in items):
+        raise IndexError("outer indexing takes lists and masks of one axis only")
+    return outer(array, items)
+
+
+def getitem(array: Expression, key: Any) -> Expression:
+    parsed = parse(key, array.shape)
+    items: list[Any] = [item for item in parsed if item is not Ellipsis]
+    if not any(isinstance(item, Mask | np.ndarray) for item in items):
+        return outer(array, items)
+    # NumPy puts the new axes where the index arrays and integers stand if those stand together,
+    # and otherwise first.
+    places = [i for i, item in enumerate(parsed) if isinstance(item, int | Mask | np.ndarray)]
+    is_together = places[-1] - places[0] < len(places)
+    position = sum(item is not Ellipsis for item in parsed[: places[0]]) if is_together else 0
+    basic: list[Item] = []
+    indexed_axes: list[int] = []
+    lengths = iter(array.shape)
+    for item in items:
+        axis = sum(not isinstance(earlier, int) for earlier in basic)
+        if isinstance(item, Mask | np.ndarray):
+            count = len(item.shape) if isinstance(item, Mask) else 1
+            # A single boolean is a mask over a new axis of length one.
+            basic += [range(next(lengths)) for _ in range(count)] or [None]
+            indexed_axes += range(axis, axis + max(count, 1))
+        else:
+            basic.append(item)
+            if item is not None:
+                next(lengths)
+    front = moveaxis(outer(array, basic), indexed_axes, range(len(indexed_axes)))
+    arrays = [item for item in items if isinstance(item, Mask | np.ndarray)]
+    result = _index_front(front, arrays, len(indexed_axes))
+    added = range(result.ndim - front.ndim + len(indexed_axes))
+    return moveaxis(result, added, [position + axis for axis in added])
+
+
+def _index_front(array: Expression, items: list[Any], count: int) -> Expression:
+    """Replaces the first `count` axes by the shape to which the index arrays broadcast."""
+    shapes = [(len(item.positions),) if isinstance(item, Mask) else item.shape for item in items]
+    try:
+        lead = np.broadcast_shapes(*shapes)
+    except ValueError:
         raise IndexError(
-            f"only integers, slices, ... and None are valid indices, not {type(item).__name__}"
-        )
-    position = operator.index(item)
-    if not -length <= position < length:
-        raise IndexError(f"index {position} is out of bounds for axis {axis} with size {length}")
-    return position % length
+            "shape mismatch: indexing arrays could not be broadcast together with shapes "
+            + " ".join(map(str, shapes))
+        ) from None
+    rest = array.shape[count:]
+    # The axes of the result along which each index array varies.
+    varying = [[i for i, n in enumerate(s, len(lead) - len(s)) if n != 1] for s in shapes]
+    used = [axis for axes in varying for axis in axes]
+    if len(items) == count and max(map(len, varying)) <= 1 and len(set(used)) == len(used):
+        view_axes: list[int | None] = [axes[0] if axes else None for axes in varying]
+        if len(lead) == count == 1:
+            view_axes = [0]
+        selections = [*map(as_selection, items), *(Selection(Stride(0, n)) for n in rest)]
+        view_axes += range(len(lead), len(lead) + len(rest))
+        return array.viewed(IndexMap(lead + rest, tuple(view_axes), tuple(selections)))
+    node = _pointwise(array.node, items, count, lead)
+    meta = array.meta.without_affine()
+    axes = (Axis(),) * len(lead) + meta.axes[count:]
+    channel_names = meta.channel_names if any(axis.name == "c" for axis in axes) else None
+    return Expression(node, replace(meta, axes=axes, channel_names=channel_names))
+
+
+def _pointwise(source: Node, items: list[Any], count: int, lead: Shape) -> Node:
+    if not math.prod(lead):
+        return constant(np.zeros((), source.dtype), lead + source.shape[count:])
+    if len(items) == 1 and isinstance(items[0], Mask):
+        positions = items[0].positions
+        if not isinstance(positions, Listed) or len(positions) * 64 > math.prod(items[0].shape):
+            return Compressed(source, positions, count)
+    coordinates: list[IntArray] = []
+    for item in items:
+        if isinstance(item, Mask):
+            coordinates += np.unravel_index(item.positions.to_array(), item.shape or (1,))
+        else:
+            coordinates.append(item)
+    flat = np.ravel_multi_index(coordinates, source.shape[:count]).reshape(-1)
+    if count == 1:
+        node = view(source, IndexMap.along(source.shape, {0: Selection.of_array(flat)}))
+    else:
+        node = gather(source, flat, count)
+    return node if len(lead) == 1 else Unflattened(node, lead)
+
+
+def _flat_index(array: Expression, positions: Any) -> Expression:
+    if array.ndim <= 1:
+        return getitem(array if array.ndim else expand_dims(array, 0), positions)
+    (checked,) = parse(positions, (array.node.size,))
+    flat = np.asarray(checked)
+    return getitem(array, tuple(np.unravel_index(flat, array.shape)))
+
+
+def take(
+    a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise"
+) -> Expression:
+    refuse_out(out)
+    array = to_expression(a)
+    positions = compute_nodes([to_expression(indices).node])[0] if is_lazy(indices) else indices
+    positions = np.asarray(positions)
+    if positions.dtype == bool or not positions.size:
+        positions = positions.astype(np.int64)
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    length = array.node.size if axis is None else array.shape[array.axis_number(axis)]
+    if mode != "raise" and length and positions.dtype.kind in "iu":
+        positions = positions.astype(np.int64)
+        positions = positions % length if mode == "wrap" else positions.clip(0, length - 1)
+    if axis is None:
+        return _flat_index(array, positions)
+    return getitem(array, (*(slice(None),) * array.axis_number(axis), positions))
+
+
+def compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Expression:
+    refuse_out(out)
+    array = to_expression(a)
+    if axis is None and array.ndim != 1:
+        raise TypeError("np.compress on a slabwise array needs an axis")
+    number = array.axis_number(axis or 0)
+    mask = condition if is_lazy(condition) else np.asarray(condition, bool)
+    if is_lazy(mask) and mask.dtype != bool:
+        mask = mask != 0
+    # NumPy takes a short condition to be false from there on.
+    head = getitem(array, (*(slice(None),) * number, slice(len(mask))))
+    return select_along(head, {number: parse_along(mask, number, head.shape)})
+
+
+def select_along(array: Expression, items: dict[int, Item]) -> Expression:
+    """Outer indexing on some axes, with items that are already checked."""
+    return outer(array, [items.get(axis, range(n)) for axis, n in enumerate(array.shape)])

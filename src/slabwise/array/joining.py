@@ -83,14 +83,14 @@ def _resized(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-def _constant(value: Values, shape: Shape) -> Node:
+def constant(value: Values, shape: Shape) -> Node:
     return view(InMemory(value), IndexMap.broadcasting(value.shape, shape))
 
 
 def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Expression:
     array = to_expression(a)
     value = np.full(np.shape(fill_value), fill_value, array.dtype if dtype is None else dtype)
-    return Expression(_constant(value, array.shape), replace(array.meta, fill_value=None))
+    return Expression(constant(value, array.shape), replace(array.meta, fill_value=None))
 
 
 def zeros_like(a: Any, dtype: Any = None) -> Expression:
@@ -126,8 +126,8 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **keywords: Any) -> 
             continue
         if mode in ("constant", "empty"):
             ends = np.pad(np.zeros(1, node.dtype), 1, constant_values=tuple(values[axis]))
-            first = _constant(ends[0, ...], _resized(node.shape, axis, before))
-            last = _constant(ends[2, ...], _resized(node.shape, axis, after))
+            first = constant(ends[0, ...], _resized(node.shape, axis, before))
+            last = constant(ends[2, ...], _resized(node.shape, axis, after))
         else:
             length = node.shape[axis]
             first = _border(node, axis, range(-before, 0), mode)

@@ -1,4 +1,4 @@
-"""Python's operators and NumPy's dispatch, for `Array`."""
+"""Python's operators, and NumPy's dispatch and reductions, for `Array`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from slabwise.array.elementwise import IMMUTABLE, apply_operator, apply_ufunc
 from slabwise.array.expression import Expression
 from slabwise.array.functions import FUNCTIONS, unsupported
+from slabwise.array.reductions import REDUCTIONS, UFUNC_REDUCTIONS
 
 _Self = TypeVar("_Self", bound="Protocols")
 
@@ -24,6 +25,15 @@ def _binary(ufunc: Any, reflected: bool = False) -> Callable[[_Self, Any], _Self
             return NotImplemented
         return self._wrap(apply_operator(ufunc, [other, self] if reflected else [self, other]))
 
+    return method
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    def method(self: Protocols, *arguments: Any, **keywords: Any) -> Any:
+        return self._wrap(REDUCTIONS[name](self, *arguments, **keywords))
+
+    method.__name__ = name
+    method.__doc__ = f"`np.{name}`, lazily. `axis` takes numbers or names."
     return method
 
 
@@ -42,6 +52,9 @@ class Protocols:
         return type(self)(result) if isinstance(result, Expression) else result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method == "reduce" and ufunc in UFUNC_REDUCTIONS:
+            reduction = REDUCTIONS[UFUNC_REDUCTIONS[ufunc]]
+            return self._wrap(reduction(*inputs, **{"axis": 0, **keywords}))
         if method != "__call__" or ufunc.signature is not None:
             raise unsupported(f"np.{ufunc.__name__}.{method}".removesuffix(".__call__"))
         return self._wrap(apply_ufunc(ufunc, inputs, **keywords))
@@ -59,6 +72,18 @@ class Protocols:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    sum = _reduction("sum")
+    prod = _reduction("prod")
+    mean = _reduction("mean")
+    std = _reduction("std")
+    var = _reduction("var")
+    min = _reduction("min")
+    max = _reduction("max")
+    argmin = _reduction("argmin")
+    argmax = _reduction("argmax")
+    any = _reduction("any")
+    all = _reduction("all")
 
     __neg__ = _unary(np.negative)
     __pos__ = _unary(np.positive)

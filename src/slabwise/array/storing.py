@@ -6,13 +6,15 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_reader
-from slabwise.engine.explain import explain as explain_stages
-from slabwise.engine.planner import Needs
-from slabwise.engine.saving import save_node, stages_of_save
+from slabwise.engine.computing import output_into
+from slabwise.engine.explain import explain as explain_job
+from slabwise.engine.jobs import Job
+from slabwise.engine.saving import job_of_save, save_node
 from slabwise.engine.scratch import ScratchFolder
-from slabwise.engine.stages import make_stages
 from slabwise.formats.paths import PathLike, writer_for
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.formats.zarr.writer import ZarrWriter
@@ -56,11 +58,10 @@ def persist(array: Expression) -> Expression:
 def explain(array: Expression, target: PathLike | None, key: str | None, **settings: Any) -> str:
     if target is not None:
         writer = _writer(array, target, key, **settings)
-        return explain_stages(
-            array.node, stages_of_save(array.node, writer), writer.describe(), True
-        )
+        return explain_job(array.node, job_of_save(array.node, writer), writer.describe(), True)
     try:
         layout = ZarrWriter("", "", _request(_bare(array), **settings)).describe()
     except TypeError as error:
         layout = str(error)
-    return explain_stages(array.node, make_stages([array.node], Needs()), layout, False)
+    job = Job([output_into(array.node, np.empty(0))])
+    return explain_job(array.node, job, layout, False)

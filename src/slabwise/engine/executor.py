@@ -16,7 +16,8 @@ from slabwise.engine.planner import Plan
 from slabwise.engine.progress import Progress
 from slabwise.engine.sinks import Sink
 from slabwise.geometry.grids import cell_count, regions_of
-from slabwise.geometry.regions import Region, crop, halves, size_of
+from slabwise.geometry.regions import Region, crop, halves, shape_of, size_of
+from slabwise.graph.buffers import allocate
 from slabwise.graph.node import Cancelled, Run, Values
 from slabwise.graph.schedule import Schedule
 
@@ -25,13 +26,16 @@ _PATIENCE_S = 0.5
 """How long Ctrl-C waits for a worker that is stuck in a slow read."""
 
 
-def execute(plan: Plan, sinks: Sequence[Sink], label: str) -> None:
-    """Fills each of the plan's roots into its sink."""
+Receivers = Sequence[tuple[Sink, int]]
+"""Each sink, and how many of a plan's roots it takes, in their order."""
+
+
+def execute(plan: Plan, receivers: Receivers, label: str) -> None:
     if not plan.roots[0].size:
         return
     for reader in plan.total.readers:
         reader.has_changed()
-    job = _Job(plan, sinks)
+    job = _Pass(plan, receivers)
     with ledger.reserve(plan.working_bytes, plan.cache_bytes):
         if cell_count(plan.grid) == 1:
             job.work()
@@ -42,9 +46,9 @@ def execute(plan: Plan, sinks: Sequence[Sink], label: str) -> None:
             raise OSError(f"{reader.name} was changed while it was being read; try again")
 
 
-class _Job:
-    def __init__(self, plan: Plan, sinks: Sequence[Sink]) -> None:
-        self._plan, self._sinks = plan, sinks
+class _Pass:
+    def __init__(self, plan: Plan, receivers: Receivers) -> None:
+        self._plan, self._receivers = plan, receivers
         self._run = plan.start()
         self._regions = regions_of(plan.grid, plan.forecast.axis_order)
         self._lock = threading.Lock()
@@ -59,10 +63,11 @@ class _Job:
                 region = next(self._regions, None)
             if region is None:
                 return
-            outs = [sink.place(region) for sink in self._sinks]
-            fill_within(self._plan, region, outs, self._run)
-            for sink in self._sinks:
-                sink.accept(region, outs.pop(0), self._run)
+            outs = [sink.place(region) for sink, count in self._receivers for _ in range(count)]
+            values = _fill_within(self._plan, region, outs, self._run, self._plan.schedule_bytes)
+            for sink, count in self._receivers:
+                sink.accept(region, values[:count], self._run)
+                del values[:count]
             size = size_of(region)
 
     def _work_and_report(self, finished: threading.Event) -> None:
@@ -88,7 +93,7 @@ class _Job:
                 thread = threading.Thread(None, context.run, "slabwise", call, daemon=True)
                 thread.start()
                 workers.append((thread, finished))
-            with Progress(label, root.nbytes) as progress:
+            with Progress(label, max(root.nbytes, self._plan.total.used_bytes)) as progress:
                 for thread, finished in workers:
                     while not finished.wait(_TICK_S):
                         progress.update(self._done_size / root.size)
@@ -104,11 +109,19 @@ class _Job:
             raise self._errors.pop()
 
 
-def fill_within(plan: Plan, region: Region, outs: Sequence[Values], run: Run) -> None:
-    """Fills a region, in parts if it needs more memory than the planner's samples did."""
+def _fill_within(
+    plan: Plan, region: Region, outs: Sequence[Values | None], run: Run, room_bytes: int
+) -> list[Values]:
+    """A region's values, made in parts if it needs more memory than the planner's samples did."""
     schedule = Schedule(plan.roots, region, outs)
-    if size_of(region) <= run.tile_size or schedule.peak_bytes(run) <= plan.schedule_bytes:
-        schedule.evaluate(run)
-        return
+    is_tiny = all(size_of(step.region) <= run.tile_size for step in schedule.steps)
+    if is_tiny or size_of(region) == 1 or schedule.peak_bytes(run) <= room_bytes:
+        return schedule.evaluate(run)
+    values = []
+    for root, out in zip(plan.roots, outs):
+        values.append(allocate(shape_of(region), root.dtype) if out is None else out)
+        room_bytes -= root.result_bytes(region) if out is None else 0
+    room_bytes = max(room_bytes, plan.schedule_bytes // 4)
     for half, box in halves(region):
-        fill_within(plan, half, [crop(out, box) for out in outs], run)
+        _fill_within(plan, half, [crop(out, box) for out in values], run, room_bytes)
+    return values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from slabwise.engine.jobs import Job
 from slabwise.engine.options import setting
 from slabwise.engine.planner import Plan
 from slabwise.engine.stages import Stages
@@ -13,10 +14,25 @@ from slabwise.graph.sources import Source
 _STEPS_SHOWN = 12
 
 
-def explain(node: Node, stages: Stages, layout: str, is_save: bool) -> str:
-    plans = [*(spill.plan for spill in stages.spills), stages.final]
+def explain(node: Node, job: Job, layout: str, is_save: bool) -> str:
     rows = [("result", f"{node.dtype} {node.shape}, {format_bytes(node.nbytes)}")]
     rows += [("steps" if not i else "", step) for i, step in enumerate(_steps(node))]
+    peak_bytes = 0.0
+    for work in job.passes:
+        if len(job.passes) > 1:
+            rows.append(("pass", work.purpose or "the result"))
+        rows += _stage_rows(work.stages)
+        for plan in (*(spill.plan for spill in work.stages.spills), work.stages.final):
+            peak_bytes = max(peak_bytes, work.held_bytes + _peak_bytes(plan))
+    peak = format_bytes(peak_bytes)
+    memory = f"about {peak} at the peak, of a budget of {format_bytes(setting('memory'))}"
+    rows.append(("memory", memory if is_save else f"{memory}, beside the result"))
+    rows.append(("writes" if is_save else "if saved", layout))
+    return "\n".join(f"{name:<9}{printable(text)}" for name, text in rows)
+
+
+def _stage_rows(stages: Stages) -> list[tuple[str, str]]:
+    rows = []
     for spill in stages.spills:
         size = format_bytes(spill.plan.roots[0].nbytes)
         rows.append(
@@ -25,12 +41,7 @@ def explain(node: Node, stages: Stages, layout: str, is_save: bool) -> str:
         rows += _pass_rows(spill.plan)
     if stages.spills:
         rows.append(("then", "from the spill"))
-    rows += _pass_rows(stages.final)
-    peak = format_bytes(max(map(_peak_bytes, plans)))
-    memory = f"about {peak} at the peak, of a budget of {format_bytes(setting('memory'))}"
-    rows.append(("memory", memory if is_save else f"{memory}, beside the result"))
-    rows.append(("writes" if is_save else "if saved", layout))
-    return "\n".join(f"{name:<9}{printable(text)}" for name, text in rows)
+    return rows + _pass_rows(stages.final)
 
 
 def _steps(node: Node) -> list[str]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slabwise.engine import ledger
+from slabwise.engine.needs import Needs
 from slabwise.engine.options import setting
 from slabwise.engine.reads import Footprint, Forecast, footprint, forecast
 from slabwise.geometry.grids import (
@@ -31,8 +32,6 @@ from slabwise.geometry.text import format_bytes
 from slabwise.graph.node import Node, Run, natural_grid
 from slabwise.graph.schedule import Schedule
 
-REGION_BYTES = 2**22
-"""Work enough to hide a region's overhead, and small enough to stay in the processor's cache."""
 TILE_SIZE = 2**16
 _SMALLEST_SHARED_BYTES = 2**19
 _CHUNK_OVERHEAD_BYTES = 2**13
@@ -42,19 +41,7 @@ _HARMLESS_AMPLIFICATION = 1.05
 _WORKERS_PARTS = (3 / 4, 1 / 3, 1 / 8)
 """How much of the budget to try giving to the workers. The rest is cache."""
 _ALWAYS_CACHED_BYTES = 2**26
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What the receiver of the regions asks of a plan."""
-
-    unit: Shape | None = None
-    """Regions must be made of whole blocks of this shape."""
-    bytes_per_value: int = 0
-    fixed_bytes: int = 0
-    grace_bytes: int = 0
-    """How far a lone worker may exceed the budget: the cost of a layout that we chose."""
-    region_bytes: int = REGION_BYTES
+_SHORT_AXIS = 64
 
 
 @dataclass(frozen=True)
@@ -81,7 +68,7 @@ class Plan:
         return self.forecast.reads.bytes / distinct if distinct else 1.0
 
     def start(self) -> Run:
-        return Run(self.roots[0].size, self.tile_size, keeps_chunks=self.cache_bytes > 0)
+        return Run(self.total.largest_size, self.tile_size, keeps_chunks=self.cache_bytes > 0)
 
 
 def make_plan(roots: Sequence[Node], needs: Needs) -> Plan:
@@ -112,7 +99,10 @@ class _Search:
         self.total = footprint(roots, whole(self.shape))
         self.natural: NaturalGrid = (None,) * len(self.shape)
         if self.total.readers:
-            self.natural = natural_grid(roots)
+            self.natural = tuple(
+                Partition(self.shape[axis]) if cuts is None and self._shares_reads(axis) else cuts
+                for axis, cuts in enumerate(natural_grid(roots))
+            )
         self.decoding_bytes = max((r.decoding_bytes for r in self.total.readers), default=0)
         self.fixed_bytes = self.decoding_bytes + needs.fixed_bytes
         reads = self.total.summed
@@ -120,8 +110,17 @@ class _Search:
             sum(root.nbytes for root in roots), reads.bytes + reads.chunks * _CHUNK_OVERHEAD_BYTES
         )
         tile_size = self.budget_bytes // setting("workers") // 512
-        self.run = Run(roots[0].size, min(max(tile_size, 64), TILE_SIZE), keeps_chunks=False)
+        self.run = Run(self.total.largest_size, min(max(tile_size, 64), TILE_SIZE), False)
         self._peaks: dict[Shape, int] = {}
+
+    def _shares_reads(self, axis: int) -> bool:
+        """Whether a short axis stacks results of the same chunks, and so is best left uncut."""
+        if not 1 < self.shape[axis] <= _SHORT_AXIS:
+            return False
+        region = list(whole(self.shape))
+        region[axis] = region[axis].part(0, 1)
+        first = footprint(self.roots, tuple(region)).distinct
+        return first.bytes >= 0.9 * self.total.distinct.bytes
 
     def best_plan(self, workers: int) -> Plan | None:
         """Large regions cut through few chunks, and small ones leave more room for the cache."""
@@ -200,7 +199,7 @@ class _Search:
         return room >= 0 and self._schedule_bytes(grid) <= room
 
     def _buffer_bytes(self, grid: Grid) -> int:
-        return math.prod(largest_shape(grid)) * self.needs.bytes_per_value
+        return self.needs.buffer_bytes(largest_shape(grid))
 
     def _schedule_bytes(self, grid: Grid) -> int:
         """The peak of the largest region and of a few others. Workers check each region again."""
@@ -209,7 +208,8 @@ class _Search:
             peaks = [0]
             cells = {tuple(p.longest_cell() for p in grid), *sample_cells(grid, 2)}
             for region in (cell_region(grid, cell) for cell in cells if 0 not in self.shape):
-                outs = [np.broadcast_to(np.False_, shape_of(region))] * len(self.roots)
+                out = np.broadcast_to(np.False_, shape_of(region))
+                outs = [out if is_placed else None for is_placed in self.needs.placed]
                 peaks.append(Schedule(self.roots, region, outs).peak_bytes(self.run))
             self._peaks[key] = max(peaks)
         return self._peaks[key]
@@ -224,17 +224,18 @@ class _Search:
         schedule_bytes = sampled + min(spare, max(sampled // 4, share_bytes // 64))
         working_bytes = workers * (outside + schedule_bytes)
         is_small = total.distinct.bytes <= _ALWAYS_CACHED_BYTES
-        is_glimpse = total.used_bytes * 2 <= total.distinct.bytes
+        is_glimpse = total.used_bytes * 8 <= total.distinct.bytes
         # A chunk that is being decoded into the cache is counted there, and not twice.
         credit = max((r.chunk_bytes for r in total.readers if not r.reads_parts), default=0)
         capacity_bytes = max(self.room_bytes - working_bytes + credit, 0)
-        if not total.readers or (
-            total.distinct.cached_bytes <= capacity_bytes and (is_small or is_glimpse)
-        ):
+        is_wanted_again = is_small or is_glimpse or self.needs.keeps_chunks
+        inner = self.needs.inner_axes
+        if not total.readers or (total.distinct.cached_bytes <= capacity_bytes and is_wanted_again):
             # The next request, such as a viewer's next plane, is likely to want these again.
-            expected = Forecast(total.distinct, tuple(range(len(grid))), capacity_bytes)
+            order = tuple(sorted(range(len(grid)), key=inner.__contains__))
+            expected = Forecast(total.distinct, order, capacity_bytes)
         else:
-            expected = forecast(self.roots, grid, total, capacity_bytes, workers)
+            expected = forecast(self.roots, grid, total, capacity_bytes, workers, inner)
             expected = replace(expected, cache_bytes=2 * expected.cache_bytes)
         cache_bytes = min(int(expected.cache_bytes), capacity_bytes) if total.readers else 0
         return Plan(

@@ -55,11 +55,14 @@ class Footprint:
     distinct: Reads
     used_bytes: int
     readers: tuple[Reader, ...]
+    largest_size: int
+    """How many values the largest step makes."""
 
 
 def footprint(roots: Sequence[Node], region: Region) -> Footprint:
     requests: dict[Reader, list[Region]] = {}
-    for step in Schedule(roots, region).steps if size_of(region) else ():
+    steps = Schedule(roots, region).steps if size_of(region) else []
+    for step in steps:
         if isinstance(step.node, Source):
             requests.setdefault(step.node.reader, []).append(step.region)
     summed, distinct, used_bytes = Reads(), Reads(), 0
@@ -72,7 +75,8 @@ def footprint(roots: Sequence[Node], region: Region) -> Footprint:
         summed += reads
         distinct += reads if reader.reads_parts else reads * min(enclosing / chunks, 1)
         used_bytes += used
-    return Footprint(summed, distinct, used_bytes, tuple(requests))
+    largest_size = max((size_of(step.region) for step in steps), default=0)
+    return Footprint(summed, distinct, used_bytes, tuple(requests), largest_size)
 
 
 @dataclass(frozen=True)
@@ -85,17 +89,22 @@ class Forecast:
 
 
 def forecast(
-    roots: Sequence[Node], grid: Grid, total: Footprint, capacity_bytes: int, workers: int
+    roots: Sequence[Node],
+    grid: Grid,
+    total: Footprint,
+    capacity_bytes: int,
+    workers: int,
+    inner_axes: Sequence[int] = (),
 ) -> Forecast:
     """Orders the axes so that neighbours that share chunks meet in the cache, and counts reads.
 
     If a slab of regions fits in the cache, a sweep of such slabs reads each chunk once. The sweeps
-    are then counted by sampling.
+    are then counted by sampling. `inner_axes` vary fastest, whatever they share.
     """
     measure = functools.cache(lambda region: footprint(roots, region).summed)
     everything = whole(roots[0].shape)
     sharing = [_sharing(measure, grid, axis) for axis in range(len(grid))]
-    order = tuple(sorted(range(len(grid)), key=sharing.__getitem__))
+    order = tuple(sorted(range(len(grid)), key=lambda axis: (axis in inner_axes, sharing[axis])))
     is_single = total.summed == total.distinct
     if is_single and not any(sharing):
         return Forecast(total.summed, order, 0)

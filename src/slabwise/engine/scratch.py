@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import tempfile
@@ -26,6 +27,22 @@ class ScratchFolder:
 
     def __deepcopy__(self, memo: object) -> ScratchFolder:
         return self
+
+
+class Scratch:
+    """Names for one job's temporary files. No folder is made until a name is needed."""
+
+    def __init__(self) -> None:
+        self._folder: ScratchFolder | None = None
+        self._numbers = itertools.count()
+
+    def new_path(self) -> str:
+        self._folder = self._folder or ScratchFolder()
+        return os.path.join(self._folder.path, str(next(self._numbers)))
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.remove()
 
 
 def _remove(path: str, owner: int) -> None:

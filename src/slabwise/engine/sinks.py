@@ -1,48 +1,49 @@
-"""Where the regions of a job go."""
+"""Where the regions of a pass go."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from slabwise.geometry.regions import Region, box_of, crop, shape_of
-from slabwise.graph.buffers import allocate
-from slabwise.graph.node import Run, Values
+from slabwise.engine.needs import Needs
+from slabwise.geometry.regions import Region, box_of, crop
+from slabwise.graph.node import Node, Run, Values
 
 
-class Sink(Protocol):
+class Sink:
     """Used from several threads at once, on contiguous regions that do not overlap."""
 
-    def place(self, region: Region) -> Values:
-        """An array for the region's values to be put in."""
+    has_places = False
 
-    def accept(self, region: Region, values: Values, run: Run) -> None:
-        """Takes the array from `place`, filled."""
+    def place(self, region: Region) -> Values | None:
+        """Where the region's values belong, if the sink `has_places`."""
+        return None
+
+    def accept(self, region: Region, values: Sequence[Values], run: Run) -> None:
+        """Takes the region's values, one array per node, and must not change them."""
 
 
-class IntoArray:
+class Output(NamedTuple):
+    """Nodes of one shape, and what receives them."""
+
+    nodes: tuple[Node, ...]
+    needs: Needs
+    sink: Sink
+
+
+class IntoArray(Sink):
+    has_places = True
+
     def __init__(self, result: Values) -> None:
-        self.result = result
+        self._result = result
 
     def place(self, region: Region) -> Values:
-        return crop(self.result, box_of(region))
-
-    def accept(self, region: Region, values: Values, run: Run) -> None:
-        """The values are already where they belong."""
+        return crop(self._result, box_of(region))
 
 
-class Streamed:
-    """Hands each region to a function, in a buffer that lives only that long."""
+class Streamed(Sink):
+    def __init__(self, receive: Callable[[Region, Sequence[Values], Run], None]) -> None:
+        self._receive = receive
 
-    def __init__(
-        self, dtype: np.dtype[Any], receive: Callable[[Region, Values, Run], None]
-    ) -> None:
-        self._dtype, self._receive = dtype, receive
-
-    def place(self, region: Region) -> Values:
-        return allocate(shape_of(region), self._dtype)
-
-    def accept(self, region: Region, values: Values, run: Run) -> None:
+    def accept(self, region: Region, values: Sequence[Values], run: Run) -> None:
         self._receive(region, values, run)

@@ -1,32 +1,36 @@
-"""A job as stages: first the spills that it needs, then the work itself.
+"""One pass as stages: first the spills that it needs, then the work itself.
 
 Where the source's chunks and the wanted regions clash, as planes do with time series, the budget
 can force each chunk to be read many times. The expression is then evaluated once in the order
-that suits its source, into a scratch file of blocks that both orders read or write whole.
+that suits its source, into scratch blocks that both orders read or write whole. Shuffled indices
+clash with every order, and are treated in the same way.
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slabwise.engine.executor import execute
+from slabwise.engine.executor import Receivers, execute
+from slabwise.engine.needs import Needs
 from slabwise.engine.options import setting
-from slabwise.engine.planner import Needs, Plan, make_plan
+from slabwise.engine.planner import Plan, make_plan
 from slabwise.engine.reads import footprint, forecast
-from slabwise.engine.scratch import ScratchFolder
-from slabwise.engine.sinks import Sink, Streamed
+from slabwise.engine.scratch import Scratch
+from slabwise.engine.sinks import Streamed
 from slabwise.formats.blockfile import BlockFile
-from slabwise.geometry.grids import Partition, subdivided
-from slabwise.geometry.regions import Region, whole
+from slabwise.geometry.grids import Grid, Partition
+from slabwise.geometry.index_map import IndexMap, Selection
+from slabwise.geometry.regions import whole
+from slabwise.geometry.shuffles import in_two_steps, shuffled_axes, sorting
 from slabwise.graph.elementwise import Elementwise
-from slabwise.graph.node import Node, Run, Values, substituted
+from slabwise.graph.node import Node, substituted, walk
 from slabwise.graph.sources import Source
+from slabwise.graph.view import View, view
 
 MAX_AMPLIFICATION = 3
+MAX_SHUFFLED_AMPLIFICATION = 1.05
 _BLOCK_BYTES = 2**18
 """Blocks are where written and read regions meet, so regions grow until blocks are this large."""
 _SPILL_REGION_BYTES = 2**24
@@ -37,6 +41,11 @@ _LARGEST_BLOCK_BYTES = 2**22
 class Spill:
     plan: Plan
     file: BlockFile
+    replacement: Node
+
+    def write(self, label: str) -> None:
+        sink = Streamed(lambda region, values, run: self.file.write(region, values[0], run))
+        execute(self.plan, [(sink, 1)], label)
 
 
 @dataclass(frozen=True)
@@ -44,69 +53,102 @@ class Stages:
     spills: tuple[Spill, ...]
     final: Plan
 
-    def run(self, sinks: Sequence[Sink], label: str) -> None:
-        with contextlib.ExitStack() as cleanup:
-            if self.spills:
-                folder = ScratchFolder()
-                cleanup.callback(folder.remove)
-            passes = len(self.spills) + 1
-            for number, spill in enumerate(self.spills, 1):
-                spill.file.create(os.path.join(folder.path, f"spill-{number}"))
-                _write_spill(spill, f"{label} (pass {number} of {passes})")
-            execute(self.final, sinks, f"{label} (last pass)" if self.spills else label)
+    def run(self, receivers: Receivers, label: str, scratch: Scratch) -> None:
+        for number, spill in enumerate(self.spills, 1):
+            spill.file.create(scratch.new_path())
+            spill.write(f"{label}, step {number} of {len(self.spills) + 1}")
+        execute(self.final, receivers, f"{label}, last step" if self.spills else label)
 
 
 def make_stages(roots: Sequence[Node], needs: Needs) -> Stages:
-    direct = make_plan(roots, needs)
-    if direct.amplification <= MAX_AMPLIFICATION:
-        return Stages((), direct)
-    spills: dict[Node, Spill] = {}
-    seen, pending = set(), list(roots)
-    while pending:
-        node = pending.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        if spill := _helpful_spill(node, direct):
-            spills[node] = spill
-        elif isinstance(node, Elementwise):
-            # The clash may be between the operands, as in `a + a.T`.
-            pending += node.inputs
-    if not spills:
-        return Stages((), direct)
-    sources = {node: Source(spill.file) for node, spill in spills.items()}
-    return Stages(tuple(spills.values()), make_plan(substituted(roots, sources), needs))
+    stages = Stages((), make_plan(roots, needs))
+    for find, limit in ((_shuffles, MAX_SHUFFLED_AMPLIFICATION), (_clashes, MAX_AMPLIFICATION)):
+        if stages.final.amplification > limit and (spills := find(stages.final)):
+            replacements = {node: spill.replacement for node, spill in spills.items()}
+            final = make_plan(substituted(stages.final.roots, replacements), needs)
+            stages = Stages((*stages.spills, *spills.values()), final)
+    return stages
 
 
-def _helpful_spill(node: Node, direct: Plan) -> Spill | None:
-    """A spill of `node`, if reading it in `direct`'s regions costs far more than its own order."""
-    total = footprint([node], whole(node.shape))
-    if node.dtype.hasobject or not total.readers:
+def _region_bytes(node: Node) -> int:
+    return max(math.isqrt(node.nbytes * _BLOCK_BYTES), _SPILL_REGION_BYTES)
+
+
+def _block_bytes(direct: Plan) -> int:
+    return min(_LARGEST_BLOCK_BYTES, int(setting("memory")) // (32 * direct.workers))
+
+
+def _own_plan(node: Node, direct: Plan) -> Plan | None:
+    """A plan for spilling `node` in the order that suits its sources, if there is a good one."""
+    if node.dtype.hasobject or not node.size:
         return None
-    clashing = forecast([node], direct.grid, total, direct.capacity_bytes, direct.workers).reads
-    region_bytes = max(math.isqrt(node.nbytes * _BLOCK_BYTES), _SPILL_REGION_BYTES)
-    block_bytes = min(_LARGEST_BLOCK_BYTES, setting("memory") // (32 * direct.workers))
+    needs = Needs(fixed_bytes=2 * _block_bytes(direct), region_bytes=_region_bytes(node))
     try:
-        own = make_plan([node], Needs(None, node.dtype.itemsize, 2 * block_bytes, 0, region_bytes))
+        plan = make_plan([node], needs)
     except MemoryError:
         return None
-    saved_bytes = clashing.bytes - own.forecast.reads.bytes
-    if own.amplification > MAX_AMPLIFICATION or saved_bytes <= max(clashing.bytes / 2, node.nbytes):
+    return plan if plan.total.readers and plan.amplification <= MAX_AMPLIFICATION else None
+
+
+def _file_for(own: Plan, read_grid: Grid, direct: Plan) -> BlockFile:
+    blocks = tuple(map(Partition.refined, own.grid, read_grid))
+    return BlockFile(own.roots[0].dtype, blocks, _block_bytes(direct))
+
+
+def _clashes(direct: Plan) -> dict[Node, Spill]:
+    """The nodes that cost far more to read in `direct`'s regions than in their own order."""
+    spills: dict[Node, Spill] = {}
+    seen, pending = set(), list(direct.roots)
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if own := _own_plan(node, direct):
+            total = footprint([node], whole(node.shape))
+            clashing = forecast([node], direct.grid, total, direct.capacity_bytes, direct.workers)
+            saved_bytes = clashing.reads.bytes - own.forecast.reads.bytes
+            if saved_bytes > max(clashing.reads.bytes / 2, node.nbytes):
+                file = _file_for(own, direct.grid, direct)
+                spills[node] = Spill(own, file, Source(file))
+                continue
+        if isinstance(node, Elementwise):
+            # The clash may be between the operands, as in `a + a.T`.
+            pending += node.inputs
+    return spills
+
+
+def _shuffles(direct: Plan) -> dict[Node, Spill]:
+    spills: dict[Node, Spill] = {}
+    for node in walk(direct.roots):
+        if not (isinstance(node, View) and node.index_map.shuffles):
+            continue
+        if spills.keys().isdisjoint(walk(node.inputs)) and (spill := _unshuffled(node, direct)):
+            spills[node] = spill
+    return spills
+
+
+def _unshuffled(node: View, direct: Plan) -> Spill | None:
+    """Shuffles within the source's regions, spills, and shuffles within the target's."""
+    orders = shuffled_axes(node.index_map)
+    # A small shuffle, such as a border's, is not what makes a job read again.
+    if (
+        not orders
+        or footprint([node], whole(node.shape)).distinct.bytes * 4 < direct.total.distinct.bytes
+    ):
         return None
-    blocks = tuple(map(Partition.refined, own.grid, direct.grid))
-    blocks = subdivided(blocks, block_bytes // node.dtype.itemsize)
-    return Spill(own, BlockFile(node.dtype, blocks))
-
-
-def _write_spill(spill: Spill, label: str) -> None:
-    def write(region: Region, values: Values, run: Run) -> None:
-        try:
-            spill.file.write(region, values, run)
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"cannot write the spill {spill.file.path}: {error.strerror}; "
-                "choose another folder with sw.options(scratch=...)",
-            ) from None
-
-    execute(spill.plan, [Streamed(spill.file.dtype, write)], label)
+    axis, order = max(orders.items(), key=lambda item: len(item[1]))
+    ascending = sorting(order)
+    in_order = view(node, IndexMap.along(node.shape, {axis: Selection.of_array(ascending)}))
+    if (written := _own_plan(in_order, direct)) is None:
+        return None
+    room = min(_region_bytes(node), int(setting("memory")) // (8 * direct.workers))
+    read = Partition.regular(len(order), max(len(order) * room // node.nbytes, 1))
+    first, second, blocks = in_two_steps(ascending, written.grid[axis], read)
+    halfway = view(node, IndexMap.along(node.shape, {axis: Selection.of_array(first)}))
+    own = _own_plan(halfway, direct)
+    if own is None or len(read) == 1 or own.forecast.reads.bytes >= direct.forecast.reads.bytes:
+        return None
+    read_grid = tuple(blocks if i == axis else Partition(n) for i, n in enumerate(node.shape))
+    file = _file_for(own, read_grid, direct)
+    restored = view(Source(file), IndexMap.along(node.shape, {axis: Selection.of_array(second)}))
+    return Spill(own, file, restored)

@@ -15,9 +15,9 @@ import numpy as np
 
 from slabwise.formats import compressors
 from slabwise.formats.stores import Damaged, FolderStore
-from slabwise.geometry.grids import Grid, cell_region, overlaps
+from slabwise.geometry.grids import Grid, cell_region, overlaps, subdivided
 from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of
-from slabwise.graph.buffers import allocate
+from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.counters import count
 from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
@@ -27,8 +27,9 @@ _BYTE_SHUFFLE = 1
 
 
 class BlockFile(Reader):
-    def __init__(self, dtype: np.dtype[Any], grid: Grid) -> None:
-        super().__init__("the spill", dtype, grid)
+    def __init__(self, dtype: np.dtype[Any], grid: Grid, block_bytes: int) -> None:
+        """Cells of `grid` that are larger than `block_bytes` are cut further."""
+        super().__init__("the spill", dtype, subdivided(grid, block_bytes // item_bytes(dtype)))
         self._word = f"u{math.gcd(dtype.itemsize, 8)}"
 
     def create(self, folder: str) -> None:
@@ -38,6 +39,16 @@ class BlockFile(Reader):
 
     def write(self, region: Region, values: Values, run: Run) -> None:
         """Stores a region of whole blocks."""
+        try:
+            self._append(region, values, run)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"cannot write the spill {self.path}: {error.strerror}; choose a folder with more "
+                "room with sw.options(scratch=...), or raise sw.options(memory=...)",
+            ) from None
+
+    def _append(self, region: Region, values: Values, run: Run) -> None:
         # A file for each thread, since the system lets only one at a time append to a file.
         number = threading.get_native_id()
         with open(self._store.locate(str(number)), "ab") as file:

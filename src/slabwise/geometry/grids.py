@@ -20,7 +20,7 @@ from slabwise.geometry.indices import (
     listed,
     union,
 )
-from slabwise.geometry.regions import Box, Region, Shape
+from slabwise.geometry.regions import Box, Region, Shape, slab_shape
 
 
 class Partition:
@@ -177,6 +177,16 @@ def subdivided(grid: Grid, size: int) -> Grid:
         while math.prod(largest_shape(tuple(finer))) > size and (halved := finer[axis].halved(1)):
             finer[axis] = halved
     return tuple(finer)
+
+
+def bounded_grid(natural: NaturalGrid, shape: Shape, size: int) -> Grid:
+    """`natural`, with its free axes cut so that they add at most `size` values to a cell."""
+    free = tuple(n if partition is None else 1 for partition, n in zip(natural, shape))
+    edges = slab_shape(free, size)
+    return tuple(
+        Partition.regular(n, edge) if partition is None else partition
+        for partition, n, edge in zip(natural, shape, edges)
+    )
 
 
 def regions_of(grid: Grid, axis_order: Sequence[int]) -> Iterator[Region]:

@@ -75,6 +75,8 @@ class Selection:
         last = length - 1
         if (steps := self.as_range()) is not None:
             return Selection.of_range(range(last - steps.start, last - steps.stop, -steps.step))
+        if self.order is None:
+            return Selection(self.indices.scaled(-1, last), not self.backwards)
         return Selection.of_array(last - self.to_array())
 
 
@@ -136,6 +138,11 @@ class IndexMap:
     def shuffles(self) -> bool:
         """Whether values must be copied to be put in order."""
         return any(selection.order is not None for selection in self.selections)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether some values appear more than once."""
+        return self.broadcasts or any(len(s) > len(s.indices) for s in self.selections)
 
     def is_identity(self, source: Shape) -> bool:
         return (

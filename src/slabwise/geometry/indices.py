@@ -46,6 +46,10 @@ class Indices(ABC):
     @abstractmethod
     def to_array(self) -> IntArray: ...
 
+    def scaled(self, factor: int, offset: int) -> Indices:
+        """Every value times `factor`, plus `offset`; in reverse order if `factor` is negative."""
+        return listed(self.to_array()[:: 1 if factor > 0 else -1] * factor + offset)
+
     def count_below(self, value: int) -> int:
         return int(self.rank(np.array([value]))[0])
 
@@ -101,7 +105,7 @@ class Stride(Indices):
             return Stride(values.start, values.stop, values.step)
         if self.step == 1:
             return positions.shifted(self.values.start)
-        return Listed(positions.to_array() * self.step + self.values.start)
+        return positions.scaled(self.step, self.values.start)
 
     def rank(self, values: IntArray) -> IntArray:
         below = -((self.values.start - values) // self.step)

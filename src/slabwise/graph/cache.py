@@ -49,6 +49,14 @@ class ChunkCache:
             self.held_bytes -= sum(size for _, size in self._entries.values())
             self._entries.clear()
 
+    def peek(self, key: Hashable) -> Chunk:
+        """The chunk under `key`, or None if it is not held."""
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
     def get(
         self,
         key: Hashable,

@@ -22,11 +22,14 @@ class Elementwise(Node):
     def __init__(self, program: Program, inputs: Sequence[Node]) -> None:
         super().__init__(inputs[0].shape, program.dtype, inputs)
         self.program = program
-        self.suits_table = len(inputs) == 1 and suits_table(program, inputs[0].dtype)
 
     def describe(self) -> str:
         names = ", ".join(step.operation.name for step in self.program.instructions)
-        return f"{names} ({'as one lookup table' if self.suits_table else 'fused on tiles'})"
+        is_table = len(self.inputs) == 1 and suits_table(self.program, self.inputs[0].dtype)
+        return f"{names} ({'as one lookup table' if is_table else 'fused on tiles'})"
+
+    def _cost(self, input_costs: Sequence[int]) -> int:
+        return sum(input_costs)
 
     def working_bytes(self, region: Region, run: Run) -> int:
         # Beside the registers: copies of flipped inputs, and NumPy's own temporaries.
@@ -39,15 +42,26 @@ class Elementwise(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
-        if not (self._pays(inputs[0], run) and fill_from_table(self.program, inputs[0], out, run)):
+        varying = self._table_input(inputs, run)
+        if varying is None or not fill_from_table(self.program, inputs, varying, out, run):
             self.program.run(inputs, out, run)
         return out
 
-    def _pays(self, values: Values, run: Run) -> bool:
-        """Whether a table saves more than it costs to fill."""
+    def _table_input(self, inputs: Sequence[Values], run: Run) -> int | None:
+        """The one input that varies, if a table over it saves more than it costs to fill."""
+        varying = [i for i, values in enumerate(inputs) if not _is_constant(values)]
+        if len(varying) != 1 or any(values.dtype.hasobject for values in inputs):
+            return None
+        values = inputs[varying[0]]
         # Only a few tables are kept, so one of many small nodes cannot count on reusing its own.
-        uses = min(self.size, run.size) if self.size * 4 >= run.size else values.size
-        return self.suits_table and uses >= 1 << (8 * values.itemsize)
+        is_reused = len(inputs) == 1 and self.size * 4 >= run.size
+        uses = min(self.size, run.size) if is_reused else values.size // len(inputs)
+        pays = uses >= 1 << (8 * values.itemsize) and suits_table(self.program, values.dtype)
+        return varying[0] if pays else None
+
+
+def _is_constant(values: Values) -> bool:
+    return not any(step for step, length in zip(values.strides, values.shape) if length > 1)
 
 
 def elementwise(operation: Operation, operands: Sequence[Node]) -> Elementwise:

@@ -21,6 +21,8 @@ from slabwise.graph.buffers import item_bytes
 
 Values = NDArray[Any]
 
+_MAX_COST = 2**20
+
 
 class Cancelled(BaseException):
     """Unwinds a worker whose job has stopped."""
@@ -31,7 +33,7 @@ class Run:
     """What the nodes may know about the job that they work for."""
 
     size: int
-    """How many values the whole job makes."""
+    """How many values the largest step of the whole job makes."""
     tile_size: int
     keeps_chunks: bool
     cancelled: bool = False
@@ -47,6 +49,8 @@ class Node(ABC):
 
     returns_view = False
     """Whether `fill` without `out` only looks at values that are already in memory."""
+    is_summary = False
+    """Whether the engine may compute it in a pass of its own, before its consumers."""
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], inputs: Sequence[Node] = ()) -> None:
         check_shape(shape)
@@ -57,6 +61,12 @@ class Node(ABC):
     def _connect(self, inputs: Sequence[Node]) -> None:
         self.inputs = tuple(inputs)
         self.depth: int = 1 + max((node.depth for node in inputs), default=0)
+        self.has_summary: bool = self.is_summary or any(node.has_summary for node in inputs)
+        self.cost: int = min(self._cost([node.cost for node in inputs]), _MAX_COST)
+
+    def _cost(self, input_costs: Sequence[int]) -> int:
+        """Roughly how many stored values go into making one value."""
+        return 1 if self.is_summary else max(input_costs, default=1)
 
     @property
     def size(self) -> int:

@@ -12,7 +12,7 @@ import heapq
 from collections.abc import Sequence
 
 from slabwise.geometry.regions import Region, crop, merged, position_in
-from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.node import Node, Run, Values, deliver
 
 _MERGE_WINDOW = 8
 
@@ -45,10 +45,12 @@ class Request:
 
 
 class Schedule:
-    """The steps that make one non-empty region of each of `roots`, into `outs`."""
+    """The steps that make one non-empty region of each of `roots`, into `outs` where given."""
 
-    def __init__(self, roots: Sequence[Node], region: Region, outs: Sequence[Values] = ()) -> None:
-        self._outs = outs
+    def __init__(
+        self, roots: Sequence[Node], region: Region, outs: Sequence[Values | None] = ()
+    ) -> None:
+        self._outs = outs or [None] * len(roots)
         self._results = [Request(region) for _ in roots]
         waiting: dict[Node, list[Request]] = {}
         deepest: list[tuple[int, int, Node]] = []
@@ -90,7 +92,8 @@ class Schedule:
             held += made
         return peak
 
-    def evaluate(self, run: Run) -> None:
+    def evaluate(self, run: Run) -> list[Values]:
+        """The values of each root. Those that had no `out` may be views, and must stay as is."""
         uses = {step: step.consumers for step in self.steps}
         values: dict[Step, Values] = {}
         for step in self.steps:
@@ -106,9 +109,13 @@ class Schedule:
                 uses[request.step] -= 1
                 if not uses[request.step]:
                     del values[request.step]
-        for request, out in zip(self._results, self._outs):
-            if request.step not in self._targets:
-                out[...] = request.served_from(values[request.step])
+        return [
+            deliver(
+                request.served_from(values[request.step]),
+                None if request.step in self._targets else out,
+            )
+            for request, out in zip(self._results, self._outs)
+        ]
 
     def _hand_down_outs(self) -> dict[Step, tuple[Values, bool]]:
         """Hands each `out` as far towards the sources as it can go, to save copies."""
@@ -116,7 +123,7 @@ class Schedule:
         pending = [
             (request.step, out)
             for request, out in zip(self._results, self._outs)
-            if request.step.consumers == 1
+            if out is not None and request.step.consumers == 1
         ]
         while pending:
             step, out = pending.pop()

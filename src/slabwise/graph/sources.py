@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, box_of, crop, select, shape_of
-from slabwise.graph.buffers import allocate
+from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Node, Run, Values, deliver, walk
 from slabwise.graph.reader import Reader, native
@@ -29,6 +29,17 @@ class Source(Node):
 
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
         return self.reader.grid
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        # Per listed axis: its positions, and a copy of what they pick from one chunk.
+        listed = [len(indices) for indices in region if not isinstance(indices, Stride)]
+        if not listed:
+            return 0
+        picked = math.prod(
+            min(len(indices), edge) if isinstance(indices, Stride) else edge
+            for indices, edge in zip(region, self.reader.chunks)
+        )
+        return 16 * sum(listed) + min(len(listed), 2) * picked * item_bytes(self.dtype)
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run

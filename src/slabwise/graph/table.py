@@ -1,5 +1,7 @@
 """Replaces a chain on one 8- or 16-bit input by a table that the chain itself fills.
 
+The chain may have other inputs, such as a frame's mean, if each is constant over the region.
+
 The table holds results for values that the data may lack, and those must raise no warning or
 error. So the table is filled strictly. If any value upsets it, it is filled only over the range
 that each region spans, and a region whose range upsets it too is computed without a table, which
@@ -9,7 +11,7 @@ warns exactly as NumPy does.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,8 +30,6 @@ _SIMPLE = {
     *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
     *("logical_and", "logical_or", "logical_xor", "logical_not"),
 }
-# The compiled lookup is three times faster than `take`, but numba takes half a second to start.
-COMPILE_ABOVE_SIZE = 2**28
 _COMPILED_TILE_SIZE = 2**24
 _SPANS_KEPT = 3
 
@@ -53,17 +53,26 @@ def suits_table(program: Program, dtype: np.dtype[Any]) -> bool:
     return cost >= _LOOKUP_COST
 
 
-def fill_from_table(program: Program, values: Values, out: Values, run: Run) -> bool:
-    """Fills `out`, unless the values' range holds one that warns or raises."""
+def fill_from_table(
+    program: Program, inputs: Sequence[Values], varying: int, out: Values, run: Run
+) -> bool:
+    """Fills `out`, unless the values' range holds one that warns or raises.
+
+    Each input but number `varying` holds one value throughout.
+    """
+    values = inputs[varying]
+    samples = [np.array(x[(0,) * x.ndim], x.dtype) for x in inputs]
     numbers = values.view(f"{'i' if values.dtype.kind == 'i' else 'u'}{values.itemsize}")
     limits = np.iinfo(numbers.dtype)
-    table = _table(program, values.dtype, (limits.min, limits.max), run)
+    table = _table(program, samples, varying, (limits.min, limits.max), run)
     if table is None:
-        table = _table(program, values.dtype, (int(numbers.min()), int(numbers.max())), run)
+        span = int(numbers.min()), int(numbers.max())
+        table = _table(program, samples, varying, span, run)
     if table is None:
         return False
     codes = values.view(f"u{values.itemsize}")
-    compiled = run.size > COMPILE_ABOVE_SIZE or jit.is_loaded()
+    # The compiled lookup is three times faster than `take`.
+    compiled = jit.is_worth_starting(run.size)
     tile_shape = slab_shape(out.shape, _COMPILED_TILE_SIZE if compiled else run.tile_size)
     for box in tiles(out.shape, tile_shape):
         run.check()
@@ -74,10 +83,13 @@ def fill_from_table(program: Program, values: Values, out: Values, run: Run) -> 
     return True
 
 
-def _table(program: Program, dtype: np.dtype[Any], span: _Span, run: Run) -> Values | None:
+def _table(
+    program: Program, samples: list[Values], varying: int, span: _Span, run: Run
+) -> Values | None:
     """A table that is right for all numbers in `span`, or None if one of them upsets the chain."""
-    ambient = np.geterr()
-    known = _known_tables(program, dtype, *ambient.values())
+    ambient, dtype = np.geterr(), samples[varying].dtype
+    constants = (None if i == varying else x.tobytes() for i, x in enumerate(samples))
+    known = _known_tables(program, *constants, *ambient.values())
     for (low, high), table in known:
         if table is not None and low <= span[0] and span[1] <= high:
             return table
@@ -90,8 +102,10 @@ def _table(program: Program, dtype: np.dtype[Any], span: _Span, run: Run) -> Val
 
     codes = np.arange(span[0], span[1] + 1).astype(f"u{dtype.itemsize}")
     results = np.empty(len(codes), program.dtype)
+    inputs = [np.broadcast_to(sample, len(codes)) for sample in samples]
+    inputs[varying] = codes.view(dtype)
     try:
-        program.run([codes.view(dtype)], results, run, errors=strict)
+        program.run(inputs, results, run, errors=strict)
     except (ArithmeticError, ValueError):
         table = None
     else:

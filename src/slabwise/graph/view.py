@@ -48,7 +48,7 @@ def view(node: Node, index_map: IndexMap) -> Node:
     if index_map.is_identity(node.shape):
         return node
     # Values that are broadcast or repeated are better computed once, before the view.
-    if isinstance(node, Elementwise) and not (index_map.broadcasts or index_map.shuffles):
+    if isinstance(node, Elementwise) and not index_map.repeats:
         return Elementwise(node.program, [_collapsed(child, index_map) for child in node.inputs])
     return _collapsed(node, index_map)
 

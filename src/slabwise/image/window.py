@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -9,41 +10,109 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from slabwise.array.core import Array
-from slabwise.array.elementwise import apply
-from slabwise.array.opening import asarray
+from slabwise.array.elementwise import apply, apply_ufunc, astype
+from slabwise.array.expression import Expression
+from slabwise.array.indexing import getitem
+from slabwise.array.percentiles import check_percentiles, frame_axes, percentiles_along
+from slabwise.array.reductions import REDUCTIONS
+from slabwise.array.wrapping import to_expression
+from slabwise.geometry.regions import Shape, crop
+from slabwise.geometry.space import Meta
 from slabwise.graph.node import Values
 from slabwise.graph.reader import native
+from slabwise.graph.summaries import Statistic
 
 
-def window(a: Any, low: float, high: float, *, dtype: DTypeLike = "uint8") -> Array:
+def window(
+    a: Any,
+    low: float | None = None,
+    high: float | None = None,
+    *,
+    percentiles: tuple[float, float] | None = None,
+    per: Any = None,
+    dtype: DTypeLike = "uint8",
+) -> Array:
     """Clips `a` to `[low, high]` and scales that onto the range of `dtype`, lazily.
+
+    A bound that is not given is the least or greatest finite value, or with `percentiles`, such as
+    (1, 99.8), that percentile of the finite values. With `per="t"` each frame gets its own. They
+    are found when first needed, and only for the frames that are needed.
 
     The range is 0 to 1 for floats. Integers are rounded, ties to even. The arithmetic is float64::
 
         (clip(a, low, high) - low) / (high - low) * (top - bottom) + bottom
 
-    NaN gives 0, and so does every value if `low == high`.
+    NaN gives 0, and so does every value if `low == high`, or if a bound that was found lies beyond
+    the one that was given.
 
     >>> import slabwise as sw
     >>> sw.window([0, 100, 150, 200, 900], 100, 200).compute()
     array([  0,   0, 128, 255, 255], dtype=uint8)
+    >>> sw.window(sw.asarray([[0, 1, 2], [10, 20, 50]], axes="tx"), per="t").compute()
+    array([[  0, 128, 255],
+           [  0,  64, 255]], dtype=uint8)
     """
-    array, dtype = asarray(a), native(np.dtype(dtype))
+    array, dtype = to_expression(a), native(np.dtype(dtype))
     if array.dtype.kind not in "biuf" or dtype.kind not in "iuf":
         raise TypeError(f"window maps real numbers to real numbers, not {array.dtype} to {dtype}")
-    low, high = _bound("low", low), _bound("high", high)
-    if low > high:
-        raise ValueError(f"low is {low:g} and high is {high:g}; low must not be above high")
-    windowed = apply("window", _window, [array, low, high], takes_out=True, dtype=dtype)
+    bounds: list[Any] = [_bound("low", low), _bound("high", high)]
+    axes = frame_axes(array, per)
+    if None not in bounds:
+        if percentiles is not None:
+            raise ValueError("give low and high, or percentiles, but not both")
+        if bounds[0] > bounds[1]:
+            raise ValueError(f"low is {low:g} and high is {high:g}; low must not be above high")
+    else:
+        found = _found_bounds(array, axes, None if percentiles is None else _pair(percentiles))
+        bounds = [astype(f, float) if given is None else given for given, f in zip(bounds, found)]
+    windowed = apply("window", _window, [array, *bounds], takes_out=True, dtype=dtype)
     return Array(windowed).with_meta(kind="image")
 
 
-def _bound(name: str, value: Any) -> float:
-    if isinstance(value, str | bytes) or value is None:
+def _bound(name: str, value: Any) -> float | None:
+    if isinstance(value, str | bytes):
         raise TypeError(f"{name} must be a number, not {value!r}")
+    if value is None:
+        return None
     if not math.isfinite(bound := float(value)):
         raise ValueError(f"{name} must be finite, not {bound}")
     return bound
+
+
+def _pair(percentiles: Any) -> tuple[float, float]:
+    if np.shape(percentiles) != (2,) or not 0 <= percentiles[0] <= percentiles[1] <= 100:
+        raise ValueError(
+            f"percentiles must be two rising numbers from 0 to 100, such as (1, 99.8), "
+            f"not {percentiles!r}"
+        )
+    return float(percentiles[0]), float(percentiles[1])
+
+
+def _found_bounds(array: Expression, axes: Shape, q: tuple[float, float] | None) -> list[Any]:
+    """Both bounds, lazily, with length one along `axes`. NaN or crossed if no value is finite."""
+    if not array.node.size:
+        return [0.0, 0.0]
+    if array.dtype == bool:
+        array = astype(array, np.uint8)
+    if q is not None:
+        check_percentiles(array, q)
+        function = functools.partial(percentiles_along, q=q, skip="nonfinite")
+        dtype = np.percentile(np.zeros(1, array.dtype), q).dtype
+        both = Statistic("percentiles", function, array.node, axes, dtype, (2,))
+        pair = Expression(both, Meta.blank(array.ndim + 1))
+        return [getitem(pair, (..., 0)), getitem(pair, (..., 1))]
+    if array.dtype.kind != "f":
+        return [REDUCTIONS[name](array, axes, keepdims=True) for name in ("min", "max")]
+    is_finite = apply_ufunc(np.isfinite, [array])
+    return [
+        REDUCTIONS[name](array, axes, keepdims=True, initial=start, where=is_finite)
+        for name, start in (("min", np.inf), ("max", -np.inf))
+    ]
+
+
+def _unbroadcast(bound: Any) -> Values:
+    bound = np.asarray(bound)
+    return crop(bound, tuple(slice(None if step else 1) for step in bound.strides))
 
 
 def _window(
@@ -52,6 +121,8 @@ def _window(
     if out is None:
         out = np.empty(values.shape, dtype)
     with np.errstate(all="ignore"):
+        low, high = _unbroadcast(low), _unbroadcast(high)
+        high = np.maximum(low, high)
         scaled = values.astype(np.float64)
         np.clip(scaled, low, high, out=scaled)
         if not np.isfinite(high - low).all():

@@ -13,14 +13,15 @@ from typing import Any
 _compiled: dict[tuple[Callable[..., Any], tuple[Any, ...]], Callable[..., Any]] = {}
 _fork_is_guarded = False
 _LOCK_WAIT_S = 60
+COMPILE_ABOVE_SIZE = 2**28
 
 ArrayType = tuple[str, int, str, bool]
 """An array argument: dtype name, rank, layout ("C", or "A" for any), and if it is written."""
 
 
-def is_loaded() -> bool:
-    """Whether this process has already paid for starting numba."""
-    return bool(_compiled)
+def is_worth_starting(size: int) -> bool:
+    """Whether a job on `size` values repays the half second that numba takes to start, once."""
+    return size > COMPILE_ABOVE_SIZE or bool(_compiled)
 
 
 def compiled(function: Callable[..., Any], *arguments: ArrayType | str) -> Callable[..., Any]:

@@ -1,0 +1,185 @@
+"""A job: the passes over data that some outputs need, all planned before any is run.
+
+Summaries go first, innermost first. Everything that can share a pass does: outputs and reductions
+over one shape are filled from the same regions, and so from the same reads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from slabwise.engine import ledger, prerequisites
+from slabwise.engine.needs import Needs, combined
+from slabwise.engine.options import setting
+from slabwise.engine.reducing import Reducing
+from slabwise.engine.scratch import Scratch
+from slabwise.engine.sinks import Output
+from slabwise.engine.stages import Stages, make_stages
+from slabwise.formats.blockfile import BlockFile
+from slabwise.geometry.regions import Region, Shape, box_of, crop, shape_of, size_of
+from slabwise.graph.buffers import item_bytes
+from slabwise.graph.node import Node, Run, Values, substituted, walk
+from slabwise.graph.sources import InMemory, Source, readers_of
+from slabwise.graph.summaries import Reduction, Statistic, Summary
+
+_HELD_PART = 4
+"""Results of prerequisites may take up one part in this many of the budget; the rest spill."""
+
+
+@dataclass
+class Pass:
+    purpose: str
+    """Empty for the pass that makes the job's own outputs."""
+    stages: Stages
+    held_bytes: int
+    work: Callable[[str, Scratch], None]
+    files: list[BlockFile] = field(default_factory=list)
+
+
+class Job:
+    def __init__(self, outputs: Sequence[Output]) -> None:
+        self.passes: list[Pass] = []
+        self._outputs = [output for output in outputs if output.nodes[0].size]
+        self._held_bytes = 0
+        self._budget_bytes = int(setting("memory"))
+        self._results: list[tuple[Summary, Hashable, Values]] = []
+        self._states: dict[object, Hashable] = {}
+        while self._add_prerequisites():
+            pass
+        groups = _by_shape(self._outputs)
+        readers = [set(readers_of(_roots(group))) for group in groups] if len(groups) > 1 else []
+        are_shared = sum(map(len, readers)) > len(set().union(*readers))
+        for group in groups:
+            self._add_pass("", group, are_shared)
+
+    def run(self, label: str) -> None:
+        with contextlib.closing(Scratch()) as scratch:
+            for work in self.passes:
+                for file in work.files:
+                    file.create(scratch.new_path())
+                with ledger.reserve(work.held_bytes, 0):
+                    work.work(f"{label} ({work.purpose})" if work.purpose else label, scratch)
+        for node, key, values in self._results:
+            node.memo.put(key, values)
+
+    def _add_prerequisites(self) -> bool:
+        """Plans the summaries whose inputs are ready, and says whether there were any."""
+        roots = _roots(self._outputs)
+        parts = prerequisites.needed_parts(roots)
+        for node in parts:
+            if node.memo not in self._states:
+                self._states[node.memo] = prerequisites.source_state(node)
+        found = {n: prerequisites.remembered(n, r, self._states[n.memo]) for n, r in parts.items()}
+        results: dict[Node, Node] = {n: result for n, result in found.items() if result is not None}
+        if not results and parts:
+            room = self._budget_bytes // (8 * setting("workers"))
+            first = prerequisites.must_run_first(roots, list(parts), room)
+            ready = {n: parts[n] for n in first if set(first).isdisjoint(walk(n.inputs))}
+            results = self._add_summaries(ready)
+        new_roots = iter(substituted(_roots(self._outputs), results) if results else roots)
+        self._outputs = [
+            output._replace(nodes=tuple(next(new_roots) for _ in output.nodes))
+            for output in self._outputs
+        ]
+        return bool(results)
+
+    def _add_summaries(self, parts: dict[Summary, Region]) -> dict[Node, Node]:
+        results: dict[Node, Node] = {}
+        groups: dict[tuple[Shape, Shape | None], list[tuple[Reduction, list[Node]]]] = {}
+        streamed: dict[Node, bool] = {}
+        for node, region in parts.items():
+            inputs = node.inputs_for(region)
+            if isinstance(node, Statistic):
+                results[node] = self._add_statistic(node, region, inputs[0])
+            elif isinstance(node, Reduction):
+                per_value = node.reducer.state_bytes + item_bytes(node.dtype)
+                streamed[node] = not self._hold(size_of(region) * per_value)
+                key = inputs[0].shape, node.axes if streamed[node] else None
+                groups.setdefault(key, []).append((node, inputs))
+        for shape, axes in [key for key in groups if key[1] is not None]:
+            groups[shape, axes] += groups.pop((shape, None), [])
+        for (shape, axes), members in groups.items():
+            sinks = [Reducing(node.reducer, node.axes) for node, _ in members]
+            outputs = [
+                Output(tuple(inputs), _needs_of(node, axes), sink)
+                for (node, inputs), sink in zip(members, sinks)
+            ]
+            names = ", ".join(dict.fromkeys(node.reducer.name for node, _ in members))
+            work = self._add_pass(names, outputs + self._take_outputs(shape))
+            for (node, _), sink in zip(members, sinks):
+                grid = sink.follow(work.stages.final)
+                if streamed[node] and not node.dtype.hasobject:
+                    work.files.append(file := BlockFile(node.dtype, grid, self._budget_bytes // 64))
+                    sink.deliver, results[node] = file.write, Source(file)
+                else:
+                    values = self._new_result(node, parts[node])
+                    sink.deliver, results[node] = functools.partial(_put, values), InMemory(values)
+        return {n: prerequisites.standing_for(n, results[n], region) for n, region in parts.items()}
+
+    def _add_statistic(self, node: Statistic, region: Region, source: Node) -> Node:
+        values = self._new_result(node, region)
+        self._held_bytes += values.nbytes
+
+        def work(label: str, scratch: Scratch) -> None:
+            values[...] = node.function(source, node.axes)
+
+        # It plans its own passes when it runs. This plan is for `explain`.
+        self.passes.append(Pass(node.name, make_stages([source], Needs()), self._held_bytes, work))
+        return InMemory(values)
+
+    def _hold(self, size_bytes: int) -> bool:
+        fits = self._held_bytes + size_bytes <= max(self._budget_bytes // _HELD_PART, 2**10)
+        self._held_bytes += size_bytes * fits
+        return fits
+
+    def _new_result(self, node: Summary, region: Region) -> Values:
+        values = np.empty(shape_of(region), node.dtype)
+        self._results.append((node, (self._states[node.memo], region), values))
+        return values
+
+    def _take_outputs(self, shape: Shape) -> list[Output]:
+        """The job's own outputs that can ride along on a pass over `shape`."""
+        taken: list[Output] = []
+        left: list[Output] = []
+        for output in self._outputs:
+            is_ready = not any(node.has_summary for node in output.nodes)
+            (taken if is_ready and output.nodes[0].shape == shape else left).append(output)
+        self._outputs = left
+        return taken
+
+    def _add_pass(self, purpose: str, outputs: list[Output], keeps_chunks: bool = False) -> Pass:
+        placed = tuple(output.sink.has_places for output in outputs for _ in output.nodes)
+        needs = combined([output.needs for output in outputs])
+        with ledger.reserve(self._held_bytes, 0):
+            stages = make_stages(
+                _roots(outputs), replace(needs, placed=placed, keeps_chunks=keeps_chunks)
+            )
+        work = functools.partial(stages.run, [(o.sink, len(o.nodes)) for o in outputs])
+        self.passes.append(Pass(purpose, stages, self._held_bytes, work))
+        return self.passes[-1]
+
+
+def _roots(outputs: Sequence[Output]) -> list[Node]:
+    return [node for output in outputs for node in output.nodes]
+
+
+def _by_shape(outputs: Sequence[Output]) -> list[list[Output]]:
+    groups: dict[Shape, list[Output]] = {}
+    for output in outputs:
+        groups.setdefault(output.nodes[0].shape, []).append(output)
+    return list(groups.values())
+
+
+def _needs_of(node: Reduction, inner_axes: Shape | None) -> Needs:
+    # A worker's partial result, the total that it joins, and the temporaries of merging them.
+    partials = ((node.axes, 3 * node.reducer.state_bytes),)
+    return Needs(None, node.reducer.working_bytes, partials=partials, inner_axes=inner_axes or ())
+
+
+def _put(result: Values, region: Region, values: Values, run: Run) -> None:
+    crop(result, box_of(region))[...] = values

@@ -1,0 +1,227 @@
+"""Pointwise indexing: the selections that are not an outer product of axes.
+
+Each node here replaces its input's first axes by others and leaves the remaining axes as they are.
+Each asks only for the chunks that hold a selected value.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from slabwise.geometry.grids import (
+    Grid,
+    NaturalGrid,
+    Partition,
+    bounded_grid,
+    cell_region,
+    touched_cells,
+)
+from slabwise.geometry.index_map import IndexMap, Selection
+from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, is_contiguous, listed
+from slabwise.geometry.masks import Masked
+from slabwise.geometry.regions import Region, Shape, box_of, shape_of, size_of, slab_shape, tiles
+from slabwise.graph.buffers import allocate, item_bytes
+from slabwise.graph.node import Node, Run, Values, deliver, natural_grid
+from slabwise.graph.view import view
+
+_CELL_SIZE = 2**20
+"""For inputs that have no chunks."""
+
+
+def _leading_grid(source: Node, count: int) -> Grid:
+    return bounded_grid(natural_grid([source])[:count], source.shape[:count], _CELL_SIZE)
+
+
+class Points(Node):
+    """The values at `coordinates`, one row per axis, which come grouped by chunk."""
+
+    def __init__(self, source: Node, coordinates: IntArray, groups: Partition) -> None:
+        shape = (coordinates.shape[1], *source.shape[len(coordinates) :])
+        super().__init__(shape, source.dtype, [source])
+        self._coordinates, self._groups = coordinates, groups
+
+    def describe(self) -> str:
+        return f"gather {self.shape[0]:,} points"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        return self._groups, *input_grids[0][len(self._coordinates) :]
+
+    def _grouped(self, region: Region) -> tuple[IntArray, IntArray, IntArray]:
+        """The region's points, where each chunk's points start and end, and their least corners."""
+        points = self._coordinates[:, region[0].as_index()]
+        edges = self._groups.seen_through(region[0]).edges()
+        return points, edges, np.minimum.reduceat(points, edges[:-1], axis=1)
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        points, edges, lows = self._grouped(region)
+        stops = np.maximum.reduceat(points, edges[:-1], axis=1) + 1
+        return [
+            (self.inputs[0], (*map(Stride, low, stop), *region[1:]))
+            for low, stop in zip(lows.T.tolist(), stops.T.tolist())
+        ]
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        return self.result_bytes(region) + 16 * len(self._coordinates) * len(region[0])
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), self.dtype)
+        points, edges, lows = self._grouped(region)
+        for values, start, stop, low in zip(inputs, edges, edges[1:], lows.T):
+            out[start:stop] = values[tuple(points[:, start:stop] - low[:, None])]
+        return out
+
+
+def gather(source: Node, flat: IntArray, count: int) -> Node:
+    """The values at non-empty flat positions in the first `count` axes, in the order given."""
+    grid = _leading_grid(source, count)
+    ascending, order = np.unique(flat, return_inverse=True)
+    coordinates = np.array(np.unravel_index(ascending, source.shape[:count]), np.int64)
+    cells = [partition.cuts.rank(row + 1) for partition, row in zip(grid, coordinates)]
+    numbers = np.ravel_multi_index(cells, tuple(map(len, grid)))
+    by_cell = np.argsort(numbers, kind="stable")
+    groups = Partition(len(by_cell), listed(np.flatnonzero(np.diff(numbers[by_cell])) + 1))
+    points = Points(source, coordinates[:, by_cell], groups)
+    places = np.empty(len(by_cell), np.int64)
+    places[by_cell] = np.arange(len(by_cell))
+    return view(points, IndexMap.along(points.shape, {0: Selection.of_array(places[order])}))
+
+
+class Compressed(Node):
+    """The values where a dense mask over the first `count` axes is true, in C order."""
+
+    def __init__(self, source: Node, mask: Indices, count: int) -> None:
+        super().__init__((len(mask), *source.shape[count:]), source.dtype, [source])
+        self._mask, self._lead = mask, source.shape[:count]
+        self._grid = _leading_grid(source, count)
+
+    def describe(self) -> str:
+        return f"keep {self.shape[0]:,} values by a mask"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        """Cuts between slabs of chunks: along the first axis on which a chunk is not flat."""
+        starts, step = np.zeros(1, np.int64), math.prod(self._lead)
+        for partition in self._grid:
+            step //= partition.length
+            starts = (starts[:, None] + partition.edges()[:-1] * step).reshape(-1)
+            if len(partition) < partition.length:
+                break
+        slabs = Partition(math.prod(self._lead), listed(starts[1:]))
+        return slabs.seen_through(self._mask), *input_grids[0][len(self._lead) :]
+
+    def _enclosing(self, flat: Indices) -> Region:
+        """The smallest box that holds the positions and is contiguous in C order."""
+        first, last = np.transpose(np.unravel_index([flat.first, flat.last], self._lead)).tolist()
+        split = next((i for i in range(len(first)) if first[i] != last[i]), len(first))
+        return tuple(
+            Stride(low, high + 1) if axis <= split else Stride(0, length)
+            for axis, (low, high, length) in enumerate(zip(first, last, self._lead))
+        )
+
+    def _flags(self, flat: Indices, box: Region) -> Values:
+        start = int(np.ravel_multi_index([indices.first for indices in box], self._lead))
+        stop = start + size_of(box)
+        if isinstance(flat, Masked):
+            return flat.flags(start, stop).reshape(shape_of(box))
+        flags = np.zeros(stop - start, bool)
+        inside = flat.part(flat.count_below(start), flat.count_below(stop))
+        flags[inside.shifted(-start).as_index()] = True
+        return flags.reshape(shape_of(box))
+
+    @functools.cached_property
+    def _is_touched(self) -> Values:
+        """For each chunk, whether the mask selects from it."""
+        touched = np.zeros(tuple(map(len, self._grid)), bool)
+        for box in tiles(self._lead, slab_shape(self._lead, 4 * _CELL_SIZE)):
+            region = tuple(Stride(part.start, part.stop) for part in box)
+            flags = self._flags(self._mask, region)
+            for axis, (partition, indices) in enumerate(zip(self._grid, region)):
+                edges = partition.seen_through(indices).edges()
+                if len(edges) <= flags.shape[axis]:
+                    flags = np.logical_or.reduceat(flags, edges[:-1], axis=axis)
+            touched[box_of(touched_cells(self._grid, region))] |= flags
+        return touched
+
+    def _parts(self, flat: Indices) -> tuple[Region, list[Region]]:
+        """The enclosing box, and the parts of it to ask for."""
+        box = self._enclosing(flat)
+        if len(flat) <= _CELL_SIZE // 16:
+            rows = np.unravel_index(flat.to_array(), self._lead)
+            cells = [p.cuts.rank(row + 1) for p, row in zip(self._grid, rows)]
+            counts = tuple(map(len, self._grid))
+            numbers = distinct(np.sort(np.ravel_multi_index(cells, counts)))
+            needed = np.transpose(np.unravel_index(numbers, counts))
+        else:
+            span = touched_cells(self._grid, box)
+            needed = np.argwhere(self._is_touched[box_of(span)])
+            needed += [cells.first for cells in span]
+        if len(needed) == size_of(touched_cells(self._grid, box)):
+            return box, [box]
+        parts = (zip(cell_region(self._grid, cell), box) for cell in needed.tolist())
+        return box, [
+            tuple(Stride(max(a.first, b.first), min(a.last, b.last) + 1) for a, b in pairs)
+            for pairs in parts
+        ]
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        _, parts = self._parts(self._mask.pick(region[0]))
+        return [(self.inputs[0], (*part, *region[1:])) for part in parts]
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        # The box's values and its flags twice, and NumPy's list of the flags' positions.
+        row_bytes = size_of(region[1:]) * item_bytes(self.dtype)
+        box = self._enclosing(self._mask.pick(region[0]))
+        return size_of(box) * (row_bytes + 2) + len(region[0]) * (8 + row_bytes)
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        flat = self._mask.pick(region[0])
+        box, parts = self._parts(flat)
+        values = inputs[0]
+        if parts != [box]:
+            values = allocate(shape_of(box + region[1:]), self.dtype)
+            for part, piece in zip(parts, inputs):
+                values[box_of(tuple(i.shifted(-b.first) for i, b in zip(part, box)))] = piece
+        rows = values.reshape(-1, *values.shape[len(box) :])
+        return deliver(rows.compress(self._flags(flat, box).reshape(-1), axis=0), out)
+
+
+class Unflattened(Node):
+    """The input with its first axis reshaped to `lead`."""
+
+    def __init__(self, source: Node, lead: Shape) -> None:
+        super().__init__((*lead, *source.shape[1:]), source.dtype, [source])
+        self._lead = lead
+
+    def describe(self) -> str:
+        return f"reshape to {self.shape}"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        first, *rest = input_grids[0]
+        if first is None:
+            return (None,) * len(self._lead) + tuple(rest)
+        row = math.prod(self._lead[1:])
+        rows = Partition(self._lead[0], listed(first.on_multiples(row).cuts.to_array() // row))
+        return rows, *map(Partition, self._lead[1:]), *rest
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        lead, row = region[: len(self._lead)], math.prod(self._lead[1:])
+        flat: Indices
+        if is_contiguous(lead[0]) and size_of(lead[1:]) == row:
+            flat = Stride(lead[0].first * row, (lead[0].last + 1) * row)
+        else:
+            mesh = np.ix_(*(indices.to_array() for indices in lead))
+            flat = listed(np.ravel_multi_index(mesh, self._lead).reshape(-1))
+        return [(self.inputs[0], (flat, *region[len(lead) :]))]
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        return deliver(inputs[0].reshape(shape_of(region)), out)
