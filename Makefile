@@ -20,6 +20,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.window
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.save
+	$(BIN)/python -m benchmarks.genotypes
 
 clean:
 	rm -rf $(VENV) demo benchmark-data

@@ -2,10 +2,14 @@
 
 import os
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import slabwise as sw
+from slabwise.engine import computing, planner, prerequisites
+from slabwise.geometry import masks
+from slabwise.graph import gather
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", max_examples=300, derandomize=True, **_QUIET)
@@ -20,3 +24,15 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("SLABWISE_SCRATCH", str(tmp_path_factory.mktemp("scratch")))
     sw.clear_cache()
+
+
+@pytest.fixture
+def small_regions(monkeypatch):
+    """Treats small arrays as large ones are treated: many regions, bit masks, inline reductions."""
+    monkeypatch.setattr(planner, "_SMALLEST_SHARED_BYTES", 64)
+    monkeypatch.setattr(masks, "_PIECE", 3)
+    monkeypatch.setattr(gather, "_CELL_SIZE", 48)
+    monkeypatch.setattr(computing, "_SMALLEST_SCATTERED_AXIS", 4)
+    monkeypatch.setattr(prerequisites, "_SMALLEST_INLINE_RESULT", 6)
+    with np.errstate(all="ignore"):
+        yield

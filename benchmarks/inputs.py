@@ -9,6 +9,7 @@ import zarr
 from scipy import ndimage
 
 FRAME = (220, 1000, 1000)
+WRITTEN_VARIANTS = 2_500_000
 
 
 def _made_once(make):
@@ -50,6 +51,20 @@ def movie(path, scale):
         frame = tissue(FRAME, seed)
         for repeat in range(scale):
             stored[2 * repeat + seed] = np.roll(frame, 37 * repeat, axis=2)
+
+
+@_made_once
+def genotypes(path, scale):
+    """20 million variants of 200 samples, of which 2.5 million per unit of scale are written.
+
+    A mask over the variants and 100 sample indices lie beside it.
+    """
+    rng = np.random.default_rng(4)
+    stored = _empty(path, (20_000_000, 200, 2), (10_000, 100, 2), "i1", ("zstd", 1, 2))
+    for start in range(0, min(WRITTEN_VARIANTS * scale, stored.shape[0]), 100_000):
+        stored[start : start + 100_000] = rng.integers(-1, 4, (100_000, 200, 2), dtype="i1")
+    np.save(path.with_suffix(".mask.npy"), rng.random(stored.shape[0]) < 0.5)
+    np.save(path.with_suffix(".samples.npy"), np.sort(rng.choice(200, 100, replace=False)))
 
 
 @_made_once

@@ -8,6 +8,7 @@ from hypothesis.extra import numpy as hnp
 from support import Chunked, noise
 
 import slabwise as sw
+from slabwise.graph.sources import readers_of
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", ">u2", "i4", "u4", "i8", "u8", "f2", "f4", ">f4", "f8", "c8"]
 _BINARY = [
@@ -133,3 +134,10 @@ def budgets():
     return st.fixed_dictionaries(
         {"workers": st.integers(1, 4), "memory": st.sampled_from(["20kB", "60kB", "400kB", "1GB"])}
     )
+
+
+def roomy(array, budget):
+    """The budget, raised if one chunk of a source would not fit in it."""
+    largest = max((r.decoding_bytes for r in readers_of([array._expression.node])), default=0)
+    with sw.options(**budget) as now:
+        return {**budget, "memory": now.memory + largest}

@@ -68,6 +68,12 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(np.asarray(actual), expected.astype(dtype), strict=True)
 
 
+def reads_of(work):
+    with sw.counters() as counted:
+        work()
+    return counted.chunks_read
+
+
 def snapshot(folder="."):
     """Every file and folder below `folder`, with the files' contents."""
     return {str(p): p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import numcodecs
@@ -153,7 +154,7 @@ def test_a_chunk_that_cannot_be_read_is_not_an_empty_chunk():
     write_zarr("a.zarr", noise(4), (2,))
     os.remove("a.zarr/c/0")
     os.symlink("not-fetched-yet", "a.zarr/c/0")
-    with pytest.raises(OSError, match="link to a file that does not exist"):
+    with pytest.raises(OSError, match="link to something that does not exist"):
         sw.open("a.zarr").compute()
     os.remove("a.zarr/c/0")
     os.mkdir("a.zarr/c/0")
@@ -172,3 +173,27 @@ def test_a_chunk_larger_than_the_budget_says_so():
     message = r"50\.0 MB chunk of .*a\.zarr takes 100\.0 MB, and the memory budget is 20\.0 MB"
     with sw.options(memory="20MB"), pytest.raises(MemoryError, match=message):
         sw.open("a.zarr")[0].compute()
+
+
+def test_a_broken_link_to_a_folder_of_chunks_is_not_empty_chunks():
+    write_zarr("a.zarr", noise((4, 4)), (2, 2))
+    os.rename("a.zarr/c/1", "elsewhere")
+    os.symlink("/unmounted/1", "a.zarr/c/1")
+    with pytest.raises(OSError, match="link to something that does not exist"):
+        sw.open("a.zarr").compute()
+
+
+@pytest.mark.parametrize(("offset", "value"), [(8, 1), (10, 9)], ids=["encrypted", "deflate64"])
+def test_a_zip_file_that_python_cannot_read(offset, value):
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("zarr.json", "{}")
+    data = bytearray(Path("a.zip").read_bytes())
+    data[data.index(b"PK\x01\x02") + offset] = value
+    Path("a.zip").write_bytes(data)
+    with pytest.raises(ValueError, match="unpack it first"):
+        sw.open("a.zip")
+
+
+def test_an_absurd_border_is_refused():
+    with pytest.raises(ValueError, match="over the limit"):
+        np.pad(sw.asarray([1, 2]), 10**11, "reflect")

@@ -7,29 +7,14 @@ import tempfile
 import numpy as np
 import pytest
 import zarr
-from chains import budgets, draw_chain, sources
+from chains import budgets, draw_chain, roomy, sources
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same
 
 import slabwise as sw
-from slabwise.engine import planner
-from slabwise.graph.sources import readers_of
 
-
-@pytest.fixture(autouse=True)
-def _small_regions(monkeypatch):
-    """Cuts these small arrays into many regions, as large arrays are cut."""
-    monkeypatch.setattr(planner, "_SMALLEST_SHARED_BYTES", 64)
-    with np.errstate(all="ignore"):
-        yield
-
-
-def roomy(array, budget):
-    """The budget, raised if one chunk of a source would not fit in it."""
-    largest = max((r.decoding_bytes for r in readers_of([array._expression.node])), default=0)
-    with sw.options(**budget) as now:
-        return {**budget, "memory": now.memory + largest}
+pytestmark = pytest.mark.usefixtures("small_regions")
 
 
 @settings(max_examples=4 * settings().max_examples)

@@ -1,5 +1,6 @@
 """The command, run as users run it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -91,6 +92,13 @@ def test_info_lists_a_group_and_keeps_text_as_text():
         ("convert movie.zarr new.zarr --chunks a,b", "--chunks takes whole numbers"),
         ("window movie.zarr new.zarr --low 9 --high 1", "low is 9 and high is 1"),
         ("window movie.zarr new.zarr --low 0 --high 1 --dtype byte8", "byte8"),
+        ("window movie.zarr new.zarr --dtype u8", "must be one of uint8"),
+        ("window movie.zarr new.zarr --percentiles 99", "two rising numbers"),
+        ("window movie.zarr new.zarr --per t", "name them with --axes"),
+        ("select movie.zarr new.zarr --take 0", "needs AXIS=WHAT"),
+        ("select movie.zarr new.zarr --take 0=1,4", "index 4 is out of bounds for axis 0"),
+        ("select movie.zarr new.zarr --take 0=gone.npy", "gone.npy: No such file"),
+        ("stats movie.zarr --percentiles 101", "between 0 and 100"),
         ("demo .", "the demo did not make it"),
     ],
 )
@@ -123,6 +131,34 @@ def test_a_write_that_the_system_refuses_midway():
     assert snapshot() == before
 
 
-@pytest.mark.parametrize("command", ["info", "convert", "window", "demo"])
+@pytest.mark.parametrize("command", ["info", "stats", "convert", "window", "select", "demo"])
 def test_help_has_an_example(command):
     assert f"Example: slabwise {command}" in slabwise(command, "--help")
+
+
+def test_select_in_an_array_and_in_a_group():
+    write_zarr("g.zarr", VALUES, (2, 9, 9), name="calls", dimension_names=["v", "s", "p"])
+    keep = np.array([True, False, True, True])
+    write_zarr("g.zarr", keep, (3,), name="passed", dimension_names=["v"])
+    np.save("ids.npy", [7, 2])
+    slabwise("select", "g.zarr", "all.zarr", "--take", "v=passed", "--take", "s=ids.npy")
+    assert_same(zarr.open_array("all.zarr/calls")[...], VALUES[keep][:, [7, 2]])
+    assert_same(zarr.open_array("all.zarr/passed")[...], keep[keep])
+    takes = ["--take=0=passed", "--take=s=5", "--take=-1=::-2"]
+    slabwise("select", "g.zarr", "one.zarr", "--key", "calls", *takes)
+    assert_same(zarr.open_array("one.zarr")[...], VALUES[keep][:, 5, ::-2])
+
+
+def test_stats_per_frame_leave_out_what_is_not_finite():
+    values = VALUES.astype("f4")
+    values[0, 0, :2], values[3] = (np.nan, np.inf), np.nan
+    write_zarr("a.zarr", values, (2, 9, 9))
+    rows = json.loads(slabwise("stats", "a.zarr", "--axes", "tyx", "--per", "t", "--json"))
+    finite = values[0][np.isfinite(values[0])].astype(float)
+    expected = {"t": 0, "count": 1200, "nonfinite": 2, "min": finite.min(), "max": finite.max()}
+    expected |= {"mean": finite.mean(), "std": finite.std()}
+    expected |= {f"p{q}": np.percentile(finite, q) for q in (1, 50, 99)}
+    assert rows[0] == pytest.approx(expected, rel=1e-12)
+    assert (rows[3]["nonfinite"], rows[3]["mean"], rows[3]["p50"]) == (1200, None, None)
+    write_zarr("b.zarr", VALUES, (2, 9, 9))
+    assert f"{VALUES.mean():.7g}" in slabwise("stats", "b.zarr")

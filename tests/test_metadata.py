@@ -125,3 +125,17 @@ def test_ways_to_give_spacing():
 def test_bad_metadata_is_refused(change, error, message):
     with pytest.raises(error, match=message):
         sw.asarray(np.zeros((2, 2, 2))).with_meta(**change)
+
+
+def test_the_first_operand_that_has_a_place_decides_it():
+    a = sw.asarray(np.zeros((6, 3)))
+    assert (a[:-1] - a[1:]).origin == (0, 0)
+    assert (a + a[::-1]).spacing == (1, 1)
+    assert (np.ones((5, 3)) + a[1:]).origin == (a[0] + a[1:]).origin == (1, 0)
+    assert (a + a.with_meta(spacing=2)).spacing == (2, 2)
+
+
+def test_rolling_keeps_channel_names_with_their_channels():
+    a = sw.asarray(np.zeros((3, 4)), axes="cx").with_meta(channel_names=["r", "g", "b"])
+    assert np.roll(a, 1, "x").channel_names == ("r", "g", "b")
+    assert np.roll(a, 1, "c").channel_names == ("b", "r", "g")

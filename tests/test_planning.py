@@ -1,5 +1,6 @@
 """Costs, as counts: chunks read, bytes spilled and bytes held."""
 
+import functools
 import gc
 import os
 import pickle
@@ -9,7 +10,7 @@ import threading
 import numpy as np
 import pytest
 import zarr
-from support import Chunked, Untouchable, assert_same, noise, run_python, stored
+from support import Chunked, Untouchable, assert_same, noise, reads_of, run_python, stored
 
 import slabwise as sw
 from slabwise.engine import machine
@@ -18,12 +19,6 @@ from slabwise.graph.cache import chunk_cache
 
 def planned(text, pattern):
     return float(re.search(pattern, text)[1].replace(",", ""))
-
-
-def reads_of(work):
-    with sw.counters() as counted:
-        work()
-    return counted.chunks_read
 
 
 def test_one_row_of_a_petabyte_reads_only_its_chunks():
@@ -275,3 +270,13 @@ def test_workers_follow_the_cpu_affinity():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         assert sw.options().workers == 1
     """)
+
+
+@pytest.mark.parametrize("memory", ["12MB", "1GB"])
+def test_a_costly_background_is_made_once(memory):
+    values = noise((40, 500, 600))
+    a = sw.asarray(Chunked(values, (1, 250, 600)))
+    difference = a - functools.reduce(np.minimum, a)
+    with sw.options(memory=memory, workers=2):
+        assert reads_of(lambda: difference.save("a.zarr", access="slices")) <= 5 * 80
+    assert_same(sw.open("a.zarr"), values - values.min(0))

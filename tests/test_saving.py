@@ -267,3 +267,42 @@ def test_a_killed_save_leaves_the_old_array():
         zarr.open_array(unfinished, mode="r")
     assert_same(sw.open("a.zarr"), VALUES)
     shutil.rmtree(unfinished)
+
+
+def test_a_level_of_an_image_is_never_replaced():
+    group = zarr.create_group("image.zarr")
+    group.create_array("0", data=noise((4, 4)))
+    group.attrs["ome"] = {"multiscales": [{"datasets": [{"path": "0"}]}]}
+    before = snapshot()
+    with pytest.raises(ValueError, match="a level of the image"):
+        sw.asarray(noise(3)).save("image.zarr", "0", overwrite=True)
+    assert snapshot() == before
+
+
+def test_a_users_file_among_the_chunks_is_never_deleted():
+    sw.asarray(noise((4, 4))).save("a.zarr", chunks=2, shards=False)
+    Path("a.zarr/c/0/notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"notes\.txt"):
+        sw.asarray(noise(3)).save("a.zarr", overwrite=True)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_consolidating_ignores_unfinished_and_broken_siblings(zarr_format):
+    values = noise(5)
+    sw.asarray(values).save("g.zarr", "inner/a", zarr_format=zarr_format)
+    zarr.consolidate_metadata("g.zarr")
+    shutil.copytree("g.zarr/inner/a", "g.zarr/.other.1234.partial")
+    os.mkdir("g.zarr/broken")
+    Path("g.zarr/broken", ".zarray" if zarr_format == 2 else "zarr.json").write_text("{")
+    sw.asarray(values).with_meta(attrs={"n": 1}).save("g.zarr", "inner/b")
+    group = zarr.open_consolidated("g.zarr")
+    assert sorted(key for key, _ in group.members(None)) == ["inner", "inner/a", "inner/b"]
+    assert group["inner/b"].attrs["n"] == 1
+    assert_same(group["inner/b"][...], values)
+
+
+def test_an_attribute_that_is_not_json_survives_with_a_warning():
+    with pytest.warns(UserWarning, match="'missing' holds NaN"):
+        sw.asarray([1]).with_meta(attrs={"missing": np.nan}).save("a.zarr")
+    assert np.isnan(zarr.open_array("a.zarr").attrs["missing"])

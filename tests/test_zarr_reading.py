@@ -5,6 +5,8 @@ import os
 import pickle
 import shutil
 import warnings
+import zipfile
+import zlib
 from pathlib import Path
 
 import numcodecs
@@ -202,3 +204,42 @@ def test_the_common_path_imports_no_heavy_library():
         sw.window(sw.open("a.zarr"), 0, 9).save("b.zarr")
         assert not heavy & set(sys.modules), heavy & set(sys.modules)
     """)
+
+
+def test_an_open_array_outlives_new_attributes_but_not_a_new_place():
+    old = sw.asarray(np.arange(4), spacing=2).save("a.zarr")
+    zarr.open_array("a.zarr").attrs["note"] = "checked"
+    assert_same(old, np.arange(4))
+    sw.asarray(np.arange(4), spacing=3).save("a.zarr", overwrite=True)
+    with pytest.raises(OSError, match="replaced after it was opened"):
+        old.compute()
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_shards_in_a_zip_file_with_leading_folders(method, monkeypatch):
+    values = noise((40, 300, 200)) % 50
+    if method == zipfile.ZIP_BZIP2:
+        values = values[:3]
+    with sw.options(workers=1):
+        sw.asarray(values).save("a.zarr", chunks=(1, 100, 200), compression=None)
+    with zipfile.ZipFile("a.zip", "w", method) as archive:
+        for path in Path("a.zarr").rglob("*"):
+            archive.write(path, f"home/data/{path}")
+    inflated, crc32 = [], zlib.crc32
+    monkeypatch.setattr(zlib, "crc32", lambda x, *rest: inflated.append(len(x)) or crc32(x, *rest))
+    with sw.options(workers=1):
+        assert_same(sw.open("a.zip"), values)
+    assert sum(inflated) < 4 * values.nbytes
+    assert_same(sw.open("a.zip")[::-1, 150], values[::-1, 150])
+
+
+def test_a_plate_whose_rows_are_plain_folders():
+    values = noise((4, 4))
+    zarr.create_group("plate.zarr", attributes={"ome": {"plate": {}}})
+    level = {"datasets": [{"path": "0"}], "axes": [{"name": "y"}, {"name": "x"}]}
+    well = zarr.create_group("plate.zarr/A/1")
+    image = well.create_group("0", attributes={"ome": {"multiscales": [level]}})
+    image.create_array("0", data=values, attributes={"scale": [1, 1], "note": "kept"})
+    opened = sw.open("plate.zarr")
+    assert_same(opened, values)
+    assert opened.attrs == {"note": "kept"}

@@ -2,6 +2,7 @@
 
 from slabwise.array.core import Array
 from slabwise.array.counting import histogram
+from slabwise.array.group import Group, open_group
 from slabwise.array.opening import asarray, compute, open
 from slabwise.array.percentiles import percentile
 from slabwise.engine.options import options
@@ -13,12 +14,14 @@ from slabwise.image.window import window
 __version__ = "0.1.0"
 __all__ = [
     "Array",
+    "Group",
     "asarray",
     "clear_cache",
     "compute",
     "counters",
     "histogram",
     "open",
+    "open_group",
     "options",
     "percentile",
     "threshold_otsu",

@@ -22,6 +22,8 @@ from slabwise.graph.sources import InMemory
 from slabwise.graph.view import view
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", "empty")
+MAX_BORDER = 2**24
+"""For the modes that repeat values, whose positions are listed."""
 
 
 def concatenate(
@@ -150,6 +152,10 @@ def _border(node: Node, axis: int, outside: range, mode: str) -> Node:
     length = node.shape[axis]
     if not length:
         raise ValueError(f"can't extend the empty axis {axis} in mode {mode!r}")
+    if len(outside) > MAX_BORDER:
+        raise ValueError(
+            f"a border of {len(outside):,} in mode {mode!r} is over the limit of {MAX_BORDER:,}"
+        )
     positions = np.arange(outside.start, outside.stop)
     if mode == "edge" or length == 1:
         positions = positions.clip(0, length - 1)
@@ -167,11 +173,13 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Expression:
     array = to_expression(a)
     if axis is None and array.ndim != 1:
         raise TypeError("np.roll on a slabwise array needs an axis")
-    node = array.node
+    node, names = array.node, array.meta.channel_names
     for steps, along in np.broadcast(shift, 0 if axis is None else axis):
         number = array.axis_number(along)
         positions = range(node.shape[number])
         cut = -operator.index(steps) % max(len(positions), 1)
         parts = [{number: Selection.of_range(part)} for part in (positions[cut:], positions[:cut])]
         node = nodes.concatenate([view(node, IndexMap.along(node.shape, p)) for p in parts], number)
-    return Expression(node, replace(array.meta, channel_names=None))
+        if names and array.meta.axes[number].name == "c":
+            names = names[cut:] + names[:cut]
+    return Expression(node, replace(array.meta, channel_names=names))

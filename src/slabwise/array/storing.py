@@ -22,12 +22,12 @@ from slabwise.geometry.space import Meta
 from slabwise.graph.node import natural_grid
 
 
-def _request(array: Expression, **settings: Any) -> SaveRequest:
+def request_for(array: Expression, **settings: Any) -> SaveRequest:
     return SaveRequest(array.shape, array.dtype, array.meta, natural_grid([array.node]), **settings)
 
 
 def _writer(array: Expression, target: PathLike, key: str | None, **settings: Any) -> Writer:
-    return writer_for(target, key, _request(array, **settings))
+    return writer_for(target, key, request_for(array, **settings))
 
 
 def save(array: Expression, target: PathLike, key: str | None, **settings: Any) -> Expression:
@@ -44,7 +44,7 @@ def _bare(array: Expression) -> Expression:
 def persist(array: Expression) -> Expression:
     folder = ScratchFolder()
     try:
-        request = _request(_bare(array), compression="lz4")
+        request = request_for(_bare(array), compression="lz4")
         writer = ZarrWriter(os.path.join(folder.path, "persisted.zarr"), "", request)
         save_node(array.node, writer, "persisting")
     except BaseException:
@@ -60,7 +60,7 @@ def explain(array: Expression, target: PathLike | None, key: str | None, **setti
         writer = _writer(array, target, key, **settings)
         return explain_job(array.node, job_of_save(array.node, writer), writer.describe(), True)
     try:
-        layout = ZarrWriter("", "", _request(_bare(array), **settings)).describe()
+        layout = ZarrWriter("", "", request_for(_bare(array), **settings)).describe()
     except TypeError as error:
         layout = str(error)
     job = Job([output_into(array.node, np.empty(0))])

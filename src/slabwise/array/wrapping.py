@@ -11,7 +11,7 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.formats.paths import open_path
 from slabwise.formats.wrapped import WrappedReader, library_of
-from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.space import STATED, UNPLACED, Axis, Meta
 from slabwise.graph.reader import Reader
 from slabwise.graph.sources import InMemory, Source
 
@@ -54,7 +54,10 @@ def to_operand(value: Any) -> Expression:
     """Like `to_expression`, but a later change to a NumPy operand does not reach the result."""
     if type(value) is np.ndarray and value.nbytes <= MAX_COPIED_BYTES:
         value = value.copy()
-    return to_expression(value)
+    array = to_expression(value)
+    if is_lazy(value):
+        return array
+    return replace(array, meta=Meta((Axis(authority=UNPLACED),) * array.ndim))
 
 
 def _from_numpy(value: Any) -> Expression:
@@ -97,4 +100,5 @@ def _xarray_axis(array: Any, name: Any) -> Axis:
     if not step or not np.allclose(np.diff(values), step, rtol=1e-4, atol=0):
         return Axis(str(name))
     unit = coordinate.attrs.get("units")
-    return Axis(str(name), float(step), float(values[0]), unit if isinstance(unit, str) else None)
+    unit = unit if isinstance(unit, str) else None
+    return Axis(str(name), float(step), float(values[0]), unit, authority=STATED)

@@ -12,7 +12,8 @@ import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.geometry.text import counted, format_bytes, printable
 
-_MARK = {"made_by": "slabwise demo"}
+_FILES = ("movie.zarr", "windowed.zarr", "genotypes.zarr")
+_CALLS = (200_000, 60, 2)
 _SHAPE = (6, 40, 256, 256)
 _SPACING = (30.0, 1.0, 0.4, 0.4)
 _NUCLEI = 40
@@ -24,24 +25,30 @@ def demo(
     workers: p.Workers = None,
     progress: p.Progress = None,
 ) -> None:
-    """Make a small movie, window it, save it, and check the result against NumPy.
+    """Make small data, run slabwise's jobs on it, and check each result against NumPy.
 
     Example: slabwise demo out
     """
-    source, target = (os.path.join(folder, name) for name in ("movie.zarr", "windowed.zarr"))
-    for path in (source, target):
+    source, target, calls = paths = [os.path.join(folder, name) for name in _FILES]
+    for path in paths:
         if os.path.exists(path) and not _is_ours(path):
             raise FileExistsError(f"{path} exists and the demo did not make it; use another folder")
     with sw.options(memory=memory, workers=workers, progress=progress):
         values = _drifting_nuclei()
         _store_badly(values, source)
         _window(values, source, target)
+        _select(calls)
     print(printable(f"Next, try: slabwise info {source}"))
+
+
+def _mark(path: str) -> dict[str, str]:
+    """It holds the name, because arrays that users derive from ours inherit it."""
+    return {"made_by": "slabwise demo", "as": os.path.basename(path)}
 
 
 def _is_ours(path: str) -> bool:
     try:
-        return sw.open(path).attrs == _MARK
+        return sw.open(path).attrs == _mark(path)
     except ValueError:
         return False
 
@@ -67,7 +74,7 @@ def _drifting_nuclei() -> NDArray[Any]:
 def _store_badly(values: NDArray[Any], path: str) -> None:
     movie = sw.asarray(values, axes="tzyx", spacing=_SPACING, units=("second", *["micrometer"] * 3))
     with sw.counters() as written:
-        saved = movie.with_meta(attrs=_MARK).save(
+        saved = movie.with_meta(attrs=_mark(path)).save(
             path, chunks=(1, 20, 16, 32), zarr_format=2, compression="lz4", overwrite=True
         )
     print(printable(f"1. Made a movie of {_NUCLEI} drifting nuclei: {path}"))
@@ -81,14 +88,34 @@ def _window(values: NDArray[Any], source: str, target: str) -> None:
     started = time.perf_counter()
     movie: Any = sw.open(source)
     with sw.counters() as work:
-        saved = (np.clip(movie, 0, 1000) / 1000 * 255).astype("uint8").save(target, overwrite=True)
+        shown = (np.clip(movie, 0, 1000) / 1000 * 255).astype("uint8")
+        saved = shown.with_meta(attrs=_mark(target)).save(target, overwrite=True)
     print(printable(f"2. Windowed it in {time.perf_counter() - started:.2f} s: {target}"))
     print('   (np.clip(movie, 0, 1000) / 1000 * 255).astype("uint8").save(...)')
     print(
         f"   Read {counted(work.chunks_read, 'chunk')} and wrote {work.chunks_written:,} of "
         f"{saved.chunks}, a layout chosen for scrolling through planes."
     )
-    expected = (np.clip(values, 0, 1000) / 1000 * 255).astype("uint8")
-    if not np.array_equal(sw.open(target).compute(), expected):
-        raise ValueError(f"{target} differs from NumPy's result; please report this")
-    print(f"3. Checked it: all {expected.size:,} values equal NumPy's.")
+    _check(sw.open(target), (np.clip(values, 0, 1000) / 1000 * 255).astype("uint8"))
+
+
+def _select(path: str) -> None:
+    rng = np.random.default_rng(1)
+    frequencies = rng.beta(0.3, 2, _CALLS[0]).astype("f4")[:, None, None]
+    values = (rng.random(_CALLS, "f4") < frequencies).astype("i1")
+    passed, cohort = rng.random(_CALLS[0]) < 0.6, np.sort(rng.choice(_CALLS[1], 20, replace=False))
+    calls = sw.asarray(values, axes=("variants", "samples", "ploidy")).with_meta(attrs=_mark(path))
+    calls.save(path, chunks=(10_000, 30, 2), overwrite=True)
+    started = time.perf_counter()
+    with sw.counters() as work:
+        page = sw.open(path)[passed][:, cohort][50_000:60_000].compute()
+    print(printable(f"3. Paged through genotypes in {time.perf_counter() - started:.3f} s: {path}"))
+    print("   calls[passed][:, cohort][50_000:60_000].compute()")
+    print(f"   Read only the {counted(work.chunks_read, 'chunk')} that hold those rows.")
+    _check(page, values[passed][:, cohort][50_000:60_000])
+
+
+def _check(result: Any, expected: NDArray[Any]) -> None:
+    if not np.array_equal(np.asarray(result), expected):
+        raise ValueError("the result differs from NumPy's; please report this")
+    print(f"   Checked it: all {expected.size:,} values equal NumPy's.")

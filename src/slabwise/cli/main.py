@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import slabwise
-from slabwise.cli import demo, info, transform
+from slabwise.cli import demo, info, select, stats, transform
 from slabwise.geometry.text import printable
 
 _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError)
@@ -23,6 +23,7 @@ _AS_FLAGS = {
     "so give a key": "so give --key",
     "give a key, or": "give --target-key, or",
     ", or call .persist() first": "",
+    "name them with .with_meta(axes=...)": "name them with --axes",
     "zarr_format": "--zarr-format",
 }
 
@@ -34,7 +35,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (info.info, transform.convert, transform.window, demo.demo):
+for command in (
+    info.info,
+    stats.stats,
+    transform.convert,
+    transform.window,
+    select.select,
+    demo.demo,
+):
     app.command()(command)
 
 

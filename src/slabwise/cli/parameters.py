@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+_DTYPES = (
+    *(f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64"),
+)
 
 Source = Annotated[str, typer.Argument(help="A Zarr or OME-Zarr folder, or a zip file of one.")]
 Target = Annotated[str, typer.Argument(help="Where to save; the name ends in .zarr.")]
 Key = Annotated[str | None, typer.Option(help="The array or image, if the source holds several.")]
 Level = Annotated[int, typer.Option(help="The source's pyramid level; 0 is the finest.")]
 Axes = Annotated[str | None, typer.Option(help="Names for the source's axes, such as tzyx.")]
+Per = Annotated[
+    str | None, typer.Option(help="Treat each position on these axes apart, such as t.")
+]
 TargetKey = Annotated[str | None, typer.Option(help="Save under this key, in a group.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the target, once the new one is complete.")
@@ -40,3 +48,29 @@ def parse_shape(flag: str, text: str | None) -> int | tuple[int, ...] | None:
     except ValueError:
         raise ValueError(f"{flag} takes whole numbers such as 1,64,64,64, not {text!r}") from None
     return edges[0] if len(edges) == 1 else edges
+
+
+def parse_dtype(text: str) -> str:
+    """Only full names, since NumPy's "u8" means eight bytes and users mean eight bits."""
+    if text.lower() not in _DTYPES:
+        raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {text!r}")
+    return text.lower()
+
+
+def parse_numbers(flag: str, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.strip("()[] ").replace(",", " ").split()))
+    except ValueError:
+        raise ValueError(f"{flag} takes numbers separated by commas, not {text!r}") from None
+
+
+def parse_axis(text: str) -> int | str:
+    return int(text) if text.strip().removeprefix("-").isdecimal() else text.strip()
+
+
+def parse_axes(text: str | None) -> Any:
+    """One axis or several, by name or number."""
+    if text is None:
+        return None
+    axes = [parse_axis(part) for part in text.split(",")]
+    return axes[0] if len(axes) == 1 else axes

@@ -36,6 +36,7 @@ TILE_SIZE = 2**16
 _SMALLEST_SHARED_BYTES = 2**19
 _CHUNK_OVERHEAD_BYTES = 2**13
 """What finding and opening a chunk costs, in bytes that could be decoded meanwhile."""
+_REGION_OVERHEAD_BYTES = 2**15
 _REGIONS_PER_WORKER = 4
 _HARMLESS_AMPLIFICATION = 1.05
 _WORKERS_PARTS = (3 / 4, 1 / 3, 1 / 8)
@@ -66,6 +67,11 @@ class Plan:
         """How many times each chunk is read."""
         distinct = self.total.distinct.bytes
         return self.forecast.reads.bytes / distinct if distinct else 1.0
+
+    @property
+    def cost_bytes(self) -> float:
+        """The time that reading and scheduling take, in bytes that could be decoded in it."""
+        return self.forecast.reads.bytes + cell_count(self.grid) * _REGION_OVERHEAD_BYTES
 
     def start(self) -> Run:
         return Run(self.total.largest_size, self.tile_size, keeps_chunks=self.cache_bytes > 0)
@@ -130,9 +136,9 @@ class _Search:
             if (grid := self.grid_within(share_bytes, workers)) is None:
                 break
             plan = self.plan(grid, workers, share_bytes)
-            if best is None or plan.amplification * _HARMLESS_AMPLIFICATION < best.amplification:
+            if best is None or plan.cost_bytes < best.cost_bytes:
                 best = plan
-            if best.amplification <= _HARMLESS_AMPLIFICATION:
+            if plan.amplification <= 1:
                 break
         return best
 
@@ -146,7 +152,13 @@ class _Search:
         goal = self.needs.region_bytes
         if workers > 1:
             goal = min(goal, max(int(per_worker), _SMALLEST_SHARED_BYTES))
-        grid = self._joined(goal)
+        # Joining less keeps the cuts between chunks, where halving would cut through them.
+        grid, joined_bytes = self._joined(goal), goal
+        while (
+            not self._fits(grid, share_bytes) and self._region_work(self._joined(0)) < joined_bytes
+        ):
+            joined_bytes //= 2
+            grid = self._joined(joined_bytes)
         while True:
             must = not self._fits(grid, share_bytes)
             if not must and self._region_work(grid) <= 4 * goal:

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats import compressors
-from slabwise.formats.stores import Damaged, FolderStore
+from slabwise.formats.files import Damaged
+from slabwise.formats.stores import FolderStore
 from slabwise.geometry.grids import Grid, cell_region, overlaps, subdivided
 from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of
 from slabwise.graph.buffers import allocate, item_bytes

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.stores import Bytes, Damaged
+from slabwise.formats.files import Bytes, Damaged
 from slabwise.graph.buffers import allocate
 
 MAX_CHUNK_BYTES = 2**31 - 17

@@ -6,11 +6,15 @@ import os
 import re
 from typing import Any
 
-from slabwise.formats.stores import FolderStore, Store, ZipStore, clean_key, join
+from slabwise.formats.container import Container
+from slabwise.formats.stores import FolderStore, Store, clean_key, join
 from slabwise.formats.writer import SaveRequest, Writer
+from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, GROUP_DOCUMENT, split_at_root
-from slabwise.formats.zarr.opening import open_zarr
+from slabwise.formats.zarr.groups import GroupWriter, ZarrGroup
+from slabwise.formats.zarr.opening import find_entry, open_zarr
 from slabwise.formats.zarr.writer import ZarrWriter
+from slabwise.formats.zips import ZipStore
 from slabwise.geometry.space import Meta
 from slabwise.graph.reader import Reader
 
@@ -56,19 +60,46 @@ def open_path(source: PathLike, key: str | int | None, level: int) -> tuple[Read
     return open_zarr(*find_store(source, key), level)
 
 
+def open_container(source: PathLike, key: str | None) -> Container:
+    return ZarrGroup(*find_store(source, key))
+
+
+def is_group(source: PathLike, key: str | None) -> bool:
+    """Whether a path and a key name a group, and not an array or an image."""
+    entry = find_entry(*find_store(source, key))
+    return not entry.is_array and not ome.is_image(entry)
+
+
 def writer_for(target: PathLike, key: str | None, request: SaveRequest) -> Writer:
     """A writer that has checked the request, and has not yet touched the disk."""
-    path = local_path(target)
-    name = os.path.basename(os.fspath(target).rstrip("/\\")).lower()
-    root, outer = split_at_root(path)
-    if name.endswith(".ome.zarr"):
+    if _name_of(target).endswith(".ome.zarr"):
         raise ValueError(
-            f"cannot write {path}: slabwise reads OME-Zarr but does not write it; "
+            f"cannot write {local_path(target)}: slabwise reads OME-Zarr but does not write it; "
             "end the name in plain .zarr"
         )
-    if not outer and os.path.splitext(name)[1] not in _ZARR_SUFFIXES:
+    return ZarrWriter(*_zarr_target(target, key, _ZARR_SUFFIXES), request)
+
+
+def group_writer_for(
+    target: PathLike, key: str | None, zarr_format: int | None, usual_format: int
+) -> GroupWriter:
+    root, inner = _zarr_target(target, key, (*_ZARR_SUFFIXES, ".zip"))
+    return GroupWriter(root, inner, zarr_format, usual_format)
+
+
+def _name_of(target: PathLike) -> str:
+    local_path(target)
+    return os.path.basename(os.fspath(target).rstrip("/\\")).lower()
+
+
+def _zarr_target(target: PathLike, key: str | None, suffixes: tuple[str, ...]) -> tuple[str, str]:
+    name = _name_of(target)
+    suffix = os.path.splitext(name)[1]
+    path = local_path(target)
+    root, outer = (path, "") if suffix == ".zip" else split_at_root(path)
+    # Within a group a name may be any key, such as "0.5", but not what looks like a file's.
+    if suffix not in suffixes and (not outer or suffix[1:2].isalpha()):
         raise ValueError(
             f"cannot tell a format that slabwise writes from {name!r}; end it in .zarr"
         )
-    inner = "" if key is None else clean_key(key)
-    return ZarrWriter(root, join(outer, inner).rstrip("/"), request)
+    return root, join(outer, "" if key is None else clean_key(key)).rstrip("/")

@@ -6,20 +6,22 @@ import contextlib
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 
 _AT_CURRENT_FOLDER = -100
 _RENAME_EXCHANGE = 2
 
 
 class StagedFolder:
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, path: str | None = None) -> None:
+        """`path` is a folder that is already built, within another staged one."""
         self.target = target
         # Staying on the target's file system is what makes the final rename possible.
         parent = os.path.dirname(target)
         while not os.path.exists(parent):
             parent = os.path.dirname(parent)
         name = f".{os.path.basename(target)[:50]}.{os.urandom(4).hex()}.partial"
-        self.path = os.path.join(parent, name)
+        self.path = path or os.path.join(parent, name)
 
     def create(self) -> None:
         os.mkdir(self.path)
@@ -48,8 +50,30 @@ class StagedFolder:
     def _flush(self) -> None:
         for folder, _, names in os.walk(self.path):
             for name in names:
-                with open(os.path.join(folder, name), "r+b") as file:
-                    os.fsync(file.fileno())
+                _flush(os.path.join(folder, name))
+
+
+def replace_file(path: str, target: str) -> None:
+    if os.path.exists(target):
+        _flush(path)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    os.replace(path, target)
+
+
+def _flush(path: str) -> None:
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def naming_failures(target: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"cannot save {target}: {error.strerror or error}; nothing was changed there",
+        ) from None
 
 
 def _exchange(a: str, b: str) -> bool:

@@ -1,24 +1,12 @@
-"""Where keyed bytes come from: a folder, or a zip file."""
+"""Where keyed bytes come from, and the plainest such place: a folder."""
 
 from __future__ import annotations
 
-import functools
 import os
-import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 
-import numpy as np
-from numpy.typing import NDArray
-
-from slabwise.graph.buffers import allocate
-
-Bytes = NDArray[np.uint8]
-
-
-class Damaged(Exception):
-    """Stored bytes are not what they must be. Whoever catches this knows what they belong to."""
+from slabwise.formats.files import Bytes, Damaged, read_exactly, stamp_of
 
 
 class Store(ABC):
@@ -55,7 +43,7 @@ class Store(ABC):
         """What on disk must stay as it is while `key` is being read."""
 
 
-def _span(size: int, limit: int, start: int | None) -> tuple[int, int]:
+def span(size: int, limit: int, start: int | None) -> tuple[int, int]:
     if start is None:
         if size > limit:
             raise Damaged(f"it holds {size:,} bytes, and the limit is {limit:,}")
@@ -66,41 +54,23 @@ def _span(size: int, limit: int, start: int | None) -> tuple[int, int]:
     return start, limit
 
 
-def _stamp(path: str) -> Hashable:
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
-
-
 class FolderStore(Store):
     def read(self, key: str, limit: int, start: int | None = None) -> Bytes | None:
         path = f"{self.path}/{key}"
         try:
             file = open(path, "rb", buffering=0)  # noqa: SIM115
         except FileNotFoundError:
-            if os.path.islink(path):
-                raise Damaged("it is a link to a file that does not exist") from None
+            _refuse_broken_link(path)
             return None
         with file:
-            start, length = _span(os.fstat(file.fileno()).st_size, limit, start)
-            if start:
-                file.seek(start)
-            data, filled = allocate((length,)), 0
-            while filled < length:
-                got = file.readinto(data[filled:].data)
-                if not got:
-                    raise Damaged("it shrank while it was being read")
-                filled += got
-        return data
+            return read_exactly(file, *span(os.fstat(file.fileno()).st_size, limit, start))
 
     def folders(self, key: str) -> list[str]:
         with os.scandir(self.locate(key)) as entries:
             return sorted(entry.name for entry in entries if entry.is_dir())
 
     def stamp(self, key: str) -> Hashable:
-        return _stamp(f"{self.path}/{key}")
+        return stamp_of(f"{self.path}/{key}")
 
     def usage(self, key: str) -> tuple[int, int]:
         sizes = [
@@ -114,67 +84,12 @@ class FolderStore(Store):
         return os.path.realpath(self.locate(key))
 
 
-class _Archive:
-    def __init__(self, path: str) -> None:
-        self.file = zipfile.ZipFile(path)
-        entries = {
-            info.filename: info
-            for info in self.file.infolist()
-            if not info.is_dir() and not info.filename.startswith("__MACOSX/")
-        }
-        # Zipping a folder puts its name before every key.
-        tops = {name.partition("/")[:2] for name in entries}
-        skipped = len("".join(tops.pop())) if len(tops) == 1 and min(tops)[1] else 0
-        self.entries = {name[skipped:]: info for name, info in entries.items()}
-        self.folders: dict[str, set[str]] = {}
-        for folder in {name.rpartition("/")[0] for name in self.entries}:
-            while folder:
-                folder, _, name = folder.rpartition("/")
-                self.folders.setdefault(folder, set()).add(name)
-
-
-@functools.lru_cache(maxsize=8)
-def _archive(path: str, stamp: Hashable, process_id: int) -> _Archive:
-    """One handle per process, because a forked child would share its parent's file position."""
-    try:
-        return _Archive(path)
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"{path} is not a whole zip file: {error}") from None
-
-
-class ZipStore(Store):
-    def _archive(self) -> _Archive:
-        return _archive(self.path, _stamp(self.path), os.getpid())
-
-    def read(self, key: str, limit: int, start: int | None = None) -> Bytes | None:
-        archive = self._archive()
-        info = archive.entries.get(key)
-        if info is None:
-            return None
-        start, length = _span(info.file_size, limit, start)
-        try:
-            with archive.file.open(info) as member:
-                member.seek(start)
-                data = member.read(length)
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise Damaged(str(error) or "it is cut short") from None
-        if len(data) != length:
-            raise Damaged("it is cut short")
-        return np.frombuffer(data, np.uint8)
-
-    def folders(self, key: str) -> list[str]:
-        return sorted(self._archive().folders.get(key, ()))
-
-    def stamp(self, key: str) -> Hashable:
-        return _stamp(self.path)
-
-    def usage(self, key: str) -> tuple[int, int]:
-        entries = self._archive().entries.items()
-        sizes = [info.compress_size for name, info in entries if name.startswith(join(key, ""))]
-        return len(sizes), sum(sizes)
-
-    def guarded_path(self, key: str) -> str:
-        return os.path.realpath(self.path)
+def _refuse_broken_link(path: str) -> None:
+    """A missing file is no empty chunk if it, or a folder above it, is a link to nothing."""
+    while not os.path.lexists(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    if not os.path.exists(path):
+        raise Damaged(f"{path} is a link to something that does not exist")
 
 
 def join(parent: str, name: str) -> str:

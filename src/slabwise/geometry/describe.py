@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import KINDS, NON_SPATIAL, Meta
+from slabwise.geometry.space import COUNTED, KINDS, NON_SPATIAL, STATED, Meta
 
 
 def described(meta: Meta, shape: Shape, **changes: Any) -> Meta:
@@ -77,19 +77,23 @@ def _number(field: str, value: Any) -> float:
     return number
 
 
+def _authority(value: Any) -> int:
+    return COUNTED if value is None else STATED
+
+
 def _set_spacing(meta: Meta, shape: Shape, value: Any) -> Meta:
     axes = list(meta.axes)
     for i, item in _per_axis(meta, "spacing", [1] * len(shape) if value is None else value).items():
         spacing, step = _number("spacing", item), axes[i].world_step
         step = step and tuple(s * spacing / axes[i].spacing for s in step)
-        axes[i] = replace(axes[i], spacing=spacing, world_step=step)
+        axes[i] = replace(axes[i], spacing=spacing, world_step=step, authority=_authority(value))
     return replace(meta, axes=tuple(axes))
 
 
 def _set_origin(meta: Meta, shape: Shape, value: Any) -> Meta:
     axes = list(meta.axes)
     for i, item in _per_axis(meta, "origin", [0] * len(shape) if value is None else value).items():
-        axes[i] = replace(axes[i], origin=_number("origin", item))
+        axes[i] = replace(axes[i], origin=_number("origin", item), authority=_authority(value))
     return replace(meta, axes=tuple(axes))
 
 

@@ -6,6 +6,7 @@ negative spacing. The affine is kept as one world step per axis, so that it foll
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,15 @@ NON_SPATIAL = ("t", "c")
 KINDS = ("image", "labels")
 AFFINE_TOLERANCE_MM = 1e-3
 
+UNPLACED, COUNTED, STATED = range(3)
+"""An axis is broadcast or a NumPy operand's; counts an array's positions; or was described."""
+
 Vector = tuple[float, ...]
+
+
+class Fill(enum.Enum):
+    NULL = None
+    """Zarr version 2's "no fill value", without which xarray would mask the zeros."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +40,8 @@ class Axis:
     unit: str | None = None
     world_step: Vector | None = None
     """The affine's column for this axis."""
+    authority: int = field(default=COUNTED, compare=False)
+    """Among operands, the first with the highest decides the spacing and the origin."""
 
     @property
     def is_calibrated(self) -> bool:
@@ -90,7 +101,11 @@ class Meta:
         meta = self.moved([steps[0] if steps else 0 for steps in ranges])
         if any(steps is None and axis.world_step for steps, axis in zip(ranges, meta.axes)):
             meta = meta.without_affine()
-        axes, spare, channel_names = [Axis()] * len(index_map.shape), meta.spare_steps, None
+        axes, spare, channel_names = (
+            [Axis(authority=UNPLACED)] * len(index_map.shape),
+            meta.spare_steps,
+            None,
+        )
         for axis, view_axis, selection, steps in zip(
             meta.axes, index_map.view_axes, index_map.selections, ranges
         ):
@@ -121,7 +136,7 @@ def aligned(metas: Sequence[Meta]) -> Meta:
         names = list(dict.fromkeys(axis.name for axis in column if axis.name))
         if len(names) > 1:
             raise _name_conflict(metas, f"axis {number} is both {names[0]!r} and {names[1]!r}")
-        ranked = sorted(column, key=lambda axis: (not axis.unit, not axis.is_calibrated))
+        ranked = sorted(column, key=lambda axis: (not axis.unit, -axis.authority))
         step = base.axes[number].world_step
         axes.append(replace(ranked[0], name=names[0] if names else None, world_step=step))
     names = [axis.name for axis in axes if axis.name]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,8 @@ _FIELDS = ("axes", "spacing", "origin", "units", "kind", "channel_names")
 
 def read_meta(entry: Entry, shape: Shape) -> Meta:
     attrs = dict(entry.attrs)
-    names = entry.document.get("dimension_names") or attrs.pop(XARRAY_NAMES, None)
+    xarray_names = attrs.pop(XARRAY_NAMES, None)
+    names = entry.document.get("dimension_names") or xarray_names
     record = attrs.pop(OUR_KEY) if _is_record(attrs.get(OUR_KEY)) else {}
     if record.get("version", 0) > RECORD_VERSION:
         raise ValueError(
@@ -45,6 +47,14 @@ def read_meta(entry: Entry, shape: Shape) -> Meta:
         return _with_affine(meta, record) if "affine" in record else meta
     except (TypeError, ValueError, KeyError, IndexError) as error:
         raise broken(entry.path, error) from None
+
+
+def placement(entry: Entry) -> str:
+    """All that says what an array's stored values mean, and so all but the user's attributes."""
+    # zarr spells out empty fields when it rewrites a document to change an attribute.
+    document = {field: value for field, value in entry.document.items() if value != []}
+    names = entry.attrs.get(XARRAY_NAMES)
+    return json.dumps([document, entry.attrs.get(OUR_KEY), names], sort_keys=True)
 
 
 def _is_record(value: Any) -> bool:
@@ -84,6 +94,10 @@ def to_attributes(meta: Meta, zarr_format: int) -> Json:
         raise ValueError(f"the attribute {OUR_KEY!r} is reserved; rename it")
     if record:
         attrs[OUR_KEY] = {"version": RECORD_VERSION, **record}
+    return storable(attrs)
+
+
+def storable(attrs: Mapping[str, Any]) -> Json:
     return {name: _as_json(name, value) for name, value in attrs.items()}
 
 
@@ -95,8 +109,17 @@ def _as_json(name: Any, value: Any) -> Any:
             return item.tolist()
         raise TypeError(f"JSON has no {type(item).__name__}")
 
+    def special(text: str) -> float:
+        warnings.warn(
+            f"the attribute {name!r} holds {text}, which is not JSON: zarr and xarray will read "
+            "it, but strict readers such as tensorstore will refuse the array",
+            stacklevel=1,
+        )
+        return float(text)
+
     try:
-        return json.loads(json.dumps({name: value}, default=plain)).popitem()[1]
+        text = json.dumps({name: value}, default=plain)
+        return json.loads(text, parse_constant=special).popitem()[1]
     except (TypeError, ValueError, RecursionError) as error:
         raise TypeError(
             f"cannot store the attribute {name!r} ({error}); change it with .with_meta(attrs=...)"

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.compressors import check_size
-from slabwise.formats.stores import Bytes, Damaged
+from slabwise.formats.files import Bytes, Damaged
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, Json
 from slabwise.geometry.regions import Shape
 from slabwise.graph.reader import native

@@ -7,10 +7,12 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from slabwise.formats.stores import Damaged, Store, join
+from slabwise.formats.files import Damaged
+from slabwise.formats.stores import Store, join
 
 MAX_DOCUMENT_BYTES = 2**26
 MAX_NESTING = 100
+MAX_GROUP_DEPTH = 32
 ARRAY_DOCUMENT = {2: ".zarray", 3: "zarr.json"}
 GROUP_DOCUMENT = {2: ".zgroup", 3: "zarr.json"}
 V2_ATTRIBUTES = ".zattrs"
@@ -118,3 +120,19 @@ def split_at_root(path: str) -> tuple[str, str]:
 def write_json(path: str, document: Json) -> None:
     with open(path, "w", encoding="utf-8") as file:
         json.dump(document, file, indent=2)
+
+
+def replace_json(path: str, document: Json) -> None:
+    """In one step, since saves to other keys may be reading it at the same moment."""
+    write_json(draft := f"{path}.{os.urandom(4).hex()}", document)
+    os.replace(draft, path)
+
+
+def write_group(folder: str, zarr_format: int, attrs: Json) -> None:
+    os.makedirs(folder, exist_ok=True)
+    document: Json = {"zarr_format": zarr_format}
+    if zarr_format == 3:
+        document |= {"node_type": "group", "attributes": attrs}
+    elif attrs:
+        replace_json(os.path.join(folder, V2_ATTRIBUTES), attrs)
+    replace_json(os.path.join(folder, GROUP_DOCUMENT[zarr_format]), document)

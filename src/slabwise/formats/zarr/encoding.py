@@ -13,6 +13,7 @@ import numpy as np
 from slabwise.formats.compressors import BLOSC_BLOCK_BYTES, checksum, encode_blosc, encode_strings
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, Json
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import Fill
 from slabwise.graph.node import Values
 
 COMPRESSIONS = ("auto", "zstd", "lz4", "gzip", "none")
@@ -36,18 +37,21 @@ class Encoding:
         self.zarr_format = zarr_format
         self.dtype = dtype if dtype.hasobject else dtype.newbyteorder("<")
         self.fill_value = np.zeros((), self.dtype)
-        if fill_value is not None:
+        if fill_value is not None and fill_value is not Fill.NULL:
             self.fill_value[...] = fill_value
         # Measured on microscopy data: bit shuffling is smaller and faster for floats and masks.
         self._shuffle = 2 if dtype.kind in "bf" else 1
         self._type_fields = _type_fields(self.fill_value, zarr_format)
         self._may_skip = self._type_fields.pop("is_exact")
+        if fill_value is Fill.NULL and zarr_format == 2:
+            # A missing chunk then has no defined values, so every chunk is written.
+            self._type_fields["fill_value"], self._may_skip = None, False
 
     def is_empty(self, chunk: Values) -> bool:
         """Whether a contiguous chunk is all fill value, by bits: NaNs differ, and so do zeros."""
         values = chunk.reshape(-1)
         if self.dtype.hasobject:
-            return bool((values == self.fill_value).all())
+            return self._may_skip and bool((values == self.fill_value).all())
         if not self._may_skip or values[:1].tobytes() != self.fill_value.tobytes():
             return False
         word = math.gcd(self.dtype.itemsize, 8)

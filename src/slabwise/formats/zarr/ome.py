@@ -14,16 +14,34 @@ from slabwise.geometry.space import Meta
 
 _NAME_OF_TYPE = {"time": "t", "channel": "c"}
 _STRUCTURE = ("ome", "multiscales", "omero", "image-label", "bioformats2raw.layout")
+_LEVEL_LAYOUT = ("axes", "scale", "path", "coordinateTransformations")
+"""Copies of the image's metadata on a level, which any operation could make wrong."""
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 
 
+def _section(attrs: Json) -> Json:
+    nested = attrs.get("ome")
+    return nested if isinstance(nested, dict) else attrs
+
+
 def _ome(group: Entry) -> Json:
-    nested = group.attrs.get("ome")
-    return nested if isinstance(nested, dict) else group.attrs
+    return _section(group.attrs)
 
 
 def is_image(entry: Entry) -> bool:
-    return not entry.is_array and "multiscales" in _ome(entry)
+    return not entry.is_array and describes_image(entry.attrs)
+
+
+def describes_image(attrs: Json) -> bool:
+    return "multiscales" in _section(attrs)
+
+
+def is_plate(entry: Entry) -> bool:
+    return not entry.is_array and "plate" in _ome(entry)
+
+
+def has_level(group: Entry, key: str) -> bool:
+    return any(key == level[0] for multiscale in _datasets(group) for level in multiscale)
 
 
 def _datasets(group: Entry) -> list[list[tuple[str, Json, Json]]]:
@@ -98,7 +116,8 @@ def _described_level(
     names = _channel_names(_ome(group).get("omero"))
     if [len(names)] == [length for axis, length in zip(meta.axes, shape) if axis.name == "c"]:
         meta = described(meta, shape, channel_names=names)
-    return replace(meta, attrs={**attrs, **meta.attrs})
+    own = {name: value for name, value in meta.attrs.items() if name not in _LEVEL_LAYOUT}
+    return replace(meta, attrs={**attrs, **own})
 
 
 def _axis_name(axis: Json) -> Any:

@@ -13,14 +13,13 @@ from slabwise.formats.stores import FolderStore, Store, join
 from slabwise.formats.wrapped import WrappedReader
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.attributes import read_meta
-from slabwise.formats.zarr.documents import Entry, read_entry
+from slabwise.formats.zarr.documents import MAX_GROUP_DEPTH, Entry, read_entry
 from slabwise.formats.zarr.reader import ZarrReader
 from slabwise.formats.zarr.spec import UnusualLayout
-from slabwise.geometry.space import Meta
+from slabwise.geometry.space import Fill, Meta
 from slabwise.graph.reader import Reader
 
 MAX_KEYS_SHOWN = 100
-MAX_GROUP_DEPTH = 32
 
 
 def open_zarr(store: Store, key: str, level: int) -> tuple[Reader, Meta]:
@@ -49,7 +48,8 @@ def open_array(entry: Entry) -> tuple[Reader, Meta]:
         reader: Reader = ZarrReader(entry)
     except UnusualLayout:
         reader = _through_zarr(entry)
-    meta = replace(read_meta(entry, reader.shape), fill_value=reader.fill_value)
+    fill = Fill.NULL if entry.document.get("fill_value") is None else reader.fill_value
+    meta = replace(read_meta(entry, reader.shape), fill_value=fill)
     if image := enclosing_image(entry.store, entry.key):
         meta = ome.level_meta(image, entry.key, reader.shape, meta)
     _warn_of_hidden_chunks(entry, len(reader.shape))
@@ -80,28 +80,40 @@ def find_entry(store: Store, key: str) -> Entry:
     raise KeyError(f"{store.path} has no key {key!r}; {_listing(root)}")
 
 
-def items(group: Entry) -> Iterator[Entry]:
-    """The arrays and multiscale images below a group, nearest first."""
+def descendants(group: Entry) -> Iterator[Entry]:
+    """Every array and group below a group, nearest first."""
     pending = deque([(group, 0)])
     while pending:
         parent, depth = pending.popleft()
-        levels = ome.level_keys(parent) if ome.is_image(parent) else []
         for name in parent.store.folders(parent.key):
-            key = join(parent.key, name)
-            if (
-                name.startswith(".")
-                or key in levels
-                or not (entry := read_entry(parent.store, key))
-            ):
+            if name.startswith(".") or not (entry := _member(parent, name)):
                 continue
-            if entry.is_array or ome.is_image(entry):
-                yield entry
+            yield entry
             if not entry.is_array:
                 if depth >= MAX_GROUP_DEPTH:
                     raise ValueError(
                         f"groups nest more than {MAX_GROUP_DEPTH} deep in {group.path}"
                     )
                 pending.append((entry, depth + 1))
+
+
+def items(group: Entry) -> Iterator[Entry]:
+    """The multiscale images below a group, and the arrays that are not their levels."""
+    levels = set(ome.level_keys(group) if ome.is_image(group) else ())
+    for entry in descendants(group):
+        if ome.is_image(entry):
+            levels.update(ome.level_keys(entry))
+        if ome.is_image(entry) or (entry.is_array and entry.key not in levels):
+            yield entry
+
+
+def _member(group: Entry, name: str) -> Entry | None:
+    key = join(group.key, name)
+    entry = read_entry(group.store, key)
+    if entry is None and ome.is_plate(group):
+        # Some writers leave a plate's rows as plain folders.
+        return replace(group, key=key, document={}, attrs={})
+    return entry
 
 
 def _only_item(entry: Entry) -> Entry:

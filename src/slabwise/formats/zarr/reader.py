@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from typing import Any
 
@@ -10,7 +9,9 @@ from numpy.typing import NDArray
 
 from slabwise.formats import compressors
 from slabwise.formats.compressors import CHECKSUM_BYTES, MAX_CHUNK_BYTES
-from slabwise.formats.stores import Bytes, Damaged, join
+from slabwise.formats.files import Bytes, Damaged
+from slabwise.formats.stores import join
+from slabwise.formats.zarr.attributes import placement
 from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.spec import Sharding, chunk_key, parse_spec
 from slabwise.geometry.grids import regular_grid
@@ -26,7 +27,7 @@ ABSENT = 2**64 - 1
 class ZarrReader(Reader):
     def __init__(self, entry: Entry) -> None:
         self.store, self.key, self.zarr_format = entry.store, entry.key, entry.zarr_format
-        self._document_key, self._document = entry.document_key, json.dumps(entry.document)
+        self._document_key, self._placement = entry.document_key, placement(entry)
         self._stamp = self.store.stamp(self._document_key)
         self.spec = spec = parse_spec(entry)
         super().__init__(entry.path, spec.decoder.dtype, regular_grid(spec.shape, spec.chunks))
@@ -50,7 +51,7 @@ class ZarrReader(Reader):
         entry = None if stamp is None else read_entry(self.store, self.key)
         if entry is None:
             raise FileNotFoundError(f"{self.name} was removed after it was opened")
-        if json.dumps(entry.document) != self._document:
+        if placement(entry) != self._placement:
             raise OSError(f"{self.name} was replaced after it was opened; open it again")
         self._stamp = stamp
         self.renew_identity()

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
+from collections.abc import Iterator
 
-from slabwise.formats.stores import FolderStore
-from slabwise.formats.zarr.documents import GROUP_DOCUMENT, Json, read_entry, write_json
+from slabwise.formats.stores import FolderStore, join
+from slabwise.formats.zarr import ome
+from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
+from slabwise.formats.zarr.documents import Entry, read_entry, write_group
+from slabwise.formats.zarr.opening import descendants
 
-_PART_OF_AN_ARRAY = re.compile(
-    r"zarr\.json|\.z(array|attrs)|c|(c\.)?\d+(\.\d+)*|\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
-)
-_GROUPS: dict[int, Json] = {
-    2: {"zarr_format": 2},
-    3: {"zarr_format": 3, "node_type": "group", "attributes": {}},
-}
+_LITTER = r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
+_PART_OF_AN_ARRAY = re.compile(rf"zarr\.json|\.z(array|attrs)|c|(c\.)?\d+(\.\d+)*|{_LITTER}")
+_PART_OF_A_GROUP = re.compile(rf"zarr\.json|\.z(group|attrs|metadata)|{_LITTER}")
 
 
 class Target:
-    def __init__(self, root: str, key: str, zarr_format: int | None) -> None:
+    def __init__(
+        self,
+        root: str,
+        key: str,
+        zarr_format: int | None,
+        usual_format: int = 3,
+        *,
+        is_group: bool = False,
+    ) -> None:
+        self._is_group = is_group
         if zarr_format not in (None, 2, 3):
             raise ValueError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
         self.store, self.key = FolderStore(root), key
@@ -30,15 +38,20 @@ class Target:
         for group in groups:
             if group.is_array:
                 raise ValueError(f"cannot save inside {group.path}, which is an array, not a group")
+            if ome.is_image(group) and ome.has_level(group, key):
+                raise ValueError(
+                    f"cannot save over {key!r}, a level of the image {group.path}, because its "
+                    "other levels and its scales would no longer fit; save under another name"
+                )
             if zarr_format not in (None, group.zarr_format):
                 raise ValueError(
                     f"{group.path} is a Zarr version {group.zarr_format} group, and cannot hold "
                     f"an array of version {zarr_format}; leave zarr_format out"
                 )
-        self.zarr_format = zarr_format or (groups[0].zarr_format if groups else 3)
+        self.zarr_format = zarr_format or (groups[0].zarr_format if groups else usual_format)
 
     def check(self, overwrite: bool) -> None:
-        """Raises unless the target is free, or is an array that may be replaced."""
+        """Raises unless the target is free, or is an array or group that may be replaced."""
         for key in self._parent_keys:
             path = self.store.locate(key)
             if os.path.isfile(path) or (
@@ -64,30 +77,36 @@ class Target:
             return f"has metadata that cannot be read, {never}"
         if entry is None:
             return f"is not a Zarr array, {never}" if names else None
-        if not entry.is_array:
-            return "is a Zarr group, which is never replaced whole; give a key, or another name"
-        foreign = [name for name in names if not _PART_OF_AN_ARRAY.fullmatch(name)]
-        return f"holds {foreign[0]!r}, which is no part of an array, {never}" if foreign else None
+        if not (entry.is_array or self._is_group):
+            return "is a Zarr group, which an array never replaces; give a key, or another name"
+        if foreign := next(_foreign_files(entry), None):
+            return f"holds {os.path.relpath(foreign, self.path)!r}, which is no part of it, {never}"
+        return None
 
     def create_groups(self) -> None:
         for key in self._parent_keys:
             if not read_entry(self.store, key):
-                os.makedirs(folder := self.store.locate(key), exist_ok=True)
-                name = os.path.join(folder, GROUP_DOCUMENT[self.zarr_format])
-                # Saves to other keys may be reading this document at the same moment.
-                write_json(draft := f"{name}.{os.urandom(4).hex()}", _GROUPS[self.zarr_format])
-                os.replace(draft, name)
+                write_group(self.store.locate(key), self.zarr_format, {})
 
     def update_summaries(self) -> None:
         """Renews consolidated metadata, from which other readers would get the old array's."""
         for key in reversed(self._parent_keys):
-            group, path = read_entry(self.store, key), self.store.locate(key)
-            is_summarised = group and group.document.get("consolidated_metadata")
-            if is_summarised or os.path.exists(os.path.join(path, ".zmetadata")):
-                import zarr
+            if (group := read_entry(self.store, key)) and is_consolidated(group):
+                consolidate(group)
 
-                with warnings.catch_warnings(action="ignore"):
-                    zarr.consolidate_metadata(zarr.storage.LocalStore(path))
+
+def _foreign_files(entry: Entry) -> Iterator[str]:
+    """The files and folders below an array or a group that Zarr would not have put there."""
+    for member in [entry] if entry.is_array else [entry, *descendants(entry)]:
+        if member.is_array:
+            for folder, folders, files in os.walk(member.path):
+                names = (name for name in folders + files if not _PART_OF_AN_ARRAY.fullmatch(name))
+                yield from (os.path.join(folder, name) for name in names)
+            continue
+        for name in _entries(member.path):
+            is_member = name[0] != "." and read_entry(entry.store, join(member.key, name))
+            if not (is_member or _PART_OF_A_GROUP.fullmatch(name)):
+                yield os.path.join(member.path, name)
 
 
 def _entries(path: str) -> list[str]:

@@ -12,13 +12,12 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from slabwise.formats.compressors import checksum
-from slabwise.formats.staging import StagedFolder
+from slabwise.formats.staging import StagedFolder, naming_failures
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.formats.zarr.attributes import to_attributes
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, V2_ATTRIBUTES, write_json
@@ -51,7 +50,7 @@ class ZarrWriter(Writer):
         self._request = request
         self._target = Target(root, key, request.zarr_format)
         self._format = self._target.zarr_format
-        self.path = self._target.path
+        self.path = self.shown_path = self._target.path
         self._encoding = Encoding(
             request.dtype, request.meta.fill_value, request.compression, self._format
         )
@@ -75,7 +74,7 @@ class ZarrWriter(Writer):
 
     def begin(self) -> None:
         self._target.check(self._request.overwrite)
-        with self._naming_failures():
+        with naming_failures(self.shown_path):
             self._staged.create()
 
     def write(self, box: Box, values: Values, run: Run) -> None:
@@ -94,7 +93,7 @@ class ZarrWriter(Writer):
                 chunk = buffer
             pieces = [] if encoding.is_empty(chunk) else encoding.encode(chunk)
             run.check()
-            with self._naming_failures():
+            with naming_failures(self.shown_path):
                 if self.shards:
                     self._add_to_shard(cell, self.shards, pieces)
                 elif pieces:
@@ -141,7 +140,7 @@ class ZarrWriter(Writer):
     def commit(self) -> None:
         request, folder = self._request, self._staged.path
         document = self._encoding.document(request.shape, self.chunks, self.shards)
-        with self._naming_failures():
+        with naming_failures(self.shown_path):
             if self._format == 2:
                 write_json(os.path.join(folder, V2_ATTRIBUTES), self._attrs)
             else:
@@ -151,7 +150,7 @@ class ZarrWriter(Writer):
             write_json(os.path.join(folder, ARRAY_DOCUMENT[self._format]), document)
         # The save may have taken hours, and something else may stand there now.
         self._target.check(request.overwrite)
-        with self._naming_failures():
+        with naming_failures(self.shown_path):
             self._target.create_groups()
             self._staged.commit(replace=request.overwrite)
         self._target.update_summaries()
@@ -161,15 +160,6 @@ class ZarrWriter(Writer):
 
     def reopen(self) -> tuple[Reader, Meta]:
         return open_zarr(self._target.store, self._target.key, 0)
-
-    @contextlib.contextmanager
-    def _naming_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OSError(
-                error.errno, f"cannot save {self.path}: {error.strerror}; nothing was changed there"
-            ) from None
 
 
 def _layout(request: SaveRequest, zarr_format: int) -> tuple[Shape, Shape | None]:

@@ -1,0 +1,262 @@
+"""The public `Group`: a container's arrays, selected and saved together."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from slabwise.array import vcf_index
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.index_items import Item, parse_along
+from slabwise.array.indexing import select_along
+from slabwise.array.storing import request_for
+from slabwise.array.wrapping import from_reader
+from slabwise.engine.saving import refuse_own_source, save_node
+from slabwise.formats.container import Container
+from slabwise.formats.paths import PathLike, group_writer_for, open_container
+from slabwise.formats.stores import clean_key, join
+from slabwise.formats.zarr import ome
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import STATED, Axis, Fill
+from slabwise.geometry.text import counted, printable
+from slabwise.graph.sources import InMemory
+
+_KEYS_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class _Member:
+    """An array, with the layout of the store that it came from."""
+
+    array: Expression
+    chunks: Shape | None
+    shards: Shape | None
+
+
+class _Lazy:
+    """A member that is made when it is first asked for."""
+
+    def __init__(self, make: Callable[..., _Member], *arguments: Any) -> None:
+        self._make = functools.partial(make, *arguments)
+
+    @functools.cached_property
+    def member(self) -> _Member:
+        return self._make()
+
+
+class Group(Mapping[str, Array]):
+    """A container's arrays by key, made by `open_group`. Nested keys hold slashes.
+
+    >>> import numpy as np, slabwise as sw
+    >>> _ = sw.asarray(np.eye(3), axes=["variants", "samples"]).save("cohort.zarr", "calls")
+    >>> _ = sw.asarray([10, 20, 30], axes=["variants"]).save("cohort.zarr", "position")
+    >>> subset = sw.open_group("cohort.zarr").isel(variants=[0, 2]).save("subset.zarr")
+    >>> subset["calls"].shape, subset["position"].compute()
+    ((2, 3), array([10, 30]))
+    """
+
+    def __init__(
+        self, source: Container, members: dict[str, _Lazy], groups: dict[str, dict[str, Any]]
+    ) -> None:
+        self._source, self._members, self._groups = source, members, groups
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key.strip("/") in self._members
+
+    def __getitem__(self, key: str) -> Any:
+        """An array, or for the key of a group within this one, that group."""
+        key = clean_key(key)
+        if key in self._members:
+            return Array(self._members[key].member.array)
+        if key not in self._groups:
+            keys = ", ".join(map(repr, list(self)[:_KEYS_SHOWN])) or "none"
+            more = " and more" if len(self) > _KEYS_SHOWN else ""
+            raise KeyError(f"{self._source.name} has no key {key!r}; its keys are {keys}{more}")
+        groups = {"": self._groups[key], **_below(self._groups, key)}
+        return Group(self._source, _below(self._members, key), groups)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._groups[""])
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The length of each named dimension, where all arrays agree on it."""
+        found = self._lengths()
+        return {name: next(iter(keys)) for name, keys in found.items() if len(keys) == 1}
+
+    def _lengths(self) -> dict[str, dict[int, str]]:
+        """For each dimension, each length that it has and the key of an array that has it."""
+        lengths: dict[str, dict[int, str]] = {}
+        for key, lazy in self._members.items():
+            # Asking for a selection's index would rebuild it.
+            if not self._is_vcf_index(key):
+                array = lazy.member.array
+                for axis, length in zip(array.meta.axes, array.shape):
+                    if axis.name:
+                        lengths.setdefault(axis.name, {}).setdefault(length, key)
+        return lengths
+
+    def _is_vcf_index(self, key: str) -> bool:
+        parent, _, name = key.rpartition("/")
+        return name == vcf_index.KEY and join(parent, "variant_position") in self._members
+
+    def isel(self, selections: Mapping[str, Any] | None = None, /, **named: Any) -> Group:
+        """Selects along named dimensions, in every array that has them, as `oindex` does.
+
+        Each takes an integer, a slice, a list or a mask, which may be lazy and is then read once.
+        """
+        wanted, lengths = {**(selections or {}), **named}, self._lengths()
+        self._refuse_images("select in")
+        items = {}
+        for name, item in wanted.items():
+            if name not in lengths:
+                known = ", ".join(map(repr, lengths)) or "not named"
+                raise ValueError(f"no array has a dimension {name!r}; the dimensions are {known}")
+            if len(lengths[name]) > 1:
+                listing = " and ".join(f"{n:,} in {key!r}" for n, key in lengths[name].items())
+                raise ValueError(
+                    f"the dimension {name!r} has the lengths {listing}; select in one inner group"
+                )
+            items[name] = parse_along(item, 0, tuple(lengths[name]), repr(name))
+        members = {key: _Lazy(_selected, lazy, items) for key, lazy in self._members.items()}
+        if vcf_index.DIMENSION in items:
+            for key in filter(self._is_vcf_index, self._members):
+                old = members.pop(key)
+                siblings = _below(members, key.rpartition("/")[0])
+                if vcf_index.can_rebuild({k: x.member.array for k, x in siblings.items()}):
+                    members[key] = _Lazy(_rebuilt_index, old, siblings)
+        ordered = {key: members[key] for key in self._members if key in members}
+        return Group(self._source, ordered, self._groups)
+
+    def _refuse_images(self, action: str) -> None:
+        for key, attrs in self._groups.items():
+            if ome.describes_image(attrs):
+                raise ValueError(
+                    f"cannot {action} {join(self._source.name, key).rstrip('/')} as a group: it "
+                    "is an OME-Zarr image, whose scales would no longer fit; use sw.open"
+                )
+
+    def save(
+        self,
+        target: PathLike,
+        key: str | None = None,
+        *,
+        overwrite: bool = False,
+        compression: str | None = "auto",
+        zarr_format: int | None = None,
+    ) -> Group:
+        """Writes every array to a Zarr folder or zip file, and returns the saved group, opened.
+
+        The Zarr version and each array's chunk shape are the source's. The target appears, or
+        with `overwrite` is replaced, only once all of it is complete.
+        """
+        source_format = self._source.zarr_format
+        writer = group_writer_for(target, key, zarr_format, source_format or 3)
+        if writer.zarr_format != source_format:
+            self._refuse_images("change the version of")
+        members = {name: lazy.member for name, lazy in self._members.items()}
+        refuse_own_source([member.array.node for member in members.values()], writer.path)
+        writers = {}
+        for name, member in members.items():
+            array, shards = member.array, member.shards if writer.zarr_format == 3 else None
+            if (source_format, writer.zarr_format) != (2, 2) and _is_zero(array.meta.fill_value):
+                # xarray takes a version 2 fill value to mean "missing", which 0 did not mean.
+                array = replace(array, meta=replace(array.meta, fill_value=Fill.NULL))
+            request = request_for(
+                array,
+                chunks=member.chunks,
+                shards=shards or (False if source_format == 3 else None),
+                compression=compression,
+                zarr_format=writer.zarr_format,
+            )
+            writers[name] = writer.array_writer(name, request)
+        try:
+            writer.begin(self._groups, overwrite)
+            for number, (name, member) in enumerate(members.items(), 1):
+                save_node(member.array.node, writers[name], f"{name} ({number} of {len(self)})")
+            writer.commit(self._source.is_consolidated)
+        finally:
+            writer.abort()
+        return _group_of(writer.reopen())
+
+    def __repr__(self) -> str:
+        lines = [f"slabwise.Group of {counted(len(self), 'array')}, from {self._source.name}"]
+        lines += [f"  {key}  {self._summary(key)}" for key in list(self)[:_KEYS_SHOWN]]
+        lines += ["  and more"] * (len(self) > _KEYS_SHOWN)
+        return "\n".join(map(printable, lines))
+
+    def _summary(self, key: str) -> str:
+        if self._is_vcf_index(key):
+            return "an index of the variants"
+        try:
+            array = self._members[key].member.array
+        except (ValueError, OSError) as error:
+            return f"unreadable: {error}"
+        names = ", ".join(name or "?" for name in array.meta.names or ())
+        return f"{array.shape} {array.dtype}{f' [{names}]' if names else ''}"
+
+
+def _is_zero(fill_value: Any) -> bool:
+    return fill_value is not Fill.NULL and not fill_value and str(fill_value) != "-0.0"
+
+
+def _below(items: dict[str, Any], key: str) -> dict[str, Any]:
+    prefix = join(key, "")
+    return {k.removeprefix(prefix): item for k, item in items.items() if k.startswith(prefix)}
+
+
+def _opened(source: Container, key: str) -> _Member:
+    reader, meta = source.open(key)
+    chunks = reader.chunks if source.zarr_format else None
+    return _Member(from_reader(reader, meta), chunks, reader.shards)
+
+
+def _selected(whole: _Lazy, items: dict[str, Item]) -> _Member:
+    member = whole.member
+    axes = member.array.meta.axes
+    chosen = {i: items[axis.name] for i, axis in enumerate(axes) if axis.name in items}
+    kept = [i for i in range(len(axes)) if not isinstance(chosen.get(i), int)]
+    chunks, shards = (x and tuple(x[i] for i in kept) for x in (member.chunks, member.shards))
+    array = select_along(member.array, chosen)
+    # Samples and variants have no place in space that a step or an offset could change.
+    plain = (
+        axis if axis.authority == STATED or axis.name in (None, *"tzyx") else Axis(axis.name)
+        for axis in array.meta.axes
+    )
+    return _Member(replace(array, meta=replace(array.meta, axes=tuple(plain))), chunks, shards)
+
+
+def _rebuilt_index(old: _Lazy, siblings: dict[str, _Lazy]) -> _Member:
+    members = {key: lazy.member for key, lazy in siblings.items()}
+    edges = {
+        key: member.chunks[0]
+        for key, member in members.items()
+        if member.chunks and member.array.meta.axes[0].name == vcf_index.DIMENSION
+    }
+    arrays, before = {key: member.array for key, member in members.items()}, old.member.array
+    index = vcf_index.region_index(arrays, vcf_index.variants_per_chunk(edges), before.dtype)
+    return _Member(Expression(InMemory(index), before.meta), (max(len(index), 1), 6), None)
+
+
+def _group_of(source: Container) -> Group:
+    arrays, groups = source.contents()
+    return Group(source, {key: _Lazy(_opened, source, key) for key in arrays}, groups)
+
+
+def open_group(source: PathLike, key: str | None = None) -> Group:
+    """The arrays of a container, or of its group `key`. Only metadata is read. See `Group`."""
+    return _group_of(open_container(source, key))

@@ -1,0 +1,99 @@
+"""What the commands that read and save have in common.
+
+Each declares only what is its own. `saving_command` adds the shared options, so that they are
+the same everywhere.
+"""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any
+
+import slabwise as sw
+from slabwise.cli import parameters as p
+from slabwise.formats.paths import is_group
+from slabwise.geometry.text import counted, format_bytes, printable
+
+_FOR_GROUPS = ("overwrite", "compression", "zarr_format")
+
+
+def _open_change_save(
+    change: Callable[[Any], Any],
+    takes_groups: bool,
+    *,
+    source: p.Source,
+    target: p.Target,
+    key: p.Key = None,
+    level: p.Level = 0,
+    axes: p.Axes = None,
+    target_key: p.TargetKey = None,
+    overwrite: p.Overwrite = False,
+    access: p.Access = "auto",
+    chunks: p.Chunks = None,
+    shards: p.Shards = None,
+    compression: p.Compression = "auto",
+    zarr_format: p.ZarrFormat = None,
+    explain: p.Explain = False,
+    memory: p.Memory = None,
+    workers: p.Workers = None,
+    scratch: p.Scratch = None,
+    progress: p.Progress = None,
+) -> None:
+    settings: dict[str, Any] = {
+        "overwrite": overwrite,
+        "access": access,
+        "chunks": p.parse_shape("--chunks", chunks),
+        "shards": False if shards == "none" else p.parse_shape("--shards", shards),
+        "compression": compression,
+        "zarr_format": zarr_format,
+    }
+    with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
+        started = time.perf_counter()
+        if takes_groups and is_group(source, key):
+            if explain or level or axes or chunks or shards or access != "auto":
+                raise ValueError(
+                    "--explain, --level, --axes, --access, --chunks and --shards are for one "
+                    "array, and the source is a group; choose an array with --key"
+                )
+            result = change(sw.open_group(source, key))
+            settings = {name: settings[name] for name in _FOR_GROUPS}
+        else:
+            result = change(sw.open(source, key, level=level, axes=axes))
+        if explain:
+            print(result.explain(target, target_key, **settings))
+            return
+        with sw.counters() as work:
+            saved = result.save(target, target_key, **settings)
+    print(
+        f"Saved {printable(target)}: {_summary(saved)} stored as "
+        f"{format_bytes(work.bytes_written)}, in {time.perf_counter() - started:.1f} s."
+    )
+
+
+def _summary(saved: sw.Array | sw.Group) -> str:
+    if isinstance(saved, sw.Array):
+        return f"{saved.dtype} {saved.shape}, {format_bytes(saved.nbytes)}"
+    return f"{counted(len(saved), 'array')}, {format_bytes(sum(a.nbytes for a in saved.values()))}"
+
+
+def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
+    """Makes a command from a function of an array and of keyword options of its own.
+
+    A function with a second parameter, `source`, gets that path, and may get a group.
+    """
+    declared = inspect.signature(change).parameters
+    own = [parameter for parameter in declared.values() if parameter.kind is parameter.KEYWORD_ONLY]
+    shared = list(inspect.signature(_open_change_save).parameters.values())[2:]
+
+    def command(**given: Any) -> None:
+        mine = {parameter.name: given.pop(parameter.name) for parameter in own}
+        if takes_groups := "source" in declared:
+            mine["source"] = given["source"]
+        _open_change_save(functools.partial(change, **mine), takes_groups, **given)
+
+    parameters = [*shared[:2], *own, *shared[2:]]
+    command.__name__, command.__doc__ = change.__name__, change.__doc__
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return command

@@ -1,0 +1,61 @@
+"""`slabwise select`: saves a part of an array, or of every array in a group."""
+
+import re
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import slabwise as sw
+from slabwise.cli import parameters as p
+from slabwise.cli.saving import saving_command
+
+_SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?")
+_NUMBERS = re.compile(r"-?\d+(,-?\d+)*,?")
+
+
+@saving_command
+def select(
+    data: sw.Array | sw.Group,
+    source: str,
+    *,
+    take: Annotated[
+        list[str],
+        typer.Option(
+            metavar="AXIS=WHAT",
+            help="An axis by name or number, and what to keep: 5, 0,4,7, 10:20, a .npy file, or "
+            "the key of an array in the source, which holds a mask or indices. Repeat it.",
+        ),
+    ],
+) -> sw.Array | sw.Group:
+    """Save a part of an array, or of every array in a group.
+
+    Example: slabwise select cohort.zarr subset.zarr --take variants=passed --take samples=0:100
+    """
+    wanted: dict[Any, Any] = {}
+    for text in take:
+        name, separator, what = text.partition("=")
+        if not (separator and name and what):
+            raise ValueError(f"--take needs AXIS=WHAT, such as samples=0:100, not {text!r}")
+        axis = name.strip() if isinstance(data, sw.Group) else _axis_number(data, name)
+        if axis in wanted:
+            raise ValueError(f"--take names the axis {name!r} twice")
+        wanted[axis] = _selection(what.strip(), source, data)
+    if isinstance(data, sw.Group):
+        return data.isel(wanted)
+    return data.oindex[tuple(wanted.get(axis, slice(None)) for axis in range(data.ndim))]
+
+
+def _axis_number(array: sw.Array, name: str) -> int:
+    return array._expression.axis_number(p.parse_axis(name))
+
+
+def _selection(what: str, source: str, data: sw.Array | sw.Group) -> Any:
+    compact = what.replace(" ", "")
+    if match := _SLICE.fullmatch(compact):
+        return slice(*(part and int(part) for part in match.groups()))
+    if _NUMBERS.fullmatch(compact):
+        return [int(part) for part in compact.split(",") if part] if "," in what else int(compact)
+    if what.lower().endswith(".npy"):
+        return np.load(what, mmap_mode="r")
+    return data[what] if isinstance(data, sw.Group) and what in data else sw.open(source, what)

@@ -1,0 +1,170 @@
+"""Groups: selecting by dimension name, and saving so that other tools read the result."""
+
+import os
+import pickle
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from support import CORPUS, assert_same, noise, require_corpus, snapshot, write_zarr
+
+import slabwise as sw
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:.*Zarr V3 spec")
+NANS = np.array([0x7F800001, 0x7F800002, 0, 0x80000000] * 5, "u4").view("f4")
+KEEP = np.arange(20) % 3 != 1
+ARRAYS = {
+    "calls": (noise((20, 6), "i1"), ["variants", "samples"], -1),
+    "quality": (NANS, ["variants"], np.nan),
+    "names": (np.array(["é", "", "b", "c", "<d>", "e"], "T"), ["samples"], ""),
+    "inner/kinship": (noise((6, 6), "f8"), ["samples", "samples"], 0),
+    "inner/version": (np.array(3), [], 0),
+}
+
+
+def make_group(zarr_format=3, path="g.zarr"):
+    group = zarr.create_group(path, zarr_format=zarr_format, attributes={"study": "µ"})
+    group.create_group("inner", attributes={"depth": 1})
+    for key, (values, names, fill) in ARRAYS.items():
+        naming = {"dimension_names": names} if zarr_format == 3 else {}
+        attrs = {"key": key} | ({} if naming else {"_ARRAY_DIMENSIONS": names})
+        chunks = (4,) * values.ndim
+        group.create_array(
+            key, data=values, chunks=chunks, fill_value=fill, attributes=attrs, **naming
+        )
+    return sw.open_group(path)
+
+
+def open_with_zarr(path):
+    return zarr.open_group(
+        zarr.storage.ZipStore(path) if str(path).endswith(".zip") else path, mode="r"
+    )
+
+
+@pytest.mark.parametrize("target", ["out.zarr", "out.zarr.zip"])
+@pytest.mark.parametrize(("source_format", "asked"), [(2, None), (3, None), (2, 3), (3, 2)])
+def test_a_saved_selection_keeps_everything(source_format, asked, target):
+    subset = make_group(source_format).isel(variants=KEEP, samples=[4, 0, 0])
+    saved = pickle.loads(pickle.dumps(subset)).save(target, zarr_format=asked)
+    assert (list(saved), saved.sizes) == (sorted(ARRAYS), {"variants": 13, "samples": 3})
+    theirs = open_with_zarr(target)
+    assert theirs.metadata.zarr_format == (asked or source_format)
+    assert (theirs.attrs["study"], theirs["inner"].attrs["depth"]) == ("µ", 1)
+    for key, (values, names, _) in ARRAYS.items():
+        for axis, name in enumerate(names):
+            values = values[(slice(None),) * axis + (KEEP if name == "variants" else [4, 0, 0],)]
+        assert_same(np.asarray(theirs[key][...]), values)
+        assert (saved[key].axes or (), saved[key].attrs) == (tuple(names), {"key": key})
+    assert theirs["quality"][...].tobytes() == NANS[KEEP].tobytes()
+    assert (theirs["calls"].fill_value, theirs["calls"].chunks) == (-1, (4, 4))
+    assert sorted(os.listdir()) == ["g.zarr", target]
+
+
+def test_a_group_is_a_mapping():
+    group = make_group()
+    assert ("calls" in group, "inner" in group, len(group)) == (True, False, 5)
+    assert (list(group["inner"]), group["inner"].attrs) == (["kinship", "version"], {"depth": 1})
+    assert list(sw.open_group("g.zarr/inner")) == list(sw.open_group("g.zarr", "inner"))
+    assert "calls  (20, 6) int8 [variants, samples]" in repr(group)
+    one = group.isel({"variants": group["calls"][:, 0] > 0}, samples=2).save("one.zarr")
+    values = ARRAYS["calls"][0]
+    assert_same(one["calls"], values[values[:, 0] > 0, 2])
+    with pytest.raises(KeyError, match="no key 'call'; its keys are 'calls'"):
+        group["call"]
+
+
+def test_consolidated_metadata_and_a_null_fill_value_survive():
+    xr.Dataset({"n": ("x", [0, 0, 0, 4])}).to_zarr("a.zarr", zarr_format=2, consolidated=True)
+    sw.open_group("a.zarr").isel(x=[0, 1]).save("b.zarr")
+    assert_same(xr.open_zarr("b.zarr", consolidated=True)["n"].values, [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda g: g.isel(variant=0), ValueError, "the dimensions are 'variants', 'samples'"),
+        (lambda g: g.isel(samples=KEEP), IndexError, "axis 'samples'; size of axis is 6 but"),
+        (lambda g: g.isel(samples=[6]), IndexError, "axis 'samples' with size 6"),
+        (lambda g: g.save("old.zarr"), FileExistsError, "overwrite=True"),
+        (lambda g: g.save("notes.zarr", overwrite=True), FileExistsError, "inner/notes.txt"),
+        (lambda g: g.save("photos.zip", overwrite=True), FileExistsError, "never replaced"),
+        (lambda g: g.save("g.zarr", overwrite=True), ValueError, "the expression reads"),
+        (lambda g: g.save("new.zarr", compression="best"), ValueError, "compression must be"),
+        (lambda g: sw.open_group("g.zarr/calls"), ValueError, "is an array, not a group"),
+        (
+            lambda g: sw.open_group("broken.zarr").save("old.zarr", overwrite=True),
+            OSError,
+            "damaged",
+        ),
+    ],
+)
+def test_a_refusal_or_a_failure_changes_nothing(call, error, message):
+    group, *_ = (make_group(3, f"{name}.zarr") for name in ("g", "old", "notes", "broken"))
+    Path("notes.zarr/inner/notes.txt").write_text("mine")
+    Path("broken.zarr/quality/c/1").write_bytes(b"junk")
+    with zipfile.ZipFile("photos.zip", "w") as archive:
+        archive.writestr("cat.jpg", "precious")
+    before = snapshot()
+    with pytest.raises(error, match=message):
+        call(group)
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("target", ["out.zarr", "out.zip"])
+def test_overwrite_replaces_the_whole_group(target):
+    group = make_group()
+    group.save(target)
+    assert list(group["inner"].save(target, overwrite=True)) == ["kinship", "version"]
+
+
+def test_a_dimension_with_two_lengths_is_not_guessed():
+    group = make_group()
+    write_zarr("g.zarr", noise(7), (7,), name="other/ids", dimension_names=["samples"])
+    with pytest.raises(ValueError, match="6 in 'calls' and 7 in 'other/ids'"):
+        sw.open_group("g.zarr").isel(samples=0)
+    assert group["inner"].isel(samples=0)["kinship"].shape == ()
+
+
+def _query(path, *arguments):
+    fields = "%CHROM %POS %REF %ALT %QUAL[ %GT]\\n"
+    command = [sys.executable, "-m", "vcztools", "query", "-f", fields, *arguments, path]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("name", "region"),
+    [
+        ("sample.vcz.zip", "20:1230000-1235237"),
+        ("sample.vcz3.zip", "20:1230000-1235237"),
+        ("chr22.vcz.zip", "chr22:10511500-10513000"),
+        ("field_type_combos.vcz.zip", "2:150-205"),
+    ],
+)
+def test_a_subset_of_real_vcf_zarr_serves_xarray_and_vcztools(name, region):
+    require_corpus()
+    source = sw.open_group(CORPUS / "vcf_zarr" / name)
+    source.save("whole.vcz")
+    assert_same(source.isel(variants=slice(None))["region_index"], source["region_index"].compute())
+    keep = np.arange(source.sizes["variants"]) % 3 != 1
+    samples = [source.sizes["samples"] - 1, 0]
+    source.isel(variants=keep, samples=samples).save("subset.vcz")
+    whole, subset = (xr.open_zarr(p, consolidated=False) for p in ("whole.vcz", "subset.vcz"))
+    expected = whole.isel(variants=keep, samples=samples).drop_vars("region_index")
+    xr.testing.assert_identical(subset.drop_vars("region_index"), expected)
+    original = open_with_zarr(CORPUS / "vcf_zarr" / name)
+    assert (
+        sw.open("subset.vcz", "variant_quality").compute().tobytes()
+        == original["variant_quality"][...][keep].tobytes()
+    )
+    if "call_genotype" in source:
+        contig, _, span = region.partition(":")
+        first, last = map(int, span.split("-"))
+        rows = [line.split() for line in _query("subset.vcz")]
+        wanted = [row for row in rows if row[0] == contig and first <= int(row[1]) <= last]
+        assert 0 < len(wanted) < len(rows) == keep.sum()
+        assert [line.split() for line in _query("subset.vcz", "-r", region)] == wanted
