@@ -41,6 +41,13 @@ def page_with_tensorstore(path):
     )
 
 
+def page_with_tensorstore_views(path):
+    import tensorstore  # noqa: F401
+
+    mask, samples = selection(path)
+    return lambda: open_with_tensorstore(path)[mask][:, samples][PAGE].read().result()
+
+
 def page_with_zarr(path):
     import zarr
 
@@ -119,6 +126,7 @@ def main():
     pages = {
         "slabwise": page_with_slabwise,
         "Dask": page_with_dask,
+        "tensorstore, the same expression": page_with_tensorstore_views,
         "tensorstore, oindex of the page's rows": page_with_tensorstore,
         "zarr, oindex of the page's rows": page_with_zarr,
     }

@@ -168,3 +168,16 @@ def test_a_subset_of_real_vcf_zarr_serves_xarray_and_vcztools(name, region):
         wanted = [row for row in rows if row[0] == contig and first <= int(row[1]) <= last]
         assert 0 < len(wanted) < len(rows) == keep.sum()
         assert [line.split() for line in _query("subset.vcz", "-r", region)] == wanted
+
+
+def test_the_example_counts_alleles_of_a_real_cohort():
+    require_corpus()
+    source = CORPUS / "vcf_zarr/sample.vcz.zip"
+    script = Path(__file__).parents[1] / "examples/filter_cohort.py"
+    arguments = [source, "out.vcz", "10", "NA00003", "NA00001"]
+    subprocess.run([sys.executable, script, *arguments], check=True)
+    original = open_with_zarr(source)
+    calls = original["call_genotype"][...][original["variant_quality"][...] >= 10][:, [2, 0]]
+    expected = [np.bincount(row[row >= 0], minlength=4) for row in calls]
+    assert (calls < 0).any()
+    assert_same(zarr.open_array("out.vcz/variant_allele_count")[...], expected)

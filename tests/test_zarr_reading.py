@@ -18,6 +18,7 @@ from zarr import codecs
 
 import slabwise as sw
 from slabwise.formats.zarr.decoding import PlainDecoder
+from slabwise.kernels import jit
 
 with warnings.catch_warnings(action="ignore"):
     from zarr.codecs import numcodecs as foreign
@@ -243,3 +244,13 @@ def test_a_plate_whose_rows_are_plain_folders():
     opened = sw.open("plate.zarr")
     assert_same(opened, values)
     assert opened.attrs == {"note": "kept"}
+
+
+@pytest.mark.parametrize("codec", ["zstd", "lz4", "blosclz"])
+@pytest.mark.parametrize("length", [2**14, 200_008, 200_001, 2**20])
+@pytest.mark.parametrize("spread", [3, 256])
+def test_our_own_bit_unshuffling_equals_bloscs(codec, length, spread, monkeypatch):
+    monkeypatch.setattr(jit, "is_worth_starting", lambda size: True)
+    values = (noise(length) % spread).astype("u1")
+    blosc = numcodecs.Blosc(codec, 1, numcodecs.Blosc.BITSHUFFLE)
+    assert_same(stored(values, (length,), zarr_format=2, compressors=blosc), values)

@@ -33,6 +33,7 @@ def apply(
     arguments: Sequence[Any],
     *,
     takes_out: bool = False,
+    inner_bytes: int = 0,
     **keywords: Any,
 ) -> Expression:
     """`function(*arguments, **keywords)`, for a function that works value by value."""
@@ -42,7 +43,9 @@ def apply(
     probes = constants | {i: np.empty(0, operand.dtype) for i, operand in operands.items()}
     dtype = function(*(probes[i] for i in range(len(arguments))), **keywords).dtype
     errors = {kind: how for kind, how in np.geterr().items() if how != _DEFAULT_ERRORS[kind]}
-    operation = Operation(name, function, native(dtype), constants, keywords, takes_out, errors)
+    operation = Operation(
+        name, function, native(dtype), constants, keywords, takes_out, errors, inner_bytes
+    )
     broadcast = [operand.broadcast_to(shape) for operand in operands.values()]
     meta = _result_meta(broadcast, dtype)
     return Expression(elementwise(operation, [operand.node for operand in broadcast]), meta)
@@ -99,8 +102,13 @@ def _one_output(ufunc: np.ufunc, number: int, *arguments: Any, **keywords: Any) 
 _OPERATORS = {np.power: operator.pow, np.equal: operator.eq, np.not_equal: operator.ne}
 
 
+def _is_real(value: Any) -> bool:
+    kind = getattr(getattr(value, "dtype", None), "kind", "O")
+    return type(value) in (bool, int, float) or kind in "biuf"
+
+
 def apply_operator(ufunc: Any, arguments: Sequence[Any]) -> Any:
-    if ufunc in _OPERATORS:
+    if ufunc is np.power or (ufunc in _OPERATORS and not all(map(_is_real, arguments))):
         return apply(ufunc.__name__, _OPERATORS[ufunc], arguments)
     return apply_ufunc(ufunc, arguments)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bz2
 import functools
+import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +18,17 @@ from numpy.typing import NDArray
 
 from slabwise.formats.files import Bytes, Damaged
 from slabwise.graph.buffers import allocate
+from slabwise.kernels import jit
+from slabwise.kernels.bits import unshuffle_bits
 
 MAX_CHUNK_BYTES = 2**31 - 17
 """Blosc's limit, which we apply to every chunk."""
 CHECKSUM_BYTES = 4
 BLOSC_BLOCK_BYTES = 2**18
 _BLOSC_HEADER_BYTES = 16
+_BLOSC_BIT_SHUFFLE = 4
+_UNSHUFFLED_SIZES = range(2**14, 2**23)
+"""Smaller chunks gain nothing, and larger ones would need too large a second buffer."""
 _UNWRITTEN_MARK = 0xA7
 
 
@@ -52,9 +58,25 @@ def _decode_blosc(data: Bytes, size: int | None) -> Bytes:
         raise Damaged(f"it is cut short at {len(data):,} bytes, or is not Blosc data")
     check_size(found := _number_at(data, 4), size)
     out = allocate((found,))
-    if found:
+    if _has_bit_planes(data) and jit.is_worth_starting(0):
+        # Without its flag, Blosc leaves the bit planes as they are.
+        planes, unflagged = allocate((found,)), allocate(data.shape)
+        unflagged[:] = data
+        unflagged[2] ^= _BLOSC_BIT_SHUFFLE
+        _numcodecs().blosc.decompress(unflagged, planes)
+        unshuffle_bits(planes, _number_at(data, 8), out)
+    elif found:
         _numcodecs().blosc.decompress(data, out)
     return out
+
+
+def _has_bit_planes(blosc: Bytes) -> bool:
+    """Whether single bytes were bit-shuffled in blocks of whole words, and no other filter ran."""
+    version, _, flags, typesize = blosc[:4].tolist()
+    size, block = _number_at(blosc, 4), _number_at(blosc, 8)
+    is_whole = block > 0 and size % 8 == block % 8 == 0 and size in _UNSHUFFLED_SIZES
+    is_plain = (version, flags & 15, typesize) == (2, _BLOSC_BIT_SHUFFLE, 1)
+    return is_whole and is_plain and sys.byteorder == "little"
 
 
 def _decode_lz4(data: Bytes, size: int | None) -> Bytes:

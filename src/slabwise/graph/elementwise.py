@@ -35,7 +35,8 @@ class Elementwise(Node):
         # Beside the registers: copies of flipped inputs, and NumPy's own temporaries.
         copies = sum(item_bytes(node.dtype) for node in self.inputs)
         per_value = self.program.register_bytes + copies + max(2 * self.program.widest_bytes, 8)
-        return min(size_of(region), run.tile_size) * per_value
+        tile_size = self.program.tile_size([node.dtype for node in self.inputs], run)
+        return min(size_of(region), tile_size) * per_value
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run

@@ -29,6 +29,8 @@ class Operation:
     takes_out: bool = False
     errors: Mapping[str, Any] = field(default_factory=dict)
     """The `np.errstate` under which the call was written, where that was not the default."""
+    inner_bytes: int = 0
+    """The item size of the function's own temporaries, where that exceeds the result's."""
 
     def apply(self, operands: Sequence[Values], out: Values) -> None:
         arguments = list(operands)
@@ -55,7 +57,11 @@ class Program:
         self._register_dtypes: list[np.dtype[Any]] = []
         self._registers = self._assign_registers()
         self.register_bytes = sum(map(item_bytes, self._register_dtypes))
-        self.widest_bytes = max(item_bytes(i.operation.dtype) for i in instructions)
+        self.widest_bytes = max(max(item_bytes(op.dtype), op.inner_bytes) for op, _ in instructions)
+
+    def tile_size(self, inputs: Sequence[np.dtype[Any]], run: Run) -> int:
+        """Narrow values make for longer tiles, in the bytes of `run.tile_size` doubles."""
+        return run.tile_size * max(8 // max(self.widest_bytes, *map(item_bytes, inputs)), 1)
 
     def _assign_registers(self) -> list[int]:
         """A register for each intermediate value, reused as soon as its value is dead."""
@@ -83,7 +89,7 @@ class Program:
         """Fills `out`. `errors` maps each instruction's error state to the one to use."""
         if not out.ndim:
             inputs, out = [values[None] for values in inputs], out[None]
-        tile_shape = slab_shape(out.shape, run.tile_size)
+        tile_shape = slab_shape(out.shape, self.tile_size([x.dtype for x in inputs], run))
         buffers = [allocate(tile_shape, dtype) for dtype in self._register_dtypes]
         states = [
             errors(i.operation.errors) if errors else i.operation.errors for i in self.instructions

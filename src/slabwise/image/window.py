@@ -65,7 +65,9 @@ def window(
     else:
         found = _found_bounds(array, axes, None if percentiles is None else _pair(percentiles))
         bounds = [astype(f, float) if given is None else given for given, f in zip(bounds, found)]
-    windowed = apply("window", _window, [array, *bounds], takes_out=True, dtype=dtype)
+    windowed = apply(
+        "window", _window, [array, *bounds], takes_out=True, inner_bytes=8, dtype=dtype
+    )
     return Array(windowed).with_meta(kind="image")
 
 
