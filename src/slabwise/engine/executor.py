@@ -114,7 +114,7 @@ def _fill_within(
 ) -> list[Values]:
     """A region's values, made in parts if it needs more memory than the planner's samples did."""
     schedule = Schedule(plan.roots, region, outs)
-    is_tiny = all(size_of(step.region) <= run.tile_size for step in schedule.steps)
+    is_tiny = all(size_of(step.region) <= run.tile_size // 8 for step in schedule.steps)
     if is_tiny or size_of(region) == 1 or schedule.peak_bytes(run) <= room_bytes:
         return schedule.evaluate(run)
     values = []

@@ -32,7 +32,7 @@ from slabwise.geometry.text import format_bytes
 from slabwise.graph.node import Node, Run, natural_grid
 from slabwise.graph.schedule import Schedule
 
-TILE_SIZE = 2**16
+TILE_SIZE = 2**19
 _SMALLEST_SHARED_BYTES = 2**19
 _CHUNK_OVERHEAD_BYTES = 2**13
 """What finding and opening a chunk costs, in bytes that could be decoded meanwhile."""

@@ -35,6 +35,7 @@ class Run:
     size: int
     """How many values the largest step of the whole job makes."""
     tile_size: int
+    """The most values that the budget allows in a tile."""
     keeps_chunks: bool
     cancelled: bool = False
 

@@ -16,6 +16,8 @@ from slabwise.geometry.regions import crop, slab_shape, tiles
 from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.node import Run, Values
 
+_TILE_BYTES = 2**19
+
 
 @dataclass(frozen=True, eq=False)
 class Operation:
@@ -60,8 +62,9 @@ class Program:
         self.widest_bytes = max(max(item_bytes(op.dtype), op.inner_bytes) for op, _ in instructions)
 
     def tile_size(self, inputs: Sequence[np.dtype[Any]], run: Run) -> int:
-        """Narrow values make for longer tiles, in the bytes of `run.tile_size` doubles."""
-        return run.tile_size * max(8 // max(self.widest_bytes, *map(item_bytes, inputs)), 1)
+        """As many values as keep the widest register in the processor's cache."""
+        widest = max(self.widest_bytes, *map(item_bytes, inputs))
+        return min(run.tile_size, _TILE_BYTES // min(widest, 8))
 
     def _assign_registers(self) -> list[int]:
         """A register for each intermediate value, reused as soon as its value is dead."""

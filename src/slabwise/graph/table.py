@@ -31,6 +31,7 @@ _SIMPLE = {
     *("logical_and", "logical_or", "logical_xor", "logical_not"),
 }
 _COMPILED_TILE_SIZE = 2**24
+_TAKEN_TILE_SIZE = 2**16
 _SPANS_KEPT = 3
 
 _Span = tuple[int, int]
@@ -73,7 +74,9 @@ def fill_from_table(
     codes = values.view(f"u{values.itemsize}")
     # The compiled lookup is three times faster than `take`.
     compiled = jit.is_worth_starting(run.size)
-    tile_shape = slab_shape(out.shape, _COMPILED_TILE_SIZE if compiled else run.tile_size)
+    tile_shape = slab_shape(
+        out.shape, _COMPILED_TILE_SIZE if compiled else min(run.tile_size, _TAKEN_TILE_SIZE)
+    )
     for box in tiles(out.shape, tile_shape):
         run.check()
         if compiled:
