@@ -21,6 +21,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.save
 	$(BIN)/python -m benchmarks.genotypes
+	$(BIN)/python -m benchmarks.formats
 
 clean:
 	rm -rf $(VENV) demo benchmark-data

@@ -11,6 +11,8 @@ from slabwise.engine import computing, planner, prerequisites
 from slabwise.geometry import masks
 from slabwise.graph import gather
 
+pytest_plugins = ["servers"]
+
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", max_examples=300, derandomize=True, **_QUIET)
 settings.register_profile("long", max_examples=5000, derandomize=False, **_QUIET)

@@ -1,7 +1,7 @@
 """Runs each contestant in a fresh process, checks that they agree, and prints a table.
 
 A contestant is a function that imports what it needs and returns the job, a function without
-arguments. Only the job is timed. It returns an array, or the path of a Zarr array that it wrote.
+arguments. Only the job is timed. It returns an array, or the path of what it wrote.
 """
 
 import argparse
@@ -51,7 +51,12 @@ def open_with_tensorstore(path):
 
 
 def digest(result, change=None):
-    """A fingerprint of the shape, dtype and values; of a store, as tensorstore reads it."""
+    """A fingerprint of the shape, dtype and values; of a store, as tensorstore or h5py read it."""
+    if isinstance(result, str) and result.endswith(".h5"):
+        import h5py
+
+        with h5py.File(result) as file:
+            result = file["data"][...]
     if isinstance(result, str):
         stored = open_with_tensorstore(result)
         step = max(2**31 * stored.shape[0] // (stored.size * stored.dtype.numpy_dtype.itemsize), 1)
@@ -77,11 +82,15 @@ def _peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def _remove(path):
+    (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
+
+
 def _measure(contestant, parameters, runs):
     job, times, result = contestant(*parameters), [], None
     for _ in range(runs):
         if isinstance(result, str):
-            shutil.rmtree(result)
+            _remove(result)
         result = None
         if "slabwise" in sys.modules:
             sys.modules["slabwise"].clear_cache()
@@ -90,7 +99,7 @@ def _measure(contestant, parameters, runs):
         times.append(time.perf_counter() - started)
     measured = Result(min(times), times[0], _peak_bytes(), digest(result))
     if isinstance(result, str):
-        shutil.rmtree(result)
+        _remove(result)
     return measured
 
 

@@ -1,10 +1,12 @@
-"""The benchmarks' inputs. They are seeded, and written with zarr itself, never with slabwise."""
+"""The benchmarks' inputs. They are seeded, and written with the usual libraries, never with slabwise."""
 
 import functools
 from pathlib import Path
 
+import nibabel
 import numcodecs
 import numpy as np
+import tifffile
 import zarr
 from scipy import ndimage
 
@@ -12,15 +14,15 @@ FRAME = (220, 1000, 1000)
 WRITTEN_VARIANTS = 2_500_000
 
 
-def _made_once(make):
+def _made_once(make, suffix=".zarr"):
     """`make(path, scale)` becomes a function of a folder and a scale that returns the path."""
 
     @functools.wraps(make)
     def locate(folder, scale=1):
-        path = Path(folder, f"{make.__name__}-x{scale}.zarr").resolve()
+        path = Path(folder, f"{make.__name__}-x{scale}{suffix}").resolve()
         if not path.exists():
             print(f"making {path.name} ...", flush=True)
-            draft = path.with_suffix(".draft")
+            draft = path.with_name(f"draft-{path.name}")
             make(draft, scale)
             draft.rename(path)
         return str(path)
@@ -63,8 +65,9 @@ def genotypes(path, scale):
     stored = _empty(path, (20_000_000, 200, 2), (10_000, 100, 2), "i1", ("zstd", 1, 2))
     for start in range(0, min(WRITTEN_VARIANTS * scale, stored.shape[0]), 100_000):
         stored[start : start + 100_000] = rng.integers(-1, 4, (100_000, 200, 2), dtype="i1")
-    np.save(path.with_suffix(".mask.npy"), rng.random(stored.shape[0]) < 0.5)
-    np.save(path.with_suffix(".samples.npy"), np.sort(rng.choice(200, 100, replace=False)))
+    beside = path.with_name(path.name.removeprefix("draft-"))
+    np.save(beside.with_suffix(".mask.npy"), rng.random(stored.shape[0]) < 0.5)
+    np.save(beside.with_suffix(".samples.npy"), np.sort(rng.choice(200, 100, replace=False)))
 
 
 @_made_once
@@ -75,3 +78,23 @@ def planes(path, scale):
     stored = _empty(path, (source.shape[0] * depth, *FRAME[1:]), (1, *FRAME[1:]))
     for t in range(source.shape[0]):
         stored[t * depth : (t + 1) * depth] = source[t]
+
+
+@functools.partial(_made_once, suffix="")
+def tiffs(path, scale):
+    """The same planes, as a folder of uncompressed TIFFs."""
+    source = zarr.open_array(planes(path.parent, scale), mode="r")
+    path.mkdir(exist_ok=True)
+    for number in range(source.shape[0]):
+        tifffile.imwrite(path / f"z{number:05}.tif", source[number])
+
+
+@functools.partial(_made_once, suffix=".nii.gz")
+def head(path, scale):
+    nibabel.Nifti1Image(tissue((181, 217, 181), 10).astype("i2"), np.eye(4)).to_filename(path)
+
+
+@functools.partial(_made_once, suffix=".nii.gz")
+def body(path, scale):
+    values = tissue((512, 512, 400 * scale), 11).astype("i2")
+    nibabel.Nifti1Image(values, np.eye(4)).to_filename(path)

@@ -34,7 +34,7 @@ def with_slabwise(source, target, change, access, memory):
     return job
 
 
-def _empty_target(target, metadata):
+def empty_target(target, metadata):
     """An array with the very layout and codecs that slabwise chooses."""
     os.makedirs(target)
     Path(target, "zarr.json").write_text(metadata)
@@ -46,7 +46,7 @@ def with_dask(metadata, source, target, change, *_):
     import zarr
 
     def job():
-        shards = _empty_target(target, metadata)
+        shards = empty_target(target, metadata)
         stored = zarr.open_array(source, mode="r")
         blocks = (1, 55, 250, 500) if stored.ndim == 4 else (10, -1, -1)
         result = change(da.from_zarr(stored, chunks=blocks)).rechunk(shards)
@@ -61,7 +61,7 @@ def with_tensorstore(metadata, source, target, change, *_):
     import tensorstore  # noqa: F401
 
     def job():
-        shards = _empty_target(target, metadata)
+        shards = empty_target(target, metadata)
         reading, writing = open_with_tensorstore(source), open_with_tensorstore(target)
 
         def copy(box):

@@ -22,7 +22,7 @@ def test_paths_that_are_no_store():
     for source, error, message in [
         ("missing.zarr", FileNotFoundError, r"missing\.zarr does not exist"),
         ("photos", ValueError, "photos is not a Zarr store"),
-        ("notes.txt", ValueError, r"notes\.txt is not a Zarr store"),
+        ("notes.txt", ValueError, r"notes\.txt has an unknown format"),
         ("half.zip", ValueError, "not a whole zip file"),
         ("", ValueError, "empty"),
         (np.ones(3), TypeError, r"sw\.asarray"),

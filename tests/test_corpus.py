@@ -11,14 +11,18 @@ from support import CORPUS, require_corpus
 
 import slabwise as sw
 
-FORMATS = ("zarr_v2", "zarr_v3", "ome_zarr", "vcf_zarr")
+UNITS = {"micron": "micrometer", "\\u00B5m": "micrometer", "mm": "millimeter", "sec": "second"}
 
 
-def _entries():
-    if not CORPUS.is_dir():
-        return [None]
-    arrays = json.loads((CORPUS / "expected.json").read_text())["arrays"]
-    return [entry for entry in arrays if entry["format"] in FORMATS]
+def each_entry(*formats):
+    entries = [None]
+    if CORPUS.is_dir():
+        arrays = json.loads((CORPUS / "expected.json").read_text())["arrays"]
+        entries = [entry for entry in arrays if entry["format"] in formats]
+        assert {entry["format"] for entry in entries} == set(formats)
+    return pytest.mark.parametrize(
+        "entry", entries, ids=lambda e: e and f"{e['path']}:{e['inner']}"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +49,8 @@ def digest(values):
     return hashlib.sha256(values.reshape(-1).view("u1")).hexdigest()
 
 
-@pytest.mark.parametrize("entry", _entries(), ids=lambda e: e and f"{e['path']}:{e['inner']}")
-def test_values_and_geometry(entry, locate):
+@each_entry("zarr_v2", "zarr_v3", "ome_zarr", "vcf_zarr")
+def test_zarr(entry, locate):
     require_corpus()
     with (
         pytest.warns(UserWarning, match="reads as empty")
@@ -64,6 +68,98 @@ def test_values_and_geometry(entry, locate):
         assert a.origin == tuple(entry.get("translation", [0] * a.ndim))
     elif "dimension_names" in entry:
         assert a.axes == tuple(entry["dimension_names"])
+
+
+def checked(entry, locate):
+    require_corpus()
+    a = sw.open(locate(entry["path"]), entry["inner"])
+    dtype = entry["dtype"] if isinstance(entry["dtype"], str) else list(map(tuple, entry["dtype"]))
+    values = a.compute()
+    if entry["format"] == "dicom" and values.dtype.kind in "iu":
+        values = values.astype(dtype, casting="safe")
+    if entry["format"] == "n5":
+        assert digest(values) == entry["sha256_axes_reversed"]
+        values = np.ascontiguousarray(values.T)
+    assert (values.shape, values.dtype) == (tuple(entry["shape"]), np.dtype(dtype))
+    assert digest(values) == entry["sha256"]
+    return a
+
+
+@each_entry("n5", "npy", "hdf5")
+def test_containers(entry, locate):
+    a = checked(entry, locate)
+    if "axes" in entry:
+        assert a.axes == tuple(name[0] for name in entry["axes"])
+    if "spacing" in entry:
+        assert a.spacing == pytest.approx(entry["spacing"])
+
+
+def test_an_n5_pyramid(locate):
+    a = sw.open(locate("n5/segmentation.n5.tar.gz"), level=1)
+    assert (a.shape, a.axes) == ((128,) * 3, ("z", "y", "x"))
+    assert (a.spacing, a.origin) == ((10,) * 3, (2.5,) * 3)
+
+
+def test_minc_lies_where_nibabel_puts_it(locate):
+    import nibabel
+
+    path = locate("hdf5/small.mnc")
+    found = sw.open(path, "minc-2.0/image/0/image").affine
+    np.testing.assert_allclose(found, nibabel.load(path).affine, atol=1e-9)
+
+
+@each_entry("tiff", "tiff_folder")
+def test_tiff(entry, locate):
+    a = checked(entry, locate)
+    assert a.axes == tuple({"S": "c", "I": None}.get(n, n.lower()) for n in entry["axes"])
+    for name, step in entry.get("spacing", {}).items():
+        if name.lower() in a.axes:
+            assert a.spacing[a.axes.index(name.lower())] == pytest.approx(step, rel=1e-12)
+    assert a.units[a.axes.index("x")] == UNITS.get(entry.get("unit"))
+
+
+@each_entry("nifti")
+def test_nifti(entry, locate):
+    a = checked(entry, locate)
+    assert a.axes == tuple("xyzt"[: a.ndim])
+    assert a.spacing == pytest.approx(entry["spacing"], rel=1e-5)
+    assert a.units[0] == UNITS.get(entry["units"][0])
+    np.testing.assert_allclose(a.affine, entry["affine"], atol=1e-6)
+    saved = a.save("copy.nii.gz")
+    assert (digest(saved.compute()), saved.axes) == (entry["sha256"], a.axes)
+    np.testing.assert_allclose(saved.affine, entry["affine"], atol=1e-4)
+
+
+@each_entry("nrrd", "metaimage", "dicom")
+def test_what_itk_reads(entry, locate):
+    if entry and "warning" in entry:
+        assert entry["path"] in ("dicom/ge_fmri_001", "dicom/pydicom_98892003_MR700")
+        return
+    a = checked(entry, locate)
+    if "spacing_xyz" in entry:
+        rank = len(entry["spacing_xyz"])
+        assert a.axes[:rank] == tuple("zyx"[-rank:])
+        assert a.spacing[:rank] == pytest.approx(entry["spacing_xyz"][::-1], rel=1e-4)
+        lps = (np.diag([-1, -1, 1, 1]) @ a.affine)[:rank, [*range(rank)[::-1], 3]]
+        np.testing.assert_allclose(lps, entry["affine_lps"][:rank], atol=2e-3)
+
+
+def test_a_dicom_time_series_matches_its_nifti(locate):
+    with pytest.warns(UserWarning, match="repeats 2 times"):
+        series = sw.open(locate("dicom/ge_fmri_001"))
+    truth = sw.open(locate("nifti/ge_fmri_001_ground_truth.nii.gz"))
+    assert series.axes == tuple("tzyx")
+    np.testing.assert_array_equal(series.T, truth)
+    np.testing.assert_allclose(series.T.affine, truth.affine, atol=1e-3)
+
+
+def test_dicom_slices_of_differing_orientation_get_no_geometry(locate):
+    folder = locate("dicom/pydicom_98892003_MR700")
+    with pytest.raises(ValueError, match=r"not one volume: .* differs in orientation"):
+        sw.open(folder)
+    with pytest.warns(UserWarning, match="no affine"):
+        stacked = sw.open(sorted(folder.iterdir()))
+    assert (stacked.shape, stacked.affine) == ((7, 16, 16), None)
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])

@@ -181,3 +181,22 @@ def test_the_example_counts_alleles_of_a_real_cohort():
     expected = [np.bincount(row[row >= 0], minlength=4) for row in calls]
     assert (calls < 0).any()
     assert_same(zarr.open_array("out.vcz/variant_allele_count")[...], expected)
+
+
+@pytest.mark.parametrize(("source_format", "asked"), [(2, 3), (3, 2), (2, 2), (3, 3)])
+def test_xarray_reads_the_same_in_either_version(source_format, asked):
+    values = {"packed": ("x", [1.5, np.nan, 3]), "plain": ("x", [0.0, np.nan, 1]), "one": ((), 3)}
+    encoding = {"packed": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -9999}}
+    xr.Dataset(values).to_zarr("a.zarr", zarr_format=source_format, encoding=encoding)
+    sw.open_group("a.zarr").save("b.zarr", zarr_format=asked)
+    sw.asarray([0, 1, 0], axes=["x"]).save("b.zarr", "counts")
+    xr.testing.assert_identical(
+        xr.open_zarr("b.zarr"), xr.Dataset(values | {"counts": ("x", [0, 1, 0])})
+    )
+
+
+def test_vcztools_reads_a_group_whose_version_was_changed():
+    require_corpus()
+    source = sw.open_group(CORPUS / "vcf_zarr" / "sample.vcz.zip")
+    source.save("2.vcz"), source.save("3.vcz", zarr_format=3)
+    assert _query("3.vcz", "-r", "20") == _query("2.vcz", "-r", "20") != []

@@ -224,3 +224,25 @@ def test_names_follow_a_selection_and_uneven_spacing_goes():
     assert (chosen.axes, chosen.channel_names) == (("c", "y", "x"), ("b", "r"))
     assert (chosen.spacing[1:], chosen.origin[2]) == ((1, 4), 2)
     assert a[:, np.eye(8, dtype=bool)].axes == ("c", None)
+
+
+@pytest.mark.parametrize("other", [1, 2])
+def test_two_slices_of_the_same_chunks_read_them_once(other):
+    values = noise((100_000, 40, 3), "i1")
+    calls = stored(values, (5000, 10, 3))
+    with sw.options(memory="6MB", workers=2), sw.counters() as counted:
+        assert_same(
+            (calls[..., 0] != calls[..., other]).sum(1).compute(),
+            (values[..., 0] != values[..., other]).sum(1),
+        )
+    assert counted.chunks_read == 80
+
+
+def test_what_numpy_also_takes_or_refuses():
+    a = sw.asarray(np.eye(3))
+    assert_same(np.compress([1, 0, 1, 0], a, axis=0), np.eye(3)[[0, 2]])
+    assert_same(sw.percentile(a, sw.asarray([50.0, 90])), np.percentile(np.eye(3), [50, 90]))
+    with pytest.raises(IndexError, match="axis 1 with size 3 is float64"):
+        a[:, 1.0]
+    with pytest.raises(TypeError, match="std of a slabwise array does not take 'mean'"):
+        np.std(a, mean=1)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from slabwise.array import display, elementwise, indexing, rearranging, storing
+from slabwise.array import display, elementwise, handover, indexing, rearranging, storing
 from slabwise.array.expression import Expression
 from slabwise.array.protocols import Protocols
 from slabwise.engine.computing import compute_nodes
-from slabwise.formats.paths import PathLike
+from slabwise.formats.locations import PathLike, StorageOptions
 from slabwise.geometry.describe import described
 from slabwise.geometry.regions import Shape
 from slabwise.graph.node import natural_grid
@@ -216,13 +216,16 @@ class Array(Protocols):
         access: str = "auto",
         compression: str | None = "auto",
         zarr_format: int | None = None,
+        storage_options: StorageOptions = None,
     ) -> Array:
-        """Streams the values to a Zarr store, and returns the saved array, opened.
+        """Streams the values to the format that the name says, and returns the saved array, opened.
 
-        `key` puts the array in a group. `access` says how it will be read, and so shapes the
-        chunks: "slices", "blocks", "series" or "auto". `chunks` and `shards` override that choice,
-        and `shards=False` gives each chunk a file. `compression` is "auto", "zstd", "lz4", "gzip"
-        or None. The target appears, or with `overwrite` is replaced, only once it is complete.
+        The name ends in .zarr (which may be an S3 URL), .h5, .tif, .nii, .nii.gz or .npy. `key`
+        puts the array in a Zarr group or an HDF5 file. `access` says how it will be read, and so
+        shapes the chunks: "slices", "blocks", "series" or "auto". `chunks` and `shards` override
+        that choice, and `shards=False` gives each chunk a file. `compression` is "auto", "gzip",
+        None, or for Zarr "zstd" or "lz4". The target appears, or with `overwrite` is replaced,
+        only once it is complete.
 
         >>> import numpy as np, slabwise as sw
         >>> movie = sw.asarray(np.ones((3, 4, 500, 500), "u2"), axes="tzyx")
@@ -239,6 +242,7 @@ class Array(Protocols):
             access=access,
             compression=compression,
             zarr_format=zarr_format,
+            storage_options=storage_options,
         )
         return Array(saved)
 
@@ -256,6 +260,24 @@ class Array(Protocols):
         ...
         """
         return storing.explain(self._expression, target, key, **settings)
+
+    def to_dask(self, chunks: Any = None) -> Any:
+        """A Dask array that computes its blocks from this one. By default they are whole chunks.
+
+        >>> import numpy as np, slabwise as sw
+        >>> int((sw.asarray(np.arange(4)) * 2).to_dask().sum().compute())
+        12
+        """
+        return handover.to_dask(self._expression, chunks)
+
+    def to_xarray(self) -> Any:
+        """A lazy `xarray.DataArray`, with the axis names, and coordinates from the spacing.
+
+        >>> import numpy as np, slabwise as sw
+        >>> sw.asarray(np.ones((2, 3)), axes="yx", spacing=0.5).to_xarray().x.values
+        array([0. , 0.5, 1. ])
+        """
+        return handover.to_xarray(self._expression)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:

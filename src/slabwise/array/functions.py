@@ -12,7 +12,8 @@ import numpy as np
 from slabwise.array import counting, elementwise, indexing, joining, rearranging
 from slabwise.array.percentiles import numpy_percentile
 from slabwise.array.reductions import REDUCTIONS
-from slabwise.array.wrapping import is_lazy, to_expression
+from slabwise.array.wrapping import from_node, is_lazy, to_expression
+from slabwise.engine.computing import compute_nodes
 
 
 def _size(a: Any, axis: Any = None) -> int:
@@ -24,12 +25,29 @@ def _result_type(*arguments: Any) -> np.dtype[Any]:
     return np.result_type(*(a.dtype if is_lazy(a) else a for a in arguments))
 
 
+def _everywhere(flags: Any) -> bool:
+    return bool(compute_nodes([REDUCTIONS["all"](flags).node])[0])
+
+
+def _array_equal(a1: Any, a2: Any) -> bool:
+    """Compares values by position, whatever the axes are called."""
+    a, b = (from_node(to_expression(x).node) for x in (a1, a2))
+    return a.shape == b.shape and _everywhere(elementwise.apply_ufunc(np.equal, [a, b]))
+
+
+def _allclose(a: Any, b: Any, *tolerances: Any, **more: Any) -> bool:
+    a, b = (from_node(x._expression.node) if hasattr(x, "_expression") else x for x in (a, b))
+    return _everywhere(elementwise.isclose(a, b, *tolerances, **more))
+
+
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.astype: elementwise.astype,
     np.clip: elementwise.clip,
     np.where: elementwise.where,
     np.isin: elementwise.isin,
     np.isclose: elementwise.isclose,
+    np.array_equal: _array_equal,
+    np.allclose: _allclose,
     np.round: elementwise.round_,
     np.around: elementwise.round_,
     np.nan_to_num: elementwise.nan_to_num,

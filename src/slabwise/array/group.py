@@ -15,13 +15,18 @@ from slabwise.array.index_items import Item, parse_along
 from slabwise.array.indexing import select_along
 from slabwise.array.storing import request_for
 from slabwise.array.wrapping import from_reader
+from slabwise.engine.options import setting
 from slabwise.engine.saving import refuse_own_source, save_node
 from slabwise.formats.container import Container
-from slabwise.formats.paths import PathLike, group_writer_for, open_container
+from slabwise.formats.locations import PathLike, StorageOptions
+from slabwise.formats.paths import open_container
 from slabwise.formats.stores import clean_key, join
+from slabwise.formats.targets import zarr_place
 from slabwise.formats.zarr import ome
+from slabwise.formats.zarr.groups import GroupWriter
+from slabwise.formats.zarr.missing import for_version
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import STATED, Axis, Fill
+from slabwise.geometry.space import STATED, Axis
 from slabwise.geometry.text import counted, printable
 from slabwise.graph.sources import InMemory
 
@@ -158,6 +163,7 @@ class Group(Mapping[str, Array]):
         overwrite: bool = False,
         compression: str | None = "auto",
         zarr_format: int | None = None,
+        storage_options: StorageOptions = None,
     ) -> Group:
         """Writes every array to a Zarr folder or zip file, and returns the saved group, opened.
 
@@ -165,7 +171,10 @@ class Group(Mapping[str, Array]):
         with `overwrite` is replaced, only once all of it is complete.
         """
         source_format = self._source.zarr_format
-        writer = group_writer_for(target, key, zarr_format, source_format or 3)
+        formats, scratch = (zarr_format, source_format or 3), setting("scratch")
+        writer = GroupWriter(
+            zarr_place(target, key, formats, overwrite, storage_options, scratch, is_group=True)
+        )
         if writer.zarr_format != source_format:
             self._refuse_images("change the version of")
         members = {name: lazy.member for name, lazy in self._members.items()}
@@ -173,19 +182,17 @@ class Group(Mapping[str, Array]):
         writers = {}
         for name, member in members.items():
             array, shards = member.array, member.shards if writer.zarr_format == 3 else None
-            if (source_format, writer.zarr_format) != (2, 2) and _is_zero(array.meta.fill_value):
-                # xarray takes a version 2 fill value to mean "missing", which 0 did not mean.
-                array = replace(array, meta=replace(array.meta, fill_value=Fill.NULL))
+            meta = for_version(array.meta, array.dtype, source_format, writer.zarr_format)
             request = request_for(
-                array,
+                replace(array, meta=meta),
                 chunks=member.chunks,
-                shards=shards or (False if source_format == 3 else None),
+                shards=shards or (False if source_format else None),
                 compression=compression,
                 zarr_format=writer.zarr_format,
             )
             writers[name] = writer.array_writer(name, request)
         try:
-            writer.begin(self._groups, overwrite)
+            writer.begin(self._groups)
             for number, (name, member) in enumerate(members.items(), 1):
                 save_node(member.array.node, writers[name], f"{name} ({number} of {len(self)})")
             writer.commit(self._source.is_consolidated)
@@ -208,10 +215,6 @@ class Group(Mapping[str, Array]):
             return f"unreadable: {error}"
         names = ", ".join(name or "?" for name in array.meta.names or ())
         return f"{array.shape} {array.dtype}{f' [{names}]' if names else ''}"
-
-
-def _is_zero(fill_value: Any) -> bool:
-    return fill_value is not Fill.NULL and not fill_value and str(fill_value) != "-0.0"
 
 
 def _below(items: dict[str, Any], key: str) -> dict[str, Any]:
@@ -257,6 +260,8 @@ def _group_of(source: Container) -> Group:
     return Group(source, {key: _Lazy(_opened, source, key) for key in arrays}, groups)
 
 
-def open_group(source: PathLike, key: str | None = None) -> Group:
+def open_group(
+    source: PathLike, key: str | None = None, *, storage_options: StorageOptions = None
+) -> Group:
     """The arrays of a container, or of its group `key`. Only metadata is read. See `Group`."""
-    return _group_of(open_container(source, key))
+    return _group_of(open_container(source, key, storage_options))

@@ -49,8 +49,6 @@ def _raw(item: Any) -> Any:
             array = array.astype(np.int64)
     else:
         return operator.index(item)
-    if array.dtype.kind not in "biu":
-        raise IndexError(f"{_VALID}, not {array.dtype if array.ndim else type(item).__name__}")
     return array
 
 
@@ -98,6 +96,11 @@ def _checked(item: Any, axis: int, shape: Shape, label: str | None = None) -> An
         return item
     if isinstance(item, slice):
         return range(shape[axis])[item]
+    if not isinstance(item, Mask | int) and item.dtype.kind not in "biu":
+        raise IndexError(
+            f"{_VALID}, and the index for axis {label or axis} with size {shape[axis]} "
+            f"is {item.dtype}"
+        )
     if isinstance(item, Mask) or (not isinstance(item, int) and item.dtype == bool):
         for i, length in enumerate(item.shape, axis):
             if length != shape[i]:

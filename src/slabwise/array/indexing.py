@@ -167,6 +167,8 @@ def compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Expre
     mask = condition if is_lazy(condition) else np.asarray(condition, bool)
     if is_lazy(mask) and mask.dtype != bool:
         mask = mask != 0
+    if not is_lazy(mask) and not mask[array.shape[number] :].any():
+        mask = mask[: array.shape[number]]
     # NumPy takes a short condition to be false from there on.
     head = getitem(array, (*(slice(None),) * number, slice(len(mask))))
     return select_along(head, {number: parse_along(mask, number, head.shape)})

@@ -10,7 +10,8 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_reader, to_expression
 from slabwise.engine.computing import compute_nodes
-from slabwise.formats.paths import PathLike, open_path
+from slabwise.formats.locations import StorageOptions
+from slabwise.formats.paths import Sources, open_path
 
 
 def _described(expression: Expression, **stated: Any) -> Array:
@@ -18,7 +19,7 @@ def _described(expression: Expression, **stated: Any) -> Array:
 
 
 def open(
-    source: PathLike,
+    source: Sources,
     key: str | int | None = None,
     *,
     level: int = 0,
@@ -26,19 +27,22 @@ def open(
     spacing: Any = None,
     units: Any = None,
     kind: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Array:
-    """A lazy array from a Zarr or OME-Zarr folder or zip file. Only metadata is read.
+    """A lazy array from a file, a store or a URL. Only metadata is read.
 
-    `key` names an array or an image in a group; a group that holds only one needs none. `level`
-    picks from an image's pyramid, 0 being the finest. `axes`, `spacing`, `units` and `kind`
-    override what the store says, and never transpose.
+    A folder or a glob stacks its files in natural order on a new first axis, a list stacks them in
+    its own order, and a pattern such as "emb_t{t}_ch{c}.tif" gives named axes. `key` names an
+    array in a container or numbers a TIFF series; a container that holds only one needs none.
+    `level` picks from a pyramid, 0 being the finest. `axes`, `spacing`, `units` and `kind`
+    override what the source says, and never transpose. `storage_options` go to fsspec.
 
     >>> import numpy as np, slabwise as sw
     >>> _ = sw.asarray(np.eye(2)).save("group.zarr", "raw")
     >>> sw.open("group.zarr", "raw", axes="yx").axes
     ('y', 'x')
     """
-    expression = from_reader(*open_path(source, key, level))
+    expression = from_reader(*open_path(source, key, level, storage_options))
     return _described(expression, axes=axes, spacing=spacing, units=units, kind=kind)
 
 

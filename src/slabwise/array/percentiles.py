@@ -18,7 +18,7 @@ import numpy as np
 from slabwise.array.counting import fits_counters
 from slabwise.array.expression import Expression
 from slabwise.array.tallies import count_values
-from slabwise.array.wrapping import to_expression
+from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.engine.tallying import Procedure, Tally, run_per_frame, state_room_bytes
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Shape
@@ -169,7 +169,7 @@ def frame_axes(array: Expression, per: Any) -> Shape:
 
 
 def _percentile(a: Any, q: Any, per: Any, skip: str | None) -> Any:
-    array = to_expression(a)
+    array, q = to_expression(a), np.asarray(q) if is_lazy(q) else q
     check_percentiles(array, q)
     values = percentiles_along(array.node, frame_axes(array, per), q, skip)
     if per is None:
@@ -191,7 +191,11 @@ def percentile(a: Any, q: Any, *, per: Any = None) -> Any:
     return _percentile(a, q, per, None)
 
 
-def numpy_percentile(skip: str | None, a: Any, q: Any, axis: Any = None) -> Any:
+def numpy_percentile(
+    skip: str | None, a: Any, q: Any, axis: Any = None, *, method: str = "linear"
+) -> Any:
+    if method != "linear":
+        raise TypeError(f"percentiles are only interpolated linearly, not by method={method!r}")
     if axis is not None:
         raise TypeError("percentiles along an axis are not supported; see sw.percentile(per=...)")
     return _percentile(a, q, None, skip)

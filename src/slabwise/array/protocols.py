@@ -28,9 +28,19 @@ def _binary(ufunc: Any, reflected: bool = False) -> Callable[[_Self, Any], _Self
     return method
 
 
+def _call(function: Callable[..., Any], name: str, arguments: Any, keywords: Any) -> Any:
+    try:
+        return function(*arguments, **keywords)
+    except TypeError as error:
+        _, found, keyword = str(error).partition("got an unexpected keyword argument ")
+        if not found:
+            raise
+        raise TypeError(f"{name} of a slabwise array does not take {keyword}") from None
+
+
 def _reduction(name: str) -> Callable[..., Any]:
     def method(self: Protocols, *arguments: Any, **keywords: Any) -> Any:
-        return self._wrap(REDUCTIONS[name](self, *arguments, **keywords))
+        return self._wrap(_call(REDUCTIONS[name], name, (self, *arguments), keywords))
 
     method.__name__ = name
     method.__doc__ = f"`np.{name}`, lazily. `axis` takes numbers or names."
@@ -62,7 +72,7 @@ class Protocols:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in FUNCTIONS:
             raise unsupported(f"{function.__module__}.{function.__name__}")
-        return self._wrap(FUNCTIONS[function](*args, **kwargs))
+        return self._wrap(_call(FUNCTIONS[function], function.__name__, args, kwargs))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError(f"{IMMUTABLE}; make a new one, for instance with np.where(mask, value, a)")

@@ -135,7 +135,7 @@ def _mean(skips_nan: bool) -> Callable[..., Expression]:
         where: Any = True,
     ) -> Expression:
         call = _Reducing(a, axis, out, where, skips_nan)
-        result = call.dtype_of(np.mean, dtype=dtype)
+        result = call.dtype_of(np.nanmean if skips_nan else np.mean, dtype=dtype)
         values, wide = call.array, _wide(result)
         if dtype is not None:
             values = each.astype(values, result)

@@ -13,11 +13,12 @@ from slabwise.array.wrapping import from_reader
 from slabwise.engine.computing import output_into
 from slabwise.engine.explain import explain as explain_job
 from slabwise.engine.jobs import Job
+from slabwise.engine.options import setting
 from slabwise.engine.saving import job_of_save, save_node
 from slabwise.engine.scratch import ScratchFolder
-from slabwise.formats.paths import PathLike, writer_for
+from slabwise.formats.locations import PathLike, StorageOptions
+from slabwise.formats.targets import writer_for
 from slabwise.formats.writer import SaveRequest, Writer
-from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import natural_grid
 
@@ -26,8 +27,15 @@ def request_for(array: Expression, **settings: Any) -> SaveRequest:
     return SaveRequest(array.shape, array.dtype, array.meta, natural_grid([array.node]), **settings)
 
 
-def _writer(array: Expression, target: PathLike, key: str | None, **settings: Any) -> Writer:
-    return writer_for(target, key, request_for(array, **settings))
+def _writer(
+    array: Expression,
+    target: PathLike,
+    key: str | None,
+    storage_options: StorageOptions = None,
+    **settings: Any,
+) -> Writer:
+    request = request_for(array, **settings)
+    return writer_for(target, key, request, storage_options, setting("scratch"))
 
 
 def save(array: Expression, target: PathLike, key: str | None, **settings: Any) -> Expression:
@@ -44,8 +52,9 @@ def _bare(array: Expression) -> Expression:
 def persist(array: Expression) -> Expression:
     folder = ScratchFolder()
     try:
-        request = request_for(_bare(array), compression="lz4")
-        writer = ZarrWriter(os.path.join(folder.path, "persisted.zarr"), "", request)
+        writer = _writer(
+            _bare(array), os.path.join(folder.path, "persisted.zarr"), None, compression="lz4"
+        )
         save_node(array.node, writer, "persisting")
     except BaseException:
         folder.remove()
@@ -60,7 +69,9 @@ def explain(array: Expression, target: PathLike | None, key: str | None, **setti
         writer = _writer(array, target, key, **settings)
         return explain_job(array.node, job_of_save(array.node, writer), writer.describe(), True)
     try:
-        layout = ZarrWriter("", "", request_for(_bare(array), **settings)).describe()
+        layout = _writer(
+            _bare(array), os.path.join(setting("scratch"), "a.zarr"), None, **settings
+        ).describe()
     except TypeError as error:
         layout = str(error)
     job = Job([output_into(array.node, np.empty(0))])

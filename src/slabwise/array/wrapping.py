@@ -12,6 +12,7 @@ from slabwise.array.expression import Expression
 from slabwise.formats.paths import open_path
 from slabwise.formats.wrapped import WrappedReader, library_of
 from slabwise.geometry.space import STATED, UNPLACED, Axis, Meta
+from slabwise.graph.node import Node
 from slabwise.graph.reader import Reader
 from slabwise.graph.sources import InMemory, Source
 
@@ -20,6 +21,10 @@ MAX_COPIED_BYTES = 2**26
 
 def from_reader(reader: Reader, meta: Meta | None = None) -> Expression:
     return Expression(Source(reader), meta or Meta.blank(len(reader.shape)))
+
+
+def from_node(node: Node) -> Expression:
+    return Expression(node, Meta.blank(len(node.shape)))
 
 
 def is_lazy(value: Any) -> bool:

@@ -6,10 +6,11 @@ import math
 import slabwise as sw
 from slabwise.array.wrapping import from_reader
 from slabwise.cli import parameters as p
-from slabwise.formats.paths import find_store
+from slabwise.formats.container import MAX_KEYS_SHOWN
+from slabwise.formats.locations import StorageOptions
+from slabwise.formats.paths import InStore, find, is_group, open_container, open_path
 from slabwise.formats.zarr import ome, opening
-from slabwise.formats.zarr.documents import Entry, read_entry
-from slabwise.formats.zarr.reader import ZarrReader
+from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.grids import cell_count
 from slabwise.geometry.layouts import plane_axes
 from slabwise.geometry.text import counted, format_bytes, printable
@@ -21,54 +22,78 @@ _DEEP_CHUNK_PLANES = 32
 _WORTH_ADVICE_BYTES = 2**24
 
 
-def info(source: p.Source, key: p.Key = None, level: p.Level = 0) -> None:
+def info(
+    source: p.Source, key: p.Key = None, level: p.Level = 0, storage_option: p.StorageOption = None
+) -> None:
     """Show an array's shape, layout and stored size, with advice if the layout is poor.
 
     Example: slabwise info movie.zarr
     """
-    entry = opening.find_entry(*find_store(source, key))
-    if not entry.is_array and not ome.is_image(entry):
-        _list_group(entry)
+    options = p.parse_storage_options(storage_option, source)
+    found, entry = find(source, key, options), None
+    if isinstance(found, InStore) and not found.is_n5:
+        entry = opening.find_entry(found.store, found.key)
+    if is_group(source, key, options):
+        _list_group(source, key, options, entry)
         return
-    stored = opening.level_entry(entry, level)
-    reader, meta = opening.open_array(stored)
-    array = sw.Array(from_reader(reader, meta))
-    files, stored_bytes = stored.store.usage(stored.key)
-    codecs = reader.spec.codec_names if isinstance(reader, ZarrReader) else None
-    ratio = f" (ratio {array.nbytes / stored_bytes:.1f})" if array.nbytes > stored_bytes else ""
-    name = f"{'OME-' if ome.is_image(entry) else ''}Zarr v{stored.zarr_format}"
-    chunks = f"{counted(cell_count(reader.grid), 'chunk')} of {format_bytes(reader.chunk_bytes)}"
-    rows = [
-        ("format", name if codecs is None else f"{name}, {', '.join(codecs) or 'uncompressed'}"),
-        ("on disk", f"{format_bytes(stored_bytes)}{ratio} in {counted(files, 'file')}; {chunks}"),
-    ]
-    if ome.is_image(entry):
-        levels = (read_entry(entry.store, level_key) for level_key in ome.level_keys(entry))
-        shapes = [str(tuple(level.document["shape"])) if level else "missing" for level in levels]
-        rows.append(("levels", ", ".join(shapes)))
+    reader, meta = open_path(source, key, level, options)
+    array, usage = sw.Array(from_reader(reader, meta)), reader.usage()
+    is_image = entry is not None and ome.is_image(entry)
+    rows = [("format", f"{'OME-' * is_image}{reader.format}")]
+    if usage:
+        files, size = usage
+        ratio = f" (ratio {array.nbytes / size:.1f})" if array.nbytes > size > 0 else ""
+        chunks = (
+            f"{counted(cell_count(reader.grid), 'chunk')} of {format_bytes(reader.chunk_bytes)}"
+        )
+        rows.append(
+            ("on disk", f"{format_bytes(size)}{ratio} in {counted(files, 'file')}; {chunks}")
+        )
+    if is_image or (entry is None and _level_shape(source, key, 1, options)):
+        shapes = (_level_shape(source, key, number, options) for number in itertools.count())
+        rows.append(("levels", ", ".join(itertools.takewhile(bool, shapes))))
+    if entry and is_image:
         rows += [("also holds", other.key) for other in opening.items(entry)]
     print(array)
     for label, text in rows:
         print(f"  {label:<11}{printable(text)}")
-    faults = advice(array, files, is_compressed=codecs is None or bool(set(codecs) - {"crc32c"}))
+    is_plain = reader.reads_parts or reader.format.partition(", ")[2] in ("uncompressed", "crc32c")
+    faults = advice(array, usage[0] if usage else 1, is_compressed=not is_plain)
+    if reader.stream_order and array.nbytes >= _WORTH_ADVICE_BYTES:
+        faults.append("It is compressed as a whole, so reading a part inflates all before it.")
     if faults:
         print("Advice", *(f"  - {fault}" for fault in faults), sep="\n")
         print("  `slabwise convert SOURCE NEW.zarr` writes a better layout; see its --access.")
 
 
-def _list_group(group: Entry) -> None:
-    found = list(itertools.islice(opening.items(group), opening.MAX_KEYS_SHOWN + 1))
-    print(printable(f"Zarr v{group.zarr_format} group {group.path}"))
-    for entry in found[: opening.MAX_KEYS_SHOWN]:
+def _level_shape(source: str, key: str | None, level: int, options: StorageOptions) -> str:
+    """Empty past the last level."""
+    try:
+        return str(open_path(source, key, level, options)[0].shape)
+    except FileNotFoundError:
+        return "missing"
+    except IndexError:
+        return ""
+
+
+def _list_group(source: str, key: str | None, options: StorageOptions, group: Entry | None) -> None:
+    container = open_container(source, key, options)
+    if group:
+        items = itertools.islice(opening.items(group), MAX_KEYS_SHOWN + 1)
+        keys = [entry.key.removeprefix(group.key).lstrip("/") for entry in items]
+    else:
+        keys = container.contents().arrays
+    print(printable(f"{container.format} group {container.name}"))
+    for name in keys[:MAX_KEYS_SHOWN]:
         try:
-            reader, _ = opening.open_array(opening.level_entry(entry, 0))
+            reader, _ = open_path(source, f"{key}/{name}" if key else name, 0, options)
             summary = f"{reader.shape} {reader.dtype}"
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, ImportError) as error:
             summary = f"unreadable: {error}"
-        print(printable(f"  {entry.key.removeprefix(group.key).lstrip('/')}  {summary}"))
-    if len(found) > opening.MAX_KEYS_SHOWN:
+        print(printable(f"  {name}  {summary}"))
+    if len(keys) > MAX_KEYS_SHOWN:
         print("  and more")
-    print("Choose one with --key." if found else "It holds no array.")
+    print("Choose one with --key." if keys else "It holds no array.")
 
 
 def advice(array: sw.Array, files: int, is_compressed: bool) -> list[str]:

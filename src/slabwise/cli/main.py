@@ -14,7 +14,7 @@ import slabwise
 from slabwise.cli import demo, info, select, stats, transform
 from slabwise.geometry.text import printable
 
-_EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError)
+_EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
 # The library's remedies are written for Python; here the same remedies are flags.
 _AS_FLAGS = {
     "pass overwrite=True": "pass --overwrite",
@@ -24,6 +24,7 @@ _AS_FLAGS = {
     "give a key, or": "give --target-key, or",
     ", or call .persist() first": "",
     "name them with .with_meta(axes=...)": "name them with --axes",
+    'storage_options={"anon": True}': "--storage-option anon=true",
     "zarr_format": "--zarr-format",
 }
 

@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated, Any
 
 import typer
+
+from slabwise.formats.locations import StorageOptions, is_url
 
 _DTYPES = (
     *(f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64"),
 )
 
-Source = Annotated[str, typer.Argument(help="A Zarr or OME-Zarr folder, or a zip file of one.")]
-Target = Annotated[str, typer.Argument(help="Where to save; the name ends in .zarr.")]
+Source = Annotated[
+    str,
+    typer.Argument(help="A file, a store, a URL, a folder of images, or a quoted glob or pattern."),
+]
+Target = Annotated[
+    str, typer.Argument(help="Where to save; ends in .zarr, .h5, .tif, .nii, .nii.gz or .npy.")
+]
+StorageOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="For URLs: an option of fsspec's, such as anon=true."),
+]
 Key = Annotated[str | None, typer.Option(help="The array or image, if the source holds several.")]
 Level = Annotated[int, typer.Option(help="The source's pyramid level; 0 is the finest.")]
 Axes = Annotated[str | None, typer.Option(help="Names for the source's axes, such as tzyx.")]
 Per = Annotated[
     str | None, typer.Option(help="Treat each position on these axes apart, such as t.")
 ]
-TargetKey = Annotated[str | None, typer.Option(help="Save under this key, in a group.")]
+TargetKey = Annotated[
+    str | None, typer.Option(help="Save under this key, in a Zarr group or an HDF5 file.")
+]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the target, once the new one is complete.")
 ]
@@ -48,6 +62,24 @@ def parse_shape(flag: str, text: str | None) -> int | tuple[int, ...] | None:
     except ValueError:
         raise ValueError(f"{flag} takes whole numbers such as 1,64,64,64, not {text!r}") from None
     return edges[0] if len(edges) == 1 else edges
+
+
+def parse_storage_options(texts: list[str] | None, path: str, other: str = "") -> StorageOptions:
+    """The options if `path` is a URL. From HTTP to a bucket, they are the bucket's.
+
+    A value is JSON, or else plain text.
+    """
+    options = {}
+    for text in texts or ():
+        name, separator, value = text.partition("=")
+        if not (name and separator):
+            raise ValueError("--storage-option needs NAME=VALUE, such as anon=true")
+        try:
+            options[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            options[name] = value
+    is_outranked = other and is_url(other) and path.lower().startswith("http")
+    return options if is_url(path) and not is_outranked else None
 
 
 def parse_dtype(text: str) -> str:

@@ -15,7 +15,7 @@ from slabwise.cli import parameters as p
 from slabwise.formats.paths import is_group
 from slabwise.geometry.text import counted, format_bytes, printable
 
-_FOR_GROUPS = ("overwrite", "compression", "zarr_format")
+_FOR_GROUPS = ("overwrite", "compression", "zarr_format", "storage_options")
 
 
 def _open_change_save(
@@ -34,6 +34,7 @@ def _open_change_save(
     shards: p.Shards = None,
     compression: p.Compression = "auto",
     zarr_format: p.ZarrFormat = None,
+    storage_option: p.StorageOption = None,
     explain: p.Explain = False,
     memory: p.Memory = None,
     workers: p.Workers = None,
@@ -47,19 +48,21 @@ def _open_change_save(
         "shards": False if shards == "none" else p.parse_shape("--shards", shards),
         "compression": compression,
         "zarr_format": zarr_format,
+        "storage_options": p.parse_storage_options(storage_option, target),
     }
+    options = p.parse_storage_options(storage_option, source, target)
     with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
         started = time.perf_counter()
-        if takes_groups and is_group(source, key):
+        if takes_groups and is_group(source, key, options):
             if explain or level or axes or chunks or shards or access != "auto":
                 raise ValueError(
                     "--explain, --level, --axes, --access, --chunks and --shards are for one "
                     "array, and the source is a group; choose an array with --key"
                 )
-            result = change(sw.open_group(source, key))
+            result = change(sw.open_group(source, key, storage_options=options))
             settings = {name: settings[name] for name in _FOR_GROUPS}
         else:
-            result = change(sw.open(source, key, level=level, axes=axes))
+            result = change(sw.open(source, key, level=level, axes=axes, storage_options=options))
         if explain:
             print(result.explain(target, target_key, **settings))
             return
@@ -80,7 +83,8 @@ def _summary(saved: sw.Array | sw.Group) -> str:
 def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
     """Makes a command from a function of an array and of keyword options of its own.
 
-    A function with a second parameter, `source`, gets that path, and may get a group.
+    A function with a second parameter, `open_key`, may get a group. That parameter opens another
+    array of the source.
     """
     declared = inspect.signature(change).parameters
     own = [parameter for parameter in declared.values() if parameter.kind is parameter.KEYWORD_ONLY]
@@ -88,8 +92,11 @@ def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
 
     def command(**given: Any) -> None:
         mine = {parameter.name: given.pop(parameter.name) for parameter in own}
-        if takes_groups := "source" in declared:
-            mine["source"] = given["source"]
+        if takes_groups := "open_key" in declared:
+            options = p.parse_storage_options(
+                given["storage_option"], given["source"], given["target"]
+            )
+            mine["open_key"] = functools.partial(sw.open, given["source"], storage_options=options)
         _open_change_save(functools.partial(change, **mine), takes_groups, **given)
 
     parameters = [*shared[:2], *own, *shared[2:]]

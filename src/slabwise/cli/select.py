@@ -1,6 +1,7 @@
 """`slabwise select`: saves a part of an array, or of every array in a group."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ _NUMBERS = re.compile(r"-?\d+(,-?\d+)*,?")
 @saving_command
 def select(
     data: sw.Array | sw.Group,
-    source: str,
+    open_key: Callable[[str], sw.Array],
     *,
     take: Annotated[
         list[str],
@@ -40,9 +41,10 @@ def select(
         axis = name.strip() if isinstance(data, sw.Group) else _axis_number(data, name)
         if axis in wanted:
             raise ValueError(f"--take names the axis {name!r} twice")
-        wanted[axis] = _selection(what.strip(), source, data)
+        wanted[axis] = _selection(what.strip(), open_key, data)
     if isinstance(data, sw.Group):
-        return data.isel(wanted)
+        # Other programs expect a group to keep its dimensions, even of length 1.
+        return data.isel({k: [v] if isinstance(v, int) else v for k, v in wanted.items()})
     return data.oindex[tuple(wanted.get(axis, slice(None)) for axis in range(data.ndim))]
 
 
@@ -50,7 +52,7 @@ def _axis_number(array: sw.Array, name: str) -> int:
     return array._expression.axis_number(p.parse_axis(name))
 
 
-def _selection(what: str, source: str, data: sw.Array | sw.Group) -> Any:
+def _selection(what: str, open_key: Callable[[str], sw.Array], data: sw.Array | sw.Group) -> Any:
     compact = what.replace(" ", "")
     if match := _SLICE.fullmatch(compact):
         return slice(*(part and int(part) for part in match.groups()))
@@ -58,4 +60,4 @@ def _selection(what: str, source: str, data: sw.Array | sw.Group) -> Any:
         return [int(part) for part in compact.split(",") if part] if "," in what else int(compact)
     if what.lower().endswith(".npy"):
         return np.load(what, mmap_mode="r")
-    return data[what] if isinstance(data, sw.Group) and what in data else sw.open(source, what)
+    return data[what] if isinstance(data, sw.Group) and what in data else open_key(what)

@@ -24,6 +24,7 @@ def stats(
         str, typer.Option(help="Which percentiles to show, or none.")
     ] = "1,50,99",
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of records.")] = False,
+    storage_option: p.StorageOption = None,
     memory: p.Memory = None,
     workers: p.Workers = None,
     scratch: p.Scratch = None,
@@ -37,7 +38,9 @@ def stats(
     if not all(0 <= share <= 100 for share in q):
         raise ValueError(f"--percentiles must lie between 0 and 100, not {percentiles}")
     with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
-        rows = _rows(sw.open(source, key, level=level, axes=axes), p.parse_axes(per), q)
+        options = p.parse_storage_options(storage_option, source)
+        array = sw.open(source, key, level=level, axes=axes, storage_options=options)
+        rows = _rows(array, p.parse_axes(per), q)
     if as_json:
         plain = [{k: v if math.isfinite(v) else None for k, v in row.items()} for row in rows]
         print(json.dumps(plain, indent=2))
@@ -74,7 +77,7 @@ def _rows(array: Any, per: Any, q: tuple[float, ...]) -> list[dict[str, Any]]:
         columns = dict(zip(lazy, sw.compute(*lazy.values())))
         if q:
             found = percentiles_along(array._expression.node, over, q, "nonfinite").squeeze(over)
-            columns |= {f"p{share:g}": found[..., i] for i, share in enumerate(q)}
+            columns |= {f"p{share:.15g}": found[..., i] for i, share in enumerate(q)}
     names = array.axes or (None,) * array.ndim
     frames = [names[i] or f"axis_{i}" for i in range(array.ndim) if i not in over]
     return [

@@ -11,9 +11,9 @@ from slabwise.cli.saving import saving_command
 
 @saving_command
 def convert(array: sw.Array) -> sw.Array:
-    """Copy an array into a layout that is fast to read.
+    """Copy an array into another format, or into a layout that is fast to read.
 
-    Example: slabwise convert movie.zarr fast.zarr --axes tzyx
+    Example: slabwise convert "scan/emb_t{t}_z{z}.tif" movie.zarr
     """
     return array
 

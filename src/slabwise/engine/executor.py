@@ -6,6 +6,7 @@ calling thread only waits, draws progress and receives Ctrl-C. The first error s
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import threading
 import time
@@ -36,7 +37,9 @@ def execute(plan: Plan, receivers: Receivers, label: str) -> None:
     for reader in plan.total.readers:
         reader.has_changed()
     job = _Pass(plan, receivers)
-    with ledger.reserve(plan.working_bytes, plan.cache_bytes):
+    with ledger.reserve(plan.working_bytes, plan.cache_bytes), contextlib.ExitStack() as files:
+        for reader in plan.total.readers:
+            files.enter_context(reader.reading())
         if cell_count(plan.grid) == 1:
             job.work()
         else:

@@ -17,7 +17,7 @@ import numpy as np
 from slabwise.engine import ledger
 from slabwise.engine.needs import Needs
 from slabwise.engine.options import setting
-from slabwise.engine.reads import Footprint, Forecast, footprint, forecast
+from slabwise.engine.reads import Footprint, Forecast, footprint, forecast, stream_steps
 from slabwise.geometry.grids import (
     Grid,
     NaturalGrid,
@@ -81,10 +81,16 @@ def make_plan(roots: Sequence[Node], needs: Needs) -> Plan:
     """A plan for nodes of one shape, under the settings in force."""
     search = _Search(tuple(roots), needs)
     workers = setting("workers")
+    widest = None
     while workers:
-        if plan := search.best_plan(workers):
+        plan = search.best_plan(workers)
+        if plan and not plan.forecast.rewinds:
             return plan
+        # Fewer workers need less of a stream in the cache.
+        widest = widest or plan
         workers = min(workers - 1, workers * 3 // 4)
+    if widest:
+        return widest
     for share_bytes in (search.room_bytes, search.last_resort_bytes):
         if (grid := search.grid_within(share_bytes, 1)) is not None:
             return search.plan(grid, 1, share_bytes)
@@ -103,6 +109,8 @@ class _Search:
         # A job may always take what it must, even if jobs on other threads hold the budget.
         self.last_resort_bytes = self.budget_bytes + needs.grace_bytes
         self.total = footprint(roots, whole(self.shape))
+        steps = stream_steps(roots, self.total)
+        self.axis_order = sorted(range(len(self.shape)), key=lambda axis: -abs(steps[axis]))
         self.natural: NaturalGrid = (None,) * len(self.shape)
         if self.total.readers:
             self.natural = tuple(
@@ -149,7 +157,9 @@ class _Search:
         if self.fixed_bytes > share_bytes:
             return None
         per_worker = self.work_bytes / (_REGIONS_PER_WORKER * workers)
-        goal = self.needs.region_bytes
+        # A worker can only wait for as many chunks at once as its region holds.
+        waited = (r.concurrency * r.chunk_bytes for r in self.total.readers if r.concurrency > 1)
+        goal = max([self.needs.region_bytes, *waited])
         if workers > 1:
             goal = min(goal, max(int(per_worker), _SMALLEST_SHARED_BYTES))
         # Joining less keeps the cuts between chunks, where halving would cut through them.
@@ -180,7 +190,7 @@ class _Search:
             Partition.regular(length, unit) if natural is None else natural.on_multiples(unit)
             for natural, length, unit in zip(self.natural, self.shape, self.unit)
         ]
-        for axis in reversed(range(len(grid))):
+        for axis in reversed(self.axis_order):
             while len(grid[axis]) > 1 and self._region_work(tuple(grid)) * 1.5 < goal_bytes:
                 grid[axis] = grid[axis].doubled()
         return tuple(grid)
@@ -244,7 +254,7 @@ class _Search:
         inner = self.needs.inner_axes
         if not total.readers or (total.distinct.cached_bytes <= capacity_bytes and is_wanted_again):
             # The next request, such as a viewer's next plane, is likely to want these again.
-            order = tuple(sorted(range(len(grid)), key=inner.__contains__))
+            order = tuple(sorted(self.axis_order, key=inner.__contains__))
             expected = Forecast(total.distinct, order, capacity_bytes)
         else:
             expected = forecast(self.roots, grid, total, capacity_bytes, workers, inner)

@@ -26,6 +26,8 @@ from slabwise.graph.sources import Source
 
 _SAMPLES = 12
 _CUTS_SAMPLED = 3
+_PASSES_OUT_OF_ORDER = 4
+"""About what a stream costs when it is not read in its order."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class Footprint:
     readers: tuple[Reader, ...]
     largest_size: int
     """How many values the largest step makes."""
+    stream_start: int = 0
+    stream_bytes: int = 0
+    """Where the wanted chunks begin in sources that are streams, and how far they are spread."""
 
 
 def footprint(roots: Sequence[Node], region: Region) -> Footprint:
@@ -66,8 +71,14 @@ def footprint(roots: Sequence[Node], region: Region) -> Footprint:
         if isinstance(step.node, Source):
             requests.setdefault(step.node.reader, []).append(step.region)
     summed, distinct, used_bytes = Reads(), Reads(), 0
+    stream_start = stream_bytes = 0
     for reader, regions in requests.items():
         cells = [touched_cells(reader.grid, region) for region in regions]
+        if reader.stream_order:
+            first = min(_stream_position(reader, [i.first for i in c]) for c in cells)
+            last = max(_stream_position(reader, [i.last for i in c]) for c in cells)
+            stream_start += first * reader.chunk_bytes
+            stream_bytes += (last + 1 - first) * reader.chunk_bytes
         chunks = sum(map(size_of, cells))
         used = sum(map(size_of, regions)) * item_bytes(reader.dtype)
         reads = Reads(chunks, used if reader.reads_parts else chunks * reader.chunk_bytes)
@@ -76,7 +87,29 @@ def footprint(roots: Sequence[Node], region: Region) -> Footprint:
         distinct += reads if reader.reads_parts else reads * min(enclosing / chunks, 1)
         used_bytes += used
     largest_size = max((size_of(step.region) for step in steps), default=0)
-    return Footprint(summed, distinct, used_bytes, tuple(requests), largest_size)
+    return Footprint(
+        summed, distinct, used_bytes, tuple(requests), largest_size, stream_start, stream_bytes
+    )
+
+
+def _stream_position(reader: Reader, cell: Sequence[int]) -> int:
+    position = 0
+    for axis in reader.stream_order or ():
+        position = position * len(reader.grid[axis]) + cell[axis]
+    return position
+
+
+def stream_steps(roots: Sequence[Node], total: Footprint) -> list[float]:
+    """For each axis, how far one step along it moves in the sources that are streams."""
+    shape = roots[0].shape
+    steps = [0.0] * len(shape)
+    if total.stream_bytes:
+        corner = tuple(Stride(0, 1) for _ in shape)
+        start = footprint(roots, corner).stream_start
+        for axis, length in enumerate(shape):
+            end = (*corner[:axis], Stride(length - 1, length), *corner[axis + 1 :])
+            steps[axis] = (footprint(roots, end).stream_start - start) / max(length - 1, 1)
+    return steps
 
 
 @dataclass(frozen=True)
@@ -86,6 +119,8 @@ class Forecast:
     """The order in which to visit regions; the last axis varies fastest."""
     cache_bytes: float
     """How much cache those reads rely on."""
+    rewinds: bool = False
+    """Whether a source that is a stream would have to be inflated again."""
 
 
 def forecast(
@@ -102,9 +137,64 @@ def forecast(
     are then counted by sampling. `inner_axes` vary fastest, whatever they share.
     """
     measure = functools.cache(lambda region: footprint(roots, region).summed)
-    everything = whole(roots[0].shape)
     sharing = [_sharing(measure, grid, axis) for axis in range(len(grid))]
-    order = tuple(sorted(range(len(grid)), key=lambda axis: (axis in inner_axes, sharing[axis])))
+    steps = stream_steps(roots, total)
+    order = tuple(
+        sorted(range(len(grid)), key=lambda i: (i in inner_axes, -abs(steps[i]), sharing[i]))
+    )
+    expected = _in_order(order, measure, sharing, grid, total, capacity_bytes, workers)
+    if total.summed != total.distinct:
+        # A region that asks for a chunk twice finds it in the cache, if its chunks fit there.
+        one = footprint(roots, cell_region(grid, [p.longest_cell() for p in grid]))
+        needed = workers * one.distinct.cached_bytes
+        if needed <= capacity_bytes and one.summed.bytes:
+            reads = expected.reads * (one.distinct.bytes / one.summed.bytes)
+            reads = max(reads, total.distinct, key=lambda r: r.bytes)
+            expected = Forecast(reads, order, max(expected.cache_bytes, needed))
+    if not total.stream_bytes or cell_count(grid) == 1:
+        return expected
+    window = _stream_window(roots, grid, order, steps, workers)
+    window = min(window, total.stream_bytes) + int(total.distinct.chunks) * ENTRY_OVERHEAD_BYTES
+    if window > capacity_bytes:
+        return Forecast(expected.reads * _PASSES_OUT_OF_ORDER, order, capacity_bytes, True)
+    return Forecast(expected.reads, order, max(expected.cache_bytes, window))
+
+
+def _stream_window(
+    roots: Sequence[Node], grid: Grid, order: Sequence[int], steps: Sequence[float], workers: int
+) -> int:
+    """How much of a stream the cache must hold for it to be inflated once."""
+    first = cell_region(grid, [0] * len(grid))
+
+    def spanning(axes: Sequence[int], region: Region = first) -> Footprint:
+        parts = (Stride(0, grid[i].length) if i in axes else part for i, part in enumerate(region))
+        return footprint(roots, tuple(parts))
+
+    chunk_bytes = max(r.chunk_bytes for r in spanning(()).readers or spanning(order).readers)
+    typical = cell_region(grid, [p.longest_cell() for p in grid])
+    # Regions under way lie side by side, and the cache drops the oldest chunk, used or not.
+    window = 2 * (workers - 1) * spanning((), typical).stream_bytes + chunk_bytes
+    for position, axis in enumerate(order):
+        if len(grid[axis]) > 1:
+            sweep = spanning(order[position + 1 :])
+            second = cell_region(grid, [int(i == axis) for i in range(len(grid))])
+            advance = spanning(order[position + 1 :], second).stream_start - sweep.stream_start
+            # Unless the next sweep starts where this one ends, all along this axis are mixed.
+            if steps[axis] < 0 or advance < sweep.stream_bytes - chunk_bytes:
+                return window + spanning(order[position:]).stream_bytes
+    return window
+
+
+def _in_order(
+    order: tuple[int, ...],
+    measure: Callable[[Region], Reads],
+    sharing: Sequence[float],
+    grid: Grid,
+    total: Footprint,
+    capacity_bytes: int,
+    workers: int,
+) -> Forecast:
+    everything = whole(tuple(partition.length for partition in grid))
     is_single = total.summed == total.distinct
     if is_single and not any(sharing):
         return Forecast(total.summed, order, 0)

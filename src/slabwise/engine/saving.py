@@ -21,7 +21,7 @@ _GRACE_CHUNKS = 8
 def job_of_save(node: Node, writer: Writer) -> Job:
     # The layout never depends on the budget, so a tiny budget must not forbid our own layouts.
     grace_bytes = min(_GRACE_CHUNKS * writer.encoding_bytes // 2, _GRACE_CHUNKS * FILE_CHUNK_BYTES)
-    needs = Needs(writer.chunks, fixed_bytes=writer.encoding_bytes, grace_bytes=grace_bytes)
+    needs = Needs(writer.chunks, writer.bytes_per_value, writer.encoding_bytes, grace_bytes)
     sink = Streamed(lambda region, values, run: writer.write(box_of(region), values[0], run))
     return Job([Output((node,), needs, sink)])
 

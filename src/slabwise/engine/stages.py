@@ -3,7 +3,7 @@
 Where the source's chunks and the wanted regions clash, as planes do with time series, the budget
 can force each chunk to be read many times. The expression is then evaluated once in the order
 that suits its source, into scratch blocks that both orders read or write whole. Shuffled indices
-clash with every order, and are treated in the same way.
+clash with every order, and a compressed stream with all but its own; both are treated likewise.
 """
 
 from __future__ import annotations
@@ -62,7 +62,12 @@ class Stages:
 
 def make_stages(roots: Sequence[Node], needs: Needs) -> Stages:
     stages = Stages((), make_plan(roots, needs))
-    for find, limit in ((_shuffles, MAX_SHUFFLED_AMPLIFICATION), (_clashes, MAX_AMPLIFICATION)):
+    for find, limit in (
+        (_shuffles, MAX_SHUFFLED_AMPLIFICATION),
+        (_clashes, MAX_AMPLIFICATION),
+        (_streams, MAX_AMPLIFICATION),
+        (_clashes, MAX_AMPLIFICATION),
+    ):
         if stages.final.amplification > limit and (spills := find(stages.final)):
             replacements = {node: spill.replacement for node, spill in spills.items()}
             final = make_plan(substituted(stages.final.roots, replacements), needs)
@@ -114,6 +119,17 @@ def _clashes(direct: Plan) -> dict[Node, Spill]:
         if isinstance(node, Elementwise):
             # The clash may be between the operands, as in `a + a.T`.
             pending += node.inputs
+    return spills
+
+
+def _streams(direct: Plan) -> dict[Node, Spill]:
+    """Sources that can only be read in order, where most of one is wanted in another order."""
+    spills: dict[Node, Spill] = {}
+    nodes = walk(direct.roots) if direct.forecast.rewinds else []
+    for node in (n for n in nodes if isinstance(n, Source) and n.reader.stream_order):
+        if 2 * direct.total.stream_bytes >= node.nbytes and (own := _own_plan(node, direct)):
+            file = _file_for(own, own.grid, direct)
+            spills[node] = Spill(own, file, Source(file))
     return spills
 
 

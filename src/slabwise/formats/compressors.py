@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import bz2
 import functools
+import lzma
+import math
 import sys
 import zlib
 from collections.abc import Callable
@@ -17,6 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.files import Bytes, Damaged
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.text import format_bytes
 from slabwise.graph.buffers import allocate
 from slabwise.kernels import jit
 from slabwise.kernels.bits import unshuffle_bits
@@ -24,6 +28,7 @@ from slabwise.kernels.bits import unshuffle_bits
 MAX_CHUNK_BYTES = 2**31 - 17
 """Blosc's limit, which we apply to every chunk."""
 CHECKSUM_BYTES = 4
+DEFLATE_LEVEL = 1
 BLOSC_BLOCK_BYTES = 2**18
 _BLOSC_HEADER_BYTES = 16
 _BLOSC_BIT_SHUFFLE = 4
@@ -41,8 +46,28 @@ def _numcodecs() -> Any:
     return numcodecs
 
 
+def isal() -> Any:
+    """zlib's interface to ISA-L, which inflates twice and deflates four times as fast."""
+    from isal import isal_zlib
+
+    return isal_zlib
+
+
+def deflate(data: Any, wbits: int = zlib.MAX_WBITS) -> bytes:
+    """About as small as zlib's level 1."""
+    return bytes(isal().compress(data, DEFLATE_LEVEL, wbits))
+
+
 def _number_at(data: Bytes, offset: int) -> int:
     return int.from_bytes(data[offset : offset + 4].tobytes(), "little")
+
+
+def check_chunk(chunks: Shape, dtype: np.dtype[Any], owner: str) -> None:
+    if (size := math.prod(chunks) * dtype.itemsize) > MAX_CHUNK_BYTES:
+        raise ValueError(
+            f"{owner} has chunks of {chunks}, which hold {format_bytes(size)}, "
+            f"and the limit is {format_bytes(MAX_CHUNK_BYTES)}"
+        )
 
 
 def check_size(found: int, size: int | None) -> None:
@@ -55,7 +80,7 @@ def check_size(found: int, size: int | None) -> None:
 def _decode_blosc(data: Bytes, size: int | None) -> Bytes:
     # Blosc trusts its header, and reads past the end of a truncated chunk.
     if len(data) < _BLOSC_HEADER_BYTES or _number_at(data, 12) > len(data):
-        raise Damaged(f"it is cut short at {len(data):,} bytes, or is not Blosc data")
+        raise Damaged(f"it is truncated at {len(data):,} bytes, or is not Blosc data")
     check_size(found := _number_at(data, 4), size)
     out = allocate((found,))
     if _has_bit_planes(data) and jit.is_worth_starting(0):
@@ -85,6 +110,23 @@ def _decode_lz4(data: Bytes, size: int | None) -> Bytes:
     return out
 
 
+def _decode_hdf5_lz4(data: Bytes, size: int | None) -> Bytes:
+    """The framing of HDF5's LZ4 filter: the total, the block size, and blocks with their sizes."""
+    check_size(total := int.from_bytes(data[:8].tobytes()), size)
+    block, position, out = int.from_bytes(data[8:12].tobytes()), 12, allocate((total,))
+    for start in range(0, total, block):
+        place = out[start : start + block]
+        length = int.from_bytes(data[position : position + 4].tobytes())
+        body, position = data[position + 4 : position + 4 + length], position + 4 + length
+        if len(body) != length or not length:
+            raise Damaged(f"it is truncated at {len(data):,} bytes")
+        if length != len(place):
+            prefix = np.array([len(place)], "<u4").view(np.uint8)
+            body = _decode_lz4(np.concatenate([prefix, body]), len(place))
+        place[:] = body
+    return out
+
+
 def _decode_zstd(data: Bytes, size: int | None) -> Bytes:
     if size:
         # The library does not say how much it wrote. If our mark is gone, it wrote to the end.
@@ -108,7 +150,7 @@ def _stream_decoder(start: Callable[[], Any]) -> Callable[[Bytes, int | None], B
             if len(decoded) > limit:
                 raise Damaged(f"it decodes to more than {limit:,} bytes")
             if not stream.eof:
-                raise Damaged(f"it is cut short at {len(data):,} bytes")
+                raise Damaged(f"it is truncated at {len(data):,} bytes")
             rest = stream.unused_data
             if not any(rest):
                 check_size(len(decoded), size)
@@ -135,17 +177,22 @@ DECODERS: dict[str, Callable[[Bytes, int | None], Bytes]] = {
     "blosc": _decode_blosc,
     "lz4": _decode_lz4,
     "zstd": _decode_zstd,
-    "gzip": _stream_decoder(lambda: zlib.decompressobj(16 + zlib.MAX_WBITS)),
-    "zlib": _stream_decoder(zlib.decompressobj),
+    "gzip": _stream_decoder(lambda: isal().decompressobj(16 + zlib.MAX_WBITS)),
+    "zlib": _stream_decoder(lambda: isal().decompressobj()),
     "bz2": _stream_decoder(bz2.BZ2Decompressor),
     "crc32c": _decode_crc32c,
+}
+"""By the names that Zarr gives them."""
+_ALL_DECODERS = DECODERS | {
+    "xz": _stream_decoder(lzma.LZMADecompressor),
+    "hdf5-lz4": _decode_hdf5_lz4,
 }
 
 
 def decode(name: str, data: Bytes, size: int | None) -> Bytes:
     try:
-        return DECODERS[name](data, size)
-    except (RuntimeError, ValueError, OSError, zlib.error) as error:
+        return _ALL_DECODERS[name](data, size)
+    except (RuntimeError, ValueError, OSError, lzma.LZMAError, isal().error) as error:
         raise Damaged(f"{name} cannot decode it ({error})") from None
 
 

@@ -1,12 +1,19 @@
-"""What a format must provide to be opened as a group."""
+"""What a format must provide to be opened as a group, and finding an array in one."""
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from slabwise.geometry.space import Meta
 from slabwise.graph.reader import Reader
+
+MAX_KEYS_SHOWN = 100
+MAX_GROUP_DEPTH = 32
+
+Opened = tuple[Reader, Meta]
 
 
 class Contents(NamedTuple):
@@ -21,6 +28,7 @@ class Container(ABC):
     """Like a reader, it holds paths and never open handles."""
 
     name: str
+    format: str
     zarr_format: int | None = None
     is_consolidated = False
 
@@ -28,4 +36,40 @@ class Container(ABC):
     def contents(self) -> Contents: ...
 
     @abstractmethod
-    def open(self, key: str) -> tuple[Reader, Meta]: ...
+    def open(self, key: str) -> Opened: ...
+
+
+class KeyNeeded(ValueError):
+    """A container holds several arrays, and the user named none."""
+
+
+def listing(keys: Sequence[str]) -> str:
+    more = " and more" if len(keys) > MAX_KEYS_SHOWN else ""
+    shown = ", ".join(map(repr, keys[:MAX_KEYS_SHOWN]))
+    return f"its keys are {shown}{more}" if keys else "it holds no array"
+
+
+def several_arrays(name: str, keys: Sequence[str]) -> KeyNeeded:
+    return KeyNeeded(f"{name} holds several arrays, so give a key; {listing(keys)}")
+
+
+def no_such_key(name: str, key: object, keys: Sequence[str]) -> KeyError:
+    return KeyError(f"{name} has no key {key!r}; {listing(keys)}")
+
+
+def only_key(name: str, keys: Sequence[str]) -> str:
+    if not keys:
+        raise ValueError(f"{name} holds no array")
+    if len(keys) > 1:
+        raise several_arrays(name, keys)
+    return keys[0]
+
+
+def refuse_key(name: str, key: object) -> None:
+    if key not in (None, ""):
+        raise KeyError(f"{name} is a single array, and has no key {key!r}")
+
+
+def check_level(name: str, level: int, levels: int = 1) -> None:
+    if not -levels <= operator.index(level) < levels:
+        raise IndexError(f"level {level} is out of range: {name} has levels 0 to {levels - 1}")

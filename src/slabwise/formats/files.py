@@ -1,10 +1,11 @@
-"""Reads stretches of local files, and tells when a file was replaced."""
+"""Reads stretches of files, and tells when a file was replaced."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,26 +14,110 @@ from slabwise.graph.buffers import allocate
 
 Bytes = NDArray[np.uint8]
 
+MAX_HEADER_BYTES = 2**26
+
 
 class Damaged(Exception):
     """Stored bytes are not what they must be. Whoever catches this knows what they belong to."""
 
 
+@contextlib.contextmanager
+def naming_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise OSError(f"{name} is damaged: {error}") from None
+
+
+class File:
+    """A local file as it was when first seen. It holds a path, and no open handle."""
+
+    concurrency = 1
+    """How many reads are worth having under way at once."""
+
+    def __init__(self, path: str) -> None:
+        self.path = self.name = path
+        if not os.path.exists(path):
+            link = " (it is a link to nothing)" if os.path.lexists(path) else ""
+            raise FileNotFoundError(f"{path} does not exist{link}")
+        self.size = os.path.getsize(path)
+        self.stamp = self.current_stamp()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, File) and (self.path, self.stamp) == (other.path, other.stamp)
+
+    def __hash__(self) -> int:
+        return hash((self.path, self.stamp))
+
+    @property
+    def guarded_path(self) -> str:
+        return os.path.realpath(self.path)
+
+    def current_stamp(self) -> Hashable:
+        return stamp_of(self.path)
+
+    def check(self) -> None:
+        """Raises if the file is no longer the one that was opened."""
+        self._compare(self.current_stamp())
+
+    def _compare(self, stamp: Hashable) -> None:
+        if stamp is None:
+            raise FileNotFoundError(f"{self.name} was removed after it was opened")
+        if stamp != self.stamp:
+            raise OSError(f"{self.name} was changed after it was opened; open it again")
+
+    def open(self) -> io.RawIOBase:
+        """Unbuffered, so that a read costs only its own bytes."""
+        file = open(self.path, "rb", buffering=0)  # noqa: SIM115
+        try:
+            self._compare(_stamp(os.fstat(file.fileno())))
+        except OSError:
+            file.close()
+            raise
+        return file
+
+    def buffered(self) -> io.BufferedReader:
+        """For parsers, which read a few bytes at a time."""
+        return io.BufferedReader(self.open(), 2**10)
+
+    def read(self, start: int, length: int) -> Bytes:
+        self.require(start + length)
+        with self.open() as file:
+            return read_exactly(file, start, length)
+
+    def head(self, length: int) -> bytes:
+        return self.read(0, min(length, self.size)).tobytes()
+
+    def require(self, size: int) -> None:
+        if size > self.size:
+            raise Damaged(f"it is truncated at {self.size:,} bytes, and needs {size:,}")
+
+    def sibling(self, name: str) -> File:
+        """A file that this one's header names, relative to its folder."""
+        return File(os.path.normpath(os.path.join(os.path.dirname(self.path), name)))
+
+
 def stamp_of(path: str) -> Hashable:
     """Changes when the file is rewritten or replaced. None if there is no such file."""
     try:
-        status = os.stat(path)
+        return _stamp(os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def _stamp(status: os.stat_result) -> Hashable:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def read_exactly(file: io.FileIO, start: int, length: int) -> Bytes:
-    file.seek(start)
-    data, filled = allocate((length,)), 0
-    while filled < length:
-        got = file.readinto(data[filled:].data)
-        if not got:
-            raise Damaged(f"it is cut short at {os.fstat(file.fileno()).st_size:,} bytes")
-        filled += got
+def read_exactly(file: io.RawIOBase, start: int, length: int) -> Bytes:
+    read_into(file, start, (data := allocate((length,))).data)
     return data
+
+
+def read_into(file: io.RawIOBase, start: int, place: memoryview) -> None:
+    file.seek(start)
+    while len(place):
+        got = file.readinto(place)
+        if not got:
+            raise Damaged(f"it is truncated at {file.seek(0, os.SEEK_END):,} bytes")
+        place = place[got:]

@@ -1,105 +1,241 @@
-"""Tells from a path which format reads or writes it."""
+"""Tells what a path, a URL or a list of them names, and opens it."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from slabwise.formats.container import Container
+from slabwise.formats import kinds, listing, zips
+from slabwise.formats.container import Container, KeyNeeded, Opened
+from slabwise.formats.files import File
+from slabwise.formats.listing import Listing
+from slabwise.formats.locations import (
+    PathLike,
+    StorageOptions,
+    as_text,
+    base_name,
+    is_url,
+    named_path,
+    refuse_options,
+)
+from slabwise.formats.remote.connection import Connection, shown
+from slabwise.formats.remote.store import RemoteStore, is_store_name, remote_store
+from slabwise.formats.stack import open_stack
 from slabwise.formats.stores import FolderStore, Store, clean_key, join
-from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.formats.zarr import ome
-from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, GROUP_DOCUMENT, split_at_root
-from slabwise.formats.zarr.groups import GroupWriter, ZarrGroup
+from slabwise.formats.zarr.documents import (
+    ARRAY_DOCUMENT,
+    GROUP_DOCUMENT,
+    is_zarr_folder,
+    read_entry,
+    split_at_root,
+)
+from slabwise.formats.zarr.groups import ZarrGroup
 from slabwise.formats.zarr.opening import find_entry, open_zarr
-from slabwise.formats.zarr.writer import ZarrWriter
-from slabwise.formats.zips import ZipStore
-from slabwise.geometry.space import Meta
-from slabwise.graph.reader import Reader
 
-PathLike = str | os.PathLike[str]
+Sources = PathLike | Sequence[PathLike]
+Key = str | int | None
 
-_URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
-_ZARR_SUFFIXES = ("", ".zarr", ".zr", ".vcz")
-
-
-def local_path(path: Any) -> str:
-    """An absolute path without links, so that neither `chdir` nor an alias can confuse us."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"expected a path, not {type(path).__name__}; wrap arrays with sw.asarray")
-    text = os.fsdecode(path)
-    if not text:
-        raise ValueError("the path is empty")
-    if text.startswith("file://"):
-        from urllib.request import url2pathname
-
-        text = url2pathname(text.removeprefix("file://"))
-    elif _URL.match(text):
-        raise ValueError(f"{text} is a URL, and slabwise reads and writes only local paths")
-    return os.path.realpath(os.path.expanduser(text))
+_N5_DOCUMENT = "attributes.json"
+_N5_ROOT = re.compile(r".*?\.n5(?=[/\\]|$)", re.IGNORECASE)
+_FOLDERS_SHOWN = 5
+_DICOM_PREAMBLE_BYTES = 132
 
 
-def find_store(source: PathLike, key: str | int | None) -> tuple[Store, str]:
-    """The outermost store that a path is part of, and the key within it."""
-    path = local_path(source)
+class InStore(NamedTuple):
+    store: Store
+    key: str
+    is_n5: bool = False
+
+
+class InFile(NamedTuple):
+    file: File
+    kind: kinds.Kind
+    key: Key
+
+
+class InFiles(NamedTuple):
+    listing: Listing
+    name: str
+    keeps_order: bool
+
+
+def find(source: Sources, key: Key, options: StorageOptions = None) -> InStore | InFile | InFiles:
+    if isinstance(source, list | tuple):
+        if not source:
+            raise ValueError("the list of files is empty")
+        paths = [as_text(path) if is_url(path) else named_path(path) for path in source]
+        name = f"{shown(paths[0]) if is_url(paths[0]) else paths[0]} and {len(paths) - 1:,} more"
+        return InFiles(Listing(paths, (len(paths),)), name, True)
     inner = "" if key is None else clean_key(key)
-    if not os.path.exists(path):
-        raise FileNotFoundError(f"{path} does not exist")
-    if os.path.basename(path) in {*ARRAY_DOCUMENT.values(), *GROUP_DOCUMENT.values()}:
+    if is_url(source):
+        return _find_remote(as_text(source), key, inner, options)
+    refuse_options(source, options)
+    path = named_path(source)
+    if not os.path.lexists(path):
+        return _find_missing(path, key, inner)
+    if os.path.basename(path) in {*ARRAY_DOCUMENT.values(), *GROUP_DOCUMENT.values(), _N5_DOCUMENT}:
         path = os.path.dirname(path)
-    if os.path.isdir(path):
-        root, outer = split_at_root(path)
-        return FolderStore(root), join(outer, inner).rstrip("/")
-    if path.lower().endswith((".zip", ".ozx")):
-        return ZipStore(path), inner
-    raise ValueError(f"{path} is not a Zarr store; slabwise opens Zarr folders and zip files")
+    if not os.path.isdir(path):
+        return _in_file(File(path), key, inner)
+    root, outer = split_at_root(path := os.path.realpath(path))
+    if is_zarr_folder(root) or is_zarr_folder(os.path.join(path, inner)):
+        return InStore(FolderStore(root), join(outer, inner).rstrip("/"))
+    if (match := _N5_ROOT.match(path)) or os.path.isfile(os.path.join(path, _N5_DOCUMENT)):
+        root = match[0] if match else path
+        return InStore(FolderStore(root), clean_key(f"{path.removeprefix(root)}/{inner}"), True)
+    return _in_folder(path)
 
 
-def open_path(source: PathLike, key: str | int | None, level: int) -> tuple[Reader, Meta]:
-    return open_zarr(*find_store(source, key), level)
+def _in_file(file: File, key: Key, inner: str) -> InStore | InFile:
+    kind = kinds.kind_of(file)
+    if kind is kinds.ZIP and not all(name.endswith(".npy") for name in zips.members(file)):
+        return InStore(zips.ZipStore(file), inner)
+    return InFile(file, kind, key)
 
 
-def open_container(source: PathLike, key: str | None) -> Container:
-    return ZarrGroup(*find_store(source, key))
+def _find_missing(path: str, key: Key, inner: str) -> InStore | InFile | InFiles:
+    """It may be a glob or a pattern, or lead into a file, as "scan.h5/raw" does."""
+    outer = path
+    while not os.path.lexists(outer):
+        outer = os.path.dirname(outer)
+    if os.path.isfile(outer):
+        inner = clean_key(f"{path.removeprefix(outer)}/{inner}")
+        return _in_file(File(outer), inner, inner)
+    if listing.is_template(path.removeprefix(outer)):
+        return InFiles(listing.expand(path), path, listing.has_fields(path.removeprefix(outer)))
+    raise FileNotFoundError(f"{path} does not exist")
 
 
-def is_group(source: PathLike, key: str | None) -> bool:
-    """Whether a path and a key name a group, and not an array or an image."""
-    entry = find_entry(*find_store(source, key))
-    return not entry.is_array and not ome.is_image(entry)
+def _find_remote(url: str, key: Key, inner: str, options: StorageOptions) -> InStore | InFile:
+    store, outer = remote_store(url, options)
+    whole = RemoteStore(url, store.connection)
+    if kinds.kind_by_name(base_name(url)):
+        return _in_file(whole.file(""), key, inner)
+    if not is_store_name(store.path) and not read_entry(store, ""):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if kinds.kind_by_content(file := whole.file("")):
+                return _in_file(file, key, inner)
+    is_n5 = store.path.lower().endswith(".n5")
+    return InStore(store, join(outer, inner).rstrip("/"), is_n5)
 
 
-def writer_for(target: PathLike, key: str | None, request: SaveRequest) -> Writer:
-    """A writer that has checked the request, and has not yet touched the disk."""
-    if _name_of(target).endswith(".ome.zarr"):
+def _in_folder(folder: str) -> InFiles:
+    """Its images. Notes, logs and other files that lie beside them are passed over."""
+    with os.scandir(folder) as entries:
+        is_folder = {entry.name: entry.is_dir() for entry in entries}
+    names = listing.visible(list(is_folder))
+    files = [name for name in names if not is_folder[name]]
+    by_kind: dict[kinds.Kind | None, list[str]] = {}
+    for name in files:
+        by_kind.setdefault(kinds.kind_by_name(name), []).append(os.path.join(folder, name))
+    others = by_kind.pop(None, [])
+    by_kind.pop(kinds.ZIP, None)
+    # Scanners give no suffix, or a number.
+    bare = [path for path in others if not os.path.splitext(path)[1][1:].isalpha()]
+    dicom = [path for path in (bare if by_kind else others) if _is_dicom(path)]
+    if dicom := by_kind.get(kinds.DICOM, []) + dicom:
+        by_kind = {kinds.DICOM: dicom + list(filter(_may_be_cut_dicom, bare))}
+    if len(by_kind) > 1:
+        examples = " and ".join(repr(os.path.basename(paths[0])) for paths in by_kind.values())
         raise ValueError(
-            f"cannot write {local_path(target)}: slabwise reads OME-Zarr but does not write it; "
-            "end the name in plain .zarr"
+            f"{folder} holds images of several formats, such as {examples}; choose some with a "
+            "glob, such as '*.tif'"
         )
-    return ZarrWriter(*_zarr_target(target, key, _ZARR_SUFFIXES), request)
+    if not by_kind:
+        folders = ", ".join([repr(name) for name in names if is_folder[name]][:_FOLDERS_SHOWN])
+        hint = f"; it has the folders {folders}" if folders else ""
+        raise ValueError(f"{folder} is not a Zarr store or an N5 store, and holds no images{hint}")
+    (paths,) = by_kind.values()
+    return InFiles(Listing(paths, (len(paths),)), folder, False)
 
 
-def group_writer_for(
-    target: PathLike, key: str | None, zarr_format: int | None, usual_format: int
-) -> GroupWriter:
-    root, inner = _zarr_target(target, key, (*_ZARR_SUFFIXES, ".zip"))
-    return GroupWriter(root, inner, zarr_format, usual_format)
+def _is_dicom(path: str) -> bool:
+    return kinds.kind_by_content(File(path)) is kinds.DICOM
 
 
-def _name_of(target: PathLike) -> str:
-    local_path(target)
-    return os.path.basename(os.fspath(target).rstrip("/\\")).lower()
+def _may_be_cut_dicom(path: str) -> bool:
+    """A file that ends before its signature must not be passed over."""
+    return (file := File(path)).size < _DICOM_PREAMBLE_BYTES and not any(file.head(128))
 
 
-def _zarr_target(target: PathLike, key: str | None, suffixes: tuple[str, ...]) -> tuple[str, str]:
-    name = _name_of(target)
-    suffix = os.path.splitext(name)[1]
-    path = local_path(target)
-    root, outer = (path, "") if suffix == ".zip" else split_at_root(path)
-    # Within a group a name may be any key, such as "0.5", but not what looks like a file's.
-    if suffix not in suffixes and (not outer or suffix[1:2].isalpha()):
-        raise ValueError(
-            f"cannot tell a format that slabwise writes from {name!r}; end it in .zarr"
-        )
-    return root, join(outer, "" if key is None else clean_key(key)).rstrip("/")
+def open_path(source: Sources, key: Key, level: int, options: StorageOptions = None) -> Opened:
+    found = find(source, key, options)
+    if isinstance(found, InFiles):
+        return _open_files(found, key, level, options)
+    return _open_one(found, level)
+
+
+def _open_one(found: InStore | InFile, level: int) -> Opened:
+    if isinstance(found, InFile):
+        opened: Opened = found.kind.load().open_file(found.file, found.key, level)
+        return opened
+    if found.is_n5:
+        from slabwise.formats.n5 import open_n5
+
+        return open_n5(found.store, found.key, level)
+    return open_zarr(found.store, found.key, level)
+
+
+def _open_files(found: InFiles, key: Key, level: int, options: StorageOptions) -> Opened:
+    paths = found.listing.paths
+    first = find(paths[0], key, options)
+    kind = first.kind if isinstance(first, InFile) else None
+    if kind is kinds.DICOM and found.listing.names == (None,):
+        files = [_file(path, options) for path in paths]
+        series: Callable[..., Opened] = kinds.DICOM.load().open_series
+        return series(files, found.name, key, level, found.keeps_order)
+    if kind is kinds.TIFF and isinstance(first, InFile) and not found.keeps_order:
+        # The files may be one OME-TIFF, which knows its own axes.
+        whole: Opened | None = kind.load().open_if_whole(first.file, paths, key, level)
+        if whole:
+            return whole
+    return open_stack(found.listing, found.name, functools.partial(_member, key, level, options))
+
+
+def _file(path: str, options: StorageOptions) -> File:
+    return RemoteStore(path, Connection(path, options)).file("") if is_url(path) else File(path)
+
+
+def _member(key: Key, level: int, options: StorageOptions, path: str) -> Opened:
+    found = find(path, key, options)
+    if isinstance(found, InFiles):
+        return _open_files(found, key, level, options)
+    if isinstance(found, InFile) and found.kind is kinds.TIFF:
+        alone: Opened = found.kind.load().open_file(found.file, key, level, is_alone=True)
+        return alone
+    return _open_one(found, level)
+
+
+def open_container(source: PathLike, key: str | None, options: StorageOptions = None) -> Container:
+    found = find(source, key, options)
+    if isinstance(found, InStore) and found.is_n5:
+        from slabwise.formats.n5 import N5Group
+
+        return N5Group(found.store, found.key)
+    if isinstance(found, InStore):
+        return ZarrGroup(found.store, found.key)
+    make: Any = isinstance(found, InFile) and getattr(found.kind.load(), "open_container", None)
+    if not make or not isinstance(found, InFile):
+        raise ValueError(f"{as_text(source)} is an array, not a group; open it with sw.open")
+    container: Container = make(found.file, "" if found.key is None else clean_key(found.key))
+    return container
+
+
+def is_group(source: PathLike, key: str | None, options: StorageOptions = None) -> bool:
+    """Whether a path and a key name a Zarr group, or another container of several arrays."""
+    found = find(source, key, options)
+    if isinstance(found, InStore) and not found.is_n5:
+        entry = find_entry(found.store, found.key)
+        return not entry.is_array and not ome.is_image(entry)
+    if isinstance(found, InFiles):
+        return False
+    try:
+        _open_one(found, 0)
+    except KeyNeeded:
+        return True
+    return False

@@ -1,4 +1,4 @@
-"""Builds a folder under a hidden name, and puts it in its place in one step."""
+"""Builds a folder or a file under a hidden name, and puts it in its place in one step."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ _AT_CURRENT_FOLDER = -100
 _RENAME_EXCHANGE = 2
 
 
+def hidden_beside(target: str) -> str:
+    # Staying on the target's file system is what makes the final rename possible.
+    parent = os.path.dirname(target)
+    while not os.path.exists(parent):
+        parent = os.path.dirname(parent)
+    return os.path.join(parent, f".{os.path.basename(target)[:50]}.{os.urandom(4).hex()}.partial")
+
+
 class StagedFolder:
-    def __init__(self, target: str, path: str | None = None) -> None:
-        """`path` is a folder that is already built, within another staged one."""
-        self.target = target
-        # Staying on the target's file system is what makes the final rename possible.
-        parent = os.path.dirname(target)
-        while not os.path.exists(parent):
-            parent = os.path.dirname(parent)
-        name = f".{os.path.basename(target)[:50]}.{os.urandom(4).hex()}.partial"
-        self.path = path or os.path.join(parent, name)
+    def __init__(self, target: str) -> None:
+        self.target, self.path = target, hidden_beside(target)
 
     def create(self) -> None:
         os.mkdir(self.path)
@@ -70,10 +71,8 @@ def naming_failures(target: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(
-            error.errno,
-            f"cannot save {target}: {error.strerror or error}; nothing was changed there",
-        ) from None
+        message = f"cannot save {target}: {error.strerror or error}; nothing was changed there"
+        raise (OSError(error.errno, message) if error.errno else OSError(message)) from None
 
 
 def _exchange(a: str, b: str) -> bool:

@@ -12,6 +12,11 @@ from slabwise.formats.files import Bytes, Damaged, read_exactly, stamp_of
 class Store(ABC):
     """Keys are relative and separated by slashes. A store holds its path, and no open handle."""
 
+    concurrency = 1
+    """How many reads are worth having under way at once."""
+    can_list = True
+    """Whether `folders` can be relied on."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -35,8 +40,12 @@ class Store(ABC):
         """Changes when the value is replaced."""
 
     @abstractmethod
-    def usage(self, key: str) -> tuple[int, int]:
+    def usage(self, key: str) -> tuple[int, int] | None:
         """The number of values below `key`, and their stored bytes."""
+
+    def put(self, key: str, data: bytes) -> None:
+        """In one step, since others may be reading the value at the same moment."""
+        raise PermissionError(f"{self.path} cannot be written to")
 
     @abstractmethod
     def guarded_path(self, key: str) -> str:
@@ -50,7 +59,7 @@ def span(size: int, limit: int, start: int | None) -> tuple[int, int]:
         return 0, size
     start = start + size if start < 0 else start
     if start < 0 or start + limit > size:
-        raise Damaged(f"it is cut short at {size:,} bytes")
+        raise Damaged(f"it is truncated at {size:,} bytes")
     return start, limit
 
 
@@ -79,6 +88,12 @@ class FolderStore(Store):
             for name in names
         ]
         return len(sizes), sum(sizes)
+
+    def put(self, key: str, data: bytes) -> None:
+        os.makedirs(os.path.dirname(path := self.locate(key)), exist_ok=True)
+        with open(draft := f"{path}.{os.urandom(4).hex()}", "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
 
     def guarded_path(self, key: str) -> str:
         return os.path.realpath(self.locate(key))

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.geometry.grids import Grid, Partition, cell_region, regular_grid
+from slabwise.geometry.grids import Grid, Partition, cell_box, regular_grid
 from slabwise.geometry.indices import listed
-from slabwise.geometry.regions import Box, Shape, box_of, box_shape, check_shape, slab_shape
+from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
 from slabwise.graph.buffers import item_bytes
 from slabwise.graph.counters import count
 from slabwise.graph.reader import Reader, native
@@ -46,15 +46,13 @@ class WrappedReader(Reader):
         self._is_concurrent = concurrent or library_of(source) in _CONCURRENT_LIBRARIES
         self._locks: dict[int, threading.Lock] = {}
         if library_of(source) == "h5py":
-            self.paths = (os.path.realpath(source.file.filename),)
+            self.paths = (os.path.realpath(source.file.filename) + (source.name or ""),)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_locks": {}}
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
-        box = box_of(cell_region(self.grid, chunk))
-        if part is not None:
-            box = tuple(slice(b.start + p.start, b.start + p.stop) for b, p in zip(box, part))
+        box = cell_box(self.grid, chunk, part)
         # An unknown object may seek in one shared file. A forked child needs a lock of its own.
         lock = self._locks.setdefault(os.getpid(), threading.Lock())
         with contextlib.nullcontext() if self._is_concurrent else lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,29 @@ class SaveRequest:
     compression: str | None = "auto"
     zarr_format: int | None = None
 
+    def refuse(self, format: str, *names: str) -> None:
+        """Raises if the user gave any of these options, which mean nothing to `format`."""
+        for name in names:
+            value = getattr(self, name)
+            if not (
+                value is None or value is False or (isinstance(value, str) and value == "auto")
+            ):
+                raise ValueError(f"{name} does not apply to {format}; leave it out")
+
+    def compresses(self, format: str) -> bool:
+        """For the formats whose every reader knows deflate, and not much else."""
+        if self.compression not in ("auto", "gzip", "none", None):
+            raise ValueError(
+                f"for {format}, compression must be auto, gzip or none, not {self.compression!r}"
+            )
+        return self.compression in ("auto", "gzip")
+
+    def unstorable(self, format: str, remedy: str = "...") -> TypeError:
+        return TypeError(
+            f"{format} cannot store the dtype {self.dtype}; convert it with .astype({remedy}), "
+            "or save as .zarr"
+        )
+
 
 class Writer(ABC):
     """Takes an array in boxes of whole chunks, from several threads and in any order.
@@ -42,6 +66,11 @@ class Writer(ABC):
     chunks: Shape
     encoding_bytes: int
     """The most that one call of `write` holds beside its values."""
+
+    @property
+    def bytes_per_value(self) -> int:
+        """What `write` holds in addition, for each value that it is given."""
+        return 0
 
     @abstractmethod
     def describe(self) -> str:
@@ -63,3 +92,15 @@ class Writer(ABC):
 
     @abstractmethod
     def reopen(self) -> tuple[Reader, Meta]: ...
+
+
+def edges(name: str, value: Any, shape: Shape) -> Shape:
+    """One edge for all axes or one for each, where -1 and None mean the whole axis."""
+    try:
+        given = [value] * len(shape) if np.ndim(value) == 0 else list(value)
+        found = [-1 if edge is None else operator.index(edge) for edge in given]
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be whole numbers, one per axis, not {value!r}") from None
+    if len(found) != len(shape) or any(edge < 1 and edge != -1 for edge in found):
+        raise ValueError(f"{name}={value!r} must give a positive edge for each axis of {shape}")
+    return tuple(max(length, 1) if edge == -1 else edge for edge, length in zip(found, shape))

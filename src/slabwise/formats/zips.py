@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import lzma
 import os
 import posixpath
@@ -14,8 +13,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from slabwise.formats.files import Bytes, Damaged, read_exactly, stamp_of
-from slabwise.formats.inflate import RAW, Stream
+from slabwise.formats.compressors import isal
+from slabwise.formats.files import Bytes, Damaged, File
+from slabwise.formats.inflate import Stream
 from slabwise.formats.stores import Store, join, span
 
 _LOCAL_HEADER = struct.Struct("<4s22x2H")
@@ -23,11 +23,12 @@ _ENCRYPTED = 1
 
 
 class _Archive:
-    def __init__(self, path: str) -> None:
-        self.file = zipfile.ZipFile(path)
-        self.entries = {
+    def __init__(self, file: File) -> None:
+        with file.buffered() as handle, zipfile.ZipFile(handle) as archive:
+            infos = archive.infolist()
+        self.members = self.entries = {
             info.filename.lstrip("/"): info
-            for info in self.file.infolist()
+            for info in infos
             if not info.is_dir() and not info.filename.startswith("__MACOSX/")
         }
         # Zipping a folder puts its path before every key.
@@ -43,45 +44,46 @@ class _Archive:
 
 
 @functools.lru_cache(maxsize=8)
-def _archive(path: str, stamp: Hashable, process_id: int) -> _Archive:
-    """One handle per process, because a forked child would share its parent's file position."""
+def _archive(file: File) -> _Archive:
     try:
-        return _Archive(path)
+        return _Archive(file)
     except zipfile.BadZipFile as error:
-        raise ValueError(f"{path} is not a whole zip file: {error}") from None
+        raise OSError(
+            f"{file.name} is damaged: it is truncated, or no zip file ({error})"
+        ) from None
+
+
+def members(file: File) -> dict[str, zipfile.ZipInfo]:
+    return _archive(file).members
 
 
 class ZipStore(Store):
-    def _archive(self) -> _Archive:
-        return _archive(self.path, stamp_of(self.path), os.getpid())
+    def __init__(self, file: File) -> None:
+        super().__init__(file.name)
+        self._file, self.concurrency = file, file.concurrency
 
-    def sizes(self) -> dict[str, int]:
-        """Every key, with the size of its value."""
-        return {key: info.file_size for key, info in self._archive().entries.items()}
+    def _archive(self) -> _Archive:
+        return _archive(self._file)
 
     def read(self, key: str, limit: int, start: int | None = None) -> Bytes | None:
         info = self._archive().entries.get(key)
         if info is None:
             return None
         start, length = span(info.file_size, limit, start)
-        if info.flag_bits & _ENCRYPTED:
-            raise ValueError(f"{self.path} is encrypted; unpack it first")
+        offset = data_offset(self._file, info)
         if info.compress_type == zipfile.ZIP_STORED:
-            with open(self.path, "rb", buffering=0) as file:
-                data = read_exactly(file, _data_offset(file, info) + start, length)
-            if length == info.file_size and zlib.crc32(data.data) != info.CRC:
+            data = self._file.read(offset + start, length)
+            if length == info.file_size and isal().crc32(data.data) != info.CRC:
                 raise Damaged("its checksum does not match")
             return data
-        if info.compress_type == zipfile.ZIP_DEFLATED and length < info.file_size:
-            with open(self.path, "rb", buffering=0) as file:
-                offset = _data_offset(file, info)
-            stream = Stream(self.path, offset, info.file_size, RAW, info.CRC, is_counted=False)
+        if info.compress_type == zipfile.ZIP_DEFLATED:
+            stream = Stream(self._file, offset, info.file_size, "raw", info.CRC, is_counted=False)
             return stream.read(start, length)
         return self._through_zipfile(info, start, length)
 
     def _through_zipfile(self, info: zipfile.ZipInfo, start: int, length: int) -> Bytes:
         try:
-            with self._archive().file.open(info) as member:
+            with self._file.buffered() as handle, zipfile.ZipFile(handle).open(info) as member:
                 member.seek(start)
                 data = member.read(length)
         except NotImplementedError:
@@ -89,16 +91,19 @@ class ZipStore(Store):
                 f"{self.path} uses a zip compression that Python cannot read; unpack it first"
             ) from None
         except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError) as error:
-            raise Damaged(str(error) or "it is cut short") from None
+            raise Damaged(str(error) or "it is truncated") from None
         if len(data) != length:
-            raise Damaged("it is cut short")
+            raise Damaged("it is truncated")
         return np.frombuffer(data, np.uint8)
 
     def folders(self, key: str) -> list[str]:
         return sorted(self._archive().folders.get(key, ()))
 
     def stamp(self, key: str) -> Hashable:
-        return stamp_of(self.path)
+        stamp = self._file.current_stamp()
+        if stamp is not None and stamp != self._file.stamp:
+            self._file = self._file.sibling(os.path.basename(self._file.name))
+        return stamp if stamp is None or key in self._archive().entries else None
 
     def usage(self, key: str) -> tuple[int, int]:
         entries = self._archive().entries.items()
@@ -106,11 +111,13 @@ class ZipStore(Store):
         return len(sizes), sum(sizes)
 
     def guarded_path(self, key: str) -> str:
-        return os.path.realpath(self.path)
+        return self._file.guarded_path
 
 
-def _data_offset(file: io.FileIO, info: zipfile.ZipInfo) -> int:
-    header = read_exactly(file, info.header_offset, _LOCAL_HEADER.size)
+def data_offset(file: File, info: zipfile.ZipInfo) -> int:
+    if info.flag_bits & _ENCRYPTED:
+        raise ValueError(f"{file.name} is encrypted; unpack it first")
+    header = file.read(info.header_offset, _LOCAL_HEADER.size)
     signature, name_length, extra_length = _LOCAL_HEADER.unpack(header.data)
     if signature != b"PK\x03\x04":
         raise Damaged("its header in the zip file is corrupt")

@@ -166,6 +166,14 @@ def cell_region(grid: Grid, cell: Sequence[int]) -> Region:
     return tuple(Stride(*partition.bounds(i)) for partition, i in zip(grid, cell))
 
 
+def cell_box(grid: Grid, cell: Sequence[int], part: Box | None = None) -> Box:
+    """Where a cell, or a part of it, lies in the array."""
+    bounds = [partition.bounds(i) for partition, i in zip(grid, cell)]
+    if part is None:
+        return tuple(slice(*pair) for pair in bounds)
+    return tuple(slice(start + p.start, start + p.stop) for (start, _), p in zip(bounds, part))
+
+
 def largest_shape(grid: Grid) -> Shape:
     return tuple(partition.longest for partition in grid)
 

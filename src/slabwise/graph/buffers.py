@@ -110,6 +110,23 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any] = BYTE) -> NDArray[Any
     return np.asarray(_Lease(pool.take(size)))[:size].view(dtype).reshape(shape)
 
 
+def contiguous(values: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+    """`values` in C order and in `dtype`, copied only if need be."""
+    if values.flags.c_contiguous and (dtype is None or dtype == values.dtype):
+        return values
+    out = allocate(values.shape, values.dtype if dtype is None else dtype)
+    out[...] = values
+    return out
+
+
+def is_all(values: NDArray[Any], fill_value: NDArray[Any]) -> bool:
+    """Compares a contiguous row by bits: NaNs differ, and so do zeros."""
+    if values[:1].tobytes() != fill_value.tobytes():
+        return False
+    words = values.view(f"u{math.gcd(values.itemsize, 8)}").reshape(len(values), -1)
+    return bool((words == words[0]).all())
+
+
 def item_bytes(dtype: np.dtype[Any]) -> int:
     """What one value is counted as; values of variable length get a guess."""
     return _GUESSED_OBJECT_BYTES if dtype.hasobject else max(dtype.itemsize, 1)

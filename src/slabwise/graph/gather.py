@@ -138,7 +138,7 @@ class Compressed(Node):
     def _is_touched(self) -> Values:
         """For each chunk, whether the mask selects from it."""
         touched = np.zeros(tuple(map(len, self._grid)), bool)
-        for box in tiles(self._lead, slab_shape(self._lead, 4 * _CELL_SIZE)):
+        for box in tiles(self._lead, slab_shape(self._lead, _CELL_SIZE // 4)):
             region = tuple(Stride(part.start, part.stop) for part in box)
             flags = self._flags(self._mask, region)
             for axis, (partition, indices) in enumerate(zip(self._grid, region)):
@@ -151,7 +151,7 @@ class Compressed(Node):
     def _parts(self, flat: Indices) -> tuple[Region, list[Region]]:
         """The enclosing box, and the parts of it to ask for."""
         box = self._enclosing(flat)
-        if len(flat) <= _CELL_SIZE // 16:
+        if len(flat) <= _CELL_SIZE // 128:
             rows = np.unravel_index(flat.to_array(), self._lead)
             cells = [p.cuts.rank(row + 1) for p, row in zip(self._grid, rows)]
             counts = tuple(map(len, self._grid))

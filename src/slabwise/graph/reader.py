@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from abc import ABC, abstractmethod
@@ -26,6 +27,12 @@ class Reader(ABC):
     """Whether a part of a chunk costs only its own bytes. Such chunks are not cached."""
     paths: tuple[str, ...] = ()
     """The real paths of the files and folders that are read, which no save may replace."""
+    stream_order: Shape | None = None
+    """If chunks can only be decoded one after another: the axes in that order, slowest first."""
+    concurrency = 1
+    """How many reads one worker should have under way at once, because they mostly wait."""
+    format = ""
+    """For people: the format's name, and how it is compressed."""
     shards: Shape | None = None
     fill_value: Any = 0
     keepsake: object = None
@@ -59,6 +66,18 @@ class Reader(ABC):
         An edge chunk may come padded. `part`, a box within the chunk, is given only to readers
         that declare `reads_parts`.
         """
+
+    def chunk_before(self, chunk: Shape) -> Shape | None:
+        """The first chunk of a stream that reading `chunk` would now decode and throw away."""
+        return None
+
+    def reading(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds each pass, for a reader that keeps a file open meanwhile."""
+        return contextlib.nullcontext()
+
+    def usage(self) -> tuple[int, int] | None:
+        """The number of files and their stored bytes, where that can be told."""
+        return None
 
     def has_changed(self) -> bool:
         """Whether the store was replaced since the last call; raises if it is now unreadable."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps
+from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps, touched_cells
 from slabwise.geometry.indices import Stride
-from slabwise.geometry.regions import Region, box_of, crop, select, shape_of
+from slabwise.geometry.regions import Region, Shape, box_of, crop, select, shape_of, size_of
 from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Node, Run, Values, deliver, walk
 from slabwise.graph.reader import Reader, native
+from slabwise.graph.waiting import for_each
 
 
 class Source(Node):
@@ -33,24 +35,37 @@ class Source(Node):
     def working_bytes(self, region: Region, run: Run) -> int:
         # Per listed axis: its positions, and a copy of what they pick from one chunk.
         listed = [len(indices) for indices in region if not isinstance(indices, Stride)]
+        decoding_bytes = (self._threads(region) - 1) * self.reader.decoding_bytes
         if not listed:
-            return 0
+            return decoding_bytes
         picked = math.prod(
             min(len(indices), edge) if isinstance(indices, Stride) else edge
             for indices, edge in zip(region, self.reader.chunks)
         )
-        return 16 * sum(listed) + min(len(listed), 2) * picked * item_bytes(self.dtype)
+        picking_bytes = min(len(listed), 2) * picked * item_bytes(self.dtype)
+        return decoding_bytes + 16 * sum(listed) + self._threads(region) * picking_bytes
+
+    def _threads(self, region: Region) -> int:
+        if self.reader.concurrency == 1:
+            return 1
+        return min(self.reader.concurrency, size_of(touched_cells(self.reader.grid, region)))
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
+        wanted: Iterable[Overlap] = overlaps(self.reader.grid, region)
+        if (threads := self._threads(region)) > 1:
+            for_each(functools.partial(self._copy, out=out, run=run, wait=True), wanted, threads)
+            return out
+        if order := self.reader.stream_order:
+            wanted = sorted(wanted, key=lambda overlap: [overlap.cell[axis] for axis in order])
         # Threads that need the same chunks share out the decoding, rather than queue for each.
         postponed = []
-        for overlap in overlaps(self.reader.grid, region):
+        for overlap in wanted:
             try:
-                self._copy(overlap, out, run, wait=False)
+                self._copy(overlap, out, run, wait=bool(order))
             except Busy:
                 postponed.append(overlap)
         for overlap in postponed:
@@ -64,17 +79,34 @@ class Source(Node):
             values = reader.read(cell, box_of(in_cell))
             in_cell = tuple(indices.shifted(-indices.first) for indices in in_cell)
         else:
-            values = chunk_cache.get(
-                (reader.identity, cell),
-                lambda: reader.read(cell),
-                reader.chunk_bytes,
-                keep=run.keeps_chunks,
-                wait=wait,
-            )
+            if reader.stream_order and run.keeps_chunks:
+                self._catch_up(cell, run)
+            values = self._chunk(cell, run, wait)
         if values is None:
             crop(out, in_region)[...] = reader.fill_value
         else:
             crop(out, in_region)[...] = select(values, [i.as_index() for i in in_cell])
+
+    def _chunk(self, cell: Shape, run: Run, wait: bool) -> Values | None:
+        reader = self.reader
+        return chunk_cache.get(
+            (reader.identity, cell),
+            lambda: reader.read(cell),
+            reader.chunk_bytes,
+            keep=run.keeps_chunks,
+            wait=wait,
+        )
+
+    def _catch_up(self, cell: Shape, run: Run) -> None:
+        """Caches the chunks that a stream must pass over, since other regions will want them."""
+        passed = None
+        while chunk_cache.peek((self.reader.identity, cell)) is None:
+            earlier = self.reader.chunk_before(cell)
+            # The same chunk again was cached already, and so did not move the stream.
+            if earlier is None or earlier == passed:
+                return
+            run.check()
+            self._chunk(passed := earlier, run, wait=True)
 
 
 class InMemory(Node):

@@ -33,6 +33,8 @@ def threshold_otsu(a: Any, nbins: int = 256, *, per: Any = None) -> Any:
         raise TypeError(f"a threshold needs real numbers, not {dtype}")
     if not math.prod(array.shape[axis] for axis in axes):
         raise ValueError(f"an empty array has no threshold; the shape is {array.shape}")
+    if dtype.kind == "f" and nbins < 2:
+        raise ValueError(f"a threshold needs at least 2 bins, not {nbins}")
     uses_counters = fits_counters(dtype)
 
     def start() -> Procedure:

@@ -1,40 +1,30 @@
 """Keeps an array's metadata in the attributes of a plain Zarr array.
 
-Axis names go where other readers look for them. The rest goes under one key, and only where it
-differs from the default. docs/formats.md describes that record; changing it needs a new version.
+Axis names go where other readers look for them, and the rest into our record.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from slabwise.formats.zarr.documents import Entry, Json, broken
-from slabwise.geometry.describe import described
+from slabwise.formats.record import OUR_KEY, Json, as_json, is_record, to_record, with_record
+from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import NON_SPATIAL, Meta
+from slabwise.geometry.space import Meta
 
-OUR_KEY = "slabwise"
-RECORD_VERSION = 1
 XARRAY_NAMES = "_ARRAY_DIMENSIONS"
-_FIELDS = ("axes", "spacing", "origin", "units", "kind", "channel_names")
 
 
 def read_meta(entry: Entry, shape: Shape) -> Meta:
     attrs = dict(entry.attrs)
     xarray_names = attrs.pop(XARRAY_NAMES, None)
     names = entry.document.get("dimension_names") or xarray_names
-    record = attrs.pop(OUR_KEY) if _is_record(attrs.get(OUR_KEY)) else {}
-    if record.get("version", 0) > RECORD_VERSION:
-        raise ValueError(
-            f"{entry.path} has metadata of version {record['version']}, and this slabwise reads "
-            f"up to {RECORD_VERSION}; upgrade slabwise"
-        )
+    record = attrs.pop(OUR_KEY) if is_record(attrs.get(OUR_KEY)) else {}
     meta = replace(Meta.blank(len(shape)), attrs=attrs)
     if isinstance(names, list) and len(names) == len(shape):
         # Other writers may use a name twice, as for a square matrix, which `axes=` would refuse.
@@ -42,11 +32,7 @@ def read_meta(entry: Entry, shape: Shape) -> Meta:
         meta = replace(meta, axes=tuple(replace(a, name=n) for a, n in zip(meta.axes, names)))
     elif names is not None:
         warnings.warn(f"{entry.path}: ignoring axis names that do not fit the shape", stacklevel=2)
-    try:
-        meta = described(meta, shape, **{name: record[name] for name in _FIELDS if name in record})
-        return _with_affine(meta, record) if "affine" in record else meta
-    except (TypeError, ValueError, KeyError, IndexError) as error:
-        raise broken(entry.path, error) from None
+    return with_record(meta, shape, record, entry.path)
 
 
 def placement(entry: Entry) -> str:
@@ -57,70 +43,29 @@ def placement(entry: Entry) -> str:
     return json.dumps([document, entry.attrs.get(OUR_KEY), names], sort_keys=True)
 
 
-def _is_record(value: Any) -> bool:
-    return isinstance(value, dict) and type(value.get("version")) is int
-
-
-def _with_affine(meta: Meta, record: Json) -> Meta:
-    """Only `affine_axes` have a column, so the others pass for non-spatial while it is set."""
-    placed = [meta.axes[i] for i in record["affine_axes"]]
-    shape = (1,) * len(placed)
-    subset = described(replace(meta, axes=tuple(placed)), shape, affine=record["affine"])
-    axes = dict(enumerate(meta.axes)) | dict(zip(record["affine_axes"], subset.axes))
-    return replace(subset, axes=tuple(axes.values()))
-
-
 def to_attributes(meta: Meta, zarr_format: int) -> Json:
     attrs = dict(meta.attrs)
-    record: Json = {}
-    if meta.names and zarr_format == 2:
-        if all(meta.names):
-            attrs[XARRAY_NAMES] = list(meta.names)
-        else:
-            record["axes"] = list(meta.names)
-    if any(axis.is_calibrated for axis in meta.axes):
-        record["spacing"] = [axis.spacing for axis in meta.axes]
-        record["origin"] = [axis.origin for axis in meta.axes]
-        record["units"] = [axis.unit for axis in meta.axes]
-    if (affine := meta.affine) is not None:
-        spatial = [i for i, axis in enumerate(meta.axes) if axis.name not in NON_SPATIAL]
-        record["affine"] = affine.tolist()
-        record["affine_axes"] = [i for i in spatial if len(spatial) <= 3 or meta.axes[i].world_step]
-    if meta.kind != "image":
-        record["kind"] = meta.kind
-    if meta.channel_names:
-        record["channel_names"] = list(meta.channel_names)
-    if record and OUR_KEY in attrs:
-        raise ValueError(f"the attribute {OUR_KEY!r} is reserved; rename it")
-    if record:
-        attrs[OUR_KEY] = {"version": RECORD_VERSION, **record}
+    names = list(meta.names or ()) if zarr_format == 2 else []
+    if zarr_format == 2 and len(names) == len(meta.axes) and all(names):
+        attrs[XARRAY_NAMES], names = names, []
+    if record := to_record(meta, axes=names):
+        if OUR_KEY in attrs:
+            raise ValueError(f"the attribute {OUR_KEY!r} is reserved; rename it")
+        attrs[OUR_KEY] = record
     return storable(attrs)
 
 
 def storable(attrs: Mapping[str, Any]) -> Json:
-    return {name: _as_json(name, value) for name, value in attrs.items()}
+    return {
+        name: as_json(name, value, functools.partial(_warn_of, name))
+        for name, value in attrs.items()
+    }
 
 
-def _as_json(name: Any, value: Any) -> Any:
-    def plain(item: Any) -> Any:
-        if isinstance(item, bytes):
-            return item.decode()
-        if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufSUO":
-            return item.tolist()
-        raise TypeError(f"JSON has no {type(item).__name__}")
-
-    def special(text: str) -> float:
-        warnings.warn(
-            f"the attribute {name!r} holds {text}, which is not JSON: zarr and xarray will read "
-            "it, but strict readers such as tensorstore will refuse the array",
-            stacklevel=1,
-        )
-        return float(text)
-
-    try:
-        text = json.dumps({name: value}, default=plain)
-        return json.loads(text, parse_constant=special).popitem()[1]
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TypeError(
-            f"cannot store the attribute {name!r} ({error}); change it with .with_meta(attrs=...)"
-        ) from None
+def _warn_of(name: str, special: str) -> float:
+    warnings.warn(
+        f"the attribute {name!r} holds {special}, which is not JSON: zarr and xarray will read "
+        "it, but strict readers such as tensorstore will refuse the array",
+        stacklevel=1,
+    )
+    return float(special)

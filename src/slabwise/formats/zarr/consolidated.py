@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 
+from slabwise.formats.container import MAX_GROUP_DEPTH
+from slabwise.formats.documents import read_json
+from slabwise.formats.record import Json
 from slabwise.formats.stores import join
-from slabwise.formats.zarr.documents import (
-    MAX_GROUP_DEPTH,
-    V2_ATTRIBUTES,
-    Entry,
-    Json,
-    read_entry,
-    replace_json,
-)
+from slabwise.formats.zarr.documents import V2_ATTRIBUTES, Entry, read_entry, write_json
 
 _V2_SUMMARY = ".zmetadata"
 _V3_FIELD = "consolidated_metadata"
@@ -23,11 +18,24 @@ _V3_FIELD = "consolidated_metadata"
 def is_consolidated(group: Entry) -> bool:
     if group.zarr_format == 3:
         return bool(group.document.get(_V3_FIELD))
-    return group.store.read(join(group.key, _V2_SUMMARY), 0, 0) is not None
+    return group.store.stamp(join(group.key, _V2_SUMMARY)) is not None
+
+
+def summarised_keys(group: Entry) -> list[str] | None:
+    """The keys below a group, relative to it, if it has a summary."""
+    if group.zarr_format == 3:
+        summary = group.document.get(_V3_FIELD)
+    else:
+        summary = read_json(group.store, join(group.key, _V2_SUMMARY))
+    if not (isinstance(summary, dict) and isinstance(summary.get("metadata"), dict)):
+        return None
+    keys = summary["metadata"]
+    keys = keys if group.zarr_format == 3 else {key.rpartition("/")[0] for key in keys}
+    return sorted(filter(None, keys), key=lambda key: (key.count("/"), key))
 
 
 def consolidate(group: Entry) -> None:
-    """Writes the summary of a group in a folder anew."""
+    """Writes the summary of a group anew."""
     prefix = join(group.key, "")
     documents: Json = {}
     if group.zarr_format == 2:
@@ -35,11 +43,11 @@ def consolidate(group: Entry) -> None:
             documents[entry.document_key.removeprefix(prefix)] = entry.document
             documents[join(entry.key, V2_ATTRIBUTES).removeprefix(prefix)] = entry.attrs
         summary = {"metadata": documents, "zarr_consolidated_format": 1}
-        replace_json(os.path.join(group.path, _V2_SUMMARY), summary)
+        write_json(group.store, join(group.key, _V2_SUMMARY), summary)
         return
     for entry in _members(group):
         documents[entry.key.removeprefix(prefix)] = _v3_document(entry, {})
-    replace_json(group.store.locate(group.document_key), _v3_document(group, documents))
+    write_json(group.store, group.document_key, _v3_document(group, documents))
 
 
 def _v3_document(entry: Entry, members: Json) -> Json:

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from slabwise.formats.compressors import check_size
 from slabwise.formats.files import Bytes, Damaged
-from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, Json
+from slabwise.formats.record import Json
+from slabwise.formats.zarr.documents import ARRAY_DOCUMENT
 from slabwise.geometry.regions import Shape
 from slabwise.graph.reader import native
 

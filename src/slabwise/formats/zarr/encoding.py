@@ -10,16 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.compressors import BLOSC_BLOCK_BYTES, checksum, encode_blosc, encode_strings
-from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, Json
+from slabwise.formats.compressors import (
+    BLOSC_BLOCK_BYTES,
+    DEFLATE_LEVEL,
+    checksum,
+    deflate,
+    encode_blosc,
+    encode_strings,
+)
+from slabwise.formats.record import Json
+from slabwise.formats.zarr.documents import ARRAY_DOCUMENT
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Fill
+from slabwise.graph.buffers import is_all
 from slabwise.graph.node import Values
 
 COMPRESSIONS = ("auto", "zstd", "lz4", "gzip", "none")
 _BLOSC_LEVELS = {"zstd": 1, "lz4": 5}
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
-_GZIP_LEVEL = 1
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
 
@@ -48,15 +56,11 @@ class Encoding:
             self._type_fields["fill_value"], self._may_skip = None, False
 
     def is_empty(self, chunk: Values) -> bool:
-        """Whether a contiguous chunk is all fill value, by bits: NaNs differ, and so do zeros."""
+        """Whether a contiguous chunk is all fill value."""
         values = chunk.reshape(-1)
         if self.dtype.hasobject:
             return self._may_skip and bool((values == self.fill_value).all())
-        if not self._may_skip or values[:1].tobytes() != self.fill_value.tobytes():
-            return False
-        word = math.gcd(self.dtype.itemsize, 8)
-        words = values.view(f"u{word}").reshape(len(values), -1)
-        return bool((words == words[0]).all())
+        return self._may_skip and is_all(values, self.fill_value)
 
     def encode(self, chunk: Values) -> list[Any]:
         """The stored form of a contiguous chunk, in pieces."""
@@ -67,7 +71,7 @@ class Encoding:
             level = _BLOSC_LEVELS[self.compression]
             data = encode_blosc(typed, self.compression, level, self._shuffle)
         elif self.compression == "gzip":
-            data = zlib.compress(data, _GZIP_LEVEL, 16 + zlib.MAX_WBITS)
+            data = deflate(data, 16 + zlib.MAX_WBITS)
         return [data, checksum(data)] if self.zarr_format == 3 else [data]
 
     @property
@@ -107,13 +111,13 @@ class Encoding:
     def _v2_compressor(self) -> Json | None:
         if self.compression in _BLOSC_LEVELS:
             return {"id": "blosc", **self._blosc_settings(), "shuffle": self._shuffle}
-        return {"id": "gzip", "level": _GZIP_LEVEL} if self.compression == "gzip" else None
+        return {"id": "gzip", "level": DEFLATE_LEVEL} if self.compression == "gzip" else None
 
     def _v3_compressors(self) -> list[Json]:
         if self.compression in _BLOSC_LEVELS:
             shuffling = {"shuffle": _SHUFFLES[self._shuffle], "typesize": self._typesize}
             return [{"name": "blosc", "configuration": {**self._blosc_settings(), **shuffling}}]
-        gzip = {"name": "gzip", "configuration": {"level": _GZIP_LEVEL}}
+        gzip = {"name": "gzip", "configuration": {"level": DEFLATE_LEVEL}}
         return [gzip] if self.compression == "gzip" else []
 
 

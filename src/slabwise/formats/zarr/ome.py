@@ -6,8 +6,9 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+from slabwise.formats.record import Json, broken
 from slabwise.formats.stores import clean_key, join
-from slabwise.formats.zarr.documents import Entry, Json, broken
+from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.describe import described
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
@@ -38,6 +39,23 @@ def describes_image(attrs: Json) -> bool:
 
 def is_plate(entry: Entry) -> bool:
     return not entry.is_array and "plate" in _ome(entry)
+
+
+def member_names(group: Entry) -> list[str]:
+    """What a group's metadata says lies directly below it, for servers that cannot list."""
+    section = _ome(group)
+    try:
+        if is_image(group):
+            paths = [key.removeprefix(join(group.key, "")) for key in level_keys(group)]
+            paths.append("labels")
+        elif "plate" in section or "well" in section:
+            owner = section.get("plate") or section["well"]
+            paths = [item["path"] for item in owner.get("wells") or owner["images"]]
+        else:
+            paths = list(section.get("labels", ()))
+        return list(dict.fromkeys(map(clean_key, paths)))
+    except _MALFORMED:
+        return []
 
 
 def has_level(group: Entry, key: str) -> bool:

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import operator
 import warnings
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
-from slabwise.formats.stores import FolderStore, Store, join
+from slabwise.formats.container import (
+    MAX_GROUP_DEPTH,
+    MAX_KEYS_SHOWN,
+    check_level,
+    no_such_key,
+    several_arrays,
+)
+from slabwise.formats.stores import FolderStore, Store, clean_key, join
 from slabwise.formats.wrapped import WrappedReader
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.attributes import read_meta
-from slabwise.formats.zarr.documents import MAX_GROUP_DEPTH, Entry, read_entry
+from slabwise.formats.zarr.consolidated import summarised_keys
+from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.reader import ZarrReader
 from slabwise.formats.zarr.spec import UnusualLayout
 from slabwise.geometry.space import Fill, Meta
 from slabwise.graph.reader import Reader
-
-MAX_KEYS_SHOWN = 100
 
 
 def open_zarr(store: Store, key: str, level: int) -> tuple[Reader, Meta]:
@@ -29,10 +35,7 @@ def open_zarr(store: Store, key: str, level: int) -> tuple[Reader, Meta]:
 def level_entry(entry: Entry, level: int) -> Entry:
     """The array of an image's level. A plain array is its own level 0."""
     keys = ome.level_keys(entry) if ome.is_image(entry) else [entry.key]
-    if not -len(keys) <= operator.index(level) < len(keys):
-        raise IndexError(
-            f"level {level} is out of range: {entry.path} has levels 0 to {len(keys) - 1}"
-        )
+    check_level(entry.path, level, len(keys))
     if ome.is_image(entry):
         array = read_entry(entry.store, keys[level])
         if array is None or not array.is_array:
@@ -71,21 +74,27 @@ def find_entry(store: Store, key: str) -> Entry:
     if entry := read_entry(store, key):
         return entry
     root = read_entry(store, "")
+    if root is None and store.concurrency > 1:
+        raise FileNotFoundError(f"{store.locate(key)} does not exist, or is not a Zarr store")
     if root is None:
         raise ValueError(
             f"{store.path} is not a Zarr store: it has no zarr.json, .zarray or .zgroup"
         )
     if root.is_array:
         raise KeyError(f"{store.path} is a single array, and has no key {key!r}")
-    raise KeyError(f"{store.path} has no key {key!r}; {_listing(root)}")
+    raise no_such_key(store.path, key, _keys(root))
 
 
 def descendants(group: Entry) -> Iterator[Entry]:
     """Every array and group below a group, nearest first."""
+    if not group.store.can_list and (keys := summarised_keys(group)) is not None:
+        entries = (read_entry(group.store, join(group.key, clean_key(key))) for key in keys)
+        yield from filter(None, entries)
+        return
     pending = deque([(group, 0)])
     while pending:
         parent, depth = pending.popleft()
-        for name in parent.store.folders(parent.key):
+        for name in _member_names(parent):
             if name.startswith(".") or not (entry := _member(parent, name)):
                 continue
             yield entry
@@ -95,6 +104,16 @@ def descendants(group: Entry) -> Iterator[Entry]:
                         f"groups nest more than {MAX_GROUP_DEPTH} deep in {group.path}"
                     )
                 pending.append((entry, depth + 1))
+
+
+def _member_names(group: Entry) -> list[str]:
+    if group.store.can_list:
+        return group.store.folders(group.key)
+    if names := ome.member_names(group):
+        return names
+    with contextlib.suppress(PermissionError):
+        return group.store.folders(group.key)
+    return []
 
 
 def items(group: Entry) -> Iterator[Entry]:
@@ -121,20 +140,27 @@ def _only_item(entry: Entry) -> Entry:
         return entry
     found = items(entry)
     first = next(found, None)
+    if first is None and not entry.store.can_list:
+        raise unlisted(entry)
     if first is None:
         raise ValueError(f"{entry.path} is a Zarr group that holds no array")
     # An image's own labels do not make it one of several.
     if any(not other.key.startswith(f"{first.key}/") for other in found):
-        raise ValueError(f"{entry.path} holds several arrays, so give a key; {_listing(entry)}")
+        raise several_arrays(entry.path, _keys(entry))
     return first
 
 
-def _listing(group: Entry) -> str:
+def unlisted(group: Entry) -> ValueError:
+    return ValueError(
+        f"the server does not list what {group.path} holds, and the group has no consolidated "
+        "metadata; open one array, by its key"
+    )
+
+
+def _keys(group: Entry) -> list[str]:
     keys = ome.level_keys(group) if ome.is_image(group) else []
     keys += [entry.key for entry in itertools.islice(items(group), MAX_KEYS_SHOWN + 1)]
-    shown = [repr(key.removeprefix(join(group.key, ""))) for key in keys[:MAX_KEYS_SHOWN]]
-    more = " and more" if len(keys) > MAX_KEYS_SHOWN else ""
-    return f"its keys are {', '.join(shown)}{more}" if keys else "it holds no array"
+    return [key.removeprefix(join(group.key, "")) for key in keys]
 
 
 def _through_zarr(entry: Entry) -> Reader:
@@ -147,6 +173,7 @@ def _through_zarr(entry: Entry) -> Reader:
     except Exception as error:
         raise ValueError(f"cannot use the metadata in {entry.path}: {error}") from None
     reader.name, reader.paths = entry.path, (entry.store.guarded_path(entry.key),)
+    reader.format = f"Zarr v{entry.zarr_format}"
     reader.fill_value = reader.source.fill_value
     return reader
 
@@ -155,7 +182,8 @@ def _warn_of_hidden_chunks(entry: Entry, rank: int) -> None:
     """Old stores could nest their chunks without saying so, and then read as all fill value."""
     if entry.zarr_format != 2 or rank < 2 or entry.document.get("dimension_separator"):
         return
-    store = entry.store
+    if (store := entry.store).concurrency > 1:
+        return
     # Listing a folder of a million chunks would take seconds, so ask only for the first.
     if store.stamp(join(entry.key, "0")) and "0" in store.folders(entry.key):
         warnings.warn(

@@ -32,7 +32,8 @@ class ZarrReader(Reader):
         self.spec = spec = parse_spec(entry)
         super().__init__(entry.path, spec.decoder.dtype, regular_grid(spec.shape, spec.chunks))
         self.chunks = spec.chunks
-        self.shards = spec.shards
+        self.shards, self.concurrency = spec.shards, self.store.concurrency
+        self.format = f"Zarr v{self.zarr_format}, {', '.join(spec.codec_names) or 'uncompressed'}"
         self.fill_value = spec.decoder.fill_value
         self.paths = (self.store.guarded_path(self.key),)
         # What each compressor must decode to, as far as that is known.
@@ -43,6 +44,9 @@ class ZarrReader(Reader):
             size = size + CHECKSUM_BYTES if size is not None and name == "crc32c" else None
         plain = spec.decoder.size
         self._encoded_limit = MAX_CHUNK_BYTES if plain is None else 2 * plain + 2**16
+
+    def usage(self) -> tuple[int, int] | None:
+        return self.store.usage(self.key)
 
     def has_changed(self) -> bool:
         stamp = self.store.stamp(self._document_key)
@@ -96,11 +100,12 @@ class ZarrReader(Reader):
                 try:
                     data = compressors.decode("crc32c", data, index_bytes)
                 except Damaged:
-                    raise Damaged("the shard is cut short, or its index is corrupt") from None
+                    raise Damaged("the shard is truncated, or its index is corrupt") from None
             return data.view("<u8").reshape(*counts, 2)
 
         # The stamp keeps an old index from being used on a shard that was since rewritten.
-        name = (self.identity, key, self.store.stamp(key))
+        # Asking a server for it would double the requests.
+        name = (self.identity, key, self.concurrency > 1 or self.store.stamp(key))
         index = chunk_cache.get(name, read_index, index_bytes)
         if index is None:
             return None

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.compressors import DECODERS, MAX_CHUNK_BYTES
+from slabwise.formats.compressors import DECODERS, check_chunk
+from slabwise.formats.record import Json, broken
 from slabwise.formats.zarr.decoding import Decoder, ForeignDecoder, PlainDecoder
-from slabwise.formats.zarr.documents import Entry, Json, broken
+from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.regions import Shape, check_shape
-from slabwise.geometry.text import format_bytes
 
 MAX_CHUNKS_PER_SHARD = 2**24
 _V2_NUMBER = re.compile(r"[|<>](b1|[iu][1248]|f[248])")
@@ -77,12 +77,7 @@ def parse_spec(entry: Entry) -> ArraySpec:
 
 
 def check_layout(chunks: Shape, shards: Shape | None, dtype: np.dtype[Any]) -> None:
-    chunk_bytes = math.prod(chunks) * dtype.itemsize
-    if chunk_bytes > MAX_CHUNK_BYTES:
-        raise ValueError(
-            f"a chunk of {chunks} holds {format_bytes(chunk_bytes)}, "
-            f"and the limit is {format_bytes(MAX_CHUNK_BYTES)}"
-        )
+    check_chunk(chunks, dtype, "the array")
     if shards is None:
         return
     if any(shard % chunk for shard, chunk in zip(shards, chunks)):

@@ -6,21 +6,21 @@ import os
 import re
 from collections.abc import Iterator
 
-from slabwise.formats.stores import FolderStore, join
+from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
 from slabwise.formats.zarr.opening import descendants
 
 _LITTER = r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
-_PART_OF_AN_ARRAY = re.compile(rf"zarr\.json|\.z(array|attrs)|c|(c\.)?\d+(\.\d+)*|{_LITTER}")
-_PART_OF_A_GROUP = re.compile(rf"zarr\.json|\.z(group|attrs|metadata)|{_LITTER}")
+PART_OF_AN_ARRAY = re.compile(rf"zarr\.json|\.z(array|attrs)|c|(c\.)?\d+(\.\d+)*|{_LITTER}")
+PART_OF_A_GROUP = re.compile(rf"zarr\.json|\.z(group|attrs|metadata)|{_LITTER}")
 
 
 class Target:
     def __init__(
         self,
-        root: str,
+        store: Store,
         key: str,
         zarr_format: int | None,
         usual_format: int = 3,
@@ -28,9 +28,7 @@ class Target:
         is_group: bool = False,
     ) -> None:
         self._is_group = is_group
-        if zarr_format not in (None, 2, 3):
-            raise ValueError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
-        self.store, self.key = FolderStore(root), key
+        self.store, self.key = store, key
         self.path = self.store.guarded_path(key)
         parts = key.split("/") if key else []
         self._parent_keys = ["/".join(parts[:count]) for count in range(len(parts))]
@@ -57,36 +55,42 @@ class Target:
             if os.path.isfile(path) or (
                 not key and _entries(path) and not read_entry(self.store, "")
             ):
-                raise FileExistsError(f"{path} exists and is not a Zarr group; choose another name")
-        if not os.path.exists(self.path):
-            return
-        problem = self._reason_to_keep()
-        if problem:
+                raise self._not_a_group(path)
+        if os.path.exists(self.path):
+            self._check_existing(overwrite, not os.path.isdir(self.path), not _entries(self.path))
+
+    def _not_a_group(self, path: str) -> FileExistsError:
+        return FileExistsError(f"{path} exists and is not a Zarr group; choose another name")
+
+    def _check_existing(self, overwrite: bool, is_file: bool, is_empty: bool) -> None:
+        if problem := self._reason_to_keep(is_file, is_empty):
             raise FileExistsError(f"{self.path} exists and {problem}")
         if not overwrite:
             raise FileExistsError(f"{self.path} exists; pass overwrite=True to replace it")
 
-    def _reason_to_keep(self) -> str | None:
+    def _reason_to_keep(self, is_file: bool, is_empty: bool) -> str | None:
         never = "so it is never replaced; choose another name"
-        if not os.path.isdir(self.path):
+        if is_file:
             return f"is a file, not a Zarr array, {never}"
-        names = _entries(self.path)
         try:
             entry = read_entry(self.store, self.key)
         except ValueError:
             return f"has metadata that cannot be read, {never}"
         if entry is None:
-            return f"is not a Zarr array, {never}" if names else None
+            return None if is_empty else f"is not a Zarr array, {never}"
         if not (entry.is_array or self._is_group):
             return "is a Zarr group, which an array never replaces; give a key, or another name"
-        if foreign := next(_foreign_files(entry), None):
-            return f"holds {os.path.relpath(foreign, self.path)!r}, which is no part of it, {never}"
+        if foreign := next(self._foreign_files(entry), None):
+            return f"holds {foreign!r}, which is no part of it, {never}"
         return None
+
+    def _foreign_files(self, entry: Entry) -> Iterator[str]:
+        return (os.path.relpath(path, self.path) for path in _foreign_files(entry))
 
     def create_groups(self) -> None:
         for key in self._parent_keys:
             if not read_entry(self.store, key):
-                write_group(self.store.locate(key), self.zarr_format, {})
+                write_group(self.store, key, self.zarr_format, {})
 
     def update_summaries(self) -> None:
         """Renews consolidated metadata, from which other readers would get the old array's."""
@@ -100,12 +104,12 @@ def _foreign_files(entry: Entry) -> Iterator[str]:
     for member in [entry] if entry.is_array else [entry, *descendants(entry)]:
         if member.is_array:
             for folder, folders, files in os.walk(member.path):
-                names = (name for name in folders + files if not _PART_OF_AN_ARRAY.fullmatch(name))
+                names = (name for name in folders + files if not PART_OF_AN_ARRAY.fullmatch(name))
                 yield from (os.path.join(folder, name) for name in names)
             continue
         for name in _entries(member.path):
             is_member = name[0] != "." and read_entry(entry.store, join(member.key, name))
-            if not (is_member or _PART_OF_A_GROUP.fullmatch(name)):
+            if not (is_member or PART_OF_A_GROUP.fullmatch(name)):
                 yield os.path.join(member.path, name)
 
 

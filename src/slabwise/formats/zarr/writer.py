@@ -17,19 +17,19 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.compressors import checksum
-from slabwise.formats.staging import StagedFolder, naming_failures
-from slabwise.formats.writer import SaveRequest, Writer
+from slabwise.formats.staging import naming_failures
+from slabwise.formats.stores import FolderStore
+from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.formats.zarr.attributes import to_attributes
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, V2_ATTRIBUTES, write_json
 from slabwise.formats.zarr.encoding import Encoding
 from slabwise.formats.zarr.opening import open_zarr
+from slabwise.formats.zarr.places import Place
 from slabwise.formats.zarr.reader import ABSENT
 from slabwise.formats.zarr.spec import check_layout, chunk_key
-from slabwise.formats.zarr.target import Target
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_count, cell_region, overlaps, regular_grid, touched_cells
-from slabwise.geometry.indices import Stride
-from slabwise.geometry.regions import Box, Shape, crop, size_of
+from slabwise.geometry.regions import Box, Shape, crop, region_of, size_of
 from slabwise.geometry.space import Meta
 from slabwise.geometry.text import counted
 from slabwise.graph.buffers import allocate, item_bytes
@@ -46,11 +46,9 @@ class _Shard:
 
 
 class ZarrWriter(Writer):
-    def __init__(self, root: str, key: str, request: SaveRequest) -> None:
-        self._request = request
-        self._target = Target(root, key, request.zarr_format)
-        self._format = self._target.zarr_format
-        self.path = self.shown_path = self._target.path
+    def __init__(self, place: Place, request: SaveRequest) -> None:
+        self._request, self._place = request, place
+        self.path, self._format = place.path, place.zarr_format
         self._encoding = Encoding(
             request.dtype, request.meta.fill_value, request.compression, self._format
         )
@@ -59,7 +57,6 @@ class ZarrWriter(Writer):
         self._attrs = to_attributes(request.meta, self._format)
         self._chunk_grid = regular_grid(request.shape, self.chunks)
         self._file_grid = regular_grid(request.shape, self.shards or self.chunks)
-        self._staged = StagedFolder(self.path)
         self._open_shards: dict[Shape, _Shard] = {}
         self._folders: set[str] = set()
         self._lock = threading.Lock()
@@ -73,14 +70,12 @@ class ZarrWriter(Writer):
         )
 
     def begin(self) -> None:
-        self._target.check(self._request.overwrite)
-        with naming_failures(self.shown_path):
-            self._staged.create()
+        self._place.begin()
 
     def write(self, box: Box, values: Values, run: Run) -> None:
         encoding = self._encoding
         buffer = allocate(self.chunks, encoding.dtype)
-        region = tuple(Stride(part.start, part.stop) for part in box)
+        region = region_of(box)
         for cell, in_region, _ in overlaps(self._chunk_grid, region):
             run.check()
             chunk = crop(values, in_region)
@@ -93,11 +88,10 @@ class ZarrWriter(Writer):
                 chunk = buffer
             pieces = [] if encoding.is_empty(chunk) else encoding.encode(chunk)
             run.check()
-            with naming_failures(self.shown_path):
-                if self.shards:
-                    self._add_to_shard(cell, self.shards, pieces)
-                elif pieces:
-                    self._write_at(cell, 0, pieces)
+            if self.shards:
+                self._add_to_shard(cell, self.shards, pieces)
+            elif pieces:
+                self._place.finished(self._write_at(cell, 0, pieces))
             count(chunks_written=bool(pieces))
 
     def _add_to_shard(self, cell: Shape, shards: Shape, pieces: list[Any]) -> None:
@@ -113,53 +107,52 @@ class ZarrWriter(Writer):
             if pieces:
                 shard.index[within] = start, length
             shard.size += length
-            shard.missing -= 1
-            if not shard.missing:
-                del self._open_shards[file]
-                if shard.size:
-                    index = shard.index.tobytes()
-                    pieces = [*pieces, index, checksum(index)]
         if pieces:
             self._write_at(file, start, pieces)
+        with self._lock:
+            shard.missing -= 1
+            if shard.missing:
+                return
+            del self._open_shards[file]
+        if shard.size:
+            index = shard.index.tobytes()
+            self._place.finished(self._write_at(file, shard.size, [index, checksum(index)]))
 
-    def _write_at(self, file: Shape, start: int, pieces: list[Any]) -> None:
+    def _write_at(self, file: Shape, start: int, pieces: list[Any]) -> str:
         *folders, name = chunk_key(("c",) if self._format == 3 else (), "/", file).split("/")
-        folder = self._staged.path
-        for part in folders:
-            # One level at a time: a straggler must not bring an aborted save's folder back.
-            if (folder := os.path.join(folder, part)) not in self._folders:
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(folder)
-                self._folders.add(folder)
-        flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-        with open(os.open(os.path.join(folder, name), flags, 0o666), "wb") as output:
-            output.seek(start)
-            output.writelines(pieces)
+        folder = self._place.folder
+        with naming_failures(self.path):
+            for part in folders:
+                # One level at a time: a straggler must not bring an aborted save's folder back.
+                if (folder := os.path.join(folder, part)) not in self._folders:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(folder)
+                    self._folders.add(folder)
+            flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+            with open(os.open(path := os.path.join(folder, name), flags, 0o666), "wb") as output:
+                output.seek(start)
+                output.writelines(pieces)
         count(bytes_written=sum(map(len, pieces)))
+        return path
 
     def commit(self) -> None:
-        request, folder = self._request, self._staged.path
+        request, folder = self._request, FolderStore(self._place.folder)
         document = self._encoding.document(request.shape, self.chunks, self.shards)
-        with naming_failures(self.shown_path):
+        with naming_failures(self.path):
             if self._format == 2:
-                write_json(os.path.join(folder, V2_ATTRIBUTES), self._attrs)
+                write_json(folder, V2_ATTRIBUTES, self._attrs)
             else:
                 document["attributes"] = self._attrs
                 if request.meta.names:
                     document["dimension_names"] = list(request.meta.names)
-            write_json(os.path.join(folder, ARRAY_DOCUMENT[self._format]), document)
-        # The save may have taken hours, and something else may stand there now.
-        self._target.check(request.overwrite)
-        with naming_failures(self.shown_path):
-            self._target.create_groups()
-            self._staged.commit(replace=request.overwrite)
-        self._target.update_summaries()
+            write_json(folder, ARRAY_DOCUMENT[self._format], document)
+        self._place.commit()
 
     def abort(self) -> None:
-        self._staged.discard()
+        self._place.abort()
 
     def reopen(self) -> tuple[Reader, Meta]:
-        return open_zarr(self._target.store, self._target.key, 0)
+        return open_zarr(*self._place.saved(), 0)
 
 
 def _layout(request: SaveRequest, zarr_format: int) -> tuple[Shape, Shape | None]:
@@ -171,29 +164,17 @@ def _layout(request: SaveRequest, zarr_format: int) -> tuple[Shape, Shape | None
     if request.shards is not None and not isinstance(request.shards, bool):
         if zarr_format == 2:
             raise ValueError("Zarr version 2 has no shards; leave out shards or zarr_format")
-        shards = _edges("shards", request.shards, shape)
+        shards = edges("shards", request.shards, shape)
     chunk_bytes = layouts.SHARDED_CHUNK_BYTES if is_sharded else layouts.FILE_CHUNK_BYTES
     names = [axis.name for axis in request.meta.axes]
     chunks = layouts.choose_chunks(
         shape, itemsize, names, request.access, chunk_bytes, request.source_grid
     )
     if request.chunks is not None:
-        chunks = _edges("chunks", request.chunks, shape)
+        chunks = edges("chunks", request.chunks, shape)
     elif shards is not None:
         chunks = tuple(map(layouts.dividing_edge, shards, chunks))
     if shards is None and is_sharded:
         shards = layouts.choose_shards(shape, chunks, itemsize)
     check_layout(chunks, shards, request.dtype)
     return chunks, shards or None
-
-
-def _edges(name: str, value: Any, shape: Shape) -> Shape:
-    """One edge for all axes or one for each, where -1 and None mean the whole axis."""
-    try:
-        given = [value] * len(shape) if np.ndim(value) == 0 else list(value)
-        edges = [-1 if edge is None else operator.index(edge) for edge in given]
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} must be whole numbers, one per axis, not {value!r}") from None
-    if len(edges) != len(shape) or any(edge < 1 and edge != -1 for edge in edges):
-        raise ValueError(f"{name}={value!r} must give a positive edge for each axis of {shape}")
-    return tuple(max(length, 1) if edge == -1 else edge for edge, length in zip(edges, shape))

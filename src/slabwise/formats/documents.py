@@ -1,0 +1,46 @@
+"""Reads a store's JSON documents, within limits on their size and nesting."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from slabwise.formats.files import MAX_HEADER_BYTES, Damaged
+from slabwise.formats.record import Json, broken
+from slabwise.formats.stores import Store
+
+MAX_NESTING = 100
+_TOO_DEEP = object()
+
+
+def read_json(store: Store, key: str) -> Json | None:
+    try:
+        data = store.read(key, MAX_HEADER_BYTES)
+        if data is None:
+            return None
+        document = json.loads(data.tobytes())
+    except NotADirectoryError:
+        return None
+    except (Damaged, json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise broken(store.locate(key), error) from None
+    except RecursionError:
+        document = _TOO_DEEP
+    if document is _TOO_DEEP or _nests_too_deeply(document):
+        raise broken(store.locate(key), f"it nests more than {MAX_NESTING} levels deep")
+    if not isinstance(document, dict):
+        raise broken(store.locate(key), "it is not a JSON object")
+    return document
+
+
+def _nests_too_deeply(document: Any) -> bool:
+    level = [document]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+        if not level:
+            return False
+    return True

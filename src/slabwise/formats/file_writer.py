@@ -1,0 +1,141 @@
+"""What the writers of one array in one file have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import tempfile
+import threading
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from slabwise.formats.files import File
+from slabwise.formats.staging import hidden_beside, naming_failures, replace_file
+from slabwise.formats.writer import SaveRequest, Writer
+from slabwise.geometry.grids import cell_box, cell_count, overlaps, regular_grid
+from slabwise.geometry.regions import Box, Shape, crop, region_of, slab_shape
+from slabwise.graph.buffers import contiguous
+from slabwise.graph.counters import count
+from slabwise.graph.node import Run, Values
+
+SLAB_BYTES = 2**20
+
+
+class FileWriter(Writer):
+    """Builds a hidden file beside the target, and renames it.
+
+    Subclasses see the array with its axes in `order`, which is slowest first.
+    """
+
+    def __init__(
+        self, path: str, request: SaveRequest, order: Sequence[int], chunks: Shape | None = None
+    ) -> None:
+        """`chunks` are in stored order. By default each is one run of the file."""
+        self.path, self._request, self._order = path, request, tuple(order)
+        self._shape = tuple(request.shape[axis] for axis in order)
+        self._dtype = request.dtype.newbyteorder("<")
+        chunks = chunks or slab_shape(self._shape, SLAB_BYTES // max(self._dtype.itemsize, 1))
+        self._grid = regular_grid(self._shape, chunks)
+        self.chunks = tuple(chunks[self._order.index(axis)] for axis in range(len(order)))
+        self.encoding_bytes = 3 * math.prod(chunks) * self._dtype.itemsize
+        self._draft = hidden_beside(path)
+        self._cleanup = contextlib.ExitStack()
+
+    def _check(self) -> None:
+        if os.path.isdir(self.path):
+            raise FileExistsError(
+                f"{self.path} exists and is a folder, so it is never replaced; choose another name"
+            )
+        if os.path.exists(self.path) and not self._request.overwrite:
+            raise FileExistsError(f"{self.path} exists; pass overwrite=True to replace it")
+
+    def begin(self) -> None:
+        self._check()
+        with naming_failures(self.path):
+            open(self._draft, "xb").close()
+
+    def _new_pieces(self) -> Pieces:
+        with naming_failures(self.path):
+            file = tempfile.TemporaryFile(dir=os.path.dirname(self._draft), buffering=0)  # noqa: SIM115
+        return Pieces(self._cleanup.enter_context(file), cell_count(self._grid))
+
+    def write(self, box: Box, values: Values, run: Run) -> None:
+        region = region_of(tuple(box[axis] for axis in self._order))
+        values = contiguous(values.transpose(self._order)) if self._transposes else values
+        for cell, in_region, _ in overlaps(self._grid, region):
+            run.check()
+            number = int(np.ravel_multi_index(cell, tuple(map(len, self._grid)))) if cell else 0
+            with naming_failures(self.path):
+                self._write_chunk(number, cell, contiguous(crop(values, in_region), self._dtype))
+            count(chunks_written=1)
+
+    @property
+    def _transposes(self) -> bool:
+        return self._order != tuple(sorted(self._order))
+
+    @property
+    def bytes_per_value(self) -> int:
+        return self._dtype.itemsize * self._transposes
+
+    def _write_run(self, start: int, cell: Shape, chunk: Values) -> None:
+        """Puts a chunk in its place among plain values that begin at `start`."""
+        corner = [part.start for part in cell_box(self._grid, cell)]
+        position = int(np.ravel_multi_index(corner, self._shape)) if corner else 0
+        self._write_at(start + position * self._dtype.itemsize, bytes_of(chunk))
+
+    def _write_at(self, start: int, data: Any) -> None:
+        with open(self._draft, "r+b") as file:
+            file.seek(start)
+            count(bytes_written=file.write(data))
+
+    @abstractmethod
+    def _write_chunk(self, number: int, cell: Shape, chunk: Values) -> None: ...
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """Completes the draft. Until then it must not open as an array."""
+
+    def commit(self) -> None:
+        with naming_failures(self.path):
+            self._finish()
+        self._check()
+        with naming_failures(self.path):
+            replace_file(self._draft, self.path)
+
+    def abort(self) -> None:
+        self._cleanup.close()
+        with contextlib.suppress(OSError):
+            os.remove(self._draft)
+
+    def _saved_file(self) -> File:
+        return File(self.path)
+
+
+def bytes_of(chunk: Values) -> memoryview:
+    return chunk.reshape(-1).view(np.uint8).data
+
+
+class Pieces:
+    """Encoded chunks that come in any order, for a file that needs them in its own."""
+
+    def __init__(self, file: IO[bytes], length: int) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._places = np.zeros((length, 2), np.int64)
+        self.size = 0
+
+    def put(self, number: int, data: Any) -> None:
+        rest = memoryview(data)
+        with self._lock:
+            self._places[number] = self.size, len(rest)
+            self.size += len(rest)
+            while len(rest):
+                rest = rest[self._file.write(rest) :]
+
+    def __iter__(self) -> Iterator[bytes]:
+        for start, length in self._places:
+            self._file.seek(start)
+            yield self._file.read(length)

@@ -1,0 +1,129 @@
+"""A dataset's metadata, in the attributes that HDF5, Fiji, ilastik, MINC and netCDF use."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabwise.formats.record import OUR_KEY, Json, as_json, parse_record, to_record, with_record
+from slabwise.geometry.placing import placed, spatial_axes, stated_axis
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.units import millimetres_in
+
+_LABELS, _VOXEL_SIZE = "DIMENSION_LABELS", "element_size_um"
+_STRUCTURE = {
+    *(_LABELS, _VOXEL_SIZE, "axistags", "dimorder", "DIMENSION_LIST", "REFERENCE_LIST"),
+    *("_Netcdf4Coordinates", "_Netcdf4Dimid"),
+}
+_MINC_AXES = {"xspace": "x", "yspace": "y", "zspace": "z", "time": "t", "vector_dimension": "c"}
+_MAX_ATTRIBUTE_BYTES = 2**15
+"""HDF5's limit is 64 KiB for a fixed size. Text of variable length has none."""
+
+
+def plain_attributes(item: Any) -> Json:
+    """In JSON's types, without those that have none, such as references."""
+    attrs = {}
+    for name in item.attrs:
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            attrs[name] = as_json(name, item.attrs[name])
+    return attrs
+
+
+def read_meta(dataset: Any, shape: Shape, path: str) -> Meta:
+    attrs = plain_attributes(dataset)
+    if record := parse_record(attrs.get(OUR_KEY)):
+        del attrs[OUR_KEY]
+    if "dimorder" in attrs and "minc-2.0/dimensions" in dataset.file:
+        meta = _minc_meta(dataset.file["minc-2.0/dimensions"], str(attrs["dimorder"]), len(shape))
+    else:
+        meta = _with_voxel_size(Meta(tuple(map(Axis, _names(dataset, attrs, shape)))), attrs)
+    own = {name: value for name, value in attrs.items() if name not in _STRUCTURE}
+    return with_record(replace(meta, attrs=own), shape, record, path)
+
+
+def _names(dataset: Any, attrs: Json, shape: Shape) -> list[str | None]:
+    names = attrs.get(_LABELS)
+    with contextlib.suppress(KeyError, TypeError, ValueError, RuntimeError, IndexError):
+        if not names and "DIMENSION_LIST" in dataset.attrs:
+            names = [len(d) and d[0].name.rpartition("/")[2] for d in dataset.dims]
+        elif not names and attrs.get("CLASS") == "DIMENSION_SCALE":
+            names = [dataset.name.rpartition("/")[2]]
+        elif not names:
+            names = [axis["key"] for axis in json.loads(attrs["axistags"])["axes"]]
+    if not isinstance(names, list) or len(names) != len(shape):
+        return [None] * len(shape)
+    return [name if name and isinstance(name, str) else None for name in names]
+
+
+def _with_voxel_size(meta: Meta, attrs: Json) -> Meta:
+    sizes = attrs.get(_VOXEL_SIZE)
+    if not isinstance(sizes, list):
+        return meta
+    spatial, axes = spatial_axes(meta), list(meta.axes)
+    # It is z, y, x in Fiji, even for a plane. Unnamed channels could be first or last.
+    if len(spatial) <= len(sizes):
+        for i, size in zip(spatial[::-1], sizes[::-1]):
+            axes[i] = stated_axis(axes[i].name, size, "micrometer")
+    return replace(meta, axes=tuple(axes))
+
+
+def _minc_meta(dimensions: Any, order: str, rank: int) -> Meta:
+    axes, affine = [], np.eye(4)
+    affine[:3, 3], column = 0, 0
+    for stored_name in order.split(","):
+        fields = plain_attributes(dimensions[stored_name]) if stored_name in dimensions else {}
+        name = _MINC_AXES.get(stored_name, stored_name)
+        axis = stated_axis(name, fields.get("step", 1), fields.get("units"), fields.get("start"))
+        axes.append(axis)
+        if name in tuple("xyz") and column < 3:
+            direction = np.array(fields.get("direction_cosines", np.eye(3)["xyz".index(name)]))
+            affine[:3, column] = direction * axis.spacing * (millimetres_in(axis.unit) or 1)
+            affine[:3, 3] += direction * axis.origin * (millimetres_in(axis.unit) or 1)
+            column += 1
+    if len(axes) != rank:
+        return Meta.blank(rank)
+    meta = Meta(tuple(axes))
+    return placed(meta, affine) if column == len(spatial_axes(meta)) == 3 else meta
+
+
+def to_attributes(meta: Meta) -> Json:
+    """Numbers, text and lists of them are HDF5 attributes. The rest goes into our record."""
+    attrs, others = {}, {}
+    for name, value in meta.attrs.items():
+        value = as_json(name, value)
+        is_native = isinstance(name, str) and name and name not in _STRUCTURE and _fits([name])
+        if is_native and _fits(value):
+            attrs[name] = value
+        else:
+            others[name] = value
+    names = meta.names or ()
+    if record := to_record(meta, attrs=others, axes=not _fits([n or "" for n in names]) and names):
+        if OUR_KEY in attrs:
+            raise ValueError(f"the attribute {OUR_KEY!r} is reserved; rename it")
+        attrs[OUR_KEY] = json.dumps(record)
+    if names and "axes" not in record:
+        attrs[_LABELS] = [name or "" for name in names]
+    spatial = [meta.axes[i] for i in spatial_axes(meta)]
+    sizes = [abs(axis.spacing) * (millimetres_in(axis.unit) or 0) * 1000 for axis in spatial]
+    if len(sizes) == 3 and all(sizes):
+        attrs[_VOXEL_SIZE] = sizes
+    return attrs
+
+
+def _fits(value: Any) -> bool:
+    """Whether h5py stores a JSON value so that it reads back the same."""
+    items = value if isinstance(value, list) else [value]
+    if len({type(item) for item in items}) != 1 or 16 * len(items) > _MAX_ATTRIBUTE_BYTES:
+        return False
+    if isinstance(items[0], str):
+        return all(
+            "\0" not in item and item.encode(errors="ignore").decode() == item for item in items
+        )
+    if isinstance(items[0], int):
+        return all(-(2**63) <= item < 2**63 for item in items)
+    return isinstance(items[0], float)

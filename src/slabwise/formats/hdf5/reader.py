@@ -1,0 +1,295 @@
+"""Reads HDF5 datasets.
+
+h5py has one lock for the whole process. So for common filters it only fetches a chunk's stored
+bytes, and we decode them on our own threads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.formats import compressors
+from slabwise.formats.container import (
+    MAX_GROUP_DEPTH,
+    Container,
+    Contents,
+    Opened,
+    check_level,
+    no_such_key,
+    only_key,
+)
+from slabwise.formats.extras import require
+from slabwise.formats.files import Bytes, Damaged, File
+from slabwise.formats.hdf5.attributes import plain_attributes, read_meta
+from slabwise.formats.hdf5.handles import SharedDataset, opened, unreadable
+from slabwise.formats.stores import clean_key, join
+from slabwise.geometry.grids import cell_box, regular_grid
+from slabwise.geometry.regions import Box, Shape, check_shape, slab_shape
+from slabwise.graph.buffers import allocate, item_bytes
+from slabwise.graph.counters import count
+from slabwise.graph.reader import Reader
+
+_SHUFFLE = 2
+_COMPRESSORS = {1: "zlib", 307: "bz2", 32001: "blosc", 32004: "hdf5-lz4", 32015: "zstd"}
+_PIECE_BYTES = 2**22
+_H5PY_ERRORS = (OSError, RuntimeError, KeyError)
+
+
+def open_file(file: File, key: str | int | None, level: int) -> Opened:
+    import h5py
+
+    check_level(file.name, level)
+    key = "" if key is None else clean_key(key)
+    with _reading(file) as root:
+        if isinstance(item := _find(file, root, key), h5py.Group):
+            name = join(file.name, key).rstrip("/")
+            key = join(key, only_key(name, _contents(item).arrays))
+        reader = Hdf5Reader(file, key, root[key])
+        meta = read_meta(root[key], reader.shape, reader.name)
+    return reader, replace(meta, fill_value=reader.fill_value if reader.dtype.kind != "T" else None)
+
+
+@contextlib.contextmanager
+def _reading(file: File) -> Iterator[Any]:
+    with opened(file) as root:
+        try:
+            yield root
+        except RuntimeError as error:
+            raise unreadable(file.name, error) from None
+
+
+def _find(file: File, root: Any, key: str) -> Any:
+    import h5py
+
+    if isinstance(item := root.get(key or "/"), h5py.Group | h5py.Dataset):
+        return item
+    with contextlib.suppress(*_H5PY_ERRORS):
+        if isinstance(link := root.get(key, getlink=True), h5py.ExternalLink):
+            raise ValueError(
+                f"{key!r} in {file.name} is a link to {link.filename}, which is missing"
+            )
+    raise no_such_key(file.name, key, _contents(root).arrays)
+
+
+def _contents(group: Any) -> Contents:
+    import h5py
+
+    found, pending, seen = Contents([], {}), [("", group)], {group.id}
+    while pending:
+        key, parent = pending.pop()
+        if key.count("/") >= MAX_GROUP_DEPTH:
+            raise ValueError(
+                f"groups nest more than {MAX_GROUP_DEPTH} deep in {group.file.filename}"
+            )
+        found.groups[key] = plain_attributes(parent)
+        for name in parent:
+            item = parent.get(name)
+            if isinstance(item, h5py.Dataset) and item.shape is not None:
+                found.arrays.append(join(key, name))
+            elif isinstance(item, h5py.Group) and item.id not in seen:
+                seen.add(item.id)
+                pending.append((join(key, name), item))
+    found.arrays.sort()
+    return found
+
+
+class Hdf5Group(Container):
+    format = "HDF5"
+
+    def __init__(self, file: File, key: str) -> None:
+        import h5py
+
+        self._file, self._key, self.name = file, key, join(file.name, key).rstrip("/")
+        with _reading(file) as root:
+            if not isinstance(item := _find(file, root, key), h5py.Group):
+                raise ValueError(f"{self.name} is an array, not a group; open it with sw.open")
+            self._contents = _contents(item)
+
+    def contents(self) -> Contents:
+        return self._contents
+
+    def open(self, key: str) -> Opened:
+        return open_file(self._file, join(self._key, key), 0)
+
+
+def open_container(file: File, key: str) -> Container:
+    return Hdf5Group(file, key)
+
+
+class Hdf5Reader(Reader):
+    def __init__(self, file: File, key: str, dataset: Any) -> None:
+        import h5py
+
+        name = f"{file.name}/{key}"
+        if dataset.shape is None:
+            raise ValueError(f"{name} is an empty dataset, without a shape")
+        # The values of an array type get axes of their own.
+        self._stored_dtype, inner = dataset.dtype.base, dataset.dtype.shape
+        check_shape(shape := (*dataset.shape, *inner))
+        dtype = self._stored_dtype
+        if dtype.hasobject and h5py.check_string_dtype(dtype):
+            dtype = np.dtypes.StringDType()
+        elif dtype.metadata:
+            dtype = np.dtype(dtype.str)
+        self.reads_parts = dataset.chunks is None and not inner
+        piece = _PIECE_BYTES // item_bytes(dtype) // math.prod(inner)
+        chunks = (*(dataset.chunks or slab_shape(dataset.shape, piece)), *inner)
+        compressors.check_chunk(chunks, dtype, name)
+        super().__init__(name, dtype, regular_grid(shape, chunks))
+        self.chunks, self._rank = chunks, len(dataset.shape)
+        self._file, self._shared = file, SharedDataset(file, key)
+        self._stamp, self._identity = file.stamp, self._identity_of(dataset)
+        self.paths = (f"{file.guarded_path}/{key}", *_files_behind(file, dataset, name))
+        self._filters = _own_filters(dataset, name)
+        names = ", ".join(_filter_names(dataset)) or "uncompressed"
+        self.format = f"HDF5, {'virtual' if dataset.is_virtual else names}"
+        if dtype.kind in "biufc" and not inner:
+            self.fill_value = np.array(dataset.fillvalue, self.dtype)
+
+    def _identity_of(self, dataset: Any) -> Hashable:
+        """Stays the same while other datasets of the file come and go."""
+        import h5py
+
+        if not isinstance(dataset, h5py.Dataset):
+            return None
+        inode = os.stat(self._file.path).st_ino if self._file.concurrency == 1 else self._file.stamp
+        address = h5py.h5o.get_info(dataset.id).addr
+        return inode, address, dataset.shape, dataset.chunks, str(dataset.dtype)
+
+    def has_changed(self) -> bool:
+        if (stamp := self._file.current_stamp()) is None:
+            raise FileNotFoundError(f"{self._file.name} was removed after it was opened")
+        if stamp != self._stamp:
+            with self._shared.using() as dataset:
+                if self._identity_of(dataset) != self._identity:
+                    raise OSError(f"{self.name} was replaced after it was opened; open it again")
+            self._stamp = stamp
+            self.renew_identity()
+        return False
+
+    def reading(self) -> contextlib.AbstractContextManager[object]:
+        return self._shared.using()
+
+    def usage(self) -> tuple[int, int]:
+        with self._shared.using() as dataset:
+            return 1, dataset.id.get_storage_size()
+
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any] | None:
+        box = cell_box(self.grid, chunk, part)[: self._rank]
+        try:
+            with self._shared.using() as dataset:
+                if self._filters is None:
+                    return self._through_h5py(dataset, box)
+                corner = tuple(part.start for part in box)
+                try:
+                    skipped, data = dataset.id.read_direct_chunk(corner)
+                except (*_H5PY_ERRORS, MemoryError):
+                    # Asking first would search the whole index, for every chunk.
+                    self._confirm_unwritten(dataset, box)
+                    return None
+            count(chunks_read=1, bytes_read=len(data))
+            return self._decoded(np.frombuffer(data, np.uint8), skipped)
+        except Damaged as error:
+            raise OSError(f"chunk {chunk} of {self.name} is damaged: {error}") from None
+
+    def _confirm_unwritten(self, dataset: Any, box: Box) -> None:
+        """A chunk that cannot be fetched, but whose first value can be read, is all fill."""
+        try:
+            dataset[tuple(slice(part.start, part.start + 1) for part in box)]
+        except _H5PY_ERRORS as error:
+            raise Damaged(f"it is truncated or corrupt ({error})") from None
+
+    def _through_h5py(self, dataset: Any, box: Box) -> NDArray[Any]:
+        _load_filters(dataset, self.name)
+        try:
+            source = dataset.asstr(errors="replace") if self.dtype.kind == "T" else dataset
+            values = np.asarray(source[(*box, ...)], self.dtype)
+        except _H5PY_ERRORS as error:
+            raise Damaged(f"it is truncated or corrupt ({error})") from None
+        count(chunks_read=1, bytes_read=values.nbytes)
+        return values
+
+    def _decoded(self, data: Bytes, skipped: int) -> NDArray[Any]:
+        size = self.chunk_bytes
+        for position, code in reversed(list(enumerate(self._filters or ()))):
+            if skipped >> position & 1:
+                continue
+            if code == _SHUFFLE:
+                compressors.check_size(len(data), size)
+                data = _unshuffled(data, self.dtype.itemsize)
+            else:
+                data = compressors.decode(_COMPRESSORS[code], data, size)
+        compressors.check_size(len(data), size)
+        return np.ndarray(self.chunks, self._stored_dtype, data)
+
+
+def _unshuffled(data: Bytes, itemsize: int) -> Bytes:
+    out = allocate((len(data) // itemsize, itemsize))
+    for byte, plane in enumerate(data.reshape(itemsize, -1)):
+        out[:, byte] = plane
+    return out.reshape(-1)
+
+
+def _filters(dataset: Any) -> list[tuple[Any, ...]]:
+    settings = dataset.id.get_create_plist()
+    return [settings.get_filter(i) for i in range(settings.get_nfilters())]
+
+
+def _filter_names(dataset: Any) -> list[str]:
+    return [
+        name.decode(errors="replace").partition(";")[0][:40] or str(code)
+        for code, _, _, name in _filters(dataset)
+    ]
+
+
+def _own_filters(dataset: Any, name: str) -> tuple[int, ...] | None:
+    """The filters' codes if we can undo them all, and the result is laid out as NumPy's."""
+    import h5py
+
+    codes = tuple(code for code, *_ in _filters(dataset))
+    is_plain = dataset.chunks and dataset.dtype.kind in "biufc"
+    is_plain = is_plain and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+    rest = codes[1:] if codes[:1] == (_SHUFFLE,) else codes
+    if is_plain and len(rest) <= 1 and set(rest) <= _COMPRESSORS.keys():
+        return codes
+    _load_filters(dataset, name)
+    return None
+
+
+def _load_filters(dataset: Any, name: str) -> None:
+    import h5py
+
+    for (code, *_), shown in zip(_filters(dataset), _filter_names(dataset)):
+        if not h5py.h5z.filter_avail(code):
+            require("hdf5plugin", "hdf5plugin", f"the filter {shown!r} of {name}")
+            if not h5py.h5z.filter_avail(code):
+                raise ValueError(f"{name} needs the HDF5 filter {code} ({shown}), which is unknown")
+
+
+def _files_behind(file: File, dataset: Any, name: str) -> list[str]:
+    """The other files that hold a dataset's values. HDF5 would read a missing one as zeros."""
+    home = dataset.file.filename
+    paths = [] if file.concurrency > 1 or home == file.path else [home]
+    sources = dataset.virtual_sources() if dataset.is_virtual else []
+    for source in {source.file_name for source in sources if "%" not in source.file_name} - {"."}:
+        folder = os.path.dirname(home)
+        places = (
+            os.path.join(folder, source),
+            source,
+            os.path.join(folder, os.path.basename(source)),
+        )
+        found = [path for path in places if file.concurrency == 1 and os.path.exists(path)]
+        if not found:
+            raise FileNotFoundError(
+                f"{name} is a virtual dataset, and its part {source} is missing"
+            )
+        paths.append(found[0])
+    return [os.path.realpath(path) for path in paths if os.path.exists(path)]

@@ -1,0 +1,94 @@
+"""What NRRD and MetaImage share: a header of text lines, then values here or in another file."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.formats.compressors import check_chunk
+from slabwise.formats.files import Damaged, File, naming_damage
+from slabwise.formats.raw import FileReader
+from slabwise.geometry.grids import regular_grid
+from slabwise.geometry.regions import Box, Shape
+from slabwise.graph.counters import count
+
+MAX_TEXT_HEADER_BYTES = 2**24
+
+
+def header_lines(file: File, start: int = 0) -> Iterator[tuple[str, int]]:
+    """Each line without its ending, and the position after it."""
+    with file.buffered() as handle:
+        handle.seek(position := start)
+        while line := handle.readline(MAX_TEXT_HEADER_BYTES + 1):
+            if (position := position + len(line)) - start > MAX_TEXT_HEADER_BYTES:
+                raise ValueError(
+                    f"the header of {file.name} is longer than the limit of "
+                    f"{MAX_TEXT_HEADER_BYTES:,} bytes"
+                )
+            try:
+                text = line.decode("utf-8-sig")
+            except UnicodeDecodeError:
+                text = line.decode("cp1252", "replace")
+            yield text.rstrip("\r\n"), position
+
+
+def data_file(header: File, name: str) -> File:
+    if name.split()[0].upper() == "LIST" or ("%" in name and len(name.split()) > 3):
+        raise ValueError(
+            f"{header.name} keeps each slice in a file of its own, which slabwise does not read; "
+            "save it as one file"
+        )
+    return header.sibling(name.replace("\\", "/"))
+
+
+class TextReader(FileReader):
+    """Values written out as numbers, or as hexadecimal bytes. All of them are one chunk."""
+
+    def __init__(
+        self,
+        files: list[File],
+        format: str,
+        start: int,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        is_hex: bool = False,
+    ) -> None:
+        check_chunk(shape, dtype, files[0].name)
+        grid = regular_grid(shape, tuple(max(length, 1) for length in shape))
+        super().__init__(files, dtype, grid, format)
+        self._file, self._start = files[-1], start
+        self._hex_dtype = dtype if is_hex else None
+
+    @property
+    def decoding_bytes(self) -> int:
+        return 2 * self._file.size + 2 * self.chunk_bytes + 8 * math.prod(self.shape)
+
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
+        size = math.prod(self.shape)
+        with naming_damage(self._file.name):
+            text = self._file.read(self._start, self._file.size - self._start).tobytes()
+            try:
+                values = self._parsed(text)
+            except (ValueError, DeprecationWarning):
+                raise Damaged(f"it holds text that is not {self.dtype} values") from None
+            if len(values) < size:
+                raise Damaged(f"it is truncated after {len(values):,} of {size:,} values")
+        count(chunks_read=1, bytes_read=len(text))
+        return values[:size].reshape(self.shape)
+
+    def _parsed(self, text: bytes) -> NDArray[Any]:
+        if self._hex_dtype is not None:
+            return np.frombuffer(bytes.fromhex("".join(text.decode().split())), self._hex_dtype)
+        # A narrow integer would wrap round in silence.
+        wide = np.int64 if self.dtype.kind in "iu" and self.dtype.itemsize < 8 else self.dtype
+        with warnings.catch_warnings(action="error", category=DeprecationWarning):
+            values: NDArray[Any] = np.fromstring(text.replace(b",", b" "), wide, sep=" ")
+        narrow = values.astype(self.dtype)
+        if not np.array_equal(narrow, values, equal_nan=True):
+            raise ValueError
+        return narrow

@@ -1,0 +1,87 @@
+"""The formats that live in single files, and how to tell which one a file has."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from typing import Any, NamedTuple
+
+from slabwise.formats.files import Damaged, File
+from slabwise.formats.inflate import GZIP_MAGIC, head_of
+
+_HEAD_BYTES = 2**10 + 8
+
+
+class Kind(NamedTuple):
+    name: str
+    module: str
+    """It has `open_file(file, key, level)`, and if it holds several arrays `open_container`."""
+    suffixes: tuple[str, ...]
+    signature: bytes
+    """A regular expression for the file's first bytes."""
+
+    def load(self) -> Any:
+        return importlib.import_module(f"slabwise.formats.{self.module}")
+
+
+DICOM = Kind("DICOM", "dicom.series", (".dcm", ".dicom", ".ima"), rb".{128}DICM")
+TIFF = Kind("TIFF", "tiff.opening", (".tif", ".tiff", ".btf", ".tf8"), rb"II[*+]\0|MM\0[*+]")
+HDF5 = Kind(
+    "HDF5", "hdf5.reader", (".h5", ".hdf5", ".hdf", ".he5"), rb"(.{512}){0,2}\x89HDF\r\n\x1a\n"
+)
+NIFTI = Kind(
+    "NIfTI",
+    "nifti",
+    (".nii", ".nii.gz", ".hdr", ".hdr.gz"),
+    rb"(\x5c\x01\0\0|\0\0\x01\x5c).{340}n[+i]1\0|.{4}n[+i]2\0\r\n",
+)
+NPY = Kind("npy", "npy", (".npy", ".npz"), rb"\x93NUMPY")
+ZIP = Kind("zip", "npy", (".zip", ".ozx"), rb"PK(\x03\x04|\x05\x06)")
+KINDS = (
+    # A DICOM file's first bytes are free, and some are TIFF files too.
+    DICOM,
+    TIFF,
+    HDF5,
+    NIFTI,
+    NPY,
+    ZIP,
+    Kind("PNG", "png", (".png",), rb"\x89PNG\r\n\x1a\n"),
+    Kind("NRRD", "nrrd", (".nrrd", ".nhdr"), rb"(\xef\xbb\xbf)?NRRD000"),
+    Kind("MetaImage", "metaimage", (".mha", ".mhd"), rb"(\xef\xbb\xbf)?(ObjectType|NDims)\s*="),
+)
+_WITHOUT_SIGNATURE = ("DICOM", "HDF5", "MetaImage")
+"""Valid files of these can begin with anything."""
+
+
+def kind_by_name(name: str) -> Kind | None:
+    return next((kind for kind in KINDS if name.lower().endswith(kind.suffixes)), None)
+
+
+def kind_by_content(file: File) -> Kind | None:
+    head = file.head(_HEAD_BYTES)
+    if head.startswith(GZIP_MAGIC):
+        try:
+            head = head_of(file, 0, "gzip", _HEAD_BYTES)
+        except Damaged:
+            return None
+        return NIFTI if re.match(NIFTI.signature, head, re.DOTALL) else None
+    return next((kind for kind in KINDS if re.match(kind.signature, head, re.DOTALL)), None)
+
+
+def kind_of(file: File) -> Kind:
+    """By content first, since names lie."""
+    if file.name.lower().endswith((".img", ".img.gz")) and kind_by_content(file) is not DICOM:
+        return NIFTI
+    if found := kind_by_content(file):
+        return found
+    named = kind_by_name(file.name)
+    if not file.size:
+        raise OSError(f"{file.name} is damaged: it is empty, so perhaps it was truncated")
+    if file.head(40).startswith(b"version https://git-lfs"):
+        raise ValueError(f"{file.name} is only a Git LFS pointer; fetch it with `git lfs pull`")
+    if named and (named.name in _WITHOUT_SIGNATURE or named is NIFTI):
+        return named
+    if named:
+        raise ValueError(f"{file.name} is not a {named.name} file, or is truncated or corrupt")
+    names = ", ".join(kind.name for kind in KINDS if kind is not ZIP)
+    raise ValueError(f"{file.name} has an unknown format; slabwise reads Zarr, N5, npz, {names}")

@@ -1,0 +1,56 @@
+"""Tells paths from URLs, and finds the file or the store that one names."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+_URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+
+
+def as_text(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"expected a path, not {type(path).__name__}; wrap arrays with sw.asarray")
+    if not (text := os.fsdecode(path)):
+        raise ValueError("the path is empty")
+    return text
+
+
+def is_url(path: Any) -> bool:
+    text = as_text(path)
+    return bool(_URL.match(text)) and not text.startswith("file://")
+
+
+def named_path(path: Any) -> str:
+    """An absolute path that keeps the last name as given, even if that is a link.
+
+    Tools such as git-annex keep a file behind a link, and its siblings lie beside the link.
+    """
+    text = as_text(path)
+    if text.startswith("file://"):
+        from urllib.request import url2pathname
+
+        text = url2pathname(text.removeprefix("file://"))
+    folder, name = os.path.split(os.path.expanduser(text).rstrip("/" + os.sep) or text)
+    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+
+
+def local_path(path: Any) -> str:
+    """An absolute path without links, so that neither `chdir` nor an alias can confuse us."""
+    return os.path.realpath(named_path(path))
+
+
+def base_name(path: Any) -> str:
+    """In lower case, for telling the format."""
+    text = as_text(path).partition("?")[0] if is_url(path) else as_text(path)
+    return os.path.basename(text.rstrip("/\\")).lower()
+
+
+def refuse_options(path: Any, storage_options: StorageOptions) -> None:
+    if storage_options:
+        raise ValueError(f"storage_options are for URLs, and {as_text(path)} is a local path")

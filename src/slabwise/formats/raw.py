@@ -1,0 +1,163 @@
+"""Arrays that lie in a file as one run of values, plain or compressed as a whole."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.formats.files import File, naming_damage, read_into
+from slabwise.formats.inflate import Stream
+from slabwise.geometry.grids import Grid, cell_box, regular_grid
+from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
+from slabwise.geometry.text import format_bytes
+from slabwise.graph.buffers import allocate
+from slabwise.graph.counters import count
+from slabwise.graph.reader import Reader
+
+_CHUNK_BYTES = 2**22
+_SMALLEST_STREAMED_BYTES = 2**18
+_STREAMED_CHUNKS = 16
+_WORTH_A_READ_BYTES = 2**13
+"""A gap between wanted rows that costs as much as one more call, on a local disk."""
+_WORTH_A_REQUEST_BYTES = 2**20
+_MAX_INFLATION = {"bzip2": 10**8}
+_DEFLATE_INFLATION = 1040
+
+
+class FileReader(Reader):
+    """A reader of files that must stay as they were when it was made."""
+
+    def __init__(self, files: list[File], dtype: np.dtype[Any], grid: Grid, format: str) -> None:
+        super().__init__(files[0].name, dtype, grid)
+        self.files, self.format = list(dict.fromkeys(files)), format
+        self.paths = tuple(file.guarded_path for file in self.files)
+        self.concurrency = files[0].concurrency
+
+    def has_changed(self) -> bool:
+        # The others are checked as they are read.
+        self.files[0].check()
+        return False
+
+    def usage(self) -> tuple[int, int]:
+        return len(self.files), sum(file.size for file in self.files)
+
+
+class _Run(FileReader):
+    def __init__(
+        self,
+        files: list[File],
+        format: str,
+        start: int,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        is_fortran: bool,
+        chunk_bytes: int,
+    ) -> None:
+        """The values begin `start` bytes into the content of the last of `files`."""
+        if min(shape, default=0) < 0 or start < 0:
+            raise ValueError(f"{files[0].name} declares the shape {shape} at offset {start}")
+        check_shape(shape)
+        self._start, self._stored_dtype = start, dtype
+        self._step = -1 if is_fortran else 1
+        self._stored_shape = shape[:: self._step]
+        chunks = slab_shape(self._stored_shape, chunk_bytes // max(dtype.itemsize, 1))
+        super().__init__(files, dtype, regular_grid(shape, chunks[:: self._step]), format)
+        self._file = files[-1]
+        self._strides = [
+            math.prod(self._stored_shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))
+        ]
+
+    def _offset(self, box: Box) -> int:
+        """Of a box in stored order."""
+        return self._start + sum(part.start * stride for part, stride in zip(box, self._strides))
+
+
+class RawReader(_Run):
+    """Reads only the rows that are asked for, and the gaps between them where those are short."""
+
+    reads_parts = True
+
+    def __init__(
+        self,
+        files: list[File],
+        format: str,
+        start: int,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        is_fortran: bool = False,
+    ) -> None:
+        super().__init__(files, format, start, shape, dtype, is_fortran, _CHUNK_BYTES)
+        with naming_damage(self._file.name):
+            self._file.require(start + math.prod(shape) * dtype.itemsize)
+
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
+        box = cell_box(self.grid, chunk, part)[:: self._step]
+        shape, strides = box_shape(box), self._strides
+        gap = _WORTH_A_READ_BYTES if self.concurrency == 1 else _WORTH_A_REQUEST_BYTES
+        # One read spans the axes from `split` on.
+        split, span = len(box), self._stored_dtype.itemsize
+        while split and (shape[split - 1] == 1 or strides[split - 1] - span <= gap):
+            split -= 1
+            span += (shape[split] - 1) * strides[split]
+        starts = np.array([self._offset(box)])
+        for length, stride in zip(shape[:split], strides):
+            starts = np.add.outer(starts, np.arange(length) * stride).ravel()
+        data = allocate((len(starts), span))
+        with naming_damage(self._file.name), self._file.open() as file:
+            for start, row in zip(starts.tolist(), data):
+                read_into(file, start, row.data)
+        count(chunks_read=1, bytes_read=data.size)
+        outer = [math.prod(shape[axis + 1 : split]) * span for axis in range(split)]
+        values = np.ndarray(shape, self._stored_dtype, data, 0, (*outer, *strides[split:]))
+        return values.T if self._step < 0 else values
+
+
+class StreamReader(_Run):
+    """Chunks are slabs of the content, which can only be inflated in order."""
+
+    def __init__(
+        self,
+        files: list[File],
+        format: str,
+        start: int,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        is_fortran: bool = False,
+        *,
+        codec: str = "gzip",
+        offset: int = 0,
+        crc: int | None = None,
+    ) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        # Several chunks, so that other threads can work while one inflates.
+        chunk_bytes = min(max(size // _STREAMED_CHUNKS, _SMALLEST_STREAMED_BYTES), _CHUNK_BYTES)
+        super().__init__(files, format, start, shape, dtype, is_fortran, chunk_bytes)
+        if size > self._file.size * _MAX_INFLATION.get(codec, _DEFLATE_INFLATION):
+            raise OSError(
+                f"{self._file.name} is damaged: it is truncated, or its header is wrong, since "
+                f"{format_bytes(self._file.size)} cannot inflate to {format_bytes(size)}"
+            )
+        self._stream = Stream(self._file, offset, start + size, codec, crc)
+        self.stream_order = tuple(range(len(shape)))[:: self._step]
+        self.concurrency = 1
+
+    def chunk_before(self, chunk: Shape) -> Shape | None:
+        start = self._offset(cell_box(self.grid, chunk)[:: self._step])
+        skipped = max(self._stream.nearest(start), self._start)
+        if skipped == start:
+            return None
+        value = (skipped - self._start) // self._stored_dtype.itemsize
+        index = np.unravel_index(value, self._stored_shape)[:: self._step]
+        return tuple(int(i) // edge for i, edge in zip(index, self.chunks))
+
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
+        box = cell_box(self.grid, chunk)[:: self._step]
+        size = math.prod(box_shape(box)) * self._stored_dtype.itemsize
+        with naming_damage(self._file.name):
+            data = self._stream.read(self._offset(box), size)
+        count(chunks_read=1)
+        values = np.ndarray(box_shape(box), self._stored_dtype, data)
+        return values.T if self._step < 0 else values

@@ -1,0 +1,102 @@
+"""The record in which every format keeps the metadata that it has no field for.
+
+It is JSON, and holds only what differs from the default. docs/formats.md describes it; changing
+it needs a new version.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabwise.geometry.describe import described
+from slabwise.geometry.placing import spatial_axes
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import Meta
+
+Json = dict[str, Any]
+
+OUR_KEY = "slabwise"
+RECORD_VERSION = 1
+_FIELDS = ("axes", "spacing", "origin", "units", "kind", "channel_names")
+
+
+def broken(path: str, problem: object) -> ValueError:
+    return ValueError(f"the metadata in {path} is broken: {problem}")
+
+
+def is_record(value: Any) -> bool:
+    return isinstance(value, dict) and type(value.get("version")) is int
+
+
+def parse_record(text: Any) -> Json:
+    """A record that was stored as text, or nothing if the text is someone else's."""
+    try:
+        record = json.loads(text)
+    except (TypeError, ValueError, RecursionError):
+        return {}
+    return record if is_record(record) else {}
+
+
+def to_record(meta: Meta, **more: Any) -> Json:
+    """Empty if there is nothing to say."""
+    record: Json = {name: value for name, value in more.items() if value}
+    if any(axis.is_calibrated for axis in meta.axes):
+        record["spacing"] = [axis.spacing for axis in meta.axes]
+        record["origin"] = [axis.origin for axis in meta.axes]
+        record["units"] = [axis.unit for axis in meta.axes]
+    if (affine := meta.affine) is not None:
+        spatial = spatial_axes(meta)
+        record["affine"] = affine.tolist()
+        record["affine_axes"] = [i for i in spatial if len(spatial) <= 3 or meta.axes[i].world_step]
+    if meta.kind != "image":
+        record["kind"] = meta.kind
+    if meta.channel_names:
+        record["channel_names"] = list(meta.channel_names)
+    return {"version": RECORD_VERSION, **record} if record else {}
+
+
+def with_record(meta: Meta, shape: Shape, record: Json, path: str) -> Meta:
+    if record.get("version", 0) > RECORD_VERSION:
+        raise ValueError(
+            f"{path} has metadata of version {record['version']}, and this slabwise reads "
+            f"up to {RECORD_VERSION}; upgrade slabwise"
+        )
+    try:
+        meta = described(meta, shape, **{name: record[name] for name in _FIELDS if name in record})
+        meta = replace(meta, attrs={**meta.attrs, **record.get("attrs", {})})
+        return _with_affine(meta, record) if "affine" in record else meta
+    except (TypeError, ValueError, KeyError, IndexError) as error:
+        raise broken(path, error) from None
+
+
+def _with_affine(meta: Meta, record: Json) -> Meta:
+    """Only `affine_axes` have a column, so the others pass for non-spatial while it is set."""
+    placed = [meta.axes[i] for i in record["affine_axes"]]
+    shape = (1,) * len(placed)
+    subset = described(replace(meta, axes=tuple(placed)), shape, affine=record["affine"])
+    axes = dict(enumerate(meta.axes)) | dict(zip(record["affine_axes"], subset.axes))
+    return replace(subset, axes=tuple(axes.values()))
+
+
+def as_json(name: Any, value: Any, on_special: Callable[[str], float] = float) -> Any:
+    """An attribute in JSON's own types. `on_special` gets each NaN and infinity, as text."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, bytes):
+            return item.decode()
+        if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufSUO":
+            return item.tolist()
+        raise TypeError(f"JSON has no {type(item).__name__}")
+
+    try:
+        text = json.dumps({name: value}, default=plain)
+        return json.loads(text, parse_constant=on_special).popitem()[1]
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TypeError(
+            f"cannot store the attribute {name!r} ({error}); change it with .with_meta(attrs=...)"
+        ) from None

@@ -1,0 +1,1 @@
+"""Stores and files behind URLs, through fsspec."""

@@ -1,0 +1,144 @@
+"""Many files of one shape and dtype, as one array. Each is opened when it is first read."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.formats.container import Opened
+from slabwise.formats.listing import Listing
+from slabwise.geometry.grids import Partition, cell_box, overlaps
+from slabwise.geometry.regions import Box, Shape, box_of, box_shape, check_shape, crop, region_of
+from slabwise.geometry.space import AFFINE_TOLERANCE_MM, Axis, Meta
+from slabwise.graph.buffers import allocate
+from slabwise.graph.reader import Reader
+
+CHECKED_ON_OPENING = 32
+_KEPT_OPEN = 512
+
+
+def open_stack(listing: Listing, name: str, open_member: Callable[[str], Opened]) -> Opened:
+    first, meta = open_member(listing.paths[0])
+    reader = StackReader(listing, name, open_member, first)
+    is_placed = meta.affine is not None
+    others = range(1, len(listing.paths)) if is_placed else _suspects(listing.paths, first)
+    for number in others:
+        other = reader.open_member(number)
+        if is_placed and not _same_place(meta, other):
+            warnings.warn(
+                f"{listing.paths[number]} lies elsewhere in space than {listing.paths[0]}, so "
+                "the stack has no affine",
+                stacklevel=2,
+            )
+            meta, is_placed = meta.without_affine(), False
+    if meta.spare_steps:
+        # The distance between planes is not known.
+        meta = meta.without_affine()
+    if clash := set(filter(None, listing.names)) & set(meta.names or ()):
+        raise ValueError(f"{name} names the axis {clash.pop()!r}, which each file has already")
+    axes = (*map(Axis, listing.names), *meta.axes)
+    channel_names = listing.channel_names or meta.channel_names
+    return reader, replace(meta, axes=axes, channel_names=channel_names, attrs={}, fill_value=None)
+
+
+def _same_place(a: Meta, b: Meta) -> bool:
+    mine, theirs = a.affine, b.affine
+    if mine is None or theirs is None:
+        return False
+    return bool(np.allclose(mine, theirs, 0, AFFINE_TOLERANCE_MM))
+
+
+def _suspects(paths: Sequence[str], first: Reader) -> list[int]:
+    """The files to check now: all if they are few, else those of the most unusual sizes."""
+    if len(paths) <= CHECKED_ON_OPENING or first.concurrency > 1:
+        return list(range(1, min(len(paths), CHECKED_ON_OPENING)))
+    sizes = np.array([os.path.getsize(path) for path in paths])
+    oddness = np.abs(sizes - np.median(sizes))
+    return sorted(int(i) for i in np.argsort(-oddness)[:CHECKED_ON_OPENING] if oddness[i])
+
+
+class StackReader(Reader):
+    def __init__(
+        self, listing: Listing, name: str, open_member: Callable[[str], Opened], first: Reader
+    ) -> None:
+        check_shape(listing.shape + first.shape)
+        grid = (*(Partition.regular(length, 1) for length in listing.shape), *first.grid)
+        super().__init__(name, first.dtype, grid)
+        self._listing, self._open, self._rank = listing, open_member, len(listing.shape)
+        self._members, self._first = {0: first}, first
+        self.paths = tuple(p if "://" in p else os.path.realpath(p) for p in listing.paths)
+        self.reads_parts, self.concurrency = first.reads_parts, first.concurrency
+        self.format = f"files of {first.format}"
+        if first.stream_order:
+            self.stream_order = (*range(self._rank), *(self._rank + i for i in first.stream_order))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_members": {}}
+
+    @property
+    def decoding_bytes(self) -> int:
+        return self._first.decoding_bytes
+
+    def usage(self) -> tuple[int, int] | None:
+        are_files = all(map(os.path.isfile, self.paths))
+        return (len(self.paths), sum(map(os.path.getsize, self.paths))) if are_files else None
+
+    def has_changed(self) -> bool:
+        return self._first.has_changed()
+
+    def open_member(self, number: int) -> Meta:
+        return self._opened(number)[1]
+
+    def _opened(self, number: int) -> Opened:
+        path, first = self._listing.paths[number], self._first
+        member, meta = self._open(path)
+        if (member.shape, member.dtype) != (first.shape, first.dtype):
+            raise ValueError(
+                f"{path} holds {member.dtype} {member.shape}, but {self._listing.paths[0]} holds "
+                f"{first.dtype} {first.shape}; only files of one shape and dtype can be stacked"
+            )
+        if len(self._members) >= _KEPT_OPEN:
+            self._members = {}
+        self._members[number] = member
+        return member, meta
+
+    def _member(self, chunk: Shape) -> Reader:
+        number = int(np.ravel_multi_index(chunk[: self._rank], self._listing.shape))
+        return self._members.get(number) or self._opened(number)[0]
+
+    def chunk_before(self, chunk: Shape) -> Shape | None:
+        member = self._member(chunk)
+        is_alike = member.chunks == self._first.chunks
+        earlier = member.chunk_before(chunk[self._rank :]) if is_alike else None
+        return earlier and (*chunk[: self._rank], *earlier)
+
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
+        box = cell_box(self.grid, chunk, part)
+        return _read_box(self._member(chunk), box[self._rank :])[(None,) * self._rank]
+
+
+def _read_box(reader: Reader, box: Box) -> NDArray[Any]:
+    """Files of one stack may each be cut into chunks in their own way."""
+    wanted, out = list(overlaps(reader.grid, region_of(box))), None
+    for cell, in_box, in_cell in wanted:
+        values = reader.read(cell, box_of(in_cell) if reader.reads_parts else None)
+        if values is not None and not reader.reads_parts:
+            values = crop(values, box_of(in_cell))
+        # A view of a larger chunk would hold more in the cache than is counted.
+        is_alone = len(wanted) == 1 and (reader.reads_parts or _is_whole(reader, cell, box))
+        if values is not None and is_alone:
+            return values
+        out = allocate(box_shape(box), reader.dtype) if out is None else out
+        crop(out, in_box)[...] = reader.fill_value if values is None else values
+    assert out is not None
+    return out
+
+
+def _is_whole(reader: Reader, cell: Shape, box: Box) -> bool:
+    return cell_box(reader.grid, cell) == box

@@ -1,0 +1,122 @@
+"""Tells from a target's name which format to write."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from slabwise.formats import kinds
+from slabwise.formats.locations import (
+    PathLike,
+    StorageOptions,
+    as_text,
+    base_name,
+    is_url,
+    local_path,
+    refuse_options,
+)
+from slabwise.formats.remote.store import remote_store
+from slabwise.formats.stores import FolderStore, clean_key, join
+from slabwise.formats.writer import SaveRequest, Writer
+from slabwise.formats.zarr.documents import split_at_root
+from slabwise.formats.zarr.places import FolderPlace, Place, ZipPlace
+from slabwise.formats.zarr.target import Target
+from slabwise.formats.zarr.writer import ZarrWriter
+from slabwise.geometry.space import Fill
+
+_ZARR_SUFFIXES = ("", ".zarr", ".zr", ".vcz", ".zip")
+_CHOICES = ".zarr, .h5, .tif, .nii, .nii.gz or .npy"
+
+
+def writer_for(
+    target: PathLike, key: str | None, request: SaveRequest, options: StorageOptions, scratch: str
+) -> Writer:
+    """A writer that has checked the request, and has not yet changed anything."""
+    name = base_name(target)
+    if name.endswith(".ome.zarr"):
+        raise ValueError(
+            f"cannot write {as_text(target)}: slabwise reads OME-Zarr but does not write it; "
+            "end the name in plain .zarr"
+        )
+    kind = kinds.kind_by_name(name)
+    if kind not in (kinds.HDF5, kinds.TIFF) and not name.endswith((".nii", ".nii.gz", ".npy")):
+        formats = request.zarr_format, 3
+        place = zarr_place(
+            target, key, formats, request.overwrite, options, scratch, is_group=False
+        )
+        if (
+            key
+            and place.zarr_format == 2
+            and request.meta.names
+            and request.meta.fill_value is None
+        ):
+            # In a group that xarray may open, a fill value of 0 would turn each 0 into NaN.
+            request = replace(request, meta=replace(request.meta, fill_value=Fill.NULL))
+        return ZarrWriter(place, request)
+    if is_url(target):
+        raise ValueError(f"only Zarr can be saved to a URL; save {name} locally, and upload it")
+    refuse_options(target, options)
+    path = local_path(target)
+    if kind is kinds.HDF5:
+        from slabwise.formats.hdf5.writer import Hdf5Writer
+
+        return Hdf5Writer(path, "" if key is None else clean_key(key), request)
+    if key is not None:
+        raise ValueError(f"{path} holds one array, and takes no key")
+    if kind is kinds.TIFF:
+        from slabwise.formats.tiff.writer import TiffWriter
+
+        return TiffWriter(path, request)
+    if kind is kinds.NIFTI:
+        from slabwise.formats.nifti import NiftiWriter
+
+        return NiftiWriter(path, request, name.endswith(".gz"))
+    from slabwise.formats.npy import NpyWriter
+
+    return NpyWriter(path, request)
+
+
+def zarr_place(
+    target: PathLike,
+    key: str | None,
+    formats: tuple[int | None, int],
+    overwrite: bool,
+    options: StorageOptions,
+    scratch: str,
+    *,
+    is_group: bool,
+) -> Place:
+    """`formats` are the version that the user asked for, and the one to use otherwise."""
+    if formats[0] not in (None, 2, 3):
+        raise ValueError(f"zarr_format must be 2 or 3, not {formats[0]!r}")
+    name, inner = base_name(target), "" if key is None else clean_key(key)
+    suffix = os.path.splitext(name)[1]
+    if is_url(target):
+        from slabwise.formats.zarr.uploading import RemotePlace, RemoteTarget
+
+        store, outer = remote_store(as_text(target), options)
+        if store.connection.is_http or suffix == ".zip":
+            raise ValueError(f"cannot save to {store.path}; only Zarr folders on S3 and the like")
+        _check_suffix(name, outer, is_group)
+        remote = RemoteTarget(store, join(outer, inner).rstrip("/"), *formats, is_group=is_group)
+        return RemotePlace(remote, overwrite, scratch)
+    refuse_options(target, options)
+    path = local_path(target)
+    if suffix == ".zip" and not os.path.isdir(path):
+        if inner:
+            raise ValueError(f"a zip file is written whole, so {path} cannot take a key")
+        return ZipPlace(path, formats[0] or formats[1], overwrite)
+    root, outer = split_at_root(path)
+    _check_suffix(name, outer, is_group)
+    local = Target(FolderStore(root), join(outer, inner).rstrip("/"), *formats, is_group=is_group)
+    return FolderPlace(local, overwrite)
+
+
+def _check_suffix(name: str, outer: str, is_group: bool) -> None:
+    suffix = os.path.splitext(name)[1]
+    # Within a group a name may be any key, such as "0.5", but not what looks like a file's.
+    if suffix not in _ZARR_SUFFIXES and (not outer or suffix[1:2].isalpha()):
+        choices = ".zarr or .zip, as a group must" if is_group else _CHOICES
+        raise ValueError(
+            f"cannot tell a format that slabwise writes from {name!r}; end it in {choices}"
+        )

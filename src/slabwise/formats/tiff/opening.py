@@ -1,0 +1,226 @@
+"""Finds a TIFF file's series, and checks what tifffile passes over in silence."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import struct
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from slabwise.formats.container import (
+    Container,
+    Contents,
+    Opened,
+    check_level,
+    no_such_key,
+    several_arrays,
+)
+from slabwise.formats.files import MAX_HEADER_BYTES, File
+from slabwise.formats.raw import RawReader
+from slabwise.formats.tiff.metadata import read_meta
+from slabwise.formats.tiff.pages import PageReader, pages_of
+from slabwise.geometry.regions import Shape
+from slabwise.graph.reader import Reader
+
+_PARSING_ERRORS = (ValueError, LookupError, RuntimeError, struct.error, ArithmeticError, TypeError)
+_TAG_BYTES = 2**11
+_WITHOUT_THUMBNAILS = ("shaped", "ome", "generic")
+"""In other kinds, such as a slide scanner's, the first series is the image."""
+
+_parsing = threading.local()
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    """What tifffile would log while we parse a file, we raise or warn of ourselves."""
+    return not getattr(_parsing, "depth", 0)
+
+
+def _damaged(file: File, problem: object) -> OSError:
+    return OSError(f"{file.name} is damaged: {problem}")
+
+
+@contextlib.contextmanager
+def _parsed(file: File, is_alone: bool = False) -> Iterator[tuple[File, Any]]:
+    """The file that holds the metadata, which in a multi-file OME-TIFF may be another, parsed."""
+    import tifffile
+
+    logging.getLogger("tifffile").addFilter(_is_not_ours)
+    _parsing.depth = getattr(_parsing, "depth", 0) + 1
+    try:
+        with contextlib.ExitStack() as stack:
+
+            def parse(file: File, **settings: Any) -> Any:
+                handle = stack.enter_context(file.buffered())
+                tiff = stack.enter_context(tifffile.TiffFile(handle, **settings))
+                _check_chain(file, tiff)
+                return tiff
+
+            try:
+                tiff = parse(file)
+                if tiff.is_ome and is_alone and _names_other_files(tiff):
+                    tiff = parse(file, is_ome=False)
+                elif tiff.is_ome and (master := _metadata_file(tiff, file)):
+                    if master.head(2) in (b"II", b"MM"):
+                        tiff = parse(file := master)
+                    else:
+                        tiff = parse(file, omexml=master.head(MAX_HEADER_BYTES).decode("utf-8-sig"))
+                tiff.series  # noqa: B018
+            except (*_PARSING_ERRORS, ElementTree.ParseError) as error:
+                raise _damaged(file, f"it is truncated or corrupt ({error})") from None
+            yield file, tiff
+    finally:
+        _parsing.depth -= 1
+
+
+def _check_chain(file: File, tiff: Any) -> None:
+    """tifffile stops at a page that it cannot find, and returns the ones before it."""
+    end = tiff.pages.next_page_offset if len(tiff.pages) else None
+    tiff.filehandle.seek(end or 0)
+    if not end or tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
+        raise _damaged(file, f"it is truncated at {file.size:,} bytes, or its pages are corrupt")
+
+
+def _file_names(tiff: Any) -> list[str]:
+    with contextlib.suppress(ElementTree.ParseError):
+        uuids = ElementTree.fromstring(tiff.ome_metadata).iterfind(".//{*}TiffData/{*}UUID")
+        return list(dict.fromkeys(uuid.get("FileName", "") for uuid in uuids))
+    return []
+
+
+def _names_other_files(tiff: Any) -> bool:
+    return "BinaryOnly" in tiff.ome_metadata or len(_file_names(tiff)) > 1
+
+
+def _metadata_file(tiff: Any, file: File) -> File | None:
+    if "BinaryOnly" not in tiff.ome_metadata:
+        return None
+    pointer = ElementTree.fromstring(tiff.ome_metadata).find("{*}BinaryOnly")
+    return None if pointer is None else file.sibling(pointer.attrib["MetadataFile"])
+
+
+def open_file(file: File, key: str | int | None, level: int, is_alone: bool = False) -> Opened:
+    """With `is_alone`, a file of a multi-file OME-TIFF gives only its own pages."""
+    with _parsed(file, is_alone) as (file, tiff):
+        number = _series_number(file, tiff.series, key)
+        series = tiff.series[number]
+        check_level(file.name, level, len(series.levels))
+        try:
+            _check_declared(file, tiff, series)
+            shape, meta = read_meta(tiff, series, number, series.levels[level], file.name)
+            return _reader(file, tiff, series.levels[level], shape), meta
+        except (RuntimeError, struct.error, IndexError) as error:
+            raise _damaged(file, f"it is truncated or corrupt ({error})") from None
+
+
+def _series_number(file: File, series: list[Any], key: str | int | None) -> int:
+    keys = list(map(str, range(len(series))))
+    if key is None:
+        is_main = series[0].kind not in _WITHOUT_THUMBNAILS
+        if not (is_main or all(other.keyframe.is_reduced for other in series[1:])):
+            raise several_arrays(file.name, keys)
+        return 0
+    names = [each.name for each in series]
+    if str(key) not in keys + names:
+        raise no_such_key(file.name, key, keys)
+    return keys.index(str(key)) if str(key) in keys else names.index(key)
+
+
+def _check_declared(file: File, tiff: Any, series: Any) -> None:
+    """Where the data is less than its description says, tifffile drops the description.
+
+    That is right for a plane that another program cut from a stack, and wrong for a truncated file.
+    """
+    if series.kind not in ("generic", "uniform") or not series.dtype:
+        return
+    first = tiff.pages.first
+    declared = (tiff.imagej_metadata or {}).get("images", 1) if tiff.is_imagej else 1
+    if not isinstance(declared, int) or declared <= len(tiff.pages):
+        return
+    if file.size - first.dataoffsets[0] > len(tiff.pages) * (first.nbytes + _TAG_BYTES):
+        raise _damaged(
+            file, f"it is truncated at {file.size:,} bytes, short of {declared:,} planes"
+        )
+    warnings.warn(
+        f"{file.name} says that it has {declared:,} planes, and has {len(tiff.pages):,}; "
+        "it may be truncated",
+        stacklevel=2,
+    )
+
+
+def _reader(file: File, tiff: Any, series: Any, shape: Shape) -> Reader:
+    keyframe = series.keyframe
+    if keyframe.dtype is None or not math.prod(shape):
+        raise ValueError(f"{file.name} holds no values of a type that NumPy has")
+    kind = {"ome": "OME-TIFF", "imagej": "ImageJ TIFF"}.get(series.kind, "TIFF")
+    codec = getattr(keyframe.compression, "name", str(keyframe.compression)).lower()
+    name = f"{kind}, {'uncompressed' if codec == 'none' else codec}"
+    if not series.is_multifile and keyframe.parent is tiff and (start := series.dataoffset):
+        return RawReader([file], name, start, shape, np.dtype(tiff.byteorder + keyframe.dtype.char))
+    frames = list(series)
+    if missing := sum(frame is None for frame in frames):
+        _blame_other_files(file, tiff)
+        raise _damaged(file, f"it is truncated, and lacks {missing:,} of {len(frames):,} planes")
+    files = {
+        parent: file if parent is tiff and not series.is_multifile else File(parent.filehandle.path)
+        for parent in dict.fromkeys(frame.parent for frame in frames)
+    }
+    pages = pages_of(frames, [files[frame.parent] for frame in frames])
+    return PageReader([file, *files.values()], name, shape, pages)
+
+
+def _blame_other_files(file: File, tiff: Any) -> None:
+    """Raises for the first file of a multi-file OME-TIFF that is missing or damaged."""
+    if not tiff.is_ome or len(names := _file_names(tiff)) < 2:
+        return
+    if file.concurrency > 1:
+        raise ValueError(f"{file.name} is one of several files of an OME-TIFF; download them all")
+    for name in names:
+        try:
+            other = file.sibling(name)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"{error}, and {file.name} needs its planes") from None
+        with _parsed(other, is_alone=True):
+            pass
+
+
+def open_if_whole(file: File, paths: list[str], key: str | int | None, level: int) -> Opened | None:
+    """The multi-file OME-TIFF that `file` is part of, if `paths` are no more than its files."""
+    with _parsed(file, is_alone=True) as (_, tiff):
+        if "OME" not in tiff.pages.first.description[-10:] or tiff.is_ome:
+            return None
+    with _parsed(file) as (_, tiff):
+        names = set(_file_names(tiff))
+    listed = {os.path.basename(path) for path in paths}
+    has_others = any(
+        os.path.exists(os.path.join(os.path.dirname(file.path), n)) for n in names - listed
+    )
+    return open_file(file, key, level) if listed <= names and not has_others else None
+
+
+class TiffSeries(Container):
+    format = "TIFF"
+
+    def __init__(self, file: File) -> None:
+        self._file, self.name = file, file.name
+        with _parsed(file) as (_, tiff):
+            self._keys = list(map(str, range(len(tiff.series))))
+
+    def contents(self) -> Contents:
+        return Contents(self._keys, {"": {}})
+
+    def open(self, key: str) -> Opened:
+        return open_file(self._file, key, 0)
+
+
+def open_container(file: File, key: str) -> Container:
+    if key:
+        raise ValueError(f"{file.name} has no groups, so it takes no key here")
+    return TiffSeries(file)

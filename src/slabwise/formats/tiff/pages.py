@@ -1,0 +1,173 @@
+"""Reads a TIFF series in strips or tiles. tifffile finds and decodes them; we fetch them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.formats.compressors import check_chunk
+from slabwise.formats.files import Damaged, File, naming_damage, read_exactly
+from slabwise.formats.raw import FileReader
+from slabwise.geometry.grids import Grid, cell_box, overlaps, regular_grid
+from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, even_edge, region_of
+from slabwise.graph.buffers import allocate
+from slabwise.graph.counters import count
+
+_BAND_BYTES = 2**19
+"""Strips are often a few kilobytes, so a chunk is several of them."""
+
+
+class _Coding:
+    """How pages are cut and compressed. Their axes are samples, depth, rows, columns, samples."""
+
+    def __init__(self, file: File, keyframe: Any) -> None:
+        self._file, self._offset = file, keyframe.offset
+        self._decode = keyframe.decode
+        self.shape: Shape = tuple(keyframe.shaped)
+        self.dtype = np.dtype(keyframe.parent.byteorder + keyframe.dtype.char)
+        self.is_plain, self.fill_value = keyframe.is_final, keyframe.nodata
+        self.jpeg_header = keyframe.jpegheader
+        _, _, rows, columns, samples = self.shape
+        if keyframe.is_tiled:
+            self.segment = (1, keyframe.tiledepth, keyframe.tilelength, keyframe.tilewidth, samples)
+        else:
+            self.segment = (1, 1, min(keyframe.rowsperstrip or rows, rows), columns, samples)
+        self.grid: Grid = regular_grid(self.shape, self.segment)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_decode": None}
+
+    def chunk(self) -> Shape:
+        _, depth, rows, columns, samples = self.segment
+        if columns < self.shape[3] and not self.is_plain:
+            return self.segment
+        rows, columns = 1 if self.is_plain else rows, self.shape[3]
+        wanted = _BAND_BYTES // (depth * rows * columns * samples * self.dtype.itemsize)
+        return 1, depth, rows * even_edge(-(-self.shape[2] // rows), wanted), columns, samples
+
+    def decode(self, data: bytes, number: int, tables: bytes | None) -> NDArray[Any]:
+        if self._decode is None:
+            import tifffile
+
+            with self._file.buffered() as handle, tifffile.TiffFile(handle, is_ome=False) as tiff:
+                tiff.filehandle.seek(self._offset)
+                self._decode = tifffile.TiffPage(tiff, 0).decode
+        try:
+            segment = self._decode(data, number, jpegtables=tables, jpegheader=self.jpeg_header)[0]
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise Damaged(f"its strip or tile {number} cannot be decoded ({error})") from None
+        return np.asarray(segment)[None]
+
+
+@dataclass(slots=True)
+class Page:
+    file: File
+    coding: _Coding
+    offsets: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    tables: bytes | None = field(repr=False)
+
+    def read(self, box: Box) -> NDArray[Any]:
+        coding, shape = self.coding, box_shape(box)
+        with naming_damage(self.file.name):
+            if coding.is_plain and shape[:2] == (1, 1):
+                return self._plain_rows(box)
+            counts = tuple(map(len, coding.grid))
+            wanted = list(overlaps(coding.grid, region_of(box)))
+            numbers = np.ravel_multi_index(np.transpose([o.cell for o in wanted]), counts).tolist()
+            out = allocate(shape, coding.dtype.newbyteorder("="))
+            for (_, in_box, in_segment), number, data in zip(wanted, numbers, self._fetch(numbers)):
+                if not data:
+                    crop(out, in_box)[...] = coding.fill_value
+                    continue
+                values = crop(coding.decode(data, number, self.tables), box_of(in_segment))
+                if values.shape != box_shape(in_box):
+                    raise Damaged(f"its strip or tile {number} is truncated")
+                if len(wanted) == 1:
+                    return values
+                crop(out, in_box)[...] = values
+        return out
+
+    def _plain_rows(self, box: Box) -> NDArray[Any]:
+        shape, dtype = self.coding.shape, self.coding.dtype
+        first = np.ravel_multi_index([*(part.start for part in box[:3]), 0, 0], shape)
+        rows = (*box_shape(box)[:3], *shape[3:])
+        start = int(self.offsets[0]) + int(first) * dtype.itemsize
+        data = self.file.read(start, math.prod(rows) * dtype.itemsize)
+        count(bytes_read=len(data))
+        return crop(data.view(dtype).reshape(rows), (*[slice(None)] * 3, *box[3:]))
+
+    def _fetch(self, numbers: list[int]) -> list[bytes]:
+        starts, sizes = self.offsets[numbers].tolist(), self.sizes[numbers].tolist()
+        spans = [(start, size if start else 0) for start, size in zip(starts, sizes)]
+        total, first = sum(size for _, size in spans), min(starts)
+        count(bytes_read=total)
+        with self.file.open() as handle:
+            if (span := max(map(sum, spans)) - first) > 2 * total:
+                return [read_exactly(handle, *where).tobytes() for where in spans]
+            data = read_exactly(handle, first, span)
+        return [data[start - first :][:size].tobytes() for start, size in spans]
+
+
+def pages_of(frames: Sequence[Any], files: Sequence[File]) -> list[Page]:
+    codings: dict[int, _Coding] = {}
+    tables: dict[bytes | None, bytes | None] = {}
+    pages = []
+    for frame, file in zip(frames, files):
+        if (kind := frame.keyframe.hash) not in codings:
+            codings[kind] = _Coding(file, frame.keyframe)
+        coding = codings[kind]
+        offsets, sizes = (np.array(v, np.int64) for v in (frame.dataoffsets, frame.databytecounts))
+        with naming_damage(file.name):
+            needed = 1 if coding.is_plain else math.prod(map(len, coding.grid))
+            if len(offsets) != len(sizes) or len(offsets) < needed:
+                raise Damaged("it is truncated, or a page lacks some of its strips or tiles")
+            file.require(int((offsets + sizes).max()))
+        jpeg = tables.setdefault(frame.jpegtables, frame.jpegtables)
+        pages.append(Page(file, coding, offsets, sizes, jpeg))
+    return pages
+
+
+class PageReader(FileReader):
+    def __init__(self, files: list[File], format: str, shape: Shape, pages: list[Page]) -> None:
+        coding = pages[0].coding
+        for page in pages:
+            if (page.coding.shape, page.coding.dtype.str[1:]) != (
+                coding.shape,
+                coding.dtype.str[1:],
+            ):
+                raise ValueError(f"{page.file.name} differs in shape or dtype from {files[0].name}")
+        # The axes that are longer than 1 are those that count the pages, then those of a page.
+        long = [axis for axis, length in enumerate(shape) if length > 1]
+        self._slots = [slot for slot, length in enumerate(coding.shape) if length > 1]
+        split = len(long) - len(self._slots)
+        self._counting, self._inner = long[:split], long[split:]
+        self._counts = [shape[axis] for axis in self._counting]
+        inner_shape = [shape[axis] for axis in self._inner]
+        if inner_shape != [coding.shape[i] for i in self._slots] or math.prod(self._counts) != len(
+            pages
+        ):
+            raise OSError(
+                f"{files[0].name} is damaged or truncated: its {len(pages):,} pages do not make "
+                f"up the shape {shape} that it declares"
+            )
+        chunks, edges = [1] * len(shape), coding.chunk()
+        for axis, slot in zip(self._inner, self._slots):
+            chunks[axis] = edges[slot]
+        check_chunk(tuple(chunks), coding.dtype, files[0].name)
+        super().__init__(files, coding.dtype, regular_grid(shape, tuple(chunks)), format)
+        self._pages = pages
+
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
+        box, in_page, number = cell_box(self.grid, chunk), [slice(0, 1)] * 5, 0
+        for axis, slot in zip(self._inner, self._slots):
+            in_page[slot] = box[axis]
+        for axis, length in zip(self._counting, self._counts):
+            number = number * length + chunk[axis]
+        count(chunks_read=1)
+        return self._pages[number].read(tuple(in_page)).reshape(box_shape(box))

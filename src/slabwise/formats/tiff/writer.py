@@ -1,0 +1,122 @@
+"""Writes OME-TIFF. We deflate strips or tiles on all threads, and tifffile files them in order."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabwise.formats.compressors import deflate
+from slabwise.formats.container import Opened
+from slabwise.formats.file_writer import FileWriter, bytes_of
+from slabwise.formats.record import as_json
+from slabwise.formats.tiff.metadata import OME_TYPES, ome_xml
+from slabwise.formats.tiff.opening import open_file
+from slabwise.formats.writer import SaveRequest
+from slabwise.geometry.grids import cell_count
+from slabwise.geometry.placing import roles_of
+from slabwise.geometry.regions import Shape, even_edge
+from slabwise.graph.counters import count
+from slabwise.graph.node import Values
+
+_STRIP_BYTES = 2**18
+_TILE_EDGE = 512
+_WIDEST_STRIP = 4096
+"""ImageJ's own reader knows no tiles, so only planes wider than this get them."""
+_CLASSIC_LIMIT = 2**32 - 2**25
+_PAGE_OVERHEAD_BYTES = 512
+_BY_RANK = {2: "yx", 3: "zyx", 4: "tzyx", 5: "tczyx"}
+
+
+def _roles(request: SaveRequest) -> list[str]:
+    shape, named = request.shape, [axis.name for axis in request.meta.axes]
+    if len(shape) > 2 and _is_colour(request, len(shape) - 1) and not any(named):
+        return [*_BY_RANK.get(len(shape) - 1, "")[-4:], "c"] if len(shape) <= 5 else []
+    usual = [role for role in "yxztc" if role not in named][
+        : sum(n not in tuple("tczyx") for n in named)
+    ]
+    return roles_of(request.meta, "".join(role for role in "tczyx" if role in usual))
+
+
+def _is_colour(request: SaveRequest, axis: int) -> bool:
+    is_last = axis == len(request.shape) - 1 and not request.meta.channel_names
+    return is_last and request.shape[axis] in (3, 4) and request.dtype == np.uint8
+
+
+class TiffWriter(FileWriter):
+    def __init__(self, path: str, request: SaveRequest) -> None:
+        request.refuse("TIFF", "chunks", "shards", "access", "zarr_format")
+        self._compresses = request.compresses("TIFF")
+        if request.dtype.name not in OME_TYPES:
+            raise request.unstorable("OME-TIFF")
+        roles = _roles(request) if len(request.shape) <= 5 else []
+        if not {"y", "x"} <= set(roles) or 0 in request.shape:
+            raise ValueError(
+                "OME-TIFF stores planes of y and x, along at most t, c and z, and not the shape "
+                f"{request.shape} with the axes {request.meta.names}; save it as .zarr"
+            )
+        is_colour = "c" in roles and _is_colour(request, roles.index("c"))
+        last = "yxc" if is_colour else "yx"
+        order = sorted(range(len(roles)), key=lambda axis: last.find(roles[axis]))
+        shape = tuple(request.shape[axis] for axis in order)
+        self._samples = shape[-1] if is_colour else 1
+        rows, columns = shape[-len(last) :][:2]
+        self._is_tiled = columns > _WIDEST_STRIP and request.dtype != bool
+        row_bytes = columns * self._samples * request.dtype.itemsize
+        self._segment = even_edge(rows, _STRIP_BYTES // row_bytes), columns
+        if self._is_tiled:
+            self._segment = min(_TILE_EDGE, -(-rows // 16) * 16), _TILE_EDGE
+        self._counting = len(shape) - len(last)
+        chunks = (*[1] * self._counting, *self._segment, *shape[self._counting + 2 :])
+        super().__init__(path, request, order, chunks)
+        meta = request.meta
+        meta = replace(meta, axes=tuple(replace(meta.axes[i], name=roles[i]) for i in order))
+        attrs = {name: as_json(name, value) for name, value in meta.attrs.items()}
+        self._xml = ome_xml(meta, shape, OME_TYPES[request.dtype.name], self._samples, attrs)
+        self._axes = dict(zip(roles, request.meta.axes))
+
+    def describe(self) -> str:
+        pieces = f"{'tiles' if self._is_tiled else 'strips'} of {self._segment}"
+        return f"OME-TIFF, {pieces}, compression {'gzip' if self._compresses else 'none'}"
+
+    def begin(self) -> None:
+        super().begin()
+        self._pieces = self._new_pieces()
+
+    def _write_chunk(self, number: int, cell: Shape, chunk: Values) -> None:
+        shape: Shape = chunk.shape[self._counting :]
+        chunk = chunk.reshape(shape)
+        if self._is_tiled and shape[:2] != self._segment:
+            missing = [(0, edge - length) for edge, length in zip(self._segment, shape)]
+            chunk = np.pad(chunk, missing + [(0, 0)] * (chunk.ndim - 2))
+        data = bytes_of(np.packbits(chunk, axis=1) if chunk.dtype == bool else chunk)
+        self._pieces.put(number, deflate(data) if self._compresses else data)
+
+    def _finish(self) -> None:
+        import tifffile
+
+        planes = math.prod(self._shape[: self._counting])
+        overhead = planes * _PAGE_OVERHEAD_BYTES + 16 * cell_count(self._grid) + len(self._xml)
+        is_big = self._pieces.size + overhead > _CLASSIC_LIMIT
+        layout: dict[str, Any] = (
+            {"tile": self._segment} if self._is_tiled else {"rowsperstrip": self._segment[0]}
+        )
+        with tifffile.TiffWriter(self._draft, bigtiff=is_big, byteorder="<", ome=False) as tiff:
+            tiff.write(
+                iter(self._pieces),
+                shape=(planes, *self._shape[self._counting :]),
+                dtype=self._dtype,
+                photometric="rgb" if self._samples > 1 else "minisblack",
+                compression="zlib" if self._compresses else None,
+                description=self._xml,
+                metadata=None,
+                software="slabwise",
+                **layout,
+            )
+        count(bytes_written=os.path.getsize(self._draft))
+
+    def reopen(self) -> Opened:
+        return open_file(self._saved_file(), None, 0)

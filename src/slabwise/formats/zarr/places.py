@@ -1,0 +1,143 @@
+"""Where the files of a Zarr array or group are built, and how they come to stand at the target."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zipfile
+from abc import ABC, abstractmethod
+
+from slabwise.formats.files import File
+from slabwise.formats.staging import StagedFolder, naming_failures, replace_file
+from slabwise.formats.stores import Store, join
+from slabwise.formats.zarr.documents import read_entry
+from slabwise.formats.zarr.target import Target
+from slabwise.formats.zips import ZipStore
+
+
+class Place(ABC):
+    """Nothing opens as an array at the target until `commit`."""
+
+    path: str
+    """What will be created or replaced."""
+    folder: str
+    """A local folder for the files, which exists after `begin`."""
+    zarr_format: int
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    def finished(self, path: str) -> None:  # noqa: B027
+        """Takes a chunk's or a shard's file, which nothing will write to again."""
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Removes whatever is unfinished. Does nothing after `commit`."""
+
+    @abstractmethod
+    def saved(self) -> tuple[Store, str]: ...
+
+
+class FolderPlace(Place):
+    """A hidden folder beside the target, which is renamed."""
+
+    def __init__(self, target: Target, overwrite: bool) -> None:
+        self._target, self._overwrite = target, overwrite
+        self.path, self.zarr_format = target.path, target.zarr_format
+        self._staged = StagedFolder(self.path)
+        self.folder = self._staged.path
+
+    def begin(self) -> None:
+        self._target.check(self._overwrite)
+        with naming_failures(self.path):
+            self._staged.create()
+
+    def commit(self) -> None:
+        # The save may have taken hours, and something else may stand there now.
+        self._target.check(self._overwrite)
+        with naming_failures(self.path):
+            self._target.create_groups()
+            self._staged.commit(replace=self._overwrite)
+        self._target.update_summaries()
+
+    def abort(self) -> None:
+        self._staged.discard()
+
+    def saved(self) -> tuple[Store, str]:
+        return self._target.store, self._target.key
+
+
+class ZipPlace(Place):
+    def __init__(self, path: str, zarr_format: int, overwrite: bool) -> None:
+        self.path, self.zarr_format, self._overwrite = path, zarr_format, overwrite
+        self._staged = StagedFolder(path)
+        self.folder = os.path.join(self._staged.path, "files")
+
+    def begin(self) -> None:
+        self._check()
+        with naming_failures(self.path):
+            self._staged.create()
+            os.mkdir(self.folder)
+
+    def _check(self) -> None:
+        if not os.path.exists(self.path):
+            return
+        entry = None
+        with contextlib.suppress(ValueError, OSError):
+            entry = read_entry(ZipStore(File(self.path)), "")
+        if entry is None:
+            raise FileExistsError(
+                f"{self.path} exists and is not a Zarr store, so it is never replaced; "
+                "choose another name"
+            )
+        if not self._overwrite:
+            raise FileExistsError(f"{self.path} exists; pass overwrite=True to replace it")
+
+    def commit(self) -> None:
+        path = os.path.join(self._staged.path, "archive")
+        with (
+            naming_failures(self.path),
+            zipfile.ZipFile(path, "w", strict_timestamps=False) as archive,
+        ):
+            for folder, _, names in os.walk(self.folder):
+                for file in (os.path.join(folder, name) for name in sorted(names)):
+                    archive.write(file, os.path.relpath(file, self.folder))
+                    os.remove(file)
+        self._check()
+        with naming_failures(self.path):
+            replace_file(path, self.path)
+
+    def abort(self) -> None:
+        self._staged.discard()
+
+    def saved(self) -> tuple[Store, str]:
+        return ZipStore(File(self.path)), ""
+
+
+class InnerPlace(Place):
+    """A member of a group that is being built, and is committed with it."""
+
+    def __init__(self, group: Place, key: str) -> None:
+        self._group, self._key = group, key
+        self.path, self.zarr_format = f"{group.path}/{key}", group.zarr_format
+        self.folder = os.path.join(group.folder, *key.split("/"))
+
+    def begin(self) -> None:
+        with naming_failures(self.path):
+            os.makedirs(self.folder, exist_ok=True)
+
+    def finished(self, path: str) -> None:
+        self._group.finished(path)
+
+    def commit(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        pass
+
+    def saved(self) -> tuple[Store, str]:
+        store, key = self._group.saved()
+        return store, join(key, self._key)

@@ -1,0 +1,38 @@
+"""Overlaps calls that mostly wait, as requests over a network do."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def for_each(function: Callable[[Item], object], items: Iterable[Item], threads: int) -> None:
+    """Calls `function` on each item, `threads` at a time, and stops at the first error."""
+    pending, lock = iter(items), threading.Lock()
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            while not errors:
+                with lock:
+                    item = next(pending)
+                function(item)
+        except StopIteration:
+            pass
+        except BaseException as error:
+            errors.append(error)
+
+    # Daemons, so that Ctrl-C need not wait for a request to time out.
+    helpers = [threading.Thread(target=work, name="slabwise", daemon=True) for _ in range(threads)]
+    try:
+        for helper in helpers:
+            helper.start()
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:
+        errors.insert(0, error)
+    if errors:
+        raise errors[0]

@@ -1,0 +1,235 @@
+"""Stores and files on a real HTTP server and a real S3 server. A failure is never zeros."""
+
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+from makers import MAKERS
+from support import CORPUS, Chunked, assert_same, noise, require_corpus, run_python, write_zarr
+
+import slabwise as sw
+from slabwise.formats.remote import http
+from slabwise.formats.remote.store import RemoteStore
+
+VALUES = noise((5, 37, 45)) // 16
+IN_ONE_PLACE = [n for n in MAKERS if not n.startswith(("folder", "DICOM", "OME-TIFF in files"))]
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr(http, "_FIRST_PAUSE_S", 0.001)
+
+
+@pytest.mark.parametrize("name", IN_ONE_PLACE)
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_every_format_over_http(name, has_ranges, web):
+    web.has_ranges = has_ranges
+    path = MAKERS[name](VALUES).replace(".img", ".hdr")
+    a = pickle.loads(pickle.dumps(sw.open(f"{web.url}/{path}")))
+    assert_same(a[1:, 30], VALUES[1:, 30])
+    assert_same(a, VALUES)
+
+
+def test_a_list_of_urls(web):
+    MAKERS["DICOM rle"](VALUES), MAKERS["folder png"](VALUES)
+    assert_same(sw.open([f"{web.url}/planes/z{z}.png" for z in (3, 1)]), VALUES[[3, 1]])
+    assert_same(sw.open([f"{web.url}/series/1IM{n}" for n in (0, 7)]), VALUES[:2])
+
+
+def test_a_chunk_of_a_shard_costs_its_own_bytes_and_requests_overlap(web):
+    values = noise((64, 64, 64))
+    write_zarr("a b.zarr", values, (4, 32, 32), shards=(64, 64, 64), name="x é")
+    a = sw.open(f"{web.url}/a%20b.zarr?token=secret", "x é")
+    web.bytes_sent = 0
+    assert_same(a[0, :9, :9], values[0, :9, :9])
+    assert web.bytes_sent < 1.2 * 4 * 32 * 32 * 2
+    web.delay_s = 0.05
+    with sw.options(workers=1):
+        assert_same(a, values)
+    assert web.most_at_once >= 8
+    assert all(path.endswith("?token=secret") for path in web.requests)
+    assert "secret" not in repr(a)
+
+
+@pytest.mark.parametrize("shards", [None, (4, 4)])
+@pytest.mark.parametrize(
+    ("fault", "message", "attempts"),
+    [
+        (403, "403 Forbidden", 1),
+        (410, "410 Gone", 1),
+        (500, "500 Internal Server Error", 4),
+        ("silence", "timed out", 4),
+        ("cut", "payload", 4),
+    ],
+)
+def test_only_not_found_is_an_empty_chunk(fault, message, attempts, shards, web):
+    values = np.arange(32).reshape(8, 4) // 16
+    write_zarr("a.zarr", values, (4, 4), shards=shards)
+    assert not Path("a.zarr/c/0/0").exists()
+    a = sw.open(f"{web.url}/a.zarr", storage_options={"timeout": 0.3 if fault == "silence" else 9})
+    web.fault = lambda path: fault if path.endswith("c/1/0") else None
+    assert_same(a[:4], values[:4])
+    with pytest.raises(OSError, match=rf"cannot read {web.url}/a\.zarr/c/1/0: .*{message}"):
+        a.compute()
+    assert web.requests.count("/a.zarr/c/1/0") == attempts
+    faults = iter([503, "cut"])
+    web.fault = lambda path: next(faults, None) if path.endswith("c/1/0") else None
+    assert_same(a, values)
+
+
+def test_faults_in_finding_a_store(web):
+    write_zarr("a.zarr", VALUES, VALUES.shape, zarr_format=2)
+    for name in ("b.zarr", "b.tif"):
+        with pytest.raises(FileNotFoundError, match="does not exist"):
+            sw.open(f"{web.url}/{name}")
+    web.fault = lambda path: 403 if path.endswith("zarr.json") else None
+    assert_same(sw.open(f"{web.url}/a.zarr/"), VALUES)
+    web.fault = lambda path: 403
+    with pytest.raises(PermissionError, match="403"):
+        sw.open(f"{web.url}/a.zarr")
+    with pytest.raises(ValueError, match="cannot save to"):
+        sw.asarray(VALUES).save(f"{web.url}/c.zarr")
+    with pytest.raises(ValueError, match="are for URLs"):
+        sw.open("a.zarr", storage_options={"anon": True})
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_group_is_listed_by_the_server_or_by_its_summary(zarr_format, web):
+    for key in ("a", "b/c"):
+        sw.asarray(VALUES).save("g.zarr", key, zarr_format=zarr_format)
+    assert list(sw.open_group(f"{web.url}/g.zarr")) == ["a", "b/c"]
+    web.lists = False
+    for open_ in (sw.open, sw.open_group):
+        with pytest.raises(ValueError, match="does not list"):
+            open_(f"{web.url}/g.zarr")
+    zarr.consolidate_metadata("g.zarr")
+    assert_same(sw.open_group(f"{web.url}/g.zarr")["b/c"], VALUES)
+
+
+def test_ome_zarr_needs_no_listing(web):
+    require_corpus()
+    os.symlink(CORPUS / "ome_zarr", "all")
+    web.lists = False
+    for path, key in [("zarr_java_v0.4.ome.zarr/1", None), ("zarr_java_v0.5.ome.zarr", "labels")]:
+        remote, local = sw.open(f"{web.url}/all/{path}", key), sw.open(f"all/{path}", key)
+        assert_same(remote, local.compute())
+        assert (remote.spacing, remote.kind) == (local.spacing, local.kind)
+    with pytest.raises(KeyError, match="its keys are 'A/1/0'"):
+        sw.open(f"{web.url}/all/zarr_java_v0.5_hcs.ome.zarr", "B")
+
+
+def read_with_zarr(bucket, path):
+    return zarr.open(f"{bucket.url}/{path}", mode="r", storage_options=bucket.options)
+
+
+@pytest.mark.parametrize("layout", [{"shards": (2, 40, 48)}, {"shards": False}, {"zarr_format": 2}])
+def test_saving_to_s3_and_replacing(layout, bucket):
+    url, settings = (
+        f"{bucket.url}/a.zarr",
+        {"storage_options": bucket.options, "chunks": (1, 20, 24)},
+    )
+    saved = sw.asarray(VALUES, axes="zyx", spacing=2).save(url, **settings, **layout)
+    assert_same(saved, VALUES)
+    assert saved.spacing == (2, 2, 2)
+    assert_same(read_with_zarr(bucket, "a.zarr")[...], VALUES)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        sw.asarray(VALUES).save(url, **settings)
+    with pytest.raises(ValueError, match="the expression reads"):
+        (saved + 1).save(url, overwrite=True, **settings)
+    sparse = VALUES * (np.arange(5) == 4)[:, None, None].astype("u2")
+    assert_same(sw.asarray(sparse).save(url, overwrite=True, **settings, **layout), sparse)
+    assert_same(read_with_zarr(bucket, "a.zarr")[...], sparse)
+    assert all(key.startswith("a.zarr/") and "slabwise" not in key for key in bucket.objects())
+    assert not os.listdir(os.environ["SLABWISE_SCRATCH"])
+
+
+def test_groups_and_files_on_s3(bucket):
+    options = {"storage_options": bucket.options}
+    sw.asarray(VALUES, axes="zyx").save(f"{bucket.url}/g.zarr", "a/b", **options)
+    group = sw.open_group(f"{bucket.url}/g.zarr", **options).isel(z=[4, 0])
+    group.save(f"{bucket.url}/h.zarr", **options)
+    assert_same(read_with_zarr(bucket, "h.zarr")["a/b"][...], VALUES[[4, 0]])
+    for name in ("NIfTI gzip", "TIFF tiles", "HDF5 gzip", "zipped Zarr"):
+        bucket.put(path := MAKERS[name](VALUES), Path(path).read_bytes())
+        assert_same(sw.open(f"{bucket.url}/{path}", **options), VALUES)
+
+
+def test_what_is_never_replaced_on_s3(bucket):
+    settings = {"storage_options": bucket.options, "overwrite": True}
+    for name in ("a.zarr", "a.zarr2.zarr"):
+        sw.asarray(VALUES).save(f"{bucket.url}/{name}", **settings)
+    bucket.put("a.zarr/c/notes.txt", b"mine"), bucket.put("b.zarr/thesis.txt", b"mine")
+    before = bucket.objects()
+    for name, key in [("a.zarr", None), ("b.zarr", None), ("b.zarr", "inner")]:
+        with pytest.raises(FileExistsError, match="choose another name"):
+            sw.asarray(VALUES).save(f"{bucket.url}/{name}", key, **settings)
+    with pytest.raises(OSError, match="bucket does not exist"):
+        sw.asarray(VALUES).save("s3://no-such-bucket/a.zarr", **settings)
+    assert bucket.objects() == before
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("failing", ["source", "upload"])
+def test_a_failed_save_to_s3_leaves_what_was_there(exists, failing, bucket, monkeypatch):
+    url, settings = f"{bucket.url}/a.zarr", {"storage_options": bucket.options, "overwrite": True}
+    if exists:
+        sw.asarray(VALUES).save(url, **settings)
+    before, upload = bucket.objects(), RemoteStore.upload
+
+    def fail(where):
+        if where == failing:
+            raise OSError("no more")
+
+    monkeypatch.setattr(
+        RemoteStore, "upload", lambda s, p, k: fail("upload" * ("/9/" in k)) or upload(s, p, k)
+    )
+    source = Chunked(
+        noise((12, 500, 500)), (1, 500, 500), lambda b: fail("source" * (b[0].stop == 12))
+    )
+    with sw.options(workers=1), pytest.raises(OSError, match="no more"):
+        sw.asarray(source).save(url, chunks=(1, 500, 500), shards=False, **settings)
+    assert bucket.objects() == before
+
+
+def test_a_killed_save_s_leftovers_are_no_array_and_never_show_through(bucket):
+    url, options = f"{bucket.url}/a.zarr", {"storage_options": bucket.options}
+    bucket.put("a.zarr/.slabwise-unfinished", b""), bucket.put("a.zarr/c/0", b"stale")
+    with pytest.raises(FileNotFoundError):
+        sw.open(url, **options)
+    assert_same(sw.asarray(np.zeros(4)).save(url, **options), np.zeros(4))
+
+
+@pytest.mark.parametrize("fault", [403, 500])
+def test_a_refusal_from_s3_is_an_error(fault, web, credentials):
+    write_zarr("bucket/a.zarr", VALUES, VALUES.shape)
+    web.fault = lambda path: fault if "/c/" in path else None
+    retries = {"retries": {"mode": "standard", "total_max_attempts": 1}}
+    options = {"endpoint_url": web.url, "config_kwargs": retries}
+    a = sw.open("s3://bucket/a.zarr", storage_options=options)
+    with pytest.raises(OSError, match=r"cannot read s3://bucket/a\.zarr/c/0/0/0"):
+        a.compute()
+
+
+def test_remote_arrays_work_after_a_fork_and_from_the_command_line(web, bucket):
+    write_zarr("a.zarr", VALUES, (1, 20, 20))
+    run_python(
+        """
+        import multiprocessing, subprocess, sys, slabwise as sw
+        web, url, endpoint = sys.argv[1:]
+        convert = ["convert", web, url, "--storage-option", f"endpoint_url={endpoint}"]
+        subprocess.run([sys.executable, "-m", "slabwise", *convert], check=True)
+        arrays = [sw.open(web), sw.open(url, storage_options={"endpoint_url": endpoint})]
+        def check():
+            sw.clear_cache()
+            assert all((a == sw.open("a.zarr")).all() for a in arrays)
+        check()
+        child = multiprocessing.get_context("fork").Process(target=check)
+        child.start(), check(), child.join()
+        assert child.exitcode == 0
+        """,
+        *(f"{web.url}/a.zarr", f"{bucket.url}/a.zarr", bucket.options["endpoint_url"]),
+    )

@@ -1,0 +1,132 @@
+"""Folders, globs, lists and patterns, with files as people leave them."""
+
+import os
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import tifffile
+from makers import write_ome_files
+from PIL import Image
+from support import assert_same, noise
+
+import slabwise as sw
+
+VALUES = noise((12, 6, 7))
+
+
+def write(path, plane):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    tifffile.imwrite(path, plane, photometric="minisblack")
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["{}", "{}/", "~/{}", "{}/*.TIF", "{}/*.tif", "{}/Z[0-9]*", "**/Z?*.tif", "{}/Z{{z}}.TIF"],
+)
+def test_a_folder_as_people_leave_it(form, monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
+    folder = "séance [2] (día 1)"
+    for z, plane in enumerate(VALUES, 1):
+        write(f"{folder}/Z{z}.{'tif' if z == 5 else 'TIF'}", plane)
+        Path(folder, f"._Z{z}.TIF").write_bytes(b"\0\5\x16\7")
+    for name in ("Thumbs.db", ".DS_Store", "notes.txt", "all.zip"):
+        Path(folder, name).write_text("no image")
+    Path(folder, "results").mkdir()
+    a = sw.open(form.format(folder))
+    assert_same(a, VALUES)
+    assert a.axes == ("z" if "z}" in form else None, "y", "x")
+
+
+def test_brackets_and_braces_in_a_name_are_text():
+    for z in range(3):
+        write(f"img[1] {z}.tif", VALUES[z])
+    write("img1 0.tif", VALUES[5]), write("a{t}*.tif", VALUES[6])
+    assert_same(sw.open("img[1] *.tif"), VALUES[:3])
+    assert_same(sw.open("a{t}*.tif"), VALUES[6])
+
+
+def test_a_list_keeps_its_order_and_may_mix_formats():
+    write("b.tif", VALUES[0]), np.save("a.npy", VALUES[1]), Image.fromarray(VALUES[2]).save("c.png")
+    assert_same(sw.open(["b.tif", Path("a.npy"), "c.png", "b.tif"]), VALUES[[0, 1, 2, 0]])
+    assert_same(sw.open(("c.png",)), VALUES[2:3])
+    with pytest.raises(ValueError, match=r"several formats, such as 'a\.npy' and 'b\.tif'"):
+        sw.open(".")
+    with pytest.raises(ValueError, match="empty"):
+        sw.open([])
+
+
+def test_a_pattern_names_its_axes():
+    movie = VALUES.reshape(3, 2, 2, 6, 7)
+    for t, c, z in np.ndindex(3, 2, 2):
+        write(f"t{t + 9}/emb_t{t + 9:03}_{['DAPI', 'GFP'][c]}_z{z}.tif", movie[t, c, z])
+    a = sw.open("t{t}/emb_t{t}_{c}_z{z}.tif")
+    assert_same(a, movie)
+    assert (a.axes, a.channel_names) == (tuple("tczyx"), ("DAPI", "GFP"))
+
+
+@pytest.mark.parametrize(
+    ("removed", "named"), [("t01_c1", "t01_c1"), ("t02_c1", "t02_c1"), ("t01_*", "t01_c0")]
+)
+def test_a_gap_in_a_pattern_names_the_file(removed, named):
+    for t, c in np.ndindex(3, 2):
+        write(f"t{t:02}_c{c}.tif", VALUES[0])
+    for path in Path().glob(f"{removed}.tif"):
+        path.unlink()
+    with pytest.raises(FileNotFoundError, match=f"gap .*/{named}.tif is missing"):
+        sw.open("t{t}_c{c}.tif")
+
+
+def test_other_faults_of_a_pattern():
+    write("t1.tif", VALUES[0]), write("t01.tif", VALUES[0]), write("far1.tif", VALUES[0])
+    write("far999999999999.tif", VALUES[0])
+    with pytest.raises(ValueError, match="the same place"):
+        sw.open("t{t}.tif")
+    with pytest.raises(FileNotFoundError, match=r"far2\.tif is missing"):
+        sw.open("far{t}.tif")
+    with pytest.raises(ValueError, match="the axis 'y', which each file has"):
+        sw.open("t0{y}.tif")
+    with pytest.raises(FileNotFoundError, match="no file matches"):
+        sw.open("*.png")
+
+
+@pytest.mark.parametrize("odd", [VALUES[0, 1:], VALUES[0].view("i2")], ids=["shape", "dtype"])
+@pytest.mark.parametrize("count", [3, 50])
+def test_a_slice_that_differs_is_named(odd, count):
+    for z in range(count):
+        write(f"z/{z}.tif", odd if z == count - 2 else VALUES[0])
+    with pytest.raises(ValueError, match=rf"z/{count - 2}\.tif holds .*, but .*z/0\.tif holds"):
+        sw.open("z").compute()
+
+
+def test_a_plane_of_a_long_series_opens_few_files(monkeypatch):
+    for z in range(100):
+        write(f"z/{z}.tif", VALUES[z % 12])
+    opened, real = set(), tifffile.TiffFile
+    monkeypatch.setattr(tifffile, "TiffFile", lambda f, **k: opened.add(f.name) or real(f, **k))
+    assert_same(sw.open("z")[70], VALUES[10])
+    assert {Path(name).name for name in opened} == {"0.tif", "70.tif"}
+
+
+def test_scans_keep_an_affine_only_if_they_share_it():
+    for t, shift in enumerate([0, 0, 5]):
+        affine = nibabel.affines.from_matvec(np.diag([1, 2, 3]), [shift, 0, 0])
+        nibabel.Nifti1Image(VALUES + t, affine).to_filename(f"{t}.nii.gz")
+    same = sw.open(["0.nii.gz", "1.nii.gz"], axes="txyz")
+    assert_same(same, np.stack([VALUES, VALUES + 1]))
+    assert_same(same.affine, np.diag([1.0, 2, 3, 1]))
+    with pytest.warns(UserWarning, match=r"2\.nii\.gz lies elsewhere"):
+        assert sw.open("{t}.nii.gz").affine is None
+
+
+def test_the_files_of_one_ome_tiff():
+    write_ome_files(VALUES, "ome/0.ome.tif")
+    for source in ("ome", "ome/*.tif", "ome/7.ome.tif"):
+        assert_same(a := sw.open(source), VALUES)
+        assert (a.axes, a.spacing) == (tuple("zyx"), (3, 1, 1))
+    assert_same(sw.open("ome/1*.tif"), VALUES[[1, 10, 11]])
+    os.remove("ome/4.ome.tif")
+    for source in ("ome", "ome/0.ome.tif"):
+        with pytest.raises(FileNotFoundError, match=r"4\.ome\.tif does not exist"):
+            sw.open(source)
