@@ -8,7 +8,7 @@ demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

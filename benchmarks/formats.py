@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 from benchmarks.harness import arguments, compare, digest
@@ -23,6 +24,8 @@ def convert_with_dask(metadata, source, target):
     """With `metadata`, into our layout. Without, a chunk per file, which needs no rechunking."""
     import dask_image.imread
     import zarr
+
+    warnings.simplefilter("ignore", FutureWarning)
 
     def job():
         planes = dask_image.imread.imread(f"{source}/*.tif")

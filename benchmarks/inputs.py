@@ -1,4 +1,4 @@
-"""The benchmarks' inputs. They are seeded, and written with the usual libraries, never with slabwise."""
+"""The benchmarks' inputs. They are seeded, and never written with slabwise."""
 
 import functools
 from pathlib import Path

@@ -23,7 +23,7 @@ def test_paths_that_are_no_store():
         ("missing.zarr", FileNotFoundError, r"missing\.zarr does not exist"),
         ("photos", ValueError, "photos is not a Zarr store"),
         ("notes.txt", ValueError, r"notes\.txt has an unknown format"),
-        ("half.zip", ValueError, "not a whole zip file"),
+        ("half.zip", ValueError, "not a zip file, or is truncated"),
         ("", ValueError, "empty"),
         (np.ones(3), TypeError, r"sw\.asarray"),
     ]:

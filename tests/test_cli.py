@@ -162,3 +162,18 @@ def test_stats_per_frame_leave_out_what_is_not_finite():
     assert (rows[3]["nonfinite"], rows[3]["mean"], rows[3]["p50"]) == (1200, None, None)
     write_zarr("b.zarr", VALUES, (2, 9, 9))
     assert f"{VALUES.mean():.7g}" in slabwise("stats", "b.zarr")
+
+
+def test_other_formats_from_the_command_line():
+    values = noise((3, 20, 30))
+    for z, plane in enumerate(values):
+        sw.asarray(plane).save(f"my planes/z{z}.tif")
+    slabwise("convert", "my planes/z{z}.tif", "a.h5", "--target-key", "raw")
+    slabwise("convert", "a.h5", "a.nii.gz")
+    assert_same(sw.open("a.nii.gz"), values.T)
+    sw.asarray(values[0]).save("a.h5", "first\x1b[2J")
+    assert "first\\x1b[2J  (20, 30) uint16" in slabwise("info", "a.h5")
+    assert "HDF5, shuffle, deflate" in slabwise("info", "a.h5", "--key", "raw")
+    assert "NIfTI-1, gzip" in slabwise("info", "a.nii.gz")
+    assert "in 3 files" in slabwise("info", "my planes")
+    assert "so give --key; its keys are" in slabwise("convert", "a.h5", "b.zarr", status=1)

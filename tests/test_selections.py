@@ -206,8 +206,11 @@ def test_indices_are_copied():
         ((slice(None), [0, 4]), "index 4 is out of bounds for axis 1 with size 4"),
         ([-11], "index -11 is out of bounds for axis 0 with size 10"),
         (np.array([2**64 - 1], "u8"), "out of bounds for axis 0"),
-        ([0.0, 1.0], "integers or booleans are valid indices, not float64"),
-        (1.0, "not float"),
+        (
+            [0.0, 1.0],
+            "valid indices, and the index for axis 0 with size 10 is float64",
+        ),
+        (1.0, "is float"),
         (([0, 1], [0, 1, 2]), r"shapes \(2,\) \(3,\)"),
     ],
 )

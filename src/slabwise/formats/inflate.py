@@ -125,18 +125,19 @@ class _Index:
         self._checkpoints: list[_Cursor] = []
         self._recent: list[_Cursor] = []
         self._starts = 0
-        self._under_way = 0
+        self._front = 0
+        """Where the read under way began, or else where the last one ended."""
         self._lock = threading.Lock()
 
     def nearest(self, start: int) -> int:
-        known = [self._under_way, *(c.position for c in self._recent + self._checkpoints)]
+        known = [self._front, *(c.position for c in self._recent + self._checkpoints)]
         return max((position for position in known if position <= start), default=0)
 
     def read(self, start: int, length: int) -> Bytes:
         out, stream = allocate((length,)), self._stream
         # One at a time, since a second reader would inflate the first one's stretch again.
         with self._lock, stream.file.open() as file:
-            self._under_way = start
+            self._front = start
             cursor = self._cursor_before(start)
             while cursor.position < start + length:
                 at = cursor.position - start
@@ -150,7 +151,7 @@ class _Index:
                 self._recent = [*self._recent[1 - _CURSORS :], cursor]
             else:
                 self._verify(cursor, file)
-            self._under_way = 0
+            self._front = cursor.position
         return out
 
     def _cursor_before(self, start: int) -> _Cursor:

@@ -65,11 +65,11 @@ def position_in(outer: Region, inner: Region) -> Box:
 
 
 def merged(a: Region, b: Region) -> Region | None:
-    """One region that holds both, where it is no more work than the two apart."""
+    """One region that holds both, where it is less work than the two apart."""
     if not all(map(is_contiguous, a + b)):
         return None
     both = tuple(Stride(min(i.first, j.first), max(i.last, j.last) + 1) for i, j in zip(a, b))
-    return both if size_of(both) <= size_of(a) + size_of(b) else None
+    return both if size_of(both) < size_of(a) + size_of(b) else None
 
 
 def halves(region: Region) -> list[tuple[Region, Box]]:

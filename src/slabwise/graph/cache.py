@@ -49,6 +49,11 @@ class ChunkCache:
             self.held_bytes -= sum(size for _, size in self._entries.values())
             self._entries.clear()
 
+    def has(self, key: Hashable) -> bool:
+        """Whether a chunk is held, or is being decoded."""
+        with self._lock:
+            return key in self._entries or key in self._decoding
+
     def peek(self, key: Hashable) -> Chunk:
         """The chunk under `key`, or None if it is not held."""
         with self._lock:

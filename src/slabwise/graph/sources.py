@@ -100,10 +100,9 @@ class Source(Node):
     def _catch_up(self, cell: Shape, run: Run) -> None:
         """Caches the chunks that a stream must pass over, since other regions will want them."""
         passed = None
-        while chunk_cache.peek((self.reader.identity, cell)) is None:
-            earlier = self.reader.chunk_before(cell)
-            # The same chunk again was cached already, and so did not move the stream.
-            if earlier is None or earlier == passed:
+        # The same chunk again was cached already, and so did not move the stream.
+        while (earlier := self.reader.chunk_before(cell)) is not None and earlier != passed:
+            if chunk_cache.has((self.reader.identity, cell)):
                 return
             run.check()
             self._chunk(passed := earlier, run, wait=True)

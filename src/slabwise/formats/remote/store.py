@@ -185,7 +185,7 @@ class RemoteFile(File):
 
 class _Handle(io.RawIOBase):
     def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position = file, 0
+        self._file, self._position, self.name = file, 0, file.name
 
     def readable(self) -> bool:
         return True

@@ -23,10 +23,10 @@ def for_version(meta: Meta, dtype: np.dtype[Any], source: int | None, target: in
     if source == target:
         return meta
     attrs, missing = dict(meta.attrs), _missing_value(meta, dtype, source)
-    if target == 3 and missing is not None:
+    if target == 3 and missing is not None and (_ATTRIBUTE in attrs or not np.isnan(missing)):
         text = base64.b64encode(missing.astype("<f8").tobytes()).decode()
         attrs[_ATTRIBUTE] = text if dtype.kind == "f" else missing.item()
-    elif missing is not None:
+    elif target == 2 and missing is not None:
         del attrs[_ATTRIBUTE]
         return replace(meta, attrs=attrs, fill_value=missing)
     elif target == 2 and _is_zero(meta.fill_value):
