@@ -8,7 +8,7 @@ demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 $(TESTS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

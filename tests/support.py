@@ -109,3 +109,15 @@ class Untouchable:
 
     def __getitem__(self, box):
         raise AssertionError(f"{box} was read")
+
+
+def assert_close(actual, exact, spread):
+    """Floats within 1e-9 of `spread` or their own rounding; integers but for ties at that much."""
+    actual, tolerance = np.asarray(actual), 1e-9 * max(spread, 1)
+    assert actual.shape == exact.shape
+    if actual.dtype.kind == "f":
+        np.testing.assert_allclose(actual, exact, np.finfo(actual.dtype).eps, tolerance)
+    else:
+        limits = np.iinfo(actual.dtype)
+        errors = np.abs(actual - np.clip(exact, limits.min, limits.max))
+        assert errors.max(initial=0) <= 0.5 + tolerance

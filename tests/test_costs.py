@@ -98,3 +98,12 @@ def test_a_flipped_bit_in_a_stream_is_found():
     Path("a.nii.gz").write_bytes(data)
     with pytest.raises(OSError, match=r"a\.nii\.gz is damaged"):
         sw.open("a.nii.gz").compute()
+
+
+@pytest.mark.parametrize("memory", ["16MB", "64MB"])
+def test_a_transposing_save_of_a_plain_file_reads_it_few_times(memory):
+    np.save("a.npy", values := noise((64, 256, 1024)))
+    with sw.options(memory=memory, workers=2), sw.counters() as counted:
+        saved = sw.open("a.npy").save("a.nii")
+    assert counted.bytes_read <= 3 * values.nbytes
+    assert_same(saved, values)

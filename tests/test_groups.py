@@ -133,12 +133,16 @@ def test_a_dimension_with_two_lengths_is_not_guessed():
     assert group["inner"].isel(samples=0)["kinship"].shape == ()
 
 
+needs_vcztools = pytest.mark.skipif(sys.version_info >= (3, 12), reason="vcztools needs Rust here")
+
+
 def _query(path, *arguments):
     fields = "%CHROM %POS %REF %ALT %QUAL[ %GT]\\n"
     command = [sys.executable, "-m", "vcztools", "query", "-f", fields, *arguments, path]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
 
 
+@needs_vcztools
 @pytest.mark.parametrize(
     ("name", "region"),
     [
@@ -198,6 +202,7 @@ def test_xarray_reads_the_same_in_either_version(source_format, asked):
     )
 
 
+@needs_vcztools
 def test_vcztools_reads_a_group_whose_version_was_changed():
     require_corpus()
     source = sw.open_group(CORPUS / "vcf_zarr" / "sample.vcz.zip")

@@ -217,3 +217,28 @@ def test_missing_extras_say_what_to_install():
     """)
     extras = ("hdf5plugin", "dicom", "s3", "dask", "xarray")
     assert result.stdout.split() == [f"'slabwise[{extra}]'" for extra in extras]
+
+
+def test_values_that_hdf5_would_read_as_zeros_raise():
+    layout = h5py.VirtualLayout(RAW.shape, "u2")
+    layout[...] = h5py.VirtualSource("part.h5", "gone", RAW.shape)
+    make("part.h5")
+    with h5py.File("a.h5", "w") as file:
+        file.create_virtual_dataset("virtual", layout)
+        file.create_dataset("outside", data=RAW, external="a.raw")
+    assert_same(sw.open("a.h5/outside"), RAW)
+    os.truncate("a.raw", 100)
+    with pytest.raises(OSError, match=r"a\.raw, which .* is truncated"):
+        sw.open("a.h5/outside")
+    with pytest.raises(FileNotFoundError, match="lacks 'gone'"):
+        sw.open("a.h5/virtual")
+
+
+def test_fiji_s_voxel_size_is_z_y_x_and_wins_over_our_record():
+    sw.asarray(RAW, axes="xyz", spacing=(1, 2, 3), units="um").save("a.h5/raw")
+    with h5py.File("a.h5", "a") as file:
+        assert file["raw"].attrs["element_size_um"].tolist() == [3, 2, 1]
+        file["raw"].attrs["element_size_um"] = [9, 2, 1]
+        file.create_dataset("channels", data=RAW[None]).attrs["element_size_um"] = [9, 2, 1]
+    assert sw.open("a.h5", "raw").spacing == (1, 2, 9)
+    assert sw.open("a.h5", "channels").spacing == (1, 9, 2, 1)

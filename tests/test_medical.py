@@ -194,3 +194,13 @@ def test_lossy_colour_jpeg_is_decoded_as_pydicom_does():
     dataset.file_meta.TransferSyntaxUID = uid.JPEGBaseline8Bit
     dataset.save_as("a.dcm", enforce_file_format=True)
     assert_same(sw.open("a.dcm")[0], pydicom.dcmread("a.dcm").pixel_array)
+
+
+def test_itk_sees_our_vectors_and_pixel_sizes_and_we_see_its():
+    vectors = sw.asarray(np.stack([VALUES] * 3, -1), axes="zyxc", spacing=0.001, units="mm")
+    vectors.save("a.nii").save("b.nii")
+    assert SimpleITK.ReadImage("b.nii").GetNumberOfComponentsPerPixel() == 3
+    vectors[0, ..., 0].save("a.tif")
+    SimpleITK.WriteImage(SimpleITK.ReadImage("a.tif"), "b.tif")
+    assert sw.open("b.tif").spacing == pytest.approx((1, 1))
+    assert sw.open("b.tif").units == ("micrometer",) * 2

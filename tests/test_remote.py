@@ -1,9 +1,11 @@
 """Stores and files on a real HTTP server and a real S3 server. A failure is never zeros."""
 
+import itertools
 import os
 import pickle
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import zarr
@@ -233,3 +235,17 @@ def test_remote_arrays_work_after_a_fork_and_from_the_command_line(web, bucket):
         """,
         *(f"{web.url}/a.zarr", f"{bucket.url}/a.zarr", bucket.options["endpoint_url"]),
     )
+
+
+@pytest.mark.parametrize("failing", range(8))
+def test_a_failed_request_for_hdf5_is_never_zeros_and_garbage_never_hangs_it(failing, web):
+    values = noise((8, 300, 300))
+    sw.asarray(values).save("a.h5", chunks=(1, 300, 300))
+    a, numbers = sw.open(f"{web.url}/a.h5"), itertools.count()
+    garbage = [h5py.File("a.h5")]
+    garbage.append(garbage)
+    del garbage
+    web.fault = lambda path: 403 if next(numbers) == failing else None
+    with pytest.raises(OSError, match="403"):
+        a.compute()
+    assert_same(a, values)

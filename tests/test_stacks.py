@@ -130,3 +130,21 @@ def test_the_files_of_one_ome_tiff():
     for source in ("ome", "ome/0.ome.tif"):
         with pytest.raises(FileNotFoundError, match=r"4\.ome\.tif does not exist"):
             sw.open(source)
+
+
+def test_what_lies_among_the_files_is_never_taken_for_them():
+    for z in range(-1, 2):
+        write(f"z{z}_c1.tif", VALUES[z]), write(f"z{z}_c1_mask.tif", VALUES[5])
+    Path("attributes.json").write_text("{}")
+    assert_same(sw.open("z{z}_c{c}.tif"), VALUES[[-1, 0, 1], None])
+    assert len(sw.open(".")) == 6
+    Path("one.dcm").write_bytes(bytes(128) + b"DICM")
+    with pytest.raises(ValueError, match="several formats"):
+        sw.open(".")
+
+
+def test_files_that_differ_in_voxel_size_state_none():
+    for z in range(2):
+        sw.asarray(VALUES[z], axes="yx", spacing=(1 + z, 3), units="µm").save(f"{z}.tif")
+    with pytest.warns(UserWarning, match="another voxel size"):
+        assert sw.open(".").units == (None, None, "µm")

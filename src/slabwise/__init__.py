@@ -8,8 +8,10 @@ from slabwise.array.percentiles import percentile
 from slabwise.engine.options import options
 from slabwise.graph.cache import clear_cache
 from slabwise.graph.counters import counters
+from slabwise.image.resample import reorient, resample
 from slabwise.image.threshold import threshold_otsu
 from slabwise.image.window import window
+from slabwise.image.zoom import zoom
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +26,9 @@ __all__ = [
     "open_group",
     "options",
     "percentile",
+    "reorient",
+    "resample",
     "threshold_otsu",
     "window",
+    "zoom",
 ]

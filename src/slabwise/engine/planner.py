@@ -15,9 +15,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slabwise.engine import ledger
+from slabwise.engine.halos import HaloSearch
 from slabwise.engine.needs import Needs
 from slabwise.engine.options import setting
-from slabwise.engine.reads import Footprint, Forecast, footprint, forecast, stream_steps
+from slabwise.engine.reads import Footprint, Forecast, footprint, forecast, stream_steps, with_gaps
 from slabwise.geometry.grids import (
     Grid,
     NaturalGrid,
@@ -39,6 +40,7 @@ _CHUNK_OVERHEAD_BYTES = 2**13
 _REGION_OVERHEAD_BYTES = 2**15
 _REGIONS_PER_WORKER = 4
 _HARMLESS_AMPLIFICATION = 1.05
+_WITH_HALOS_AMPLIFICATION = 3
 _WORKERS_PARTS = (3 / 4, 1 / 3, 1 / 8)
 """How much of the budget to try giving to the workers. The rest is cache."""
 _ALWAYS_CACHED_BYTES = 2**26
@@ -125,6 +127,8 @@ class _Search:
         )
         tile_size = self.budget_bytes // setting("workers") // 512
         self.run = Run(self.total.largest_size, min(max(tile_size, 64), TILE_SIZE), False)
+        has_halo = any(root.has_halo for root in roots)
+        self._halos = HaloSearch(roots, self.unit) if has_halo else None
         self._peaks: dict[Shape, int] = {}
 
     def _shares_reads(self, axis: int) -> bool:
@@ -146,7 +150,8 @@ class _Search:
             plan = self.plan(grid, workers, share_bytes)
             if best is None or plan.cost_bytes < best.cost_bytes:
                 best = plan
-            if plan.amplification <= 1:
+            # With halos, smaller regions cost more in computing than they save in reading.
+            if plan.amplification <= (_WITH_HALOS_AMPLIFICATION if self._halos else 1):
                 break
         return best
 
@@ -156,6 +161,8 @@ class _Search:
             return tuple(map(Partition, self.shape))
         if self.fixed_bytes > share_bytes:
             return None
+        if self._halos:
+            return self._halos.grid(lambda grid: self._fits(grid, share_bytes), workers)
         per_worker = self.work_bytes / (_REGIONS_PER_WORKER * workers)
         # A worker can only wait for as many chunks at once as its region holds.
         waited = (r.concurrency * r.chunk_bytes for r in self.total.readers if r.concurrency > 1)
@@ -255,7 +262,9 @@ class _Search:
         if not total.readers or (total.distinct.cached_bytes <= capacity_bytes and is_wanted_again):
             # The next request, such as a viewer's next plane, is likely to want these again.
             order = tuple(sorted(self.axis_order, key=inner.__contains__))
-            expected = Forecast(total.distinct, order, capacity_bytes)
+            expected = with_gaps(
+                Forecast(total.distinct, order, capacity_bytes), self.roots, grid, total
+            )
         else:
             expected = forecast(self.roots, grid, total, capacity_bytes, workers, inner)
             expected = replace(expected, cache_bytes=2 * expected.cache_bytes)

@@ -9,6 +9,7 @@ from slabwise.geometry.indices import Stride, union
 from slabwise.geometry.regions import Region, whole
 from slabwise.graph.buffers import item_bytes
 from slabwise.graph.node import Node, natural_grid, walk
+from slabwise.graph.reducers import Unchanged
 from slabwise.graph.schedule import Schedule
 from slabwise.graph.sources import InMemory, readers_of
 from slabwise.graph.summaries import Partly, Reduction, Summary
@@ -76,6 +77,8 @@ def must_run_first(roots: Sequence[Node], summaries: Sequence[Summary], room: in
 
 def _is_short(node: Summary, room: int) -> bool:
     if not isinstance(node, Reduction) or node.size < _SMALLEST_INLINE_RESULT:
+        return False
+    if isinstance(node.reducer, Unchanged):
         return False
     source = node.inputs[0]
     block = math.prod(

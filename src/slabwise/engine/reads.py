@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slabwise.geometry.grids import (
     Grid,
@@ -26,6 +26,8 @@ from slabwise.graph.sources import Source
 
 _SAMPLES = 12
 _CUTS_SAMPLED = 3
+_ROW_OVERHEAD = 16
+_CALL_BYTES = 2**13
 _PASSES_OUT_OF_ORDER = 4
 """About what a stream costs when it is not read in its order."""
 
@@ -59,6 +61,10 @@ class Footprint:
     readers: tuple[Reader, ...]
     largest_size: int
     """How many values the largest step makes."""
+    work: int = 0
+    """How many values all steps make, with a few more for each row that they begin."""
+    gap_bytes: int = 0
+    """What short runs cost beyond their own bytes. No cache saves that."""
     stream_start: int = 0
     stream_bytes: int = 0
     """Where the wanted chunks begin in sources that are streams, and how far they are spread."""
@@ -71,9 +77,10 @@ def footprint(roots: Sequence[Node], region: Region) -> Footprint:
         if isinstance(step.node, Source):
             requests.setdefault(step.node.reader, []).append(step.region)
     summed, distinct, used_bytes = Reads(), Reads(), 0
-    stream_start = stream_bytes = 0
+    gap_bytes = stream_start = stream_bytes = 0
     for reader, regions in requests.items():
         cells = [touched_cells(reader.grid, region) for region in regions]
+        gap_bytes += sum(_gap_bytes(reader, region) for region in regions if reader.part_order)
         if reader.stream_order:
             first = min(_stream_position(reader, [i.first for i in c]) for c in cells)
             last = max(_stream_position(reader, [i.last for i in c]) for c in cells)
@@ -87,9 +94,42 @@ def footprint(roots: Sequence[Node], region: Region) -> Footprint:
         distinct += reads if reader.reads_parts else reads * min(enclosing / chunks, 1)
         used_bytes += used
     largest_size = max((size_of(step.region) for step in steps), default=0)
+    work = sum(size_of(s.region) + _ROW_OVERHEAD * size_of(s.region[:-1]) for s in steps)
     return Footprint(
-        summed, distinct, used_bytes, tuple(requests), largest_size, stream_start, stream_bytes
+        summed,
+        distinct,
+        used_bytes,
+        tuple(requests),
+        largest_size,
+        work,
+        gap_bytes,
+        stream_start,
+        stream_bytes,
     )
+
+
+def _gap_bytes(reader: Reader, region: Region) -> int:
+    """Each gap between runs is either read, or skipped at the price of another call."""
+    run_bytes = stride = item_bytes(reader.dtype)
+    runs, total = size_of(region), 0
+    for axis in reversed(reader.part_order or ()):
+        indices = region[axis]
+        step = stride * (indices.last - indices.first) // max(len(indices) - 1, 1)
+        total += (runs - runs // len(indices)) * min(max(step - run_bytes, 0), _CALL_BYTES)
+        run_bytes += stride * (indices.last - indices.first)
+        runs, stride = runs // len(indices), stride * reader.shape[axis]
+    return total
+
+
+def with_gaps(expected: Forecast, roots: Sequence[Node], grid: Grid, total: Footprint) -> Forecast:
+    """Adds what regions lose by cutting a file's runs shorter than the whole job does."""
+    if not any(reader.part_order for reader in total.readers) or cell_count(grid) == 1:
+        return expected
+    one = footprint(roots, cell_region(grid, [p.longest_cell() for p in grid]))
+    extra: float = max(one.gap_bytes * cell_count(grid) - total.gap_bytes, 0)
+    # Scaled, so that a job that is all gaps anyway does not look amplified.
+    extra *= total.distinct.bytes / (total.distinct.bytes + total.gap_bytes or 1)
+    return replace(expected, reads=expected.reads + Reads(0, extra))
 
 
 def _stream_position(reader: Reader, cell: Sequence[int]) -> int:
@@ -151,6 +191,7 @@ def forecast(
             reads = expected.reads * (one.distinct.bytes / one.summed.bytes)
             reads = max(reads, total.distinct, key=lambda r: r.bytes)
             expected = Forecast(reads, order, max(expected.cache_bytes, needed))
+    expected = with_gaps(expected, roots, grid, total)
     if not total.stream_bytes or cell_count(grid) == 1:
         return expected
     window = _stream_window(roots, grid, order, steps, workers)

@@ -38,11 +38,12 @@ def save_node(node: Node, writer: Writer, label: str | None = None) -> None:
 
 def refuse_own_source(nodes: Sequence[Node], target_path: str) -> None:
     target = Path(target_path)
-    for path in (Path(path) for reader in readers_of(nodes) for path in reader.paths):
+    for name in (path for reader in readers_of(nodes) for path in reader.paths):
+        path = Path(name)
         # `samefile` sees through a file system that ignores case.
         is_same = target.exists() and path.exists() and target.samefile(path)
         if is_same or path.is_relative_to(target) or target.is_relative_to(path):
             raise ValueError(
-                f"cannot save to {target}, because the expression reads {path}; "
+                f"cannot save to {target_path}, because the expression reads {name}; "
                 "save under another name, or call .persist() first"
             )

@@ -92,6 +92,10 @@ class File:
         if size > self.size:
             raise Damaged(f"it is truncated at {self.size:,} bytes, and needs {size:,}")
 
+    def holding_a_lock(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds calls of a library that reads this file while it holds a global lock."""
+        return contextlib.nullcontext()
+
     def sibling(self, name: str) -> File:
         """A file that this one's header names, relative to its folder."""
         return File(os.path.normpath(os.path.join(os.path.dirname(self.path), name)))

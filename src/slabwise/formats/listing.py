@@ -77,9 +77,10 @@ def _matches(
             if os.path.isdir(path) and not os.path.islink(path) and depth < MAX_GROUP_DEPTH:
                 yield from _matches(path, parts, fields, depth + 1)
         return
-    # Brackets are far more often part of a name than a choice of characters.
-    for brackets_choose in (False, True):
-        pattern = re.compile(_regex(part, brackets_choose, is_last=not rest), re.DOTALL)
+    # Brackets are far more often part of a name than a choice of characters, and an underscore
+    # more often ends a channel's name than is part of it.
+    for is_loose in (False, True):
+        pattern = re.compile(_regex(part, is_loose, is_last=not rest), re.DOTALL)
         if matches := [match for name in names if (match := pattern.fullmatch(name))]:
             break
     for match in matches:
@@ -92,25 +93,25 @@ def _matches(
             yield from _matches(path, rest, fields | own, depth)
 
 
-def _regex(part: str, brackets_choose: bool, is_last: bool) -> str:
+def _regex(part: str, is_loose: bool, is_last: bool) -> str:
     stem, suffix = part, ""
     if is_last and (match := re.fullmatch(r"(.*?)((?:\.[A-Za-z0-9]+)+)", part)):
         stem, suffix = match.groups()
     pieces, seen = [], set()
     for i, piece in enumerate(_FIELD.split(stem)):
         if i % 2:
-            text = "[0-9]+" if piece.lower() != "c" else ".+?"
+            text = "-?[0-9]+" if piece.lower() != "c" else ".+?" if is_loose else "[^_]+?"
             pieces.append(f"(?P={piece})" if piece in seen else f"(?P<{piece}>{text})")
             seen.add(piece)
         else:
-            glob = piece if brackets_choose else piece.replace("[", "[[]")
+            glob = piece if is_loose else piece.replace("[", "[[]")
             # Python's translation ends in an anchor, and commits to its first match of a star.
             pieces += [".*".join(fnmatch.translate(p)[:-2] for p in glob.split("*"))]
     return "".join(pieces) + f"(?i:{re.escape(suffix)})"
 
 
 def _value(text: str) -> int | str:
-    return int(text) if text.isascii() and text.isdecimal() else text
+    return int(text) if re.fullmatch("-?[0-9]+", text) else text
 
 
 def _on_a_grid(template: str, found: list[tuple[str, dict[str, str]]]) -> Listing:

@@ -32,7 +32,10 @@ _HEADER_BYTES = {1: 348, 2: 540}
 _AXES = "xyztc"
 _LONGEST_IN_VERSION_1 = 2**15 - 1
 _LABEL_INTENT = 1002
+_VECTOR_INTENT = 1007
+_INTENT_FIELDS = ("intent_code", "intent_p1", "intent_p2", "intent_p3")
 _ALIGNED = 2
+_XFORM_CODES = range(1, 6)
 _LENGTH_CODES = {1: "meter", 2: "millimeter", 3: "micrometer"}
 _TIME_CODES = {8: "second", 16: "millisecond", 24: "microsecond", 32: "Hz", 40: "ppm", 48: "rad/s"}
 _GZIP_HEADER = GZIP_MAGIC + b"\x08\0\0\0\0\0\0\xff"
@@ -92,6 +95,8 @@ def _read_header(file: File) -> Any:
     make: Any = nibabel.Nifti1Header if version == 1 else nibabel.Nifti2Header
     header = make(head[: _HEADER_BYTES[version]], check=False)
     # nibabel makes the same repairs when it loads an image.
+    for name in ("sform_code", "qform_code"):
+        header[name] *= int(header[name]) in _XFORM_CODES
     steps = header["pixdim"]
     steps[0] = -1 if steps[0] == -1 else 1
     steps[1:4] = np.where(steps[1:4] == 0, 1, np.abs(steps[1:4]))
@@ -109,6 +114,8 @@ def _meta_of(header: Any, rank: int) -> Meta:
         attrs["description"] = text
     if (code := int(header["sform_code"] or header["qform_code"])) not in (0, _ALIGNED):
         attrs["xform_code"] = code
+    if header["intent_code"] not in (0, _LABEL_INTENT):
+        attrs["intent"] = [header[name].item() for name in _INTENT_FIELDS]
     kind = "labels" if header["intent_code"] == _LABEL_INTENT else "image"
     affine = np.array(header.get_best_affine(), float)
     affine[:3] *= millimetres_in(length) or 1
@@ -189,7 +196,7 @@ def _new_header(request: SaveRequest, roles: list[str]) -> bytes:
     header.set_data_shape(shape)
     length, affine = _placement(replace(meta, axes=tuple(axes[role] for role in "xyz")), axes)
     code = meta.attrs.get("xform_code")
-    code = code if type(code) is int and 1 <= code <= 5 else _ALIGNED
+    code = code if type(code) is int and code in _XFORM_CODES else _ALIGNED
     header.set_sform(affine, code)
     steps = np.linalg.norm(affine[:3, :3], axis=0)
     # The quaternion cannot shear, and readers that prefer it would misplace the voxels.
@@ -198,7 +205,13 @@ def _new_header(request: SaveRequest, roles: list[str]) -> bytes:
     time, scale = _nearest_unit(axes["t"].unit, _TIME_CODES, seconds_in, "second")
     header["pixdim"][1:5] = *steps, axes["t"].spacing * scale
     header["toffset"], header["xyzt_units"] = axes["t"].origin * scale, length + time
-    header["intent_code"] = _LABEL_INTENT * (meta.kind == "labels")
+    intent = meta.attrs.get("intent")
+    if meta.kind == "labels" or not (
+        isinstance(intent, list) and list(map(type, intent)) == [int, *[float] * 3]
+    ):
+        intent = [_LABEL_INTENT if meta.kind == "labels" else _VECTOR_INTENT * ("c" in roles)]
+    for name, value in zip(_INTENT_FIELDS, intent):
+        header[name] = value
     text = str(meta.attrs.get("description", "")).encode(errors="replace")[:79]
     header["descrip"] = text.decode(errors="ignore").encode()
     header.set_data_offset(header.single_vox_offset)

@@ -85,10 +85,16 @@ def find(source: Sources, key: Key, options: StorageOptions = None) -> InStore |
     root, outer = split_at_root(path := os.path.realpath(path))
     if is_zarr_folder(root) or is_zarr_folder(os.path.join(path, inner)):
         return InStore(FolderStore(root), join(outer, inner).rstrip("/"))
-    if (match := _N5_ROOT.match(path)) or os.path.isfile(os.path.join(path, _N5_DOCUMENT)):
+    if (match := _N5_ROOT.match(path)) or _is_unnamed_n5(path):
         root = match[0] if match else path
         return InStore(FolderStore(root), clean_key(f"{path.removeprefix(root)}/{inner}"), True)
     return _in_folder(path)
+
+
+def _is_unnamed_n5(folder: str) -> bool:
+    if not os.path.isfile(os.path.join(folder, _N5_DOCUMENT)):
+        return False
+    return not any(map(kinds.kind_by_name, os.listdir(folder)))
 
 
 def _in_file(file: File, key: Key, inner: str) -> InStore | InFile:
@@ -139,7 +145,10 @@ def _in_folder(folder: str) -> InFiles:
     bare = [path for path in others if not os.path.splitext(path)[1][1:].isalpha()]
     dicom = [path for path in (bare if by_kind else others) if _is_dicom(path)]
     if dicom := by_kind.get(kinds.DICOM, []) + dicom:
-        by_kind = {kinds.DICOM: dicom + list(filter(_may_be_cut_dicom, bare))}
+        by_kind[kinds.DICOM] = dicom + list(filter(_may_be_cut_dicom, bare))
+        # A few other images beside a series are its previews or conversions.
+        if 2 * len(dicom) > sum(map(len, by_kind.values())):
+            by_kind = {kinds.DICOM: by_kind[kinds.DICOM]}
     if len(by_kind) > 1:
         examples = " and ".join(repr(os.path.basename(paths[0])) for paths in by_kind.values())
         raise ValueError(
@@ -159,8 +168,9 @@ def _is_dicom(path: str) -> bool:
 
 
 def _may_be_cut_dicom(path: str) -> bool:
-    """A file that ends before its signature must not be passed over."""
-    return (file := File(path)).size < _DICOM_PREAMBLE_BYTES and not any(file.head(128))
+    """A numbered file that ends before its signature must not be passed over."""
+    file, is_numbered = File(path), re.search("[0-9]", os.path.basename(path))
+    return bool(is_numbered) and file.size < _DICOM_PREAMBLE_BYTES and not any(file.head(128))
 
 
 def open_path(source: Sources, key: Key, level: int, options: StorageOptions = None) -> Opened:
@@ -185,7 +195,7 @@ def _open_files(found: InFiles, key: Key, level: int, options: StorageOptions) -
     paths = found.listing.paths
     first = find(paths[0], key, options)
     kind = first.kind if isinstance(first, InFile) else None
-    if kind is kinds.DICOM and found.listing.names == (None,):
+    if kind is kinds.DICOM and found.listing.names in ((None,), ("z",)):
         files = [_file(path, options) for path in paths]
         series: Callable[..., Opened] = kinds.DICOM.load().open_series
         return series(files, found.name, key, level, found.keeps_order)

@@ -90,6 +90,7 @@ class RawReader(_Run):
         is_fortran: bool = False,
     ) -> None:
         super().__init__(files, format, start, shape, dtype, is_fortran, _CHUNK_BYTES)
+        self.part_order = tuple(range(len(shape)))[:: self._step]
         with naming_damage(self._file.name):
             self._file.require(start + math.prod(shape) * dtype.itemsize)
 

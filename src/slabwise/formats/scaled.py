@@ -19,7 +19,7 @@ class ScaledReader(FileReader):
         super().__init__(stored.files, dtype, stored.grid, f"{stored.format}, scaled")
         self._stored, self._slope, self._intercept = stored, slope, intercept
         self.reads_parts, self.stream_order = stored.reads_parts, stored.stream_order
-        self.concurrency = stored.concurrency
+        self.concurrency, self.part_order = stored.concurrency, stored.part_order
 
     def chunk_before(self, chunk: Shape) -> Shape | None:
         return self._stored.chunk_before(chunk)

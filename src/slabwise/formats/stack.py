@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -37,6 +38,13 @@ def open_stack(listing: Listing, name: str, open_member: Callable[[str], Opened]
                 stacklevel=2,
             )
             meta, is_placed = meta.without_affine(), False
+        if (agreed := _agreed(meta.axes, other.axes)) != meta.axes and not is_placed:
+            warnings.warn(
+                f"{listing.paths[number]} has other axes or another voxel size than "
+                f"{listing.paths[0]}, so the stack does not state them",
+                stacklevel=2,
+            )
+            meta = replace(meta, axes=agreed, channel_names=None)
     if meta.spare_steps:
         # The distance between planes is not known.
         meta = meta.without_affine()
@@ -45,6 +53,19 @@ def open_stack(listing: Listing, name: str, open_member: Callable[[str], Opened]
     axes = (*map(Axis, listing.names), *meta.axes)
     channel_names = listing.channel_names or meta.channel_names
     return reader, replace(meta, axes=axes, channel_names=channel_names, attrs={}, fill_value=None)
+
+
+def _agreed(mine: Sequence[Axis], theirs: Sequence[Axis]) -> tuple[Axis, ...]:
+    """`mine`, without what `theirs` contradict."""
+    axes = []
+    for a, b in zip(mine, theirs):
+        is_alike = a.unit == b.unit and math.isclose(a.spacing, b.spacing, rel_tol=1e-4)
+        if a.name and b.name and a.name != b.name:
+            a = Axis()
+        elif a.is_calibrated and b.is_calibrated and not is_alike:
+            a = Axis(a.name)
+        axes.append(a)
+    return tuple(axes)
 
 
 def _same_place(a: Meta, b: Meta) -> bool:
@@ -75,8 +96,10 @@ class StackReader(Reader):
         self.paths = tuple(p if "://" in p else os.path.realpath(p) for p in listing.paths)
         self.reads_parts, self.concurrency = first.reads_parts, first.concurrency
         self.format = f"files of {first.format}"
-        if first.stream_order:
-            self.stream_order = (*range(self._rank), *(self._rank + i for i in first.stream_order))
+        self.stream_order, self.part_order = (
+            order and (*range(self._rank), *(self._rank + axis for axis in order))
+            for order in (first.stream_order, first.part_order)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_members": {}}

@@ -57,6 +57,8 @@ class StagedFolder:
 def replace_file(path: str, target: str) -> None:
     if os.path.exists(target):
         _flush(path)
+        with contextlib.suppress(OSError):
+            shutil.copymode(target, path)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     os.replace(path, target)
 

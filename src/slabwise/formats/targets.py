@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 
 from slabwise.formats import kinds
@@ -25,6 +26,7 @@ from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.space import Fill
 
 _ZARR_SUFFIXES = ("", ".zarr", ".zr", ".vcz", ".zip")
+_INSIDE_HDF5 = re.compile(r"(.*?\.(?:h5|hdf5))[/\\](.+)", re.IGNORECASE)
 _CHOICES = ".zarr, .h5, .tif, .nii, .nii.gz or .npy"
 
 
@@ -32,6 +34,9 @@ def writer_for(
     target: PathLike, key: str | None, request: SaveRequest, options: StorageOptions, scratch: str
 ) -> Writer:
     """A writer that has checked the request, and has not yet changed anything."""
+    inside = not is_url(target) and _INSIDE_HDF5.fullmatch(as_text(target))
+    if inside and not os.path.isdir(inside[1]):
+        target, key = inside[1], f"{inside[2]}/{key or ''}"
     name = base_name(target)
     if name.endswith(".ome.zarr"):
         raise ValueError(

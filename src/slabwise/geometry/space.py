@@ -96,6 +96,16 @@ class Meta:
         axes = (replace(a, origin=a.origin + n * a.spacing) for a, n in zip(self.axes, offsets))
         return replace(self, axes=tuple(axes), world_corner=corner)
 
+    def resampled(self, axis: int, step: float, start: float, spacing: float = 0) -> Meta:
+        """With voxel `i` of an axis at this array's `start + i * step`.
+
+        `spacing` is the new one, where the caller knows it more exactly than by multiplying.
+        """
+        meta = self.moved([start * (i == axis) for i in range(len(self.axes))])
+        changed = _stretched(meta.axes[axis], step)
+        changed = replace(changed, spacing=float(spacing or changed.spacing))
+        return replace(meta, axes=(*meta.axes[:axis], changed, *meta.axes[axis + 1 :]))
+
     def viewed(self, index_map: IndexMap) -> Meta:
         ranges = [selection.as_range() for selection in index_map.selections]
         meta = self.moved([steps[0] if steps else 0 for steps in ranges])

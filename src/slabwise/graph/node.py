@@ -52,6 +52,8 @@ class Node(ABC):
     """Whether `fill` without `out` only looks at values that are already in memory."""
     is_summary = False
     """Whether the engine may compute it in a pass of its own, before its consumers."""
+    has_own_halo = False
+    """Whether neighbouring regions need some of the same input, so that each cut adds work."""
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], inputs: Sequence[Node] = ()) -> None:
         check_shape(shape)
@@ -63,6 +65,7 @@ class Node(ABC):
         self.inputs = tuple(inputs)
         self.depth: int = 1 + max((node.depth for node in inputs), default=0)
         self.has_summary: bool = self.is_summary or any(node.has_summary for node in inputs)
+        self.has_halo: bool = self.has_own_halo or any(node.has_halo for node in inputs)
         self.cost: int = min(self._cost([node.cost for node in inputs]), _MAX_COST)
 
     def _cost(self, input_costs: Sequence[int]) -> int:

@@ -25,6 +25,8 @@ class Reader(ABC):
 
     reads_parts = False
     """Whether a part of a chunk costs only its own bytes. Such chunks are not cached."""
+    part_order: Shape | None = None
+    """If parts are read as runs of a file: its axes, slowest first. Short runs cost more."""
     paths: tuple[str, ...] = ()
     """The real paths of the files and folders that are read, which no save may replace."""
     stream_order: Shape | None = None

@@ -81,10 +81,8 @@ class ByUfunc(Reducer):
 class Unchanged(Reducer):
     """Over no axes: it only has the engine compute its input once, before its consumers."""
 
-    name = "broadcast operand"
-
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype, self.state_bytes = dtype, item_bytes(dtype)
+    def __init__(self, dtype: np.dtype[Any], name: str = "broadcast operand") -> None:
+        self.name, self.dtype, self.state_bytes = name, dtype, item_bytes(dtype)
 
     def partial(self, inputs: Sequence[Values], axes: Shape, region: Region, run: Run) -> State:
         return (inputs[0].copy(),)

@@ -19,6 +19,7 @@ from slabwise.geometry.regions import Shape
 from slabwise.graph.counters import count
 
 _PIXEL_KEYWORDS = {0x10: "PixelData", 0x08: "FloatPixelData", 0x09: "DoubleFloatPixelData"}
+_PIXEL_TYPES = (b"OB", b"OW", b"OF", b"OD", b"UN")
 _PIXEL_GROUP = 0x7FE0
 _UNDEFINED_LENGTH = 2**32 - 1
 _KEPT_FIELDS = ("Modality", "SeriesDescription", "DoseGridScaling")
@@ -124,8 +125,10 @@ def _find_pixels(file: File, handle: io.BufferedReader, dataset: Any) -> Pixels:
     options["number_of_frames"] = max(int(options["number_of_frames"]), 1)
     if syntax == uid.DeflatedExplicitVRLittleEndian:
         return Pixels(file, None, file.size, syntax, options)
-    is_implicit, is_little = dataset.original_encoding
-    element = handle.read(8 if is_implicit else 12)
+    is_little, element = dataset.original_encoding[1], handle.read(8)
+    # Some files say that they name each element's type, and do not.
+    is_implicit = dataset.original_encoding[0] or element[4:6] not in _PIXEL_TYPES
+    element += b"" if is_implicit else handle.read(4)
     if len(element) < 8:
         raise Damaged(f"it is truncated at {file.size:,} bytes, before its pixels")
     order = "<" if is_little else ">"

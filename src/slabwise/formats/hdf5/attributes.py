@@ -41,9 +41,10 @@ def read_meta(dataset: Any, shape: Shape, path: str) -> Meta:
     if "dimorder" in attrs and "minc-2.0/dimensions" in dataset.file:
         meta = _minc_meta(dataset.file["minc-2.0/dimensions"], str(attrs["dimorder"]), len(shape))
     else:
-        meta = _with_voxel_size(Meta(tuple(map(Axis, _names(dataset, attrs, shape)))), attrs)
+        meta = Meta(tuple(map(Axis, _names(dataset, attrs, shape))))
     own = {name: value for name, value in attrs.items() if name not in _STRUCTURE}
-    return with_record(replace(meta, attrs=own), shape, record, path)
+    meta = with_record(replace(meta, attrs=own), shape, record, path)
+    return _with_voxel_size(meta, shape, attrs[_VOXEL_SIZE]) if _VOXEL_SIZE in attrs else meta
 
 
 def _names(dataset: Any, attrs: Json, shape: Shape) -> list[str | None]:
@@ -60,16 +61,31 @@ def _names(dataset: Any, attrs: Json, shape: Shape) -> list[str | None]:
     return [name if name and isinstance(name, str) else None for name in names]
 
 
-def _with_voxel_size(meta: Meta, attrs: Json) -> Meta:
-    sizes = attrs.get(_VOXEL_SIZE)
-    if not isinstance(sizes, list):
+def _sized_axes(meta: Meta) -> list[int]:
+    """The spatial axes in the order of Fiji's attribute, which is z, y, x."""
+    spatial = spatial_axes(meta)
+    if {meta.axes[i].name for i in spatial} <= set("zyx"):
+        return sorted(spatial, key=lambda i: meta.axes[i].name or "", reverse=True)
+    return spatial
+
+
+def _voxel_size(meta: Meta) -> list[float] | None:
+    spatial = [meta.axes[i] for i in _sized_axes(meta)]
+    sizes = [abs(axis.spacing) * (millimetres_in(axis.unit) or 0) * 1000 for axis in spatial]
+    return sizes if len(sizes) == 3 and all(sizes) else None
+
+
+def _with_voxel_size(meta: Meta, shape: Shape, sizes: Any) -> Meta:
+    """It wins over our record, since another program may have calibrated the image since."""
+    spatial, axes = _sized_axes(meta), list(meta.axes)
+    if sizes == _voxel_size(meta):
         return meta
-    spatial, axes = spatial_axes(meta), list(meta.axes)
-    # It is z, y, x in Fiji, even for a plane. Unnamed channels could be first or last.
-    if len(spatial) <= len(sizes):
-        for i, size in zip(spatial[::-1], sizes[::-1]):
-            axes[i] = stated_axis(axes[i].name, size, "micrometer")
-    return replace(meta, axes=tuple(axes))
+    # A short last axis could be channels, and then we cannot tell which axes are meant.
+    if not isinstance(sizes, list) or (len(spatial) > len(sizes) and shape[-1] <= 4):
+        return replace(meta, attrs={**meta.attrs, _VOXEL_SIZE: sizes})
+    for i, size in zip(spatial[::-1], sizes[::-1]):
+        axes[i] = stated_axis(axes[i].name, size, "micrometer")
+    return replace(meta, axes=tuple(axes)).without_affine()
 
 
 def _minc_meta(dimensions: Any, order: str, rank: int) -> Meta:
@@ -108,9 +124,7 @@ def to_attributes(meta: Meta) -> Json:
         attrs[OUR_KEY] = json.dumps(record)
     if names and "axes" not in record:
         attrs[_LABELS] = [name or "" for name in names]
-    spatial = [meta.axes[i] for i in spatial_axes(meta)]
-    sizes = [abs(axis.spacing) * (millimetres_in(axis.unit) or 0) * 1000 for axis in spatial]
-    if len(sizes) == 3 and all(sizes):
+    if sizes := _voxel_size(meta):
         attrs[_VOXEL_SIZE] = sizes
     return attrs
 

@@ -59,7 +59,7 @@ class SharedDataset:
         state = self._states.setdefault(os.getpid(), _State())
         with state.lock:
             if not state.users:
-                with contextlib.ExitStack() as stack:
+                with self._file.holding_a_lock(), contextlib.ExitStack() as stack:
                     state.dataset = stack.enter_context(opened(self._file)).get(self._key)
                     state.stack = stack.pop_all()
             state.users += 1

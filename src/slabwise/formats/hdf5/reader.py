@@ -30,6 +30,7 @@ from slabwise.formats.extras import require
 from slabwise.formats.files import Bytes, Damaged, File
 from slabwise.formats.hdf5.attributes import plain_attributes, read_meta
 from slabwise.formats.hdf5.handles import SharedDataset, opened, unreadable
+from slabwise.formats.hdf5.parts import files_behind
 from slabwise.formats.stores import clean_key, join
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.regions import Box, Shape, check_shape, slab_shape
@@ -59,7 +60,7 @@ def open_file(file: File, key: str | int | None, level: int) -> Opened:
 
 @contextlib.contextmanager
 def _reading(file: File) -> Iterator[Any]:
-    with opened(file) as root:
+    with file.holding_a_lock(), opened(file) as root:
         try:
             yield root
         except RuntimeError as error:
@@ -144,10 +145,11 @@ class Hdf5Reader(Reader):
         chunks = (*(dataset.chunks or slab_shape(dataset.shape, piece)), *inner)
         compressors.check_chunk(chunks, dtype, name)
         super().__init__(name, dtype, regular_grid(shape, chunks))
+        self.part_order = tuple(range(len(shape))) if self.reads_parts else None
         self.chunks, self._rank = chunks, len(dataset.shape)
         self._file, self._shared = file, SharedDataset(file, key)
         self._stamp, self._identity = file.stamp, self._identity_of(dataset)
-        self.paths = (f"{file.guarded_path}/{key}", *_files_behind(file, dataset, name))
+        self.paths = (f"{file.guarded_path}/{key}", *files_behind(file, dataset, name))
         self._filters = _own_filters(dataset, name)
         names = ", ".join(_filter_names(dataset)) or "uncompressed"
         self.format = f"HDF5, {'virtual' if dataset.is_virtual else names}"
@@ -168,7 +170,7 @@ class Hdf5Reader(Reader):
         if (stamp := self._file.current_stamp()) is None:
             raise FileNotFoundError(f"{self._file.name} was removed after it was opened")
         if stamp != self._stamp:
-            with self._shared.using() as dataset:
+            with self._shared.using() as dataset, self._file.holding_a_lock():
                 if self._identity_of(dataset) != self._identity:
                     raise OSError(f"{self.name} was replaced after it was opened; open it again")
             self._stamp = stamp
@@ -179,33 +181,22 @@ class Hdf5Reader(Reader):
         return self._shared.using()
 
     def usage(self) -> tuple[int, int]:
-        with self._shared.using() as dataset:
+        with self._shared.using() as dataset, self._file.holding_a_lock():
             return 1, dataset.id.get_storage_size()
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any] | None:
         box = cell_box(self.grid, chunk, part)[: self._rank]
         try:
-            with self._shared.using() as dataset:
+            with self._shared.using() as dataset, self._file.holding_a_lock():
                 if self._filters is None:
                     return self._through_h5py(dataset, box)
-                corner = tuple(part.start for part in box)
-                try:
-                    skipped, data = dataset.id.read_direct_chunk(corner)
-                except (*_H5PY_ERRORS, MemoryError):
-                    # Asking first would search the whole index, for every chunk.
-                    self._confirm_unwritten(dataset, box)
+                if (stored := _stored_chunk(dataset, tuple(part.start for part in box))) is None:
                     return None
+            skipped, data = stored
             count(chunks_read=1, bytes_read=len(data))
             return self._decoded(np.frombuffer(data, np.uint8), skipped)
         except Damaged as error:
             raise OSError(f"chunk {chunk} of {self.name} is damaged: {error}") from None
-
-    def _confirm_unwritten(self, dataset: Any, box: Box) -> None:
-        """A chunk that cannot be fetched, but whose first value can be read, is all fill."""
-        try:
-            dataset[tuple(slice(part.start, part.start + 1) for part in box)]
-        except _H5PY_ERRORS as error:
-            raise Damaged(f"it is truncated or corrupt ({error})") from None
 
     def _through_h5py(self, dataset: Any, box: Box) -> NDArray[Any]:
         _load_filters(dataset, self.name)
@@ -213,7 +204,7 @@ class Hdf5Reader(Reader):
             source = dataset.asstr(errors="replace") if self.dtype.kind == "T" else dataset
             values = np.asarray(source[(*box, ...)], self.dtype)
         except _H5PY_ERRORS as error:
-            raise Damaged(f"it is truncated or corrupt ({error})") from None
+            raise _failure(error) from None
         count(chunks_read=1, bytes_read=values.nbytes)
         return values
 
@@ -229,6 +220,26 @@ class Hdf5Reader(Reader):
                 data = compressors.decode(_COMPRESSORS[code], data, size)
         compressors.check_size(len(data), size)
         return np.ndarray(self.chunks, self._stored_dtype, data)
+
+
+def _stored_chunk(dataset: Any, corner: Shape) -> tuple[int, bytes] | None:
+    """Which filters were skipped, and the bytes. None only if HDF5 says that there are none."""
+    try:
+        stored: tuple[int, bytes] = dataset.id.read_direct_chunk(corner)
+        return stored
+    except (*_H5PY_ERRORS, MemoryError) as error:
+        # Asking searches the whole index, so it is the last resort.
+        with contextlib.suppress(*_H5PY_ERRORS):
+            is_said = type(error) is RuntimeError and "storage is not allocated" in str(error)
+            if is_said or dataset.id.get_chunk_info_by_coord(corner).byte_offset is None:
+                return None
+        raise _failure(error) from None
+
+
+def _failure(error: Exception) -> Exception:
+    if isinstance(error, MemoryError) or str(error).startswith("cannot read"):
+        return error
+    return Damaged(f"it is truncated or corrupt ({error})")
 
 
 def _unshuffled(data: Bytes, itemsize: int) -> Bytes:
@@ -272,24 +283,3 @@ def _load_filters(dataset: Any, name: str) -> None:
             require("hdf5plugin", "hdf5plugin", f"the filter {shown!r} of {name}")
             if not h5py.h5z.filter_avail(code):
                 raise ValueError(f"{name} needs the HDF5 filter {code} ({shown}), which is unknown")
-
-
-def _files_behind(file: File, dataset: Any, name: str) -> list[str]:
-    """The other files that hold a dataset's values. HDF5 would read a missing one as zeros."""
-    home = dataset.file.filename
-    paths = [] if file.concurrency > 1 or home == file.path else [home]
-    sources = dataset.virtual_sources() if dataset.is_virtual else []
-    for source in {source.file_name for source in sources if "%" not in source.file_name} - {"."}:
-        folder = os.path.dirname(home)
-        places = (
-            os.path.join(folder, source),
-            source,
-            os.path.join(folder, os.path.basename(source)),
-        )
-        found = [path for path in places if file.concurrency == 1 and os.path.exists(path)]
-        if not found:
-            raise FileNotFoundError(
-                f"{name} is a virtual dataset, and its part {source} is missing"
-            )
-        paths.append(found[0])
-    return [os.path.realpath(path) for path in paths if os.path.exists(path)]

@@ -51,6 +51,15 @@ class Connection:
             self._systems[os.getpid()] = fsspec.filesystem(self.protocol, **options)
         return self._systems[os.getpid()]
 
+    def await_idle_moment(self) -> None:
+        """Returns once fsspec's thread has finished what it was in the middle of."""
+        import asyncio
+
+        from fsspec.asyn import sync
+
+        if getattr(self.system(), "async_impl", False):
+            sync(self.system().loop, asyncio.sleep, 0)
+
     def fetch(self, url: str, start: int, length: int) -> bytes | None:
         """Up to `length` bytes. A negative `start` counts from the end."""
         if self.is_http:

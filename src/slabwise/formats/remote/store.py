@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import io
 import os
 import posixpath
 import re
+import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -22,6 +25,7 @@ _STAMP_LIFE_S = 2.0
 """So that a burst of small reads, as from a viewer, does not ask about the metadata each time."""
 _STORE_ROOT = re.compile(r"(.*?://[^/]*/.*?\.(?:zarr|zr|vcz|n5))(?:/(.*))?", re.IGNORECASE)
 
+_collector_locks: dict[int, threading.RLock] = {}
 _stamps: dict[str, tuple[float, Hashable]] = {}
 
 
@@ -60,7 +64,7 @@ class RemoteStore(Store):
         return f"{self.path}/{key}".rstrip("/")
 
     def guarded_path(self, key: str) -> str:
-        return self.locate(key)
+        return re.sub("^s3a:", "s3:", self.locate(key))
 
     def read(self, key: str, limit: int, start: int | None = None) -> Bytes | None:
         data = self.connection.fetch(self.url(key), start or 0, limit + (start is None))
@@ -165,6 +169,19 @@ class RemoteFile(File):
 
     def buffered(self) -> io.BufferedReader:
         return io.BufferedReader(self.open(), 2**16)
+
+    @contextlib.contextmanager
+    def holding_a_lock(self) -> Iterator[None]:
+        """A garbage collection on fsspec's thread could need that lock while we wait for it."""
+        with _collector_locks.setdefault(os.getpid(), threading.RLock()):
+            was_enabled = gc.isenabled()
+            gc.disable()
+            try:
+                self._store.connection.await_idle_moment()
+                yield
+            finally:
+                if was_enabled:
+                    gc.enable()
 
     def sibling(self, name: str) -> File:
         """On the same server, whatever the name is."""

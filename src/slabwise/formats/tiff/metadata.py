@@ -20,7 +20,9 @@ from slabwise.geometry.units import millimetres_in, seconds_in, symbol
 
 _SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 _UNKNOWN_AXES = "IQ"
-_CENTIMETRE = 3
+_INCH, _CENTIMETRE = 2, 3
+_MICROMETRES = {_INCH: 25_400, _CENTIMETRE: 10_000}
+_MOST_PRINTED_DOTS = 2400
 _SIZES = {"x": "PhysicalSizeX", "y": "PhysicalSizeY", "z": "PhysicalSizeZ", "t": "TimeIncrement"}
 OME_TYPES = {
     **{name: name for name in ("int8", "int16", "int32", "uint8", "uint16", "uint32")},
@@ -75,10 +77,25 @@ def _step(keyframe: Any, name: str | None) -> float | None:
 
 
 def _from_tags(keyframe: Any, names: list[str | None]) -> list[Axis]:
-    """Dots per inch are what programs write when they know nothing, so only centimetres count."""
-    if keyframe.tags.valueof("ResolutionUnit") != _CENTIMETRE:
-        return list(map(Axis, names))
-    return [stated_axis(name, 1e4 * (_step(keyframe, name) or 0), "µm") for name in names]
+    """Most programs write a printer's dots per inch, which say nothing of the scene."""
+    unit = keyframe.tags.valueof("ResolutionUnit")
+    axes = []
+    for name in names:
+        step = _step(keyframe, name) or 0
+        dots = 1 / step if step else 0
+        is_printer_s = (
+            unit == _INCH and dots <= _MOST_PRINTED_DOTS and abs(dots - round(dots)) < 0.02
+        )
+        axes.append(stated_axis(name, step * _MICROMETRES.get(unit, 0) * (not is_printer_s), "µm"))
+    return axes
+
+
+def resolution_tags(meta: Meta) -> Json:
+    """tifffile's arguments for the readers that know no OME-XML."""
+    steps = {a.name: abs(a.spacing) * (millimetres_in(a.unit) or 0) for a in meta.axes}
+    if not all(1e-8 < steps[name] < 1e4 for name in "xy"):
+        return {}
+    return {"resolution": [10 / steps[name] for name in "xy"], "resolutionunit": _CENTIMETRE}
 
 
 def _from_imagej(fields: Json, keyframe: Any, names: list[str | None]) -> list[Axis]:
@@ -139,9 +156,10 @@ def ome_xml(meta: Meta, shape: Shape, type_name: str, samples: int, attrs: Json)
     fields |= {f"Size{name.upper()}": str(length) for name, length in lengths.items()}
     for name, axis in zip(names, meta.axes):
         # With no unit stated, OME would take a number for micrometres.
-        if name in _SIZES and (seconds_in if name == "t" else millimetres_in)(axis.unit):
+        unit = axis.unit or (axis.world_step and "millimeter") or None
+        if name in _SIZES and (seconds_in if name == "t" else millimetres_in)(unit):
             fields[_SIZES[name]] = repr(abs(axis.spacing))
-            fields[f"{_SIZES[name]}Unit"] = symbol(axis.unit) or ""
+            fields[f"{_SIZES[name]}Unit"] = symbol(unit) or ""
         elif name in _SIZES and axis.spacing != 1 and name != "t":
             fields[_SIZES[name]], fields[f"{_SIZES[name]}Unit"] = repr(abs(axis.spacing)), "pixel"
     root = ElementTree.Element("OME", xmlns=_SCHEMA, Creator=OUR_KEY)

@@ -59,7 +59,8 @@ def _parsed(file: File, is_alone: bool = False) -> Iterator[tuple[File, Any]]:
 
             def parse(file: File, **settings: Any) -> Any:
                 handle = stack.enter_context(file.buffered())
-                tiff = stack.enter_context(tifffile.TiffFile(handle, **settings))
+                # tifffile would look at three pages, and take all others to be like them.
+                tiff = stack.enter_context(tifffile.TiffFile(handle, is_uniform=False, **settings))
                 _check_chain(file, tiff)
                 return tiff
 

@@ -13,7 +13,7 @@ from slabwise.formats.compressors import deflate
 from slabwise.formats.container import Opened
 from slabwise.formats.file_writer import FileWriter, bytes_of
 from slabwise.formats.record import as_json
-from slabwise.formats.tiff.metadata import OME_TYPES, ome_xml
+from slabwise.formats.tiff.metadata import OME_TYPES, ome_xml, resolution_tags
 from slabwise.formats.tiff.opening import open_file
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.grids import cell_count
@@ -76,7 +76,7 @@ class TiffWriter(FileWriter):
         meta = replace(meta, axes=tuple(replace(meta.axes[i], name=roles[i]) for i in order))
         attrs = {name: as_json(name, value) for name, value in meta.attrs.items()}
         self._xml = ome_xml(meta, shape, OME_TYPES[request.dtype.name], self._samples, attrs)
-        self._axes = dict(zip(roles, request.meta.axes))
+        self._resolution = resolution_tags(meta)
 
     def describe(self) -> str:
         pieces = f"{'tiles' if self._is_tiled else 'strips'} of {self._segment}"
@@ -115,6 +115,7 @@ class TiffWriter(FileWriter):
                 metadata=None,
                 software="slabwise",
                 **layout,
+                **self._resolution,
             )
         count(bytes_written=os.path.getsize(self._draft))
 

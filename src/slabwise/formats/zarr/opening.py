@@ -75,7 +75,10 @@ def find_entry(store: Store, key: str) -> Entry:
         return entry
     root = read_entry(store, "")
     if root is None and store.concurrency > 1:
-        raise FileNotFoundError(f"{store.locate(key)} does not exist, or is not a Zarr store")
+        raise FileNotFoundError(
+            f"{store.locate(key)} does not exist, or is not a Zarr store; "
+            "give a remote folder's images as a list"
+        )
     if root is None:
         raise ValueError(
             f"{store.path} is not a Zarr store: it has no zarr.json, .zarray or .zgroup"

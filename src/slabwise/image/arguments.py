@@ -1,0 +1,63 @@
+"""Spreads an operation's arguments over the axes that it acts on."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from slabwise.array.expression import Expression
+from slabwise.geometry.placing import spatial_axes
+from slabwise.geometry.sampling import MODES
+from slabwise.geometry.splines import MAX_ORDER
+
+
+def per_axis(array: Expression, name: str, value: Any, axes: Any = None) -> dict[int, Any]:
+    """One value for all of `axes`, one for each of them or of all axes, or a dict by axis.
+
+    `axes` are by default the spatial ones.
+    """
+    if isinstance(value, Mapping):
+        return {array.axis_number(axis): item for axis, item in value.items()}
+    acted = spatial_axes(array.meta) if axes is None else array.axis_numbers(axes)
+    if np.ndim(value) == 0:
+        return dict.fromkeys(acted, value)
+    if len(value) == len(acted):
+        return dict(zip(acted, value))
+    if axes is None and len(value) == array.ndim:
+        return dict(enumerate(value))
+    some = "" if len(acted) == array.ndim else f", of which it acts on {len(acted)}"
+    raise ValueError(f"{name} has {len(value)} entries, but the array has {array.ndim} axes{some}")
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, str | bytes | bool) or not np.isrealobj(value):
+        raise TypeError(f"{name} must be numbers, not {value!r}")
+    if not 0 < (number := float(value)) < np.inf:
+        raise ValueError(f"{name} must be positive and finite, not {number:g}")
+    return number
+
+
+def spline_order(array: Expression, order: Any, usual: int) -> int:
+    """Labels are never interpolated, and by default masks are not."""
+    is_labels = array.meta.kind == "labels"
+    order = (0 if is_labels or array.dtype == bool else usual) if order is None else order
+    if not 0 <= operator.index(order) <= MAX_ORDER:
+        raise ValueError(f"order must be from 0 to {MAX_ORDER}, not {order}")
+    if order and is_labels:
+        raise ValueError(
+            f"labels are never interpolated, so order must be 0, not {order}; to interpolate the "
+            'numbers anyway, use .with_meta(kind="image")'
+        )
+    if order and array.dtype.kind not in "biufc":
+        raise TypeError(f"only numbers can be interpolated, not {array.dtype}; use order=0")
+    return int(order)
+
+
+def check_mode(mode: Any, cval: Any) -> None:
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
+    if np.ndim(cval) or np.asarray(cval).dtype.kind not in "biufc":
+        raise TypeError(f"cval must be a number, not {cval!r}")
