@@ -98,3 +98,9 @@ def head(path, scale):
 def body(path, scale):
     values = tissue((512, 512, 400 * scale), 11).astype("i2")
     nibabel.Nifti1Image(values, np.eye(4)).to_filename(path)
+
+
+@_made_once
+def volume(path, scale):
+    shape = (256 * scale, 256, 256)
+    _empty(path, shape, (64,) * 3)[...] = tissue(shape, 2)

@@ -216,16 +216,18 @@ class Array(Protocols):
         access: str = "auto",
         compression: str | None = "auto",
         zarr_format: int | None = None,
+        levels: int | None = None,
         storage_options: StorageOptions = None,
     ) -> Array:
         """Streams the values to the format that the name says, and returns the saved array, opened.
 
-        The name ends in .zarr (which may be an S3 URL), .h5, .tif, .nii, .nii.gz or .npy. `key`
-        puts the array in a Zarr group or an HDF5 file. `access` says how it will be read, and so
-        shapes the chunks: "slices", "blocks", "series" or "auto". `chunks` and `shards` override
-        that choice, and `shards=False` gives each chunk a file. `compression` is "auto", "gzip",
-        None, or for Zarr "zstd" or "lz4". The target appears, or with `overwrite` is replaced,
-        only once it is complete.
+        The name ends in .zarr or .ome.zarr (which may be S3 URLs), .h5, .tif, .nii, .nii.gz or
+        .npy. `key` puts the array in a Zarr group or an HDF5 file, or as "labels/NAME" beside an
+        OME-Zarr image. `levels` is the size of an OME-Zarr pyramid. `access` says how the array
+        will be read, and so shapes the chunks: "slices", "blocks", "series" or "auto". `chunks`
+        and `shards` override that choice, and `shards=False` gives each chunk a file.
+        `compression` is "auto", "gzip", None, or for Zarr "zstd" or "lz4". The target appears, or
+        with `overwrite` is replaced, only once it is complete.
 
         >>> import numpy as np, slabwise as sw
         >>> movie = sw.asarray(np.ones((3, 4, 500, 500), "u2"), axes="tzyx")
@@ -242,6 +244,7 @@ class Array(Protocols):
             access=access,
             compression=compression,
             zarr_format=zarr_format,
+            levels=levels,
             storage_options=storage_options,
         )
         return Array(saved)

@@ -21,7 +21,7 @@ from slabwise.formats.container import Container
 from slabwise.formats.locations import PathLike, StorageOptions
 from slabwise.formats.paths import open_container
 from slabwise.formats.stores import clean_key, join
-from slabwise.formats.targets import zarr_place
+from slabwise.formats.targets import group_place
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.groups import GroupWriter
 from slabwise.formats.zarr.missing import for_version
@@ -172,9 +172,7 @@ class Group(Mapping[str, Array]):
         """
         source_format = self._source.zarr_format
         formats, scratch = (zarr_format, source_format or 3), setting("scratch")
-        writer = GroupWriter(
-            zarr_place(target, key, formats, overwrite, storage_options, scratch, is_group=True)
-        )
+        writer = GroupWriter(group_place(target, key, formats, overwrite, storage_options, scratch))
         if writer.zarr_format != source_format:
             self._refuse_images("change the version of")
         members = {name: lazy.member for name, lazy in self._members.items()}

@@ -12,7 +12,7 @@ import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.geometry.text import counted, format_bytes, printable
 
-_FILES = ("movie.zarr", "windowed.zarr", "genotypes.zarr")
+_FILES = ("movie.zarr", "windowed.zarr", "zoomed.ome.zarr", "genotypes.zarr")
 _CALLS = (200_000, 60, 2)
 _SHAPE = (6, 40, 256, 256)
 _SPACING = (30.0, 1.0, 0.4, 0.4)
@@ -25,11 +25,11 @@ def demo(
     workers: p.Workers = None,
     progress: p.Progress = None,
 ) -> None:
-    """Make small data, run slabwise's jobs on it, and check each result against NumPy.
+    """Make small data, run slabwise's jobs on it, and check each result against NumPy or SciPy.
 
     Example: slabwise demo out
     """
-    source, target, calls = paths = [os.path.join(folder, name) for name in _FILES]
+    source, target, zoomed, calls = paths = [os.path.join(folder, name) for name in _FILES]
     for path in paths:
         if os.path.exists(path) and not _is_ours(path):
             raise FileExistsError(f"{path} exists and the demo did not make it; use another folder")
@@ -37,6 +37,7 @@ def demo(
         values = _drifting_nuclei()
         _store_badly(values, source)
         _window(values, source, target)
+        _zoom(values, source, zoomed)
         _select(calls)
     print(printable(f"Next, try: slabwise info {source}"))
 
@@ -99,6 +100,23 @@ def _window(values: NDArray[Any], source: str, target: str) -> None:
     _check(sw.open(target), (np.clip(values, 0, 1000) / 1000 * 255).astype("uint8"))
 
 
+def _zoom(values: NDArray[Any], source: str, target: str) -> None:
+    from scipy import ndimage
+
+    started = time.perf_counter()
+    frame = sw.open(source)[0, 10:22].with_meta(attrs=_mark(target))
+    saved = sw.zoom(frame, (2.5, 1.25, 1.25), dtype=float).save(target, overwrite=True)
+    print(printable(f"3. Zoomed part of it in {time.perf_counter() - started:.2f} s: {target}"))
+    print('   sw.zoom(frame, (2.5, 1.25, 1.25)).save("....ome.zarr")')
+    print(f"   Cubic, from {frame.shape} to {saved.shape}, with a pyramid for viewing.")
+    expected = ndimage.zoom(values[0, 10:22], (2.5, 1.25, 1.25), float, mode="mirror")
+    if not np.allclose(saved, expected, 0, 1e-9 * np.ptp(values)):
+        raise ValueError("the result differs from SciPy's; please report this")
+    print(
+        f"   Checked it: all {expected.size:,} values equal SciPy's, with no seam between chunks."
+    )
+
+
 def _select(path: str) -> None:
     rng = np.random.default_rng(1)
     frequencies = rng.beta(0.3, 2, _CALLS[0]).astype("f4")[:, None, None]
@@ -109,7 +127,7 @@ def _select(path: str) -> None:
     started = time.perf_counter()
     with sw.counters() as work:
         page = sw.open(path)[passed][:, cohort][50_000:60_000].compute()
-    print(printable(f"3. Paged through genotypes in {time.perf_counter() - started:.3f} s: {path}"))
+    print(printable(f"4. Paged through genotypes in {time.perf_counter() - started:.3f} s: {path}"))
     print("   calls[passed][:, cohort][50_000:60_000].compute()")
     print(f"   Read only the {counted(work.chunks_read, 'chunk')} that hold those rows.")
     _check(page, values[passed][:, cohort][50_000:60_000])

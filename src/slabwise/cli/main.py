@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import slabwise
-from slabwise.cli import demo, info, select, stats, transform
+from slabwise.cli import demo, info, select, stats, transform, zoom
 from slabwise.geometry.text import printable
 
 _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
@@ -41,6 +41,7 @@ for command in (
     stats.stats,
     transform.convert,
     transform.window,
+    zoom.zoom,
     select.select,
     demo.demo,
 ):
@@ -75,7 +76,7 @@ def _message(error: BaseException) -> str:
 
 
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:
-    print(f"slabwise: warning: {printable(str(message))}", file=sys.stderr)
+    print(f"slabwise: warning: {_message(message)}", file=sys.stderr)
 
 
 def main() -> None:

@@ -19,7 +19,10 @@ Source = Annotated[
     typer.Argument(help="A file, a store, a URL, a folder of images, or a quoted glob or pattern."),
 ]
 Target = Annotated[
-    str, typer.Argument(help="Where to save; ends in .zarr, .h5, .tif, .nii, .nii.gz or .npy.")
+    str,
+    typer.Argument(
+        help="Where to save; ends in .zarr, .ome.zarr, .h5, .tif, .nii, .nii.gz or .npy."
+    ),
 ]
 StorageOption = Annotated[
     list[str] | None,
@@ -44,6 +47,7 @@ Chunks = Annotated[str | None, typer.Option(help="A chunk shape of your own, suc
 Shards = Annotated[str | None, typer.Option(help="A shard shape of your own, or none.")]
 Compression = Annotated[str, typer.Option(help="auto, zstd, lz4, gzip or none.")]
 ZarrFormat = Annotated[int | None, typer.Option(help="3 (the default) or 2.")]
+Levels = Annotated[int | None, typer.Option(help="How many levels an .ome.zarr pyramid has.")]
 Explain = Annotated[bool, typer.Option("--explain", help="Show the plan, and write nothing.")]
 Memory = Annotated[str | None, typer.Option(help="The memory budget, such as 512MB.")]
 Workers = Annotated[int | None, typer.Option(help="The most threads to use.")]

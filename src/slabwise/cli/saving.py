@@ -34,6 +34,7 @@ def _open_change_save(
     shards: p.Shards = None,
     compression: p.Compression = "auto",
     zarr_format: p.ZarrFormat = None,
+    levels: p.Levels = None,
     storage_option: p.StorageOption = None,
     explain: p.Explain = False,
     memory: p.Memory = None,
@@ -48,16 +49,17 @@ def _open_change_save(
         "shards": False if shards == "none" else p.parse_shape("--shards", shards),
         "compression": compression,
         "zarr_format": zarr_format,
+        "levels": levels,
         "storage_options": p.parse_storage_options(storage_option, target),
     }
     options = p.parse_storage_options(storage_option, source, target)
     with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
         started = time.perf_counter()
         if takes_groups and is_group(source, key, options):
-            if explain or level or axes or chunks or shards or access != "auto":
+            if explain or level or levels or axes or chunks or shards or access != "auto":
                 raise ValueError(
-                    "--explain, --level, --axes, --access, --chunks and --shards are for one "
-                    "array, and the source is a group; choose an array with --key"
+                    "--explain, --level, --levels, --axes, --access, --chunks and --shards are for "
+                    "one array, and the source is a group; choose an array with --key"
                 )
             result = change(sw.open_group(source, key, storage_options=options))
             settings = {name: settings[name] for name in _FOR_GROUPS}

@@ -28,9 +28,12 @@ def job_of_save(node: Node, writer: Writer) -> Job:
 
 def save_node(node: Node, writer: Writer, label: str | None = None) -> None:
     refuse_own_source([node], writer.path)
+    label = label or f"saving {os.path.basename(writer.path)}"
     try:
         writer.begin()
-        job_of_save(node, writer).run(label or f"saving {os.path.basename(writer.path)}")
+        job_of_save(node, writer).run(label)
+        for sequel in writer.sequels():
+            save_node(sequel.node, sequel.writer, f"{label}, {sequel.name}")
         writer.commit()
     finally:
         writer.abort()

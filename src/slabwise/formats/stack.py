@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +16,7 @@ from slabwise.formats.listing import Listing
 from slabwise.geometry.grids import Partition, cell_box, overlaps
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, check_shape, crop, region_of
 from slabwise.geometry.space import AFFINE_TOLERANCE_MM, Axis, Meta
+from slabwise.geometry.text import warn
 from slabwise.graph.buffers import allocate
 from slabwise.graph.reader import Reader
 
@@ -32,17 +32,15 @@ def open_stack(listing: Listing, name: str, open_member: Callable[[str], Opened]
     for number in others:
         other = reader.open_member(number)
         if is_placed and not _same_place(meta, other):
-            warnings.warn(
+            warn(
                 f"{listing.paths[number]} lies elsewhere in space than {listing.paths[0]}, so "
-                "the stack has no affine",
-                stacklevel=2,
+                "the stack has no affine"
             )
             meta, is_placed = meta.without_affine(), False
         if (agreed := _agreed(meta.axes, other.axes)) != meta.axes and not is_placed:
-            warnings.warn(
+            warn(
                 f"{listing.paths[number]} has other axes or another voxel size than "
-                f"{listing.paths[0]}, so the stack does not state them",
-                stacklevel=2,
+                f"{listing.paths[0]}, so the stack does not state them"
             )
             meta = replace(meta, axes=agreed, channel_names=None)
     if meta.spare_steps:

@@ -16,10 +16,12 @@ from slabwise.formats.locations import (
     local_path,
     refuse_options,
 )
-from slabwise.formats.remote.store import remote_store
-from slabwise.formats.stores import FolderStore, clean_key, join
+from slabwise.formats.remote.store import RemoteStore, remote_store
+from slabwise.formats.stores import FolderStore, Store, clean_key, join
 from slabwise.formats.writer import SaveRequest, Writer
+from slabwise.formats.zarr import labels
 from slabwise.formats.zarr.documents import split_at_root
+from slabwise.formats.zarr.ome_writer import OmeWriter
 from slabwise.formats.zarr.places import FolderPlace, Place, ZipPlace
 from slabwise.formats.zarr.target import Target
 from slabwise.formats.zarr.writer import ZarrWriter
@@ -27,7 +29,8 @@ from slabwise.geometry.space import Fill
 
 _ZARR_SUFFIXES = ("", ".zarr", ".zr", ".vcz", ".zip")
 _INSIDE_HDF5 = re.compile(r"(.*?\.(?:h5|hdf5))[/\\](.+)", re.IGNORECASE)
-_CHOICES = ".zarr, .h5, .tif, .nii, .nii.gz or .npy"
+_OME_NAME = re.compile(r"\.ome\.zarr(\.zip$|$|[/\\])", re.IGNORECASE)
+_CHOICES = ".zarr, .ome.zarr, .h5, .tif, .nii, .nii.gz or .npy"
 
 
 def writer_for(
@@ -38,26 +41,10 @@ def writer_for(
     if inside and not os.path.isdir(inside[1]):
         target, key = inside[1], f"{inside[2]}/{key or ''}"
     name = base_name(target)
-    if name.endswith(".ome.zarr"):
-        raise ValueError(
-            f"cannot write {as_text(target)}: slabwise reads OME-Zarr but does not write it; "
-            "end the name in plain .zarr"
-        )
     kind = kinds.kind_by_name(name)
     if kind not in (kinds.HDF5, kinds.TIFF) and not name.endswith((".nii", ".nii.gz", ".npy")):
-        formats = request.zarr_format, 3
-        place = zarr_place(
-            target, key, formats, request.overwrite, options, scratch, is_group=False
-        )
-        if (
-            key
-            and place.zarr_format == 2
-            and request.meta.names
-            and request.meta.fill_value is None
-        ):
-            # In a group that xarray may open, a fill value of 0 would turn each 0 into NaN.
-            request = replace(request, meta=replace(request.meta, fill_value=Fill.NULL))
-        return ZarrWriter(place, request)
+        return _zarr_writer(target, key, request, options, scratch)
+    request.refuse(name, "levels")
     if is_url(target):
         raise ValueError(f"only Zarr can be saved to a URL; save {name} locally, and upload it")
     refuse_options(target, options)
@@ -81,47 +68,79 @@ def writer_for(
     return NpyWriter(path, request)
 
 
-def zarr_place(
+def _zarr_writer(
+    target: PathLike, key: str | None, request: SaveRequest, options: StorageOptions, scratch: str
+) -> Writer:
+    store, inner = _located(target, key, options, _CHOICES)
+    image = labels.image_of(store, inner)
+    is_ome = bool(image) or bool(_OME_NAME.search(store.locate(inner)))
+    if is_ome and not image and inner.split("/")[-2:-1] == [labels.FOLDER]:
+        raise FileNotFoundError(
+            f"{store.locate(inner)} would be labels of no image; save that first"
+        )
+    formats, holds = (request.zarr_format, 3), "image" if is_ome else "array"
+    place = _place(store, inner, formats, holds, request.overwrite, scratch)
+    if is_ome:
+        return OmeWriter(place, request, image)
+    request.refuse("plain Zarr (a pyramid's name ends in .ome.zarr)", "levels")
+    if key and place.zarr_format == 2 and request.meta.names and request.meta.fill_value is None:
+        # In a group that xarray may open, a fill value of 0 would turn each 0 into NaN.
+        request = replace(request, meta=replace(request.meta, fill_value=Fill.NULL))
+    return ZarrWriter(place, request)
+
+
+def group_place(
     target: PathLike,
     key: str | None,
     formats: tuple[int | None, int],
     overwrite: bool,
     options: StorageOptions,
     scratch: str,
-    *,
-    is_group: bool,
 ) -> Place:
     """`formats` are the version that the user asked for, and the one to use otherwise."""
-    if formats[0] not in (None, 2, 3):
-        raise ValueError(f"zarr_format must be 2 or 3, not {formats[0]!r}")
+    store, inner = _located(target, key, options, ".zarr or .zip, as a group must")
+    return _place(store, inner, formats, "group", overwrite, scratch)
+
+
+def _located(
+    target: PathLike, key: str | None, options: StorageOptions, choices: str
+) -> tuple[Store, str]:
     name, inner = base_name(target), "" if key is None else clean_key(key)
-    suffix = os.path.splitext(name)[1]
+    store: Store
     if is_url(target):
-        from slabwise.formats.zarr.uploading import RemotePlace, RemoteTarget
-
         store, outer = remote_store(as_text(target), options)
-        if store.connection.is_http or suffix == ".zip":
+        if store.connection.is_http or name.endswith(".zip"):
             raise ValueError(f"cannot save to {store.path}; only Zarr folders on S3 and the like")
-        _check_suffix(name, outer, is_group)
-        remote = RemoteTarget(store, join(outer, inner).rstrip("/"), *formats, is_group=is_group)
-        return RemotePlace(remote, overwrite, scratch)
-    refuse_options(target, options)
-    path = local_path(target)
-    if suffix == ".zip" and not os.path.isdir(path):
-        if inner:
-            raise ValueError(f"a zip file is written whole, so {path} cannot take a key")
-        return ZipPlace(path, formats[0] or formats[1], overwrite)
-    root, outer = split_at_root(path)
-    _check_suffix(name, outer, is_group)
-    local = Target(FolderStore(root), join(outer, inner).rstrip("/"), *formats, is_group=is_group)
-    return FolderPlace(local, overwrite)
-
-
-def _check_suffix(name: str, outer: str, is_group: bool) -> None:
+    else:
+        refuse_options(target, options)
+        path = local_path(target)
+        root, outer = (path, "") if name.endswith(".zip") else split_at_root(path)
+        store = FolderStore(root)
     suffix = os.path.splitext(name)[1]
     # Within a group a name may be any key, such as "0.5", but not what looks like a file's.
     if suffix not in _ZARR_SUFFIXES and (not outer or suffix[1:2].isalpha()):
-        choices = ".zarr or .zip, as a group must" if is_group else _CHOICES
         raise ValueError(
             f"cannot tell a format that slabwise writes from {name!r}; end it in {choices}"
         )
+    return store, join(outer, inner).rstrip("/")
+
+
+def _place(
+    store: Store,
+    key: str,
+    formats: tuple[int | None, int],
+    holds: str,
+    overwrite: bool,
+    scratch: str,
+) -> Place:
+    if formats[0] not in (None, 2, 3):
+        raise ValueError(f"zarr_format must be 2 or 3, not {formats[0]!r}")
+    if isinstance(store, RemoteStore):
+        from slabwise.formats.zarr.uploading import RemotePlace, RemoteTarget
+
+        return RemotePlace(RemoteTarget(store, key, *formats, holds=holds), overwrite, scratch)
+    if store.path.lower().endswith(".zip") and not os.path.isdir(store.path):
+        if key:
+            raise ValueError(f"a zip file is written whole, so {store.path} cannot take a key")
+        return ZipPlace(store.path, formats[0] or formats[1], overwrite)
+    return FolderPlace(Target(store, key, *formats, holds=holds), overwrite)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.space import Meta
-from slabwise.graph.node import Run, Values
+from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.reader import Reader
 
 
@@ -30,6 +31,7 @@ class SaveRequest:
     access: str = "auto"
     compression: str | None = "auto"
     zarr_format: int | None = None
+    levels: int | None = None
 
     def refuse(self, format: str, *names: str) -> None:
         """Raises if the user gave any of these options, which mean nothing to `format`."""
@@ -53,6 +55,14 @@ class SaveRequest:
             f"{format} cannot store the dtype {self.dtype}; convert it with .astype({remedy}), "
             "or save as .zarr"
         )
+
+
+class Sequel(NamedTuple):
+    """An array that must be saved too, and that is made from what was written before it."""
+
+    node: Node
+    writer: Writer
+    name: str
 
 
 class Writer(ABC):
@@ -82,6 +92,10 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, box: Box, values: Values, run: Run) -> None: ...
+
+    def sequels(self) -> Iterator[Sequel]:
+        """Asked after the last `write`. Each is saved before the next is asked for."""
+        return iter(())
 
     @abstractmethod
     def commit(self) -> None: ...

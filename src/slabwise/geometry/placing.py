@@ -80,5 +80,13 @@ def roles_of(meta: Meta, usual: str) -> list[str]:
     return [role or free.pop(0) for role in roles]
 
 
+def image_roles(meta: Meta) -> list[str]:
+    """`roles_of`, taking unnamed axes as yx, zyx, tzyx or tczyx. Empty if there are too many."""
+    names = {(axis.name or "").lower() for axis in meta.axes} & set("tczyx")
+    usual = [role for role in "yxztc" if role not in names][: len(meta.axes) - len(names)]
+    is_possible = len(meta.axes) <= 5
+    return roles_of(meta, "".join(r for r in "tczyx" if r in usual)) if is_possible else []
+
+
 def spatial_axes(meta: Meta) -> list[int]:
     return [i for i, axis in enumerate(meta.axes) if axis.name not in NON_SPATIAL]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from slabwise.geometry.regions import check_shape
 from slabwise.geometry.sampling import Sampling, interpolation
 from slabwise.geometry.space import NON_SPATIAL
 from slabwise.geometry.splines import gaussian_kernel
+from slabwise.geometry.text import warn
 from slabwise.graph.reader import native
 from slabwise.image.arguments import check_mode, per_axis, positive, spline_order
 from slabwise.image.interpolating import interpolated
@@ -58,10 +58,9 @@ def zoom(
     if antialias and array.meta.kind == "labels":
         raise ValueError("labels are never averaged; leave antialias out")
     if grid_mode and mode in ("constant", "wrap"):
-        warnings.warn(
+        warn(
             f"with grid_mode, mode={mode!r} spoils the outermost voxels, as it does in SciPy; "
-            f"use 'grid-{mode}' or 'nearest'",
-            stacklevel=2,
+            f"use 'grid-{mode}' or 'nearest'"
         )
     lengths, are_all_one = _lengths(array, axes, zoom=zoom, shape=shape, spacing=spacing)
     check_shape(tuple(lengths.get(i, n) for i, n in enumerate(array.shape)))

@@ -16,6 +16,7 @@ from slabwise.formats.dicom.codecs import decoder_for
 from slabwise.formats.extras import require
 from slabwise.formats.files import Damaged, File, naming_damage
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.text import warn
 from slabwise.graph.counters import count
 
 _PIXEL_KEYWORDS = {0x10: "PixelData", 0x08: "FloatPixelData", 0x09: "DoubleFloatPixelData"}
@@ -109,7 +110,7 @@ def read_frames(file: File) -> list[Frame]:
                 raise
             raise Damaged(f"it is truncated or corrupt ({error})") from None
     if "ModalityLUTSequence" in dataset:
-        warnings.warn(f"{file.name}: its modality lookup table is not applied", stacklevel=1)
+        warn(f"{file.name}: its modality lookup table is not applied")
     return frames
 
 

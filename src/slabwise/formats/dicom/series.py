@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.placing import LPS_TO_RAS, affine_of, placed, stated_axis
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.text import warn
 
 _SAME_DIRECTION = 1e-3
 _SAME_POSITION_MM = 1e-3
@@ -48,7 +48,7 @@ def open_series(
     if not problem and first.position is not None:
         affine, problem = _affine(volumes[0])
     if problem:
-        warnings.warn(f"{name}: {problem}, so it has no affine and no z spacing", stacklevel=2)
+        warn(f"{name}: {problem}, so it has no affine and no z spacing")
     rows, columns = (None, None) if first.pixel_spacing is None else first.pixel_spacing
     axes = [Axis("z", unit=None if affine is None else "millimeter")]
     axes += [stated_axis("y", rows, "mm"), stated_axis("x", columns, "mm"), Axis("c")]
@@ -111,10 +111,9 @@ def _arranged(frames: list[Frame], name: str, keeps_order: bool) -> tuple[list[l
             "remove copies, or pass a list of files to stack them as they are"
         )
     if len(stacks[0]) > 1:
-        warnings.warn(
+        warn(
             f"{name}: each slice position repeats {len(stacks[0])} times; the repeats are on an "
-            "axis named t, though they could be echoes or diffusion directions",
-            stacklevel=3,
+            "axis named t, though they could be echoes or diffusion directions"
         )
     return [[by_moment[i] for i in volume] for volume in np.sort(stacks, axis=1).T], ""
 

@@ -8,7 +8,6 @@ import math
 import os
 import struct
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
@@ -28,6 +27,7 @@ from slabwise.formats.raw import RawReader
 from slabwise.formats.tiff.metadata import read_meta
 from slabwise.formats.tiff.pages import PageReader, pages_of
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.text import warn
 from slabwise.graph.reader import Reader
 
 _PARSING_ERRORS = (ValueError, LookupError, RuntimeError, struct.error, ArithmeticError, TypeError)
@@ -149,10 +149,9 @@ def _check_declared(file: File, tiff: Any, series: Any) -> None:
         raise _damaged(
             file, f"it is truncated at {file.size:,} bytes, short of {declared:,} planes"
         )
-    warnings.warn(
+    warn(
         f"{file.name} says that it has {declared:,} planes, and has {len(tiff.pages):,}; "
-        "it may be truncated",
-        stacklevel=2,
+        "it may be truncated"
     )
 
 

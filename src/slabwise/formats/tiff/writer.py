@@ -17,8 +17,9 @@ from slabwise.formats.tiff.metadata import OME_TYPES, ome_xml, resolution_tags
 from slabwise.formats.tiff.opening import open_file
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.grids import cell_count
-from slabwise.geometry.placing import roles_of
+from slabwise.geometry.placing import image_roles
 from slabwise.geometry.regions import Shape, even_edge
+from slabwise.geometry.space import Axis
 from slabwise.graph.counters import count
 from slabwise.graph.node import Values
 
@@ -28,17 +29,13 @@ _WIDEST_STRIP = 4096
 """ImageJ's own reader knows no tiles, so only planes wider than this get them."""
 _CLASSIC_LIMIT = 2**32 - 2**25
 _PAGE_OVERHEAD_BYTES = 512
-_BY_RANK = {2: "yx", 3: "zyx", 4: "tzyx", 5: "tczyx"}
 
 
 def _roles(request: SaveRequest) -> list[str]:
-    shape, named = request.shape, [axis.name for axis in request.meta.axes]
-    if len(shape) > 2 and _is_colour(request, len(shape) - 1) and not any(named):
-        return [*_BY_RANK.get(len(shape) - 1, "")[-4:], "c"] if len(shape) <= 5 else []
-    usual = [role for role in "yxztc" if role not in named][
-        : sum(n not in tuple("tczyx") for n in named)
-    ]
-    return roles_of(request.meta, "".join(role for role in "tczyx" if role in usual))
+    meta, last = request.meta, len(request.shape) - 1
+    if last > 1 and _is_colour(request, last) and not meta.names:
+        meta = replace(meta, axes=(*meta.axes[:last], Axis("c")))
+    return image_roles(meta)
 
 
 def _is_colour(request: SaveRequest, axis: int) -> bool:
@@ -52,7 +49,7 @@ class TiffWriter(FileWriter):
         self._compresses = request.compresses("TIFF")
         if request.dtype.name not in OME_TYPES:
             raise request.unstorable("OME-TIFF")
-        roles = _roles(request) if len(request.shape) <= 5 else []
+        roles = _roles(request)
         if not {"y", "x"} <= set(roles) or 0 in request.shape:
             raise ValueError(
                 "OME-TIFF stores planes of y and x, along at most t, c and z, and not the shape "

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import json
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from slabwise.formats.record import OUR_KEY, Json, as_json, is_record, to_record
 from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
+from slabwise.geometry.text import warn
 
 XARRAY_NAMES = "_ARRAY_DIMENSIONS"
 
@@ -31,7 +31,7 @@ def read_meta(entry: Entry, shape: Shape) -> Meta:
         names = [name if isinstance(name, str) and name else None for name in names]
         meta = replace(meta, axes=tuple(replace(a, name=n) for a, n in zip(meta.axes, names)))
     elif names is not None:
-        warnings.warn(f"{entry.path}: ignoring axis names that do not fit the shape", stacklevel=2)
+        warn(f"{entry.path}: ignoring axis names that do not fit the shape")
     return with_record(meta, shape, record, entry.path)
 
 
@@ -63,9 +63,8 @@ def storable(attrs: Mapping[str, Any]) -> Json:
 
 
 def _warn_of(name: str, special: str) -> float:
-    warnings.warn(
+    warn(
         f"the attribute {name!r} holds {special}, which is not JSON: zarr and xarray will read "
-        "it, but strict readers such as tensorstore will refuse the array",
-        stacklevel=1,
+        "it, but strict readers such as tensorstore will refuse the array"
     )
     return float(special)

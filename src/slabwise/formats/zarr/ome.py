@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.describe import described
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
+from slabwise.geometry.text import warn
 
 _NAME_OF_TYPE = {"time": "t", "channel": "c"}
 _STRUCTURE = ("ome", "multiscales", "omero", "image-label", "bioformats2raw.layout")
@@ -99,7 +99,7 @@ def _described_level(
     group: Entry, dataset: Json, multiscale: Json, shape: Shape, meta: Meta
 ) -> Meta:
     if "coordinateSystems" in multiscale:
-        warnings.warn(f"{group.path} is newer than OME-Zarr 0.5; ignoring its scales", stacklevel=2)
+        warn(f"{group.path} is newer than OME-Zarr 0.5; ignoring its scales")
         return meta
     # Before 0.3 every image had these five axes, and in 0.3 an axis was just a name.
     stated = multiscale.get("axes") or (list("tczyx") if len(shape) == 5 else [{}] * len(shape))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,6 +24,7 @@ from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.reader import ZarrReader
 from slabwise.formats.zarr.spec import UnusualLayout
 from slabwise.geometry.space import Fill, Meta
+from slabwise.geometry.text import warn
 from slabwise.graph.reader import Reader
 
 
@@ -189,8 +189,7 @@ def _warn_of_hidden_chunks(entry: Entry, rank: int) -> None:
         return
     # Listing a folder of a million chunks would take seconds, so ask only for the first.
     if store.stamp(join(entry.key, "0")) and "0" in store.folders(entry.key):
-        warnings.warn(
+        warn(
             f"{entry.path} keeps chunks in folders, but its metadata does not say so, and it "
-            'reads as empty; add "dimension_separator": "/" to its .zarray',
-            stacklevel=2,
+            'reads as empty; add "dimension_separator": "/" to its .zarray'
         )

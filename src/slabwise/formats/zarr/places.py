@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 
 from slabwise.formats.files import File
 from slabwise.formats.staging import StagedFolder, naming_failures, replace_file
-from slabwise.formats.stores import Store, join
+from slabwise.formats.stores import FolderStore, Store, join
 from slabwise.formats.zarr.documents import read_entry
 from slabwise.formats.zarr.target import Target
 from slabwise.formats.zips import ZipStore
@@ -29,6 +29,10 @@ class Place(ABC):
 
     def finished(self, path: str) -> None:  # noqa: B027
         """Takes a chunk's or a shard's file, which nothing will write to again."""
+
+    def draft(self) -> tuple[Store, str]:
+        """Where the files that were finished so far can be read."""
+        return FolderStore(self.folder), ""
 
     @abstractmethod
     def commit(self) -> None: ...
@@ -131,6 +135,10 @@ class InnerPlace(Place):
 
     def finished(self, path: str) -> None:
         self._group.finished(path)
+
+    def draft(self) -> tuple[Store, str]:
+        store, key = self._group.draft()
+        return store, join(key, self._key)
 
     def commit(self) -> None:
         pass

@@ -25,9 +25,10 @@ class Target:
         zarr_format: int | None,
         usual_format: int = 3,
         *,
-        is_group: bool = False,
+        holds: str = "array",
     ) -> None:
-        self._is_group = is_group
+        """What it `holds` is an "array", an "image" or a "group"."""
+        self._holds = holds
         self.store, self.key = store, key
         self.path = self.store.guarded_path(key)
         parts = key.split("/") if key else []
@@ -78,8 +79,10 @@ class Target:
             return f"has metadata that cannot be read, {never}"
         if entry is None:
             return None if is_empty else f"is not a Zarr array, {never}"
-        if not (entry.is_array or self._is_group):
-            return "is a Zarr group, which an array never replaces; give a key, or another name"
+        is_alike = self._holds == "group" or (self._holds == "image" and ome.is_image(entry))
+        if not (entry.is_array or is_alike):
+            remedy = "give a key, or another name"
+            return f"is a Zarr group, which an {self._holds} never replaces; {remedy}"
         if foreign := next(self._foreign_files(entry), None):
             return f"holds {foreign!r}, which is no part of it, {never}"
         return None

@@ -109,11 +109,17 @@ class RemotePlace(Place):
             del self._uploading[upload]
             self._room.notify_all()
 
-    def commit(self) -> None:
+    def draft(self) -> tuple[Store, str]:
         assert self._draft
-        self._pool.shutdown()
+        with self._room:
+            self._room.wait_for(lambda: not self._uploading)
         if self._errors:
             raise self._errors[0]
+        return self._draft
+
+    def commit(self) -> None:
+        assert self._draft
+        self.draft()
         left = [os.path.join(at, name) for at, _, names in os.walk(self.folder) for name in names]
         _documents_last(self._upload, [path.replace(os.sep, "/") for path in left])
         if self._is_aside:

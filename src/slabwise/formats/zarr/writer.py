@@ -21,11 +21,11 @@ from slabwise.formats.staging import naming_failures
 from slabwise.formats.stores import FolderStore
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.formats.zarr.attributes import to_attributes
-from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, V2_ATTRIBUTES, write_json
+from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, V2_ATTRIBUTES, Entry, write_json
 from slabwise.formats.zarr.encoding import Encoding
 from slabwise.formats.zarr.opening import open_zarr
 from slabwise.formats.zarr.places import Place
-from slabwise.formats.zarr.reader import ABSENT
+from slabwise.formats.zarr.reader import ABSENT, ZarrReader
 from slabwise.formats.zarr.spec import check_layout, chunk_key
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_count, cell_region, overlaps, regular_grid, touched_cells
@@ -146,7 +146,12 @@ class ZarrWriter(Writer):
                 if request.meta.names:
                     document["dimension_names"] = list(request.meta.names)
             write_json(folder, ARRAY_DOCUMENT[self._format], document)
+        self._document = {name: v for name, v in document.items() if name != "attributes"}
         self._place.commit()
+
+    def written(self) -> Reader:
+        """The values, after `commit`, even while the group that they are in is still a draft."""
+        return ZarrReader(Entry(*self._place.draft(), self._format, True, self._document, {}))
 
     def abort(self) -> None:
         self._place.abort()

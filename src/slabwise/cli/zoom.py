@@ -1,0 +1,58 @@
+"""`slabwise zoom`."""
+
+from typing import Annotated, Any
+
+import typer
+
+import slabwise as sw
+from slabwise.cli import parameters as p
+from slabwise.cli.saving import saving_command
+
+
+@saving_command
+def zoom(
+    array: sw.Array,
+    *,
+    factor: Annotated[
+        str | None,
+        typer.Option("--factor", "--zoom", help="One for all spatial axes, or such as 1,2,2."),
+    ] = None,
+    shape: Annotated[str | None, typer.Option(help="The new shape, such as 64,512,512.")] = None,
+    spacing: Annotated[str | None, typer.Option(help="The voxel size to come near to.")] = None,
+    order: Annotated[
+        int | None, typer.Option(help="0 to 5; by default 3, and 0 for labels and masks.")
+    ] = None,
+    mode: Annotated[
+        str, typer.Option(help="SciPy's mode, such as nearest or mirror.")
+    ] = "constant",
+    cval: Annotated[float, typer.Option(help="The value beyond the borders, if constant.")] = 0,
+    grid_mode: Annotated[
+        bool, typer.Option("--grid-mode", help="Keep the outer edges, not the end centres.")
+    ] = False,
+    antialias: Annotated[bool, typer.Option("--antialias", help="Blur before shrinking.")] = False,
+    labels: Annotated[bool, typer.Option("--labels", help="The values are labels.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="The result's type.")] = None,
+) -> sw.Array:
+    """Enlarge or shrink an array, exactly as scipy.ndimage.zoom does the whole of it.
+
+    Example: slabwise zoom scan.nii.gz big.h5 --factor 2 --target-key up_sampled
+    """
+    if [factor, shape, spacing].count(None) != 2:
+        raise ValueError("give exactly one of --factor, --shape and --spacing")
+    return sw.zoom(
+        array.with_meta(kind="labels") if labels else array,
+        _numbers("--factor", factor),
+        shape=p.parse_shape("--shape", shape),
+        spacing=_numbers("--spacing", spacing),
+        order=order,
+        mode=mode,
+        cval=cval,
+        grid_mode=grid_mode,
+        antialias=antialias,
+        dtype=dtype and p.parse_dtype(dtype),
+    )
+
+
+def _numbers(flag: str, text: str | None) -> Any:
+    numbers = None if text is None else p.parse_numbers(flag, text)
+    return numbers[0] if numbers and len(numbers) == 1 else numbers

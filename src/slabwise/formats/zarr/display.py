@@ -1,0 +1,88 @@
+"""Finds each channel's display limits while an image is being written."""
+
+from __future__ import annotations
+
+import math
+import threading
+
+import numpy as np
+
+from slabwise.formats.record import Json
+from slabwise.geometry.regions import Box, Shape, crop
+from slabwise.geometry.space import Meta
+from slabwise.graph.node import Values
+
+_SAMPLES = 2**18
+_PERCENTILES = (0.1, 99.9)
+_COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
+_RED_GREEN_BLUE = ("FF0000", "00FF00", "0000FF")
+_CHANNELS_SHOWN = 4
+
+
+class DisplayLimits:
+    """The exact finite range, and percentiles on a lattice that no plan can move."""
+
+    def __init__(self, shape: Shape, meta: Meta, dtype: np.dtype[np.generic]) -> None:
+        names = list(meta.names or ())
+        self._axis = names.index("c") if "c" in names else None
+        self._count = 1 if self._axis is None else shape[self._axis]
+        self._meta, self._is_colour = meta, self._count == 3 and dtype == np.uint8
+        steps = [1] * len(shape)
+
+        def lengths() -> list[int]:
+            return [
+                1 if i == self._axis else -(-n // s) for i, (n, s) in enumerate(zip(shape, steps))
+            ]
+
+        while math.prod(lengths()) > max(_SAMPLES // self._count, 1):
+            longest = int(np.argmax(lengths()))
+            steps[longest] += max(steps[longest] // 2, 1)
+        self._steps, self._lock = steps, threading.Lock()
+        self._samples = np.full([-(-n // s) for n, s in zip(shape, steps)], np.nan)
+        self._ranges = np.tile([np.inf, -np.inf], (self._count, 1))
+
+    def see(self, box: Box, values: Values) -> None:
+        pairs = list(zip(box, self._steps))
+        picked = crop(values, tuple(slice(-b.start % step, None, step) for b, step in pairs))
+        crop(self._samples, tuple(slice(-(-b.start // s), -(-b.stop // s)) for b, s in pairs))[
+            ...
+        ] = picked
+        first = 0 if self._axis is None else box[self._axis].start
+        for channel, part in enumerate(self._by_channel(values), first):
+            low, high = part.min(), part.max()
+            if not (np.isfinite(low) and np.isfinite(high)):
+                is_finite = np.isfinite(part)
+                low, high = (
+                    part.min(initial=np.inf, where=is_finite),
+                    part.max(initial=-np.inf, where=is_finite),
+                )
+            with self._lock:
+                known = self._ranges[channel]
+                known[:] = min(known[0], float(low)), max(known[1], float(high))
+
+    def _by_channel(self, values: Values) -> Values:
+        return values[None] if self._axis is None else np.moveaxis(values, self._axis, 0)
+
+    def omero(self) -> Json:
+        channels = []
+        colours = (
+            ("FFFFFF",) if self._count == 1 else _RED_GREEN_BLUE if self._is_colour else _COLOURS
+        )
+        for number, samples in enumerate(self._by_channel(self._samples)):
+            low, high = self._ranges[number].tolist()
+            low, high = (0.0, 1.0) if low > high else (low, high if high > low else low + 1)
+            finite = samples[np.isfinite(samples)]
+            start, end = (
+                np.percentile(finite, _PERCENTILES, method="nearest") if finite.size else (0, 0)
+            )
+            start, end = (float(start), float(end)) if start < end else (low, high)
+            channel = {"active": number < _CHANNELS_SHOWN, "color": colours[number % len(colours)]}
+            if self._meta.channel_names:
+                channel["label"] = self._meta.channel_names[number]
+            channels.append(
+                channel | {"window": {"min": low, "max": high, "start": start, "end": end}}
+            )
+        return {
+            "channels": channels,
+            "rdefs": {"model": "greyscale" if self._count == 1 else "color"},
+        }

@@ -1,0 +1,86 @@
+"""Fits a label image to the OME-Zarr image that it belongs to, and lists it there."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from slabwise.formats.stores import Store, join
+from slabwise.formats.zarr import ome
+from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
+from slabwise.formats.zarr.documents import Entry, read_entry, write_group
+from slabwise.formats.zarr.opening import level_entry, open_array
+from slabwise.geometry.pyramids import Level
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import NON_SPATIAL, STATED, Meta
+
+FOLDER = "labels"
+
+
+def image_of(store: Store, key: str) -> Entry | None:
+    """The image that `key` would be a label image of."""
+    parts = key.split("/")
+    if len(parts) < 2 or parts[-2] != FOLDER:
+        return None
+    image = read_entry(store, "/".join(parts[:-2]))
+    return image if image and ome.is_image(image) else None
+
+
+def levels_of(image: Entry) -> list[Level]:
+    opened = [open_array(level_entry(image, n)) for n in range(len(ome.level_keys(image)))]
+    levels = []
+    for (reader, meta), (_, below) in zip(opened, [opened[0], *opened]):
+        ratios = (abs(a.spacing / b.spacing) for a, b in zip(meta.axes, below.axes))
+        levels.append(Level(reader.shape, meta, tuple(max(round(ratio), 1) for ratio in ratios)))
+    return levels
+
+
+def named_like(meta: Meta, image: Meta) -> Meta:
+    """Unnamed axes are the image's, without its channels if there are fewer."""
+    names = [a.name for a in image.axes if len(meta.axes) == len(image.axes) or a.name != "c"]
+    if meta.names or len(names) < len(meta.axes):
+        return meta
+    pairs = zip(meta.axes, names[len(names) - len(meta.axes) :])
+    return replace(meta, axes=tuple(replace(axis, name=name) for axis, name in pairs))
+
+
+def fitted(shape: Shape, meta: Meta, image: list[Level], path: str) -> list[Level]:
+    """As many levels as the image has, with its factors. Without a scale, they take its own."""
+    places = {axis.name: i for i, axis in enumerate(image[0].meta.axes) if axis.name != "c"}
+    axes = []
+    for axis, length in zip(meta.axes, shape):
+        place = places.get(axis.name)
+        if place is not None and not axis.unit and axis.authority != STATED:
+            if length == image[0].shape[place] and not axis.is_calibrated:
+                axis = replace(image[0].meta.axes[place], world_step=axis.world_step)
+            elif axis.name not in NON_SPATIAL and not axis.is_calibrated:
+                raise ValueError(
+                    f"the labels have {length} voxels along {axis.name}, and {path} has "
+                    f"{image[0].shape[place]}; give them a spacing, or resample them"
+                )
+        axes.append(axis)
+    levels = [Level(shape, replace(meta, axes=tuple(axes)), (1,) * len(shape))]
+    for below, theirs in itertools.pairwise(image):
+        shared = [places.get(axis.name) for axis in axes]
+        level = levels[-1].shrunk([1 if i is None else theirs.factors[i] for i in shared])
+        # Other writers drop a last voxel that is cut short.
+        lengths = (
+            min(n, theirs.shape[i]) if i is not None and before == below.shape[i] else n
+            for n, before, i in zip(level.shape, levels[-1].shape, shared)
+        )
+        levels.append(level._replace(shape=tuple(lengths)))
+    return levels
+
+
+def register(image: Entry, name: str) -> None:
+    store, key = image.store, join(image.key, FOLDER)
+    attrs = dict(group.attrs) if (group := read_entry(store, key)) else {}
+    section = dict(attrs.get("ome") or {"version": "0.5"}) if image.zarr_format == 3 else attrs
+    section[FOLDER] = list(dict.fromkeys([*section.get(FOLDER, ()), name]))
+    write_group(
+        store, key, image.zarr_format, attrs | {"ome": section} if image.zarr_format == 3 else attrs
+    )
+    parts = image.key.split("/") if image.key else []
+    for count in reversed(range(len(parts) + 1)):
+        if (above := read_entry(store, "/".join(parts[:count]))) and is_consolidated(above):
+            consolidate(above)

@@ -1,0 +1,190 @@
+"""Writes an OME-Zarr image with its pyramid: 0.5 in Zarr 3, and 0.4 in Zarr 2.
+
+Only the first level comes from the expression. Each other one is made from the one below it, as
+that was just written.
+"""
+
+from __future__ import annotations
+
+import operator
+import posixpath
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from slabwise.formats.container import Opened
+from slabwise.formats.record import Json
+from slabwise.formats.staging import naming_failures
+from slabwise.formats.stores import FolderStore
+from slabwise.formats.writer import SaveRequest, Sequel, Writer, edges
+from slabwise.formats.zarr import labels
+from slabwise.formats.zarr.attributes import storable
+from slabwise.formats.zarr.display import DisplayLimits
+from slabwise.formats.zarr.documents import Entry, write_group
+from slabwise.formats.zarr.opening import open_zarr
+from slabwise.formats.zarr.places import InnerPlace, Place
+from slabwise.formats.zarr.writer import ZarrWriter
+from slabwise.geometry.placing import image_roles
+from slabwise.geometry.pyramids import MAX_LEVELS, Level, pyramid
+from slabwise.geometry.regions import Box
+from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.text import counted, warn
+from slabwise.geometry.units import unit_name
+from slabwise.graph.binning import Binned
+from slabwise.graph.node import Run, Values
+from slabwise.graph.sources import Source
+
+_ORDER = "tczyx"
+_TYPES = {"t": "time", "c": "channel"}
+_RESERVED = ("ome", "multiscales", "omero", "image-label")
+
+
+class OmeWriter(Writer):
+    def __init__(self, place: Place, request: SaveRequest, image: Entry | None) -> None:
+        """`image` is the one that these are labels of."""
+        self._place, self._image, self.path = place, image, place.path
+        parent = labels.levels_of(image) if image else None
+        meta = labels.named_like(request.meta, parent[0].meta) if parent else request.meta
+        dtype = _checked_dtype(request, is_labels=bool(image) or meta.kind == "labels")
+        roles = _roles(meta, request)
+        self._order = order = sorted(range(len(roles)), key=lambda i: _ORDER.index(roles[i]))
+        shape = tuple(request.shape[i] for i in order)
+        axes = (
+            replace(meta.axes[i], name=roles[i], unit=unit_name(meta.axes[i].unit)) for i in order
+        )
+        self._attrs = storable({k: v for k, v in meta.attrs.items() if k not in _RESERVED})
+        meta = replace(meta, axes=tuple(axes), attrs={}, kind="labels" if image else meta.kind)
+        self._levels = self._choose_levels(shape, meta, request.levels, parent)
+        self._is_discrete = meta.kind == "labels" or dtype.kind == "b"
+        self._limits = None if meta.kind == "labels" else DisplayLimits(shape, meta, dtype)
+        self._writers: list[ZarrWriter] = []
+        grid = tuple(request.source_grid[i] for i in order)
+        for number, level in enumerate(self._levels):
+            layout: Json = {
+                n: _permuted(n, getattr(request, n), request, order) for n in ("chunks", "shards")
+            }
+            own = replace(
+                request, shape=level.shape, dtype=dtype, meta=level.meta, source_grid=grid, **layout
+            )
+            self._writers.append(ZarrWriter(InnerPlace(place, str(number)), own))
+            grid = (None,) * len(shape)
+        first = self._writers[0]
+        self.chunks = tuple(first.chunks[order.index(axis)] for axis in range(len(order)))
+        self.encoding_bytes = first.encoding_bytes
+
+    def _choose_levels(
+        self, shape: tuple[int, ...], meta: Meta, count: int | None, parent: list[Level] | None
+    ) -> list[Level]:
+        if count is not None and not 1 <= operator.index(count) <= MAX_LEVELS:
+            raise ValueError(f"levels must be from 1 to {MAX_LEVELS}, not {count}")
+        if not (parent and self._image):
+            return pyramid(shape, meta, count)
+        if count not in (None, len(parent)):
+            raise ValueError(f"labels have as many levels as their image, which has {len(parent)}")
+        return labels.fitted(shape, meta, parent, self._image.path)
+
+    @property
+    def bytes_per_value(self) -> int:
+        return 1
+
+    def describe(self) -> str:
+        version = "0.5" if self._place.zarr_format == 3 else "0.4"
+        return (
+            f"OME-Zarr {version}, {counted(len(self._levels), 'level')} down to "
+            f"{self._levels[-1].shape}; the first in {self._writers[0].describe()}"
+        )
+
+    def begin(self) -> None:
+        self._place.begin()
+        self._writers[0].begin()
+
+    def write(self, box: Box, values: Values, run: Run) -> None:
+        box, values = tuple(box[axis] for axis in self._order), values.transpose(self._order)
+        if self._limits:
+            self._limits.see(box, values)
+        self._writers[0].write(box, values, run)
+
+    def sequels(self) -> Iterator[Sequel]:
+        self._writers[0].commit()
+        for number, level in enumerate(self._levels[1:], 1):
+            below = Source(self._writers[number - 1].written())
+            node = Binned(below, level.factors, level.shape, self._is_discrete)
+            yield Sequel(node, self._writers[number], f"level {number} of {len(self._levels) - 1}")
+
+    def commit(self) -> None:
+        zarr_format, name = (
+            self._place.zarr_format,
+            posixpath.basename(self.path.replace("\\", "/")),
+        )
+        version = {"version": "0.5" if zarr_format == 3 else "0.4"}
+        own_version = version if zarr_format == 2 else {}
+        method = "mode" if self._is_discrete else "mean"
+        multiscale = {
+            "name": name.removesuffix(".ome.zarr"),
+            "axes": list(map(_axis, self._levels[0].meta.axes)),
+            "datasets": [_dataset(number, level) for number, level in enumerate(self._levels)],
+            "type": method,
+            "metadata": {"description": f"each level is the {method} of blocks of the one before"},
+        }
+        section: Json = {"multiscales": [multiscale | own_version]}
+        if self._limits:
+            section["omero"] = self._limits.omero() | own_version
+        else:
+            source = {"source": {"image": "../../"}} if self._image else {}
+            colours = {"colors": [{"label-value": 0, "rgba": [0, 0, 0, 0]}]}
+            section["image-label"] = colours | source | own_version
+        attrs = self._attrs | ({"ome": version | section} if zarr_format == 3 else section)
+        with naming_failures(self.path):
+            write_group(FolderStore(self._place.folder), "", zarr_format, attrs)
+        self._place.commit()
+        if self._image:
+            labels.register(self._image, name)
+
+    def abort(self) -> None:
+        self._place.abort()
+
+    def reopen(self) -> Opened:
+        return open_zarr(*self._place.saved(), 0)
+
+
+def _checked_dtype(request: SaveRequest, is_labels: bool) -> np.dtype[np.generic]:
+    if is_labels and request.dtype.kind not in "biu":
+        raise TypeError(
+            f"labels must be integers, not {request.dtype}; convert them with .astype(...)"
+        )
+    if request.dtype.kind not in "biuf":
+        raise request.unstorable("OME-Zarr")
+    return np.dtype(np.uint8) if is_labels and request.dtype == bool else request.dtype
+
+
+def _roles(meta: Meta, request: SaveRequest) -> list[str]:
+    roles = image_roles(meta)
+    if sum(role in "zyx" for role in roles) < 2 or 0 in request.shape:
+        raise ValueError(
+            "OME-Zarr stores two or three of z, y and x, along at most t and c, and not the shape "
+            f"{request.shape} with the axes {meta.names}; end the name in plain .zarr"
+        )
+    if roles != [(axis.name or "").lower() for axis in meta.axes]:
+        warn(f"taking the axes to be {''.join(roles)}; or name them with .with_meta(axes=...)")
+    return roles
+
+
+def _permuted(name: str, value: object, request: SaveRequest, order: list[int]) -> object:
+    """The user gave it in the order of their array."""
+    if value is None or isinstance(value, bool):
+        return value
+    return tuple(edges(name, value, request.shape)[axis] for axis in order)
+
+
+def _axis(axis: Axis) -> Json:
+    unit = {"unit": axis.unit} if axis.unit and axis.name != "c" else {}
+    return {"name": axis.name, "type": _TYPES.get(axis.name or "", "space"), **unit}
+
+
+def _dataset(number: int, level: Level) -> Json:
+    steps = [
+        {"type": "scale", "scale": [axis.spacing for axis in level.meta.axes]},
+        {"type": "translation", "translation": [axis.origin for axis in level.meta.axes]},
+    ]
+    return {"path": str(number), "coordinateTransformations": steps}

@@ -1,0 +1,127 @@
+"""Shrinks by whole factors: each block becomes its mean, or for labels its commonest value."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from slabwise.geometry.grids import NaturalGrid, Partition
+from slabwise.geometry.indices import Indices, Stride, is_contiguous, listed
+from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of, size_of, slab_shape, tiles
+from slabwise.graph.buffers import allocate
+from slabwise.graph.node import Node, Run, Values
+
+_TILE_SIZE = 2**18
+
+
+class Binned(Node):
+    """A block that the far edge cuts short is filled up with its last values."""
+
+    def __init__(self, source: Node, factors: Shape, shape: Shape, is_labels: bool) -> None:
+        super().__init__(shape, source.dtype, [source])
+        self._factors, self._is_labels = factors, is_labels
+
+    def describe(self) -> str:
+        return f"{'mode' if self._is_labels else 'mean'} of blocks of {self._factors}"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        grid: list[Partition | None] = []
+        for partition, factor, length in zip(input_grids[0], self._factors, self.shape):
+            if partition is not None:
+                cuts = partition.on_multiples(factor).cuts.to_array() // factor
+                partition = Partition(length, listed(cuts[cuts < length]))
+            grid.append(partition)
+        return tuple(grid)
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        source = self.inputs[0]
+        return [(source, tuple(map(_blocks, region, self._factors, source.shape)))]
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        return 24 * min(size_of(region) * math.prod(self._factors), run.tile_size, _TILE_SIZE)
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), self.dtype)
+        factors = self._factors
+        size = min(run.tile_size, _TILE_SIZE) // math.prod(factors)
+        for box in tiles(out.shape, slab_shape(out.shape, size)):
+            run.check()
+            place = crop(out, box)
+            tile = crop(
+                inputs[0], tuple(slice(b.start * f, b.stop * f) for b, f in zip(box, factors))
+            )
+            missing = [(0, n * f - found) for n, f, found in zip(place.shape, factors, tile.shape)]
+            if any(after for _, after in missing):
+                tile = np.pad(tile, missing, "edge")
+            if self._is_labels:
+                place[...] = _mode(tile, factors)
+            else:
+                place[...] = _mean(tile, factors, _chequered(region, box))
+        return out
+
+
+def _blocks(indices: Indices, factor: int, length: int) -> Indices:
+    if is_contiguous(indices):
+        return Stride(indices.first * factor, min((indices.last + 1) * factor, length))
+    positions = np.add.outer(indices.to_array() * factor, np.arange(factor)).reshape(-1)
+    return listed(positions[positions < length])
+
+
+def _sums(tile: Values, factors: Shape, dtype: np.dtype[np.generic]) -> Values:
+    for axis, factor in enumerate(factors):
+        parts = [crop(tile, (*[slice(None)] * axis, slice(k, None, factor))) for k in range(factor)]
+        tile = functools.reduce(functools.partial(np.add, dtype=dtype), parts)
+    return tile.astype(dtype, copy=False)
+
+
+def _chequered(region: Region, box: Box) -> Values:
+    """0 and 1 in turn, by the position in the whole array."""
+    parities = [
+        (indices.to_array()[part] & 1).astype(np.uint8) for indices, part in zip(region, box)
+    ]
+    return functools.reduce(np.bitwise_xor.outer, parities)
+
+
+def _mean(tile: Values, factors: Shape, rounds_up: Values) -> Values:
+    """A tie between integers goes up where `rounds_up`.
+
+    Any rule that looks at the value, such as half to even, makes a dim image drift.
+    """
+    count = math.prod(factors)
+    if tile.dtype.kind in "fc":
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.asarray(_sums(tile, factors, np.promote_types(tile.dtype, float)) / count)
+    if tile.itemsize == 8:
+        # No wider integer exists, so the quotients and the remainders are summed apart.
+        quotients, rests = (_sums(part, factors, tile.dtype) for part in np.divmod(tile, count))
+        means, rests = quotients + rests // count, rests % count
+    else:
+        wide = np.dtype(f"{tile.dtype.kind}{max(2 * tile.itemsize, 2 if count <= 128 else 8)}")
+        means = (sums := _sums(tile, factors, wide)) // count
+        rests = sums - means * count
+    return np.asarray(means + (2 * rests + rounds_up > count))
+
+
+def _mode(tile: Values, factors: Shape) -> Values:
+    """Among the commonest values, the smallest."""
+    corners = itertools.product(*map(range, factors))
+    parts = [tile[tuple(map(slice, c, [None] * len(c), factors))].copy() for c in corners]
+    is_mixed = np.logical_or.reduce([part != parts[0] for part in parts])
+    result, parts = parts[0], [part[is_mixed] for part in parts]
+    best, most = parts[0].copy(), np.zeros(len(parts[0]), np.int16)
+    for i, part in enumerate(parts):
+        # A value's first occurrence counts all of them.
+        count = np.ones(len(part), np.int16)
+        for other in parts[i + 1 :]:
+            count += part == other
+        wins = (count > most) | ((count == most) & (part < best))
+        best, most = np.where(wins, part, best), np.maximum(count, most)
+    result[is_mixed] = best
+    return result
