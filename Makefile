@@ -22,6 +22,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.save
 	$(BIN)/python -m benchmarks.genotypes
 	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.zoom
 
 clean:
 	rm -rf $(VENV) demo benchmark-data

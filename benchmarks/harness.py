@@ -13,6 +13,7 @@ import platform
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+NEAR = "near enough"
 
 
 class Result(NamedTuple):
@@ -73,6 +75,42 @@ def digest(result, change=None):
     return f"{values.dtype} {tuple(shape)} {total.hexdigest()}"
 
 
+class Near(NamedTuple):
+    """A check that `pick(result)` is within `tolerance` of the values in a file.
+
+    Up to `share` of the values may differ by 1 more. Without a file, the result becomes it.
+    """
+
+    path: str
+    tolerance: float
+    pick: Callable
+    share: float
+
+    def __call__(self, result):
+        values = self.pick(result)
+        if not os.path.exists(self.path):
+            np.save(self.path, values)
+        expected = np.load(self.path, mmap_mode="r")
+        if values.shape != expected.shape:
+            return f"the shape {values.shape}"
+        errors = np.abs(np.subtract(values, expected, dtype="f4"))
+        is_near = errors.max() <= self.tolerance + (self.share > 0)
+        return (
+            NEAR
+            if is_near and (errors > self.tolerance).mean() <= self.share
+            else f"off by {errors.max()}"
+        )
+
+
+def near(folder, tolerance, pick=np.asarray, share=0, expected=None):
+    """For results that cannot be equal bit for bit. The first contestant's is the default."""
+    path = Path(folder, "expected.npy")
+    path.unlink(missing_ok=True)
+    if expected is not None:
+        np.save(path, expected)
+    return Near(str(path), tolerance, pick, share)
+
+
 def _peak_bytes():
     if sys.platform == "linux":
         # ru_maxrss would include the parent's size at the moment of the fork.
@@ -86,7 +124,7 @@ def _remove(path):
     (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
 
 
-def _measure(contestant, parameters, runs):
+def _measure(contestant, parameters, runs, check):
     job, times, result = contestant(*parameters), [], None
     for _ in range(runs):
         if isinstance(result, str):
@@ -97,24 +135,30 @@ def _measure(contestant, parameters, runs):
         started = time.perf_counter()
         result = job()
         times.append(time.perf_counter() - started)
-    measured = Result(min(times), times[0], _peak_bytes(), digest(result))
+    measured = Result(min(times), times[0], _peak_bytes(), check(result))
     if isinstance(result, str):
         _remove(result)
     return measured
 
 
-def measure(contestant, parameters, runs):
+def measure(contestant, parameters, runs, check=digest):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, contestant, parameters, runs).result()
+        return pool.submit(_measure, contestant, parameters, runs, check).result()
 
 
 def compare(title, contestants, parameters, runs, expected=None):
-    """Ratios are to the first contestant. Exits with an error unless all results are equal."""
+    """Ratios are to the first contestant. Exits with an error unless all results are equal.
+
+    `expected` is a digest, or a check from `near`. A slow contestant may come in a pair with its
+    own number of runs.
+    """
+    check, expected = (expected, NEAR) if isinstance(expected, Near) else (digest, expected)
     print(f"\n{title} (best of {runs})")
     print(f"{'':<44}{'seconds':>9}{'ratio':>8}{'first run':>11}{'peak MB':>9}")
     results = []
     for name, contestant in contestants.items():
-        results.append(result := measure(contestant, parameters, runs))
+        contestant, own_runs = contestant if isinstance(contestant, tuple) else (contestant, runs)
+        results.append(result := measure(contestant, parameters, own_runs, check))
         ratio = result.seconds / results[0].seconds
         print(
             f"{name:<44}{result.seconds:>9.3f}{ratio:>8.1f}{result.first_seconds:>11.3f}"

@@ -13,8 +13,8 @@ from slabwise.graph.node import Node
 _DECODING_WEIGHT = 0.1
 """Of a decoded byte against a computed value. Most chunks that are asked for again are cached."""
 _SMALLEST_SHARED_WORK = 2**17
-_SMALL_WORK = 2**22
-_LARGE_WORK = 2**24
+_SMALL_WORK = 2**24
+_LARGE_WORK = 2**25
 _REGIONS_PER_WORKER = 4
 
 

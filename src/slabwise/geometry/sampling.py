@@ -7,6 +7,7 @@ position, and so every region gives the same bits as the whole array.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,6 +33,7 @@ SCIPY_PADDING = 12
 EDGE_TOLERANCE = 1e-6
 """In voxels. Only rounding puts a coordinate outside by so little."""
 _LONGEST_LISTED = 2**16
+_LARGEST_REMEMBERED = 2**12
 _SHORT_REFLECTED = 16
 _MERGED_FROM_SCALE = 2.0
 
@@ -120,6 +122,17 @@ class Sampling:
 
     def request(self, outputs: Indices) -> Indices:
         """The input's positions that `outputs` need."""
+        return (_remembered_request if self._is_small(outputs) else Sampling._request)(
+            self, outputs
+        )
+
+    def steps(self, outputs: Indices) -> Steps:
+        return (_remembered_steps if self._is_small(outputs) else Sampling._steps)(self, outputs)
+
+    def _is_small(self, outputs: Indices) -> bool:
+        return len(outputs) * (self.width if self.merges else self.order + 1) <= _LARGEST_REMEMBERED
+
+    def _request(self, outputs: Indices) -> Indices:
         size = self.border.length
         if self.coefficients is not None:
             return Stride(0, size)
@@ -144,7 +157,7 @@ class Sampling:
         low, high = min(low, 2 * size - 2 - high, size - 1), max(high, -low, 0)
         return Stride(max(low, 0), min(high + 1, size))
 
-    def steps(self, outputs: Indices) -> Steps:
+    def _steps(self, outputs: Indices) -> Steps:
         at, outside = self._coordinates(outputs.to_array())
         firsts, fractions = self._knots(at)
         weights = spline_weights(fractions, self.order)
@@ -166,6 +179,11 @@ class Sampling:
         is_all = rows.size == len(virtual) - 2 * self.radius and (np.diff(rows[:, 0]) == 1).all()
         table = None if is_all and weights.shape[1] == 1 else Table(rows, weights)
         return Steps(extension, kernel, table, outside)
+
+
+# The planner and the regions of a grid ask for the same few stretches again and again.
+_remembered_request = functools.lru_cache(maxsize=256)(Sampling._request)
+_remembered_steps = functools.lru_cache(maxsize=32)(Sampling._steps)
 
 
 def _windows(firsts: IntArray, width: int) -> IntArray:

@@ -34,8 +34,9 @@ from slabwise.graph.node import Node, Run, Values
 from slabwise.kernels import jit, lines
 
 _FLOAT = np.dtype(np.float64)
-_LINES_TILE_SIZE = 2**16
+_LINES_TILE_SIZE = 2**17
 _ENLARGED_TILE_SIZE = 2**19
+_MOST_RUNS = 6
 _LONGEST_ROW = 2**11
 _WORK_PER_TERM = 8
 """What NumPy takes for one term of a sum, in the unit of `jit.is_worth_starting`."""
@@ -166,12 +167,13 @@ class _Work:
         if out is None:
             shape = _resized(block.shape, axis, length if table is None else len(table.rows))
             out = allocate(shape, block.dtype if self._is_exact else _FLOAT)
+        copies = [] if extension is None else _copies(extension)
         others = _resized(block.shape, axis, 1)
         size = min(self._run.tile_size, _LINES_TILE_SIZE) // max(longest, block.shape[axis])
         for box in tiles(others, slab_shape(others, size)):
             self._run.check()
             box = (*box[:axis], slice(None), *box[axis + 1 :])
-            tile, place = self._extended(crop(block, box), axis, extension), crop(out, box)
+            tile, place = self._extended(crop(block, box), axis, copies, longest), crop(out, box)
             if kernel is not None:
                 is_direct = table is None and place.flags.c_contiguous and place.dtype == _FLOAT
                 slid = place if is_direct else allocate(_resized(tile.shape, axis, length), _FLOAT)
@@ -181,43 +183,37 @@ class _Work:
                 self._finish(tile, axis, table, place)
         return out
 
-    def _extended(self, tile: Values, axis: int, extension: IntArray | None) -> Values:
+    def _extended(
+        self, tile: Values, axis: int, copies: list[tuple[Any, Any]], length: int
+    ) -> Values:
         dtype = tile.dtype if self._is_exact else _FLOAT
-        if extension is None:
+        if not copies:
             return contiguous(tile, dtype)
-        out = allocate(_resized(tile.shape, axis, len(extension)), dtype)
-        source, place = np.moveaxis(tile, axis, 0), np.moveaxis(out, axis, 0)
-        # Most of it is one run, which a slice copies far faster than a list does.
-        edges = [0, *(np.flatnonzero(np.diff(extension) != 1) + 1), len(extension)]
-        start, stop = max(itertools.pairwise(edges), key=lambda run: run[1] - run[0])
-        start += extension[start] == OUTSIDE
-        if start < stop:
-            place[start:stop] = source[extension[start] : extension[stop - 1] + 1]
-        place[:start], place[stop:] = source[extension[:start]], source[extension[stop:]]
-        if (outside := extension == OUTSIDE).any():
-            place[outside] = constant_in(self._cval, dtype)
+        out = allocate(_resized(tile.shape, axis, length), dtype)
+        source, place = tile.swapaxes(0, axis), out.swapaxes(0, axis)
+        for where, rows in copies:
+            place[where] = constant_in(self._cval, dtype) if rows is None else source[rows]
         return out
 
     def _applied(self, tile: Values, axis: int, table: Table, out: Values | None = None) -> Values:
         if out is None:
             out = allocate(_resized(tile.shape, axis, len(table.rows)), tile.dtype)
-        if self._is_exact:
+        if not self._is_exact:
+            lines.combine(tile, axis, *table, out, self._compiles)
+        elif out.flags.c_contiguous:
             np.take(tile, table.rows[:, 0], axis, out, "clip")
         else:
-            lines.combine(tile, axis, *table, out, self._compiles)
+            out[...] = self._applied(tile, axis, table)
         return out
 
     def _finish(self, tile: Values, axis: int, table: Table | None, place: Values) -> None:
         if table is None and tile.dtype == place.dtype:
             place[...] = tile
             return
-        out = place if place.flags.c_contiguous else allocate(place.shape, place.dtype)
         if table is None:
-            lines.convert(tile, out, self._compiles)
+            lines.convert(tile, place, self._compiles)
         else:
-            self._applied(tile, axis, table, out)
-        if out is not place:
-            place[...] = out
+            self._applied(tile, axis, table, place)
 
     def enlarge(self, block: Values, tables: dict[int, Table], out: Values) -> None:
         """Applies `tables`, which come innermost axis first, while rows are still few."""
@@ -237,6 +233,26 @@ class _Work:
     def _gathered(self, block: Values, box: Box, rows: dict[int, slice | IntArray]) -> Values:
         index = [rows.get(axis, part) for axis, part in enumerate(box)]
         return contiguous(select(block, index), block.dtype if self._is_exact else _FLOAT)
+
+
+def _copies(extension: IntArray) -> list[tuple[Any, Any]]:
+    """Where to put which rows, or for None the constant. Slices copy far faster than lists do."""
+    copies: list[tuple[Any, Any]] = []
+    start, rows = 0, extension.tolist()
+    while start < len(rows):
+        if len(copies) == _MOST_RUNS:
+            return [(slice(None), extension), (extension == OUTSIDE, None)]
+        first, stop = rows[start], start + 1
+        step = rows[stop] - first if stop < len(rows) else 0
+        step = step if abs(step) <= 1 and OUTSIDE not in (first, first + step) else 0
+        breaks = np.flatnonzero(extension[start:] != first + step * np.arange(len(rows) - start))
+        stop = start + int(breaks[0]) if len(breaks) else len(rows)
+        stop = min(stop, start + first + 1) if step < 0 else stop
+        end = first + (step * (stop - start) or 1)
+        picked = slice(first, end if end >= 0 else None, step or 1)
+        copies.append((slice(start, stop), None if first == OUTSIDE else picked))
+        start = stop
+    return copies
 
 
 def _parts(table: Table, edge: int) -> Iterator[tuple[slice | IntArray, Table]]:

@@ -6,7 +6,9 @@ add the same terms in the same order, and so give the same bits.
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,9 @@ Floats = NDArray[np.float64]
 _BLOCK = ("float64", 3, "C", False)
 _ROWS = ("int64", 2, "C", False)
 _WEIGHTS = ("float64", 2, "C", False)
+_STARTS = ("int64", 3, "C", False)
 _SHORTEST_VECTOR = 8
+_LONG_ROW = 128
 
 
 def _as_block(values: NDArray[Any], axis: int) -> NDArray[Any]:
@@ -47,54 +51,56 @@ def store(values: Floats, out: NDArray[Any]) -> None:
         np.copyto(out, values, casting="unsafe")
 
 
-def _combine_rows(
-    block: Any, rows: Any, weights: Any, out: Any, half: float, low: float, high: float
-) -> None:
-    size, taps = block.shape[2], rows.shape[1]
-    total = np.empty(size)
-    for outer in range(block.shape[0]):
-        source = block[outer]
-        for i in range(rows.shape[0]):
-            r, w, place = rows[i], weights[i], out[outer, i]
-            if taps >= 4:
-                a, b, c, d = source[r[0]], source[r[1]], source[r[2]], source[r[3]]
-                wa, wb, wc, wd, done = w[0], w[1], w[2], w[3], 4
-                for j in range(size):
-                    total[j] = wa * a[j] + wb * b[j] + wc * c[j] + wd * d[j]
-            elif taps >= 2:
-                a, b, wa, wb, done = source[r[0]], source[r[1]], w[0], w[1], 2
-                for j in range(size):
-                    total[j] = wa * a[j] + wb * b[j]
-            else:
-                a, wa, done = source[r[0]], w[0], 1
-                for j in range(size):
-                    total[j] = wa * a[j]
-            while done + 4 <= taps:
-                a, b = source[r[done]], source[r[done + 1]]
-                c, d = source[r[done + 2]], source[r[done + 3]]
-                wa, wb, wc, wd = w[done], w[done + 1], w[done + 2], w[done + 3]
-                for j in range(size):
-                    total[j] = total[j] + wa * a[j] + wb * b[j] + wc * c[j] + wd * d[j]
-                done += 4
-            for k in range(done, taps):
-                a, wa = source[r[k]], w[k]
-                for j in range(size):
-                    total[j] += wa * a[j]
+@functools.cache
+def _row_kernel(half: float, low: float, high: float) -> Callable[..., None]:
+    """With its limits as constants, which leaves no branch in the loops."""
+
+    def combine_rows(block: Any, rows: Any, weights: Any, out: Any, starts: Any) -> None:
+        def stored(value: float) -> Any:
             if high == np.inf:
-                for j in range(size):
-                    place[j] = total[j]
-            elif high < 2.0**31:
-                # Processors convert to 32 bits in vectors, and most to 64 bits only one by one.
-                for j in range(size):
-                    value = total[j]
-                    value = value + half if value > 0 else value - half if value < 0 else 0.0
-                    value = value if value > low else low
-                    place[j] = np.int32(value if value < high else high)
+                return value
+            if low == 0:
+                value += half
             else:
-                for j in range(size):
-                    value = total[j]
-                    value = value + half if value > 0 else value - half if value < 0 else 0.0
-                    place[j] = min(max(value, low), high)
+                value = value + np.copysign(half, value) if value == value else 0.0
+            value = value if value > low else low
+            return value if value < high else high
+
+        size, taps = block.shape[3], rows.shape[1]
+        total = np.empty(size)
+        for outer in range(block.shape[0]):
+            source = block[outer]
+            for line in range(block.shape[2]):
+                for i in range(rows.shape[0]):
+                    r, w, place = rows[i], weights[i], out[starts[outer, i, line] :]
+                    a, wa = source[r[0], line], w[0]
+                    if taps == 2:
+                        b, wb = source[r[1], line], w[1]
+                        for j in range(size):
+                            place[j] = stored(wa * a[j] + wb * b[j])
+                        continue
+                    if taps == 4:
+                        b, c, d = source[r[1], line], source[r[2], line], source[r[3], line]
+                        wb, wc, wd = w[1], w[2], w[3]
+                        for j in range(size):
+                            place[j] = stored(wa * a[j] + wb * b[j] + wc * c[j] + wd * d[j])
+                        continue
+                    for j in range(size):
+                        total[j] = wa * a[j]
+                    for k in range(1, taps - 3, 4):
+                        a, b = source[r[k], line], source[r[k + 1], line]
+                        c, d = source[r[k + 2], line], source[r[k + 3], line]
+                        wa, wb, wc, wd = w[k], w[k + 1], w[k + 2], w[k + 3]
+                        for j in range(size):
+                            total[j] = total[j] + wa * a[j] + wb * b[j] + wc * c[j] + wd * d[j]
+                    for k in range(taps - (taps - 1) % 4, taps):
+                        a, wa = source[r[k], line], w[k]
+                        for j in range(size):
+                            total[j] += wa * a[j]
+                    for j in range(size):
+                        place[j] = stored(total[j])
+
+    return combine_rows
 
 
 def _combine_values(block: Any, rows: Any, weights: Any, out: Any) -> None:
@@ -127,35 +133,77 @@ def combine(
 ) -> None:
     """`out[i] = sum(weights[i] * block[rows[i]])` along `axis`, stored as by `store`.
 
-    `out` is contiguous, and of any real dtype.
+    `out` may have any real dtype and any strides.
     """
-    block, out = _as_block(block, axis), _as_block(out, axis)
+    if compiles and _combined_as_rows(block, axis, rows, weights, out):
+        return
+    lines, shape = _as_block(block, axis), out.shape
     if not compiles:
         with np.errstate(invalid="ignore", over="ignore"):
-            total = block[:, rows[:, 0]] * weights[:, :1]
+            total = lines[:, rows[:, 0]] * weights[:, :1]
             for k in range(1, rows.shape[1]):
-                total += block[:, rows[:, k]] * weights[:, k, None]
-        store(total, out)
-    elif block.shape[2] >= _SHORTEST_VECTOR and out.dtype != np.float16:
-        place = out.view(np.uint8) if out.dtype == bool else out
-        types: Any = (_BLOCK, _ROWS, _WEIGHTS, (place.dtype.name, 3, "C", True), *["float64"] * 3)
-        compiled(_combine_rows, *types)(block, rows, weights, place, *limits_of(out.dtype))
-    else:
-        total = out if out.dtype == np.float64 else np.empty(out.shape)
+                total += lines[:, rows[:, k]] * weights[:, k, None]
+        store(total.reshape(shape), out)
+        return
+    total = out if out.dtype == np.float64 and out.flags.c_contiguous else np.empty(shape)
+    if not _combined_as_rows(block, axis, rows, weights, total):
         types = (_BLOCK, ("uint64", 2, "C", False), _WEIGHTS, ("float64", 3, "C", True))
         # Unsigned, so that no code is made for negative indices.
-        compiled(_combine_values, *types)(block, rows.view(np.uint64), weights, total)
-        if total is not out:
-            convert(total, out, compiles)
+        compiled(_combine_values, *types)(
+            lines, rows.view(np.uint64), weights, _as_block(total, axis)
+        )
+    if total is not out:
+        convert(total, out, compiles)
+
+
+def _combined_as_rows(
+    block: Floats, axis: int, rows: Any, weights: Floats, out: NDArray[Any]
+) -> bool:
+    """Writes straight into `out`, if that has rows behind `axis` that are long enough."""
+    split, size = out.ndim, 1
+    while split > axis + 1 and size < _LONG_ROW:
+        if out.shape[split - 1] > 1 and out.strides[split - 1] != size * out.itemsize:
+            break
+        split -= 1
+        size *= out.shape[split]
+    is_usable = out.dtype != np.float16 and out.flags.aligned and min(out.strides) >= 0
+    if size < _SHORTEST_VECTOR or not is_usable:
+        return False
+    starts = np.zeros((), np.int64)
+    for length, stride in zip(out.shape[:split], out.strides):
+        starts = np.add.outer(starts, np.arange(length) * (stride // out.itemsize))
+    place = out.view(np.uint8) if out.dtype == bool else out
+    # Compiled loops use vectors only in an array that is known to be contiguous.
+    flat = np.lib.stride_tricks.as_strided(place, [int(starts.flat[-1]) + size], [out.itemsize])
+    outer = math.prod(out.shape[:axis])
+    types: Any = (
+        ("float64", 4, "C", False),
+        _ROWS,
+        _WEIGHTS,
+        (flat.dtype.name, 1, "C", True),
+        _STARTS,
+    )
+    kernel = compiled(_row_kernel(*limits_of(out.dtype)), *types)
+    kernel(
+        block.reshape(outer, block.shape[axis], -1, size),
+        rows,
+        weights,
+        flat,
+        starts.reshape(outer, len(rows), -1),
+    )
+    return True
 
 
 def convert(values: Floats, out: NDArray[Any], compiles: bool) -> None:
-    """`store`, for contiguous arrays."""
-    if compiles and out.dtype.kind != "f" and out.size >= _SHORTEST_VECTOR:
-        one = np.zeros((1, 1), np.int64), np.ones((1, 1))
-        combine(values.reshape(1, -1), 0, *one, out.reshape(1, -1), compiles)
-    else:
+    """`store`, for contiguous `values`."""
+    one = np.zeros((1, 1), np.int64), np.ones((1, 1))
+    if not compiles or out.dtype.kind == "f":
         store(values, out)
+    elif not _combined_as_rows(values[None], 0, *one, out[None]):
+        rounded = np.empty(out.shape, out.dtype)
+        if not _combined_as_rows(values[None], 0, *one, rounded[None]):
+            store(values, rounded)
+        out[...] = rounded
 
 
 def _slide(block: Any, step: int, half_kernel: Any, out: Any) -> None:
