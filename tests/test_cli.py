@@ -177,3 +177,14 @@ def test_other_formats_from_the_command_line():
     assert "NIfTI-1, gzip" in slabwise("info", "a.nii.gz")
     assert "in 3 files" in slabwise("info", "my planes")
     assert "so give --key; its keys are" in slabwise("convert", "a.h5", "b.zarr", status=1)
+
+
+def test_zoom_and_a_pyramid():
+    np.save("a.npy", VALUES)
+    slabwise("zoom", "a.npy", "b.h5", "--factor", "1,2,0.5", "--order", 1, "--dtype", "float32")
+    assert_same(sw.open("b.h5"), sw.zoom(VALUES, (1, 2, 0.5), order=1, dtype="f4").compute())
+    slabwise("zoom", "a.npy", "c.npy", "--shape", "8,60,80", "--labels")
+    assert_same(np.load("c.npy"), sw.zoom(VALUES, 2, order=0).compute())
+    assert "one of --factor, --shape" in slabwise("zoom", "a.npy", "d.zarr", status=1)
+    slabwise("convert", "a.npy", "a.ome.zarr", "--axes", "zyx", "--levels", 2)
+    assert "(4, 30, 40), (2, 15, 20)" in slabwise("info", "a.ome.zarr")

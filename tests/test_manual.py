@@ -1,6 +1,8 @@
 """Every Python example in the README and the manual runs."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,3 +23,10 @@ def test_the_examples_run(page):
     for example in EXAMPLES[page]:
         exec(example, names)
     assert "sw" in names
+
+
+def test_the_picture_of_seams_is_drawn():
+    command = [sys.executable, ROOT / "examples/seams.py", "seams.png"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert float(said[2]) > 10 > 1e-6 > float(said[-3])
+    assert Path("seams.png").stat().st_size

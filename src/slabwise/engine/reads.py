@@ -62,7 +62,7 @@ class Footprint:
     largest_size: int
     """How many values the largest step makes."""
     work: int = 0
-    """How many values all steps make, with a few more for each row that they begin."""
+    """The effort of all steps, with a little more for each row that they begin."""
     gap_bytes: int = 0
     """What short runs cost beyond their own bytes. No cache saves that."""
     stream_start: int = 0
@@ -94,7 +94,9 @@ def footprint(roots: Sequence[Node], region: Region) -> Footprint:
         distinct += reads if reader.reads_parts else reads * min(enclosing / chunks, 1)
         used_bytes += used
     largest_size = max((size_of(step.region) for step in steps), default=0)
-    work = sum(size_of(s.region) + _ROW_OVERHEAD * size_of(s.region[:-1]) for s in steps)
+    work = sum(
+        size_of(s.region) * s.node.effort + _ROW_OVERHEAD * size_of(s.region[:-1]) for s in steps
+    )
     return Footprint(
         summed,
         distinct,

@@ -52,6 +52,8 @@ class Node(ABC):
     """Whether `fill` without `out` only looks at values that are already in memory."""
     is_summary = False
     """Whether the engine may compute it in a pass of its own, before its consumers."""
+    effort = 1
+    """The time that one value takes, where an addition takes 1."""
     has_own_halo = False
     """Whether neighbouring regions need some of the same input, so that each cut adds work."""
 

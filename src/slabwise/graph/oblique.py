@@ -25,7 +25,8 @@ from slabwise.graph.separable import Separable, constant_in
 from slabwise.kernels import lines, oblique
 
 _TILE_SIZE = 2**15
-_ROW = 128
+_LINEAR_TILE_SIZE = 2**18
+_ROW = 256
 _FLOAT = np.dtype(np.float64)
 
 
@@ -48,6 +49,7 @@ class Oblique(Node):
         self, source: Node, matrix: Floats, shape: Shape, order: int, mode: str, cval: float
     ) -> None:
         self._matrix, self._order, self._cval = np.ascontiguousarray(matrix), order, cval
+        self.effort = 2 * (order + 1) ** 2
         lead, sizes = source.shape[:-3], source.shape[-3:]
         whole = [interpolation(n, n, (1, 0, 0), order, mode) for n in sizes]
         self._limits = np.array([_limits(n, s.border.padding, mode) for n, s in zip(sizes, whole)])
@@ -94,19 +96,25 @@ class Oblique(Node):
         polynomials, shape = spline_polynomials(self._order), out.shape[-3:]
         outside = constant_in(self._cval, self.dtype if self._order == 0 else _FLOAT)
         row = even_edge(shape[2], _ROW)
-        edge = math.isqrt(max(min(_TILE_SIZE, run.tile_size) // row, 1))
+        size = _LINEAR_TILE_SIZE if self._order == 1 else min(_TILE_SIZE, run.tile_size)
+        edge = math.isqrt(max(size // row, 1))
         blocks = {lead: contiguous(inputs[0][lead]) for lead in np.ndindex(out.shape[:-3])}
         for box in tiles(shape, (edge, edge, row)):
             run.check()
-            at = oblique.locate(self._matrix, self._limits, [p[s] for p, s in zip(positions, box)])
+            grid = self._matrix, self._limits, [p[part] for p, part in zip(positions, box)]
+            at = None if self._order == 1 else oblique.locate(*grid)
             for lead, block in blocks.items():
-                values, place = (
-                    oblique.sample(block, corner, at, outside, polynomials),
-                    crop(out[lead], box),
+                place = crop(out[lead], box)
+                if at is None:
+                    oblique.sample_linearly(block, corner, *grid, float(outside), place)
+                    continue
+                values = oblique.sample(block, corner, at, outside, polynomials).reshape(
+                    place.shape
                 )
-                if values.dtype != self.dtype:
-                    lines.convert(values, values := np.empty(len(values), self.dtype), True)
-                place[...] = values.reshape(place.shape)
+                if self._order:
+                    lines.convert(values, place, True)
+                else:
+                    place[...] = values
         return out
 
 

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.kernels.jit import compiled
+from slabwise.kernels.lines import limits_of, store
 
 Floats = NDArray[np.float64]
 
 _MATRIX = ("float64", 2, "C", False)
+_CORNER = ("int64", 1, "C", False)
 _POSITIONS = ("float64", 1, "C", False)
 
 
@@ -61,23 +63,93 @@ def _nearest(block: Any, corner: Any, at: Any, outside: Any, out: Any) -> None:
             out[n] = flat[np.uint64(index - base)]
 
 
-def _linear(block: Any, corner: Any, at: Any, outside: float, out: Any) -> None:
-    rows, columns, flat = block.shape[1], block.shape[2], block.reshape(-1)
-    base = (corner[0] * rows + corner[1]) * columns + corner[2]
+def _linear(
+    block: Any,
+    corner: Any,
+    matrix: Any,
+    limits: Any,
+    first: Any,
+    second: Any,
+    third: Any,
+    ends: Any,
+    out: Any,
+) -> None:
+    """Locates, interpolates and stores a row at a time, since order 1 does little else."""
+    rows, columns, flat, size = block.shape[1], block.shape[2], block.reshape(-1), len(third)
     one, down, deep = np.uint64(1), np.uint64(columns), np.uint64(rows * columns)
-    for n in range(len(out)):
-        if at[0, n] != at[0, n]:
-            out[n] = outside
-            continue
-        z, y, x = np.floor(at[0, n]), np.floor(at[1, n]), np.floor(at[2, n])
-        u, v, w = at[0, n] - z, at[1, n] - y, at[2, n] - x
-        a = np.uint64((np.int64(z) * rows + np.int64(y)) * columns + np.int64(x) - base)
-        b, c, d = a + down, a + deep, a + deep + down
-        near = (1 - v) * ((1 - w) * flat[a] + w * flat[a + one])
-        near += v * ((1 - w) * flat[b] + w * flat[b + one])
-        far = (1 - v) * ((1 - w) * flat[c] + w * flat[c + one])
-        far += v * ((1 - w) * flat[d] + w * flat[d + one])
-        out[n] = (1 - u) * near + u * far
+    outside, half, lowest, highest = ends[0], ends[1], ends[2], ends[3]
+    firsts, parts, values = np.empty(size), np.empty((3, size)), np.empty(size)
+    near, is_inside = np.empty((8, size), block.dtype), np.empty(size, np.bool_)
+    for i in range(len(first)):
+        for j in range(len(second)):
+            firsts[:], is_inside[:] = 0, True
+            for axis in range(3):
+                start = matrix[axis, 3] + matrix[axis, 0] * first[i] + matrix[axis, 1] * second[j]
+                step, part, length = matrix[axis, 2], parts[axis], block.shape[axis]
+                low, high, least, most = (
+                    limits[axis, 0],
+                    limits[axis, 1],
+                    limits[axis, 2],
+                    limits[axis, 3],
+                )
+                offset = corner[axis]
+                for n in range(size):
+                    at = start + step * third[n]
+                    is_inside[n] &= (least <= at) & (at <= most)
+                    at = at if at > low else low
+                    at = at if at < high else high
+                    part[n] = at - np.floor(at)
+                    firsts[n] = firsts[n] * length + (np.floor(at) - offset)
+            # Only this loop, which fetches the neighbours, cannot use vectors.
+            for n in range(size):
+                a = np.uint64(np.int64(firsts[n]))
+                b, c, d = a + down, a + deep, a + deep + down
+                near[0, n], near[1, n], near[2, n] = flat[a], flat[a + one], flat[b]
+                near[3, n], near[4, n], near[5, n] = flat[b + one], flat[c], flat[c + one]
+                near[6, n], near[7, n] = flat[d], flat[d + one]
+            for n in range(size):
+                u, v, w = parts[0, n], parts[1, n], parts[2, n]
+                front = (1 - v) * ((1 - w) * near[0, n] + w * near[1, n])
+                front += v * ((1 - w) * near[2, n] + w * near[3, n])
+                back = (1 - v) * ((1 - w) * near[4, n] + w * near[5, n])
+                back += v * ((1 - w) * near[6, n] + w * near[7, n])
+                values[n] = (1 - u) * front + u * back if is_inside[n] else outside
+            if highest < np.inf:
+                for n in range(size):
+                    value = values[n]
+                    value = value + np.copysign(half, value) if value == value else 0.0
+                    value = value if value > lowest else lowest
+                    values[n] = value if value < highest else highest
+            place = out[i, j]
+            for n in range(size):
+                place[n] = values[n]
+
+
+def sample_linearly(
+    block: NDArray[Any],
+    corner: Any,
+    matrix: Floats,
+    limits: Floats,
+    positions: list[Floats],
+    outside: float,
+    out: NDArray[Any],
+) -> None:
+    """`locate`, `sample` and `lines.store` in one, for order 1."""
+    place: Any = (
+        out.view(np.uint8)
+        if out.dtype == bool
+        else np.empty(out.shape)
+        if out.dtype == np.float16
+        else out
+    )
+    types: Any = (
+        *((block.dtype.name, 3, "C", False), _CORNER, _MATRIX, _MATRIX),
+        *(*[_POSITIONS] * 4, (place.dtype.name, 3, "A", True)),
+    )
+    ends = np.array([outside, *limits_of(out.dtype)])
+    compiled(_linear, *types)(block, corner, matrix, limits, *positions, ends, place)
+    if out.dtype == np.float16:
+        store(place, out)
 
 
 def _spline(block: Any, corner: Any, at: Any, outside: float, polynomials: Any, out: Any) -> None:
@@ -114,9 +186,9 @@ def sample(
     """The values at `at` of a contiguous block whose first voxel is at `corner`.
 
     `polynomials` give each neighbour's weight. With one neighbour the block's dtype stays, and
-    otherwise the result is float64. The block must hold every neighbour; nothing checks that.
+    otherwise both are float64. The block must hold every neighbour; nothing checks that.
     """
-    types: list[Any] = [("int64", 1, "C", False), _MATRIX]
+    types: list[Any] = [_CORNER, _MATRIX]
     if len(polynomials) == 1:
         bits = f"uint{8 * block.itemsize}"
         out = np.empty(at.shape[1], block.dtype)
@@ -125,12 +197,7 @@ def sample(
         )
         kernel(block.view(bits), corner, at, outside.reshape(1).view(bits), out.view(bits))
         return out
-    out, result = np.empty(at.shape[1]), ("float64", 1, "C", True)
-    types = [(block.dtype.name, 3, "C", False), *types, "float64"]
-    if len(polynomials) == 2:
-        compiled(_linear, *types, result)(block, corner, at, float(outside), out)
-    else:
-        compiled(_spline, *types, _MATRIX, result)(
-            block, corner, at, float(outside), polynomials, out
-        )
+    out = np.empty(at.shape[1])
+    types = [("float64", 3, "C", False), *types, "float64", _MATRIX, ("float64", 1, "C", True)]
+    compiled(_spline, *types)(block, corner, at, float(outside), polynomials, out)
     return out
