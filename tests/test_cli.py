@@ -1,5 +1,6 @@
 """The command, run as users run it."""
 
+import csv
 import json
 import os
 import subprocess
@@ -188,3 +189,31 @@ def test_zoom_and_a_pyramid():
     assert "one of --factor, --shape" in slabwise("zoom", "a.npy", "d.zarr", status=1)
     slabwise("convert", "a.npy", "a.ome.zarr", "--axes", "zyx", "--levels", 2)
     assert "(4, 30, 40), (2, 15, 20)" in slabwise("info", "a.ome.zarr")
+
+
+def test_from_points_to_a_table_in_which_text_is_no_formula():
+    Path("spots.csv").write_text('id;frame;y;x;=note\n0;0;3;4;=1+1\n0;1;5;6;" @a"\n1;1;5;20;-b\n')
+    sw.asarray(VALUES, axes="tyx").save("movie.zarr")
+    ids = ["--ids", "id", "--id-offset", 1]
+    assert "--id-offset 1" in slabwise(
+        "balls", "spots.csv", "a.zarr", "--shape", "2,9,9", *ids[:2], status=1
+    )
+    slabwise("balls", "spots.csv", "ids.zarr", "--like", "movie.zarr", "--radius", 1, *ids)
+    slabwise("label", "ids.zarr", "labels.tif", "--threshold", 0.5, "--min-size", 5)
+    assert int(sw.open("labels.tif").max()) == 3
+    arguments = [
+        "measure",
+        "ids.zarr",
+        "table.csv",
+        "--image",
+        "movie.zarr",
+        "--points",
+        "spots.csv",
+        *ids,
+    ]
+    slabwise(*arguments)
+    with open("table.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["'=note"] for row in rows] == ["'=1+1", "'@a", "'-b"]
+    assert float(rows[0]["intensity_sum"]) == VALUES[0, [2, 3, 3, 3, 4], [4, 3, 4, 5, 4]].sum()
+    assert "--overwrite" in slabwise(*arguments, status=1)

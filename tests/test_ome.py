@@ -1,6 +1,8 @@
 """The OME-Zarr that we write is valid, opens in other tools, and has a true pyramid."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import jsonschema
@@ -17,7 +19,7 @@ from support import CORPUS, Chunked, assert_same, noise, require_corpus, snapsho
 
 import slabwise as sw
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:taking the axes")
 VALUES = noise((2, 2, 9, 70, 81)) // 16
 NUCLEI = noise((2, 9, 70, 81), "u1") // 100
 
@@ -204,3 +206,27 @@ def test_a_pyramid_and_its_labels_on_s3(bucket):
     sw.asarray(NUCLEI).save(url, "labels/a", **options)
     assert_same(sw.open(url, level=2, **options), sw.open("a.ome.zarr", level=2).compute())
     assert sw.open(url, "labels", level=2, **options).kind == "labels"
+
+
+def test_labels_that_were_sliced_count_the_image_s_voxels():
+    sw.asarray(VALUES[0, 0], axes="zyx", spacing=(2, 0.5, 0.5)).save("a.ome.zarr")
+    with pytest.warns(UserWarning, match="taking the axes to be zyx"):
+        saved = sw.asarray(np.pad(NUCLEI[0], [(4, 4), (0, 0), (0, 0)]))[4:-4, ::2, 20:].save(
+            "a.ome.zarr/labels/a"
+        )
+    assert (saved.spacing, saved.origin) == ((2, 1, 0.5), (0, 0, 10))
+
+
+def test_labels_follow_an_image_that_states_no_translations():
+    require_corpus()
+    shutil.copytree(
+        CORPUS / "ome_zarr/fiji_yx_v5.ome.zarr", "a.ome.zarr", copy_function=shutil.copyfile
+    )
+    os.chmod("a.ome.zarr", 0o755)
+    (sw.open("a.ome.zarr") > 10).save("a.ome.zarr", "labels/new")
+    image, labels = (sw.open("a.ome.zarr", key, level=1) for key in (None, "labels/new"))
+    assert (labels.shape, labels.spacing, labels.origin) == (
+        image.shape,
+        image.spacing,
+        image.origin,
+    )

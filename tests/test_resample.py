@@ -137,3 +137,8 @@ def test_reorienting_is_nibabel_s_and_survives_saving(angles, to):
         assert_same(mine, np.asarray(theirs.dataobj))
         np.testing.assert_allclose(mine.affine, theirs.affine, atol=1e-4)
         assert mine.spacing == pytest.approx(theirs.header.get_zooms())
+
+
+def test_a_single_slice_is_turned_too():
+    turned = sw.reorient(sw.asarray(np.ones((4, 4, 1))).with_meta(affine=np.eye(4)), "LPI")
+    assert nibabel.aff2axcodes(turned.affine) == tuple("LPI")

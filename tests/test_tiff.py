@@ -84,7 +84,7 @@ def test_a_corrupt_strip_names_the_file():
         ((2, 9, 11), "u2", [None, "y", "x"], "zyx"),
         ((2, 40, 4100), "u1", "cyx", "cyx"),
         ((1, 600, 4100, 3), "u1", "tyxc", "tyxc"),
-        ((2, 700, 300), "u2", ["time", "row", "column"], "zyx"),
+        ((2, 700, 300), "u2", ["time", "row", "column"], "tyx"),
     ],
 )
 def test_what_we_write_is_valid_ome_tiff(shape, dtype, axes, stored_axes, compression):

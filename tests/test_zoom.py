@@ -88,7 +88,8 @@ def test_integers_round_and_saturate_as_in_scipy():
         assert_same(sw.zoom(steps, shape=15, order=order), ndimage.zoom(steps, 15 / 8, order=order))
     assert_same(sw.zoom(steps, 2, dtype="u1"), ndimage.zoom(steps, 2, output="u1"))
     assert_same(sw.zoom(steps, 2, order=0, dtype="u8"), ndimage.zoom(steps, 2, "u8", order=0))
-    assert_same(sw.zoom(steps > 0, 3, order=1), ndimage.zoom(steps > 0, 3, order=1))
+    assert_same(sw.zoom(steps > 0, 3, order=1), ndimage.zoom(steps > 0, 3, float, order=1) >= 0.5)
+    assert sw.zoom(np.ones((40, 40), bool), 0.1, antialias=True).all()
 
 
 @pytest.mark.parametrize(("size", "length", "order"), [(32, 160, 1), (256, 768, 3), (256, 768, 0)])

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import slabwise
-from slabwise.cli import demo, info, select, stats, transform, zoom
+from slabwise.cli import demo, info, objects, select, stats, transform, zoom
 from slabwise.geometry.text import printable
 
 _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
@@ -25,6 +25,11 @@ _AS_FLAGS = {
     ", or call .persist() first": "",
     "name them with .with_meta(axes=...)": "name them with --axes",
     'storage_options={"anon": True}': "--storage-option anon=true",
+    'missing="drop"': "--drop-missing",
+    'coords="world"': "--coords world",
+    "id_offset=": "--id-offset ",
+    "with frame=": "with --frame",
+    "columns={'y': ..., 'x': ...}": "--column y=... --column x=...",
     "zarr_format": "--zarr-format",
 }
 
@@ -42,6 +47,9 @@ for command in (
     transform.convert,
     transform.window,
     zoom.zoom,
+    objects.balls,
+    objects.label,
+    objects.measure,
     select.select,
     demo.demo,
 ):

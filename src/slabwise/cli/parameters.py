@@ -100,6 +100,12 @@ def parse_numbers(flag: str, text: str) -> tuple[float, ...]:
         raise ValueError(f"{flag} takes numbers separated by commas, not {text!r}") from None
 
 
+def parse_per_axis(flag: str, text: str | None) -> Any:
+    """One number, or several."""
+    numbers = None if text is None else parse_numbers(flag, text)
+    return numbers[0] if numbers and len(numbers) == 1 else numbers
+
+
 def parse_axis(text: str) -> int | str:
     return int(text) if text.strip().removeprefix("-").isdecimal() else text.strip()
 

@@ -20,7 +20,7 @@ _FOR_GROUPS = ("overwrite", "compression", "zarr_format", "storage_options")
 
 def _open_change_save(
     change: Callable[[Any], Any],
-    takes_groups: bool,
+    takes: str,
     *,
     source: p.Source,
     target: p.Target,
@@ -55,7 +55,9 @@ def _open_change_save(
     options = p.parse_storage_options(storage_option, source, target)
     with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
         started = time.perf_counter()
-        if takes_groups and is_group(source, key, options):
+        if takes == "path":
+            result = change(source)
+        elif takes == "group" and is_group(source, key, options):
             if explain or level or levels or axes or chunks or shards or access != "auto":
                 raise ValueError(
                     "--explain, --level, --levels, --axes, --access, --chunks and --shards are for "
@@ -86,20 +88,26 @@ def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
     """Makes a command from a function of an array and of keyword options of its own.
 
     A function with a second parameter, `open_key`, may get a group. That parameter opens another
-    array of the source.
+    array of the source. A function whose first parameter is `path` opens the source itself.
     """
     declared = inspect.signature(change).parameters
     own = [parameter for parameter in declared.values() if parameter.kind is parameter.KEYWORD_ONLY]
     shared = list(inspect.signature(_open_change_save).parameters.values())[2:]
+    takes = "path" if "path" in declared else "group" if "open_key" in declared else "array"
+    if takes == "path":
+        shared[0] = shared[0].replace(annotation=declared["path"].annotation)
+        shared = [
+            parameter for parameter in shared if parameter.name not in ("key", "level", "axes")
+        ]
 
     def command(**given: Any) -> None:
         mine = {parameter.name: given.pop(parameter.name) for parameter in own}
-        if takes_groups := "open_key" in declared:
+        if takes == "group":
             options = p.parse_storage_options(
                 given["storage_option"], given["source"], given["target"]
             )
             mine["open_key"] = functools.partial(sw.open, given["source"], storage_options=options)
-        _open_change_save(functools.partial(change, **mine), takes_groups, **given)
+        _open_change_save(functools.partial(change, **mine), takes, **given)
 
     parameters = [*shared[:2], *own, *shared[2:]]
     command.__name__, command.__doc__ = change.__name__, change.__doc__

@@ -1,6 +1,6 @@
 """`slabwise zoom`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -41,9 +41,9 @@ def zoom(
         raise ValueError("give exactly one of --factor, --shape and --spacing")
     return sw.zoom(
         array.with_meta(kind="labels") if labels else array,
-        _numbers("--factor", factor),
+        p.parse_per_axis("--factor", factor),
         shape=p.parse_shape("--shape", shape),
-        spacing=_numbers("--spacing", spacing),
+        spacing=p.parse_per_axis("--spacing", spacing),
         order=order,
         mode=mode,
         cval=cval,
@@ -51,8 +51,3 @@ def zoom(
         antialias=antialias,
         dtype=dtype and p.parse_dtype(dtype),
     )
-
-
-def _numbers(flag: str, text: str | None) -> Any:
-    numbers = None if text is None else p.parse_numbers(flag, text)
-    return numbers[0] if numbers and len(numbers) == 1 else numbers

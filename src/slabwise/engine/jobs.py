@@ -24,6 +24,7 @@ from slabwise.formats.blockfile import BlockFile
 from slabwise.geometry.regions import Region, Shape, box_of, crop, shape_of, size_of
 from slabwise.graph.buffers import item_bytes
 from slabwise.graph.node import Node, Run, Values, substituted, walk
+from slabwise.graph.prepared import Findings, Prepared
 from slabwise.graph.sources import InMemory, Source, readers_of
 from slabwise.graph.summaries import Reduction, Statistic, Summary
 
@@ -76,6 +77,8 @@ class Job:
                 self._states[node.memo] = prerequisites.source_state(node)
         found = {n: prerequisites.remembered(n, r, self._states[n.memo]) for n, r in parts.items()}
         results: dict[Node, Node] = {n: result for n, result in found.items() if result is not None}
+        known = (node.latest for node in results if isinstance(node, Prepared))
+        self._held_bytes += sum(found.held_bytes for each in known for found in each.values())
         if not results and parts:
             room = self._budget_bytes // (8 * setting("workers"))
             first = prerequisites.must_run_first(roots, list(parts), room)
@@ -93,6 +96,9 @@ class Job:
         groups: dict[tuple[Shape, Shape | None], list[tuple[Reduction, list[Node]]]] = {}
         streamed: dict[Node, bool] = {}
         for node, region in parts.items():
+            if isinstance(node, Prepared):
+                results[node] = self._add_preparation(node)
+                continue
             inputs = node.inputs_for(region)
             if isinstance(node, Statistic):
                 results[node] = self._add_statistic(node, region, inputs[0])
@@ -131,6 +137,20 @@ class Job:
         # It plans its own passes when it runs. This plan is for `explain`.
         self.passes.append(Pass(node.name, make_stages([source], Needs()), self._held_bytes, work))
         return InMemory(values)
+
+    def _add_preparation(self, node: Prepared) -> Node:
+        findings, state = Findings(), self._states[node.memo]
+        room_bytes = node.room_bytes(max(self._budget_bytes // _HELD_PART - self._held_bytes, 0))
+        self._held_bytes += room_bytes
+
+        def work(label: str, scratch: Scratch) -> None:
+            node.prepare(findings, room_bytes)
+            node.latest.clear()
+            node.latest[state] = findings
+
+        stages = make_stages(node.inputs, Needs())
+        self.passes.append(Pass(node.name, stages, self._held_bytes, work))
+        return node.stand_in(findings)
 
     def _hold(self, size_bytes: int) -> bool:
         fits = self._held_bytes + size_bytes <= max(self._budget_bytes // _HELD_PART, 2**10)

@@ -9,6 +9,7 @@ from slabwise.geometry.indices import Stride, union
 from slabwise.geometry.regions import Region, whole
 from slabwise.graph.buffers import item_bytes
 from slabwise.graph.node import Node, natural_grid, walk
+from slabwise.graph.prepared import Prepared
 from slabwise.graph.reducers import Unchanged
 from slabwise.graph.schedule import Schedule
 from slabwise.graph.sources import InMemory, readers_of
@@ -44,6 +45,9 @@ def source_state(node: Summary) -> Hashable:
 
 
 def remembered(node: Summary, region: Region, state: Hashable) -> Node | None:
+    if isinstance(node, Prepared):
+        findings = node.latest.get(state)
+        return None if findings is None else node.stand_in(findings)
     for known in (whole(node.shape), region):
         if (values := node.memo.get((state, known))) is not None:
             return standing_for(node, InMemory(values), known)

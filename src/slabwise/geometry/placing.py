@@ -15,6 +15,7 @@ from slabwise.geometry.space import COUNTED, NON_SPATIAL, STATED, Axis, Meta
 from slabwise.geometry.units import millimetres_in, unit_name
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_LETTERS = {"time": "t", "frame": "t", "channel": "c"}
 _FLOAT32_TOLERANCE = 1e-5
 
 
@@ -67,12 +68,17 @@ def affine_of(steps: Sequence[Any], corner: Any) -> NDArray[np.float64]:
     return np.vstack([np.transpose(columns), [0, 0, 0, 1]])
 
 
+def _letters(meta: Meta) -> list[str]:
+    names = ((axis.name or "").lower() for axis in meta.axes)
+    return [_LETTERS.get(name.removesuffix("s"), name) for name in names]
+
+
 def roles_of(meta: Meta, usual: str) -> list[str]:
     """A letter of "tczyx" for each axis, or ValueError if there are not enough of them.
 
     Axes with other names or none take the letters of `usual` that are left, in its order.
     """
-    names = [(axis.name or "").lower() for axis in meta.axes]
+    names = _letters(meta)
     roles = [n if n in tuple("tczyx") and n not in names[:i] else "" for i, n in enumerate(names)]
     free = [letter for letter in usual if letter not in roles]
     if roles.count("") > len(free):
@@ -82,7 +88,7 @@ def roles_of(meta: Meta, usual: str) -> list[str]:
 
 def image_roles(meta: Meta) -> list[str]:
     """`roles_of`, taking unnamed axes as yx, zyx, tzyx or tczyx. Empty if there are too many."""
-    names = {(axis.name or "").lower() for axis in meta.axes} & set("tczyx")
+    names = set(_letters(meta)) & set("tczyx")
     usual = [role for role in "yxztc" if role not in names][: len(meta.axes) - len(names)]
     is_possible = len(meta.axes) <= 5
     return roles_of(meta, "".join(r for r in "tczyx" if r in usual)) if is_possible else []

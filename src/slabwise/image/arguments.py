@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +19,8 @@ def per_axis(array: Expression, name: str, value: Any, axes: Any = None) -> dict
     `axes` are by default the spatial ones.
     """
     if isinstance(value, Mapping):
+        if axes is not None:
+            raise ValueError(f"{name} names its axes, so leave axes= out")
         return {array.axis_number(axis): item for axis, item in value.items()}
     acted = spatial_axes(array.meta) if axes is None else array.axis_numbers(axes)
     if np.ndim(value) == 0:
@@ -44,8 +45,8 @@ def spline_order(array: Expression, order: Any, usual: int) -> int:
     """Labels are never interpolated, and by default masks are not."""
     is_labels = array.meta.kind == "labels"
     order = (0 if is_labels or array.dtype == bool else usual) if order is None else order
-    if not 0 <= operator.index(order) <= MAX_ORDER:
-        raise ValueError(f"order must be from 0 to {MAX_ORDER}, not {order}")
+    if not isinstance(order, int | np.integer) or not 0 <= order <= MAX_ORDER:
+        raise ValueError(f"order must be a whole number from 0 to {MAX_ORDER}, not {order}")
     if order and is_labels:
         raise ValueError(
             f"labels are never interpolated, so order must be 0, not {order}; to interpolate the "

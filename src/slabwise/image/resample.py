@@ -211,7 +211,11 @@ def reorient(a: Any, to: str = "RAS") -> Array:
         order[place] = spatial[nearest[world]]
         flipped += [place] * bool(sign * turn[world, nearest[world]] < 0)
     result = rearranging.flip(rearranging.transpose(array, order), tuple(flipped))
-    return Array(replace(result, meta=_renamed(result.meta, [world for world, _ in wanted])))
+    meta = result.meta
+    for axis in (axis for axis in flipped if result.shape[axis] == 1):
+        # Flipping a single slice changes no value, and so would not turn its direction either.
+        meta = meta.resampled(axis, -1, 0)
+    return Array(replace(result, meta=_renamed(meta, [world for world, _ in wanted])))
 
 
 def _renamed(meta: Meta, worlds: list[int]) -> Meta:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import replace
 from typing import Any
 
@@ -103,9 +102,9 @@ def _lengths(array: Expression, axes: Any, **choices: Any) -> tuple[dict[int, in
         raise ValueError(f"give exactly one of zoom, shape and spacing, not {found}")
     values = per_axis(array, name := given[0], choices[name], axes)
     if name == "shape":
-        lengths = {axis: operator.index(length) for axis, length in values.items()}
-        if min(lengths.values(), default=1) < 1:
-            raise ValueError(f"shape must be positive, not {choices[name]}")
+        if not all(isinstance(n, int | np.integer) and n > 0 for n in values.values()):
+            raise ValueError(f"shape must be positive whole numbers, not {choices[name]}")
+        lengths = {axis: int(length) for axis, length in values.items()}
         return lengths, all(array.shape[axis] == n for axis, n in lengths.items())
     factors = {axis: positive(name, value) for axis, value in values.items()}
     if name == "spacing":

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.kernels.jit import compiled
+from slabwise.kernels.strides import flat_rows
 
 Floats = NDArray[np.float64]
 
@@ -35,7 +36,7 @@ def limits_of(dtype: np.dtype[Any]) -> tuple[float, float, float]:
     if dtype.kind == "f":
         return 0.0, -math.inf, math.inf
     if dtype.kind == "b":
-        return 0.0, 0.0, 1.0
+        return 0.5, 0.0, 1.0
     limits = np.iinfo(dtype)
     # The largest 64-bit integers are no floats, and converting the next one up is undefined.
     return 0.5, float(limits.min), float(np.nextafter(float(limits.max) + 1, 0))
@@ -166,15 +167,12 @@ def _combined_as_rows(
             break
         split -= 1
         size *= out.shape[split]
-    is_usable = out.dtype != np.float16 and out.flags.aligned and min(out.strides) >= 0
-    if size < _SHORTEST_VECTOR or not is_usable:
+    is_usable = size >= _SHORTEST_VECTOR and out.dtype != np.float16
+    if not (
+        found := is_usable and flat_rows(out.view(np.uint8) if out.dtype == bool else out, split)
+    ):
         return False
-    starts = np.zeros((), np.int64)
-    for length, stride in zip(out.shape[:split], out.strides):
-        starts = np.add.outer(starts, np.arange(length) * (stride // out.itemsize))
-    place = out.view(np.uint8) if out.dtype == bool else out
-    # Compiled loops use vectors only in an array that is known to be contiguous.
-    flat = np.lib.stride_tricks.as_strided(place, [int(starts.flat[-1]) + size], [out.itemsize])
+    flat, starts = found
     outer = math.prod(out.shape[:axis])
     types: Any = (
         ("float64", 4, "C", False),

@@ -51,24 +51,38 @@ def fitted(shape: Shape, meta: Meta, image: list[Level], path: str) -> list[Leve
     for axis, length in zip(meta.axes, shape):
         place = places.get(axis.name)
         if place is not None and not axis.unit and axis.authority != STATED:
-            if length == image[0].shape[place] and not axis.is_calibrated:
-                axis = replace(image[0].meta.axes[place], world_step=axis.world_step)
-            elif axis.name not in NON_SPATIAL and not axis.is_calibrated:
+            theirs = image[0].meta.axes[place]
+            if length == image[0].shape[place]:
+                axis = replace(theirs, world_step=axis.world_step)
+            elif axis.is_calibrated:
+                # It was sliced or zoomed, and so counts the image's voxels.
+                origin = theirs.origin + axis.origin * theirs.spacing
+                axis = replace(
+                    axis, spacing=axis.spacing * theirs.spacing, origin=origin, unit=theirs.unit
+                )
+            elif axis.name not in NON_SPATIAL:
                 raise ValueError(
                     f"the labels have {length} voxels along {axis.name}, and {path} has "
-                    f"{image[0].shape[place]}; give them a spacing, or resample them"
+                    f"{image[0].shape[place]}; name their axes, or give them a spacing"
                 )
         axes.append(axis)
     levels = [Level(shape, replace(meta, axes=tuple(axes)), (1,) * len(shape))]
-    for below, theirs in itertools.pairwise(image):
-        shared = [places.get(axis.name) for axis in axes]
-        level = levels[-1].shrunk([1 if i is None else theirs.factors[i] for i in shared])
-        # Other writers drop a last voxel that is cut short.
-        lengths = (
-            min(n, theirs.shape[i]) if i is not None and before == below.shape[i] else n
-            for n, before, i in zip(level.shape, levels[-1].shape, shared)
-        )
-        levels.append(level._replace(shape=tuple(lengths)))
+    shared = [places.get(axis.name) for axis in axes]
+    for below, above in itertools.pairwise(image):
+        level = levels[-1].shrunk([1 if i is None else above.factors[i] for i in shared])
+        lengths, axes = list(level.shape), list(level.meta.axes)
+        for own, i in ((own, i) for own, i in enumerate(shared) if i is not None):
+            mine, same = levels[-1].meta.axes[own], below.meta.axes[i]
+            if (levels[-1].shape[own], mine.spacing, mine.origin) == (
+                below.shape[i],
+                same.spacing,
+                same.origin,
+            ):
+                # Other writers drop a last voxel that is cut short, or state no translation. An
+                # overlay lines up only if the labels do likewise.
+                lengths[own] = min(lengths[own], above.shape[i])
+                axes[own] = replace(above.meta.axes[i], world_step=axes[own].world_step)
+        levels.append(Level(tuple(lengths), replace(level.meta, axes=tuple(axes)), level.factors))
     return levels
 
 

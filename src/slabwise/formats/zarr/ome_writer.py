@@ -165,7 +165,7 @@ def _roles(meta: Meta, request: SaveRequest) -> list[str]:
             "OME-Zarr stores two or three of z, y and x, along at most t and c, and not the shape "
             f"{request.shape} with the axes {meta.names}; end the name in plain .zarr"
         )
-    if roles != [(axis.name or "").lower() for axis in meta.axes]:
+    if roles != [(axis.name or "").lower() for axis in request.meta.axes]:
         warn(f"taking the axes to be {''.join(roles)}; or name them with .with_meta(axes=...)")
     return roles
 

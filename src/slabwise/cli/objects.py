@@ -1,0 +1,151 @@
+"""The commands that lead from points to labels to a table."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+import slabwise as sw
+from slabwise.cli import parameters as p
+from slabwise.cli.saving import saving_command
+from slabwise.formats.points.columns import column_named
+from slabwise.formats.points.csv_writer import check_target, write_csv
+from slabwise.geometry.text import counted, printable
+
+Ids = Annotated[str | None, typer.Option(help="The table's column of ids, or rows to number them.")]
+IdOffset = Annotated[int, typer.Option(help="Added to each id; 1 if they start at 0.")]
+Column = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ROLE=NAME", help="The column for z, y, x or frame, such as x=XM."),
+]
+DropMissing = Annotated[
+    bool, typer.Option("--drop-missing", help="Skip rows without a coordinate.")
+]
+
+
+def _table(path: str, columns: list[str] | None, drop_missing: bool) -> Any:
+    pairs = (text.partition("=") for text in columns or ())
+    chosen = {role.strip(): name or None for role, _, name in pairs}
+    return sw.read_points(path, columns=chosen, missing="drop" if drop_missing else "raise")
+
+
+@saving_command
+def balls(
+    path: Annotated[
+        str, typer.Argument(help="A table of points: CSV, TSV, xlsx or TrackMate XML.")
+    ],
+    *,
+    shape: Annotated[str | None, typer.Option(help="The image's, such as 20,1024,1024.")] = None,
+    like: Annotated[str | None, typer.Option(help="An image whose grid to use.")] = None,
+    radius: Annotated[str, typer.Option(help="A number, one per axis, or a column.")] = "5",
+    ids: Ids = None,
+    id_offset: IdOffset = 0,
+    frame: Annotated[int | None, typer.Option(help="Draw only this frame.")] = None,
+    spacing: Annotated[
+        str | None, typer.Option(help="The voxel size, and the radius's unit.")
+    ] = None,
+    coords: Annotated[str, typer.Option(help="voxel, or world for physical units.")] = "voxel",
+    column: Column = None,
+    drop_missing: DropMissing = False,
+) -> sw.Array:
+    """Draw a ball round each point of a table, as a mask or with the points' ids.
+
+    Example: slabwise balls spots.csv labels.zarr --shape 20,1024,1024 --radius 5 --ids rows
+    """
+    is_number = radius.strip("([ ")[:1] in tuple("0123456789.-")
+    return sw.balls(
+        _table(path, column, drop_missing),
+        p.parse_shape("--shape", shape),
+        p.parse_per_axis("--radius", radius) if is_number else radius,
+        like=like and sw.open(like),
+        frame=frame,
+        ids=ids == "rows" or ids,
+        id_offset=id_offset,
+        spacing=p.parse_per_axis("--spacing", spacing),
+        coords=coords,
+    )
+
+
+@saving_command
+def label(
+    array: sw.Array,
+    *,
+    connectivity: Annotated[int, typer.Option(help="1 joins faces, 2 edges, 3 corners.")] = 1,
+    threshold: Annotated[
+        str | None, typer.Option(help="Label the values above this number, or above otsu.")
+    ] = None,
+    by_value: Annotated[bool, typer.Option("--by-value", help="Join only equal values.")] = False,
+    min_size: Annotated[int | None, typer.Option(help="Drop objects with fewer voxels.")] = None,
+) -> sw.Array:
+    """Number the connected objects of a mask, exactly as scipy.ndimage.label does.
+
+    Example: slabwise label nuclei.tif labels.zarr --threshold otsu --min-size 50
+    """
+    if threshold == "otsu":
+        array = array > sw.threshold_otsu(array)
+    elif threshold is not None:
+        array = array > p.parse_per_axis("--threshold", threshold)
+    labels = sw.label(array, connectivity, by_value=by_value)
+    return sw.keep_labels(labels, min_size=min_size, relabel=True) if min_size else labels
+
+
+def measure(
+    source: Annotated[str, typer.Argument(help="The labels.")],
+    target: Annotated[str, typer.Argument(help="The CSV file to write.")],
+    image: Annotated[
+        str | None, typer.Option(help="The image whose intensities to measure.")
+    ] = None,
+    key: p.Key = None,
+    image_key: p.Key = None,
+    axes: p.Axes = None,
+    properties: Annotated[str | None, typer.Option(help="Such as area,intensity_mean.")] = None,
+    physical: Annotated[bool, typer.Option("--physical", help="Use the spacing.")] = False,
+    points: Annotated[
+        str | None,
+        typer.Option(help="The table that the labels were drawn from, to add to each row."),
+    ] = None,
+    ids: Ids = "rows",
+    id_offset: IdOffset = 0,
+    column: Column = None,
+    drop_missing: DropMissing = False,
+    overwrite: p.Overwrite = False,
+    storage_option: p.StorageOption = None,
+    memory: p.Memory = None,
+    workers: p.Workers = None,
+    scratch: p.Scratch = None,
+    progress: p.Progress = None,
+) -> None:
+    """Write each label's size, place and intensity to a CSV file.
+
+    Example: slabwise measure labels.zarr table.csv --image movie.zarr
+    """
+    check_target(target, overwrite)
+    if points and os.path.exists(target) and os.path.samefile(points, target):
+        raise ValueError(f"cannot save to {target}, because it is the table of points")
+    own = points and _table(points, column, drop_missing)
+    with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
+        labels = sw.open(
+            source, key, axes=axes, storage_options=p.parse_storage_options(storage_option, source)
+        )
+        values = image and sw.open(
+            image, image_key, storage_options=p.parse_storage_options(storage_option, image)
+        )
+        names = None if properties is None else properties.replace(",", " ").split()
+        table = sw.measure(labels, values, properties=names, physical=physical)
+    if points:
+        table = _with_points(table, own, ids or "rows", id_offset)
+    write_csv(table, target)
+    print(printable(f"Saved {target}: {counted(len(table), 'row')}."))
+
+
+def _with_points(table: Any, points: Any, ids: str, id_offset: int) -> Any:
+    numbers = points.index + 1
+    if ids != "rows":
+        numbers = points.iloc[:, column_named(list(points.columns), ids, "the table")]
+    keys = ["frame", "label"] if "frame" in table and "frame" in points else ["label"]
+    points = points.rename(columns={"label": "label_of_point"}).assign(label=numbers + id_offset)
+    if points.duplicated(keys).any():
+        raise ValueError(
+            f"several points have the same {' and '.join(keys)}, so rows cannot be matched"
+        )
+    return table.merge(points, "left", keys, suffixes=("", "_of_point"))

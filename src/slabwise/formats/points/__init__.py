@@ -1,0 +1,1 @@
+"""Tables of points, as trackers and spreadsheets write them."""

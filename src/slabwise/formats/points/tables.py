@@ -1,0 +1,174 @@
+"""Makes a DataFrame with the columns z, y, x and frame, from a file or from another DataFrame."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from slabwise.formats.files import File
+from slabwise.formats.locations import PathLike, named_path
+from slabwise.formats.points import columns as naming
+from slabwise.formats.points.numbers import decimal_mark, to_numbers
+from slabwise.formats.points.sheets import Row, read_sheet
+from slabwise.geometry.units import millimetres_in
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_HEADER_ROWS = 3
+"""Below the first. TrackMate adds a long name, a short name and a unit."""
+
+
+def read_points(
+    path: PathLike,
+    *,
+    columns: Mapping[str, str | None] | None = None,
+    sheet: str | None = None,
+    missing: str = "raise",
+) -> pd.DataFrame:
+    """A table of points from CSV, TSV, xlsx or TrackMate's XML.
+
+    Its first columns are `z`, `y`, `x` and `frame`, as far as the file has them, and the others
+    follow under their own names. `columns`, such as {"x": "XM"}, chooses where the names do not
+    tell. A row without a coordinate raises, unless `missing="drop"`. Numbers are as in the file; if
+    it states physical units, they are in the result's `attrs["units"]`.
+
+    >>> import pathlib, slabwise as sw
+    >>> _ = pathlib.Path("spots.csv").write_text("ID;X;Y\\n7;1,5;2\\n")
+    >>> sw.read_points("spots.csv")
+         y    x  ID
+    0  2.0  1.5   7
+    """
+    import pandas as pd
+
+    if missing not in ("raise", "drop"):
+        raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}")
+    file = File(named_path(path))
+    chosen = {naming.plain_name(name) for name in (columns or {}).values() if name is not None}
+
+    def is_header(cells: list[str]) -> bool:
+        has_chosen = chosen <= set(map(naming.plain_name, cells))
+        return has_chosen and {"y", "x"} <= naming.candidates(cells).keys() | set(columns or ())
+
+    found = read_sheet(file, is_header, sheet)
+    if (first := next(found.rows, None)) is None:
+        raise ValueError(f"{file.name} is empty")
+    header = [name.strip() for name in first[1]]
+    header[0] = header[0].removeprefix("#").strip() or header[0]
+    roles = naming.roles_in(header, columns, file.name)
+    units = naming.units_in(header, roles)
+    if unit := naming.length_unit(found.unit or ""):
+        units = {role: unit for role in roles if role != "frame"}
+    rows = _data_rows(list(found.rows), first[1], roles, units, file.name)
+    numbers = [number for number, _ in rows]
+    cells = list(itertools.zip_longest(header, *(cells for _, cells in rows), fillvalue=""))
+    cells = [column[1:] for column in cells[: len(header)]]
+    mark = decimal_mark(cells, found.delimiter)
+    table, is_whole = {}, np.ones(len(rows), bool)
+    for role, place in roles.items():
+        table[role], is_text = to_numbers(cells[place], mark)
+        is_whole &= np.isfinite(table[role])
+        bad = is_text if missing == "drop" else ~np.isfinite(table[role])
+        if bad.any():
+            raise _bad_cell(file.name, numbers, header[place], cells[place], bad, is_text)
+    for place, name in enumerate(header):
+        if place not in roles.values() and (name or any(map(str.strip, cells[place]))):
+            table[_unused(name or f"column {place + 1}", table)] = _column(cells[place], mark)
+    result = pd.DataFrame(table)[is_whole].reset_index(drop=True)
+    return _finished(result, roles, units, np.array(numbers)[is_whole], file.name)
+
+
+def _data_rows(
+    rows: list[Row], header: list[str], roles: dict[str, int], units: dict[str, str], name: str
+) -> list[Row]:
+    """Without further header rows, whose units go into `units`, and without comments."""
+    headers = [header]
+    for _, cells in rows[:_MOST_HEADER_ROWS]:
+        own = {role: cells[place].strip() for role, place in roles.items() if place < len(cells)}
+        is_named = len(own) == len(roles) and all(own[role] for role in own if role != "frame")
+        if not is_named or any(np.isfinite(to_numbers(cells, mark)[0]).any() for mark in ".,"):
+            break
+        headers.append(cells)
+        for role, text in own.items():
+            unit = naming.length_unit(text)
+            if role != "frame" and unit and (text[0] in "([" or millimetres_in(unit)):
+                units[role] = unit
+    kept = []
+    for number, cells in rows:
+        if cells in headers or (cells[0].startswith("#") and not "".join(cells[1:]).strip()):
+            continue
+        if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
+            raise ValueError(
+                f"row {number} of {name} has {len(cells)} cells, and the header has {len(header)}"
+            )
+        kept.append((number, cells))
+    return kept
+
+
+def _bad_cell(
+    name: str, numbers: list[int], column: str, cells: Sequence[str], bad: Any, is_text: Any
+) -> ValueError:
+    first, others = int(bad.argmax()), int(bad.sum()) - 1
+    more = f" (and {others:,} more)" if others else ""
+    if is_text[first]:
+        return ValueError(
+            f"row {numbers[first]}{more} of {name} has {cells[first][:40]!r} for {column}, "
+            "which is no number"
+        )
+    return ValueError(
+        f"row {numbers[first]}{more} of {name} has no finite value for {column}; fill it in, or "
+        'pass missing="drop"'
+    )
+
+
+def _column(cells: Sequence[str], mark: str) -> Any:
+    if not to_numbers(cells[:100], mark)[1].any():
+        values, is_text = to_numbers(cells, mark)
+        if not is_text.any():
+            return values
+    return [cell.strip() or None for cell in cells]
+
+
+def _unused(name: str, taken: Mapping[str, Any]) -> str:
+    choices = (f"{name}.{number}" if number else name for number in itertools.count())
+    return next(choice for choice in choices if choice not in taken and choice not in naming.ROLES)
+
+
+def _finished(
+    table: pd.DataFrame, roles: Mapping[str, int], units: dict[str, str], rows: Any, name: str
+) -> pd.DataFrame:
+    if "frame" in roles and (odd := table["frame"].to_numpy(float) % 1 != 0).any():
+        raise ValueError(
+            f"row {rows[odd.argmax()]} of {name} has {table['frame'][odd].iloc[0]} as its frame, "
+            "which is no whole number; choose another column, or none, with columns={'frame': None}"
+        )
+    table = table.astype({role: np.int64 if role == "frame" else float for role in roles})
+    table.attrs = {**table.attrs, "units": units} if units else table.attrs
+    return table
+
+
+def standardized(table: pd.DataFrame, columns: Mapping[str, str | None] | None) -> pd.DataFrame:
+    """A DataFrame under the names that `read_points` would give. Rows are named by its index."""
+    import pandas as pd
+
+    names = list(table.columns)
+    roles = naming.roles_in(names, columns, "the table")
+    found: dict[str, Any] = {}
+    for role, place in roles.items():
+        found[role] = pd.to_numeric(table.iloc[:, place], errors="coerce").to_numpy(
+            float, na_value=np.nan
+        )
+        if (bad := ~np.isfinite(found[role])).any():
+            raise ValueError(
+                f"row {table.index[bad.argmax()]} of the table has "
+                f"{table.iloc[bad.argmax(), place]!r} for {names[place]}, which is no finite number"
+            )
+    for place, name in enumerate(names):
+        if place not in roles.values():
+            found[_unused(name, found)] = table.iloc[:, place].array
+    stated = table.attrs.get("units")
+    units = (stated if isinstance(stated, dict) else {}) | naming.units_in(names, roles)
+    return _finished(pd.DataFrame(found, table.index), roles, units, table.index, "the table")

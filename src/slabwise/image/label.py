@@ -1,0 +1,96 @@
+"""`scipy.ndimage.label`, for arrays of any size."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import to_expression
+from slabwise.geometry.placing import spatial_axes
+from slabwise.graph.node import Node
+from slabwise.graph.prepared import Findings, Prepared
+from slabwise.image.labelling.blocks import LABEL, Painted
+from slabwise.image.labelling.joining import Labelling
+
+MAX_JOINED_AXES = 8
+
+
+class _Label(Prepared):
+    name = "label"
+
+    def __init__(self, source: Node, joined: list[int], connectivity: int, by_value: bool) -> None:
+        super().__init__(source, LABEL)
+        self._settings = joined, connectivity, by_value
+
+    def room_bytes(self, allowed_bytes: int) -> int:
+        return min(allowed_bytes, 64 * self.size + 2**12)
+
+    def prepare(self, findings: Findings, room_bytes: int) -> None:
+        findings.value = Labelling(self.inputs[0], *self._settings, room_bytes).run()
+        findings.held_bytes = findings.value.shelf.held_bytes
+
+    def stand_in(self, findings: Findings) -> Node:
+        return Painted(self.shape, findings)
+
+
+class Labels(Array):
+    """What `label` returns: an `Array` that also knows how many labels it has."""
+
+    __slots__ = ()
+
+    @property
+    def count(self) -> int:
+        """The number of labels. Finding it reads the input, unless that was done before."""
+        node = self._expression.node
+        if not self.size:
+            return 0
+        assert isinstance(node, Prepared)
+        self[(0,) * self.ndim].compute()
+        (findings,) = node.latest.values()
+        return int(findings.value.count)
+
+    def _wrap(self, result: Any) -> Any:
+        return Array(self._expression)._wrap(result)
+
+
+def label(
+    a: Any, connectivity: int | None = 1, *, axes: Any = None, by_value: bool = False
+) -> Labels:
+    """Numbers the connected groups of non-zero values, exactly as `scipy.ndimage.label` does.
+
+    `connectivity` is along how many axes a neighbour may differ: 1 joins faces, 2 also edges, and
+    None everything. Only the spatial axes, or `axes`, join; so frames never share a label. With
+    `by_value` only equal values join, as in `skimage.measure.label`.
+
+    The input is read once, when the first label or `.count` is needed. Any part of the result is
+    then drawn from its runs, without reading it again.
+
+    >>> import slabwise as sw
+    >>> labels = sw.label([[1, 0, 1], [0, 1, 1], [0, 0, 0]])
+    >>> labels.compute(), labels.count
+    (array([[1, 0, 2],
+           [0, 2, 2],
+           [0, 0, 0]], dtype=int32), 2)
+    """
+    array = to_expression(a)
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise TypeError(f"labelling needs a mask or real numbers, not {array.dtype}")
+    if not array.ndim:
+        raise ValueError("labelling needs an array that has axes")
+    joined = list(spatial_axes(array.meta) if axes is None else array.axis_numbers(axes))
+    most = max(len(joined), 1)
+    connectivity = most if connectivity is None else connectivity
+    if np.ndim(connectivity) or not 1 <= operator.index(connectivity) <= most:
+        raise ValueError(
+            f"connectivity must be from 1 (faces) to {most} (corners), not {connectivity!r}"
+        )
+    joined = [axis for axis in joined if array.shape[axis] > 1]
+    if len(joined) > MAX_JOINED_AXES:
+        raise ValueError(f"labelling joins {len(joined)} axes, and the limit is {MAX_JOINED_AXES}")
+    node = _Label(array.node, joined, connectivity, by_value and array.dtype != bool)
+    return Labels(Expression(node, replace(array.meta, kind="labels", fill_value=None, attrs={})))

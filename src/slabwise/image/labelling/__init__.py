@@ -1,0 +1,1 @@
+"""Connected components, by runs and in blocks."""

@@ -1,0 +1,148 @@
+"""A table of each label's size, place and intensity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from slabwise.array import rearranging
+from slabwise.array.expression import Expression
+from slabwise.array.indexing import getitem
+from slabwise.array.wrapping import to_expression
+from slabwise.geometry.placing import spatial_axes
+from slabwise.geometry.space import Axis, aligned
+from slabwise.graph.node import Values
+from slabwise.image.labelling.tally import Sums, tally
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHAPES = ("area", "centroid", "bbox")
+INTENSITIES = (
+    "intensity_mean",
+    "intensity_min",
+    "intensity_max",
+    "intensity_sum",
+    "centroid_weighted",
+)
+_OLDER_NAMES = {
+    "mean_intensity": "intensity_mean",
+    "min_intensity": "intensity_min",
+    "max_intensity": "intensity_max",
+    "weighted_centroid": "centroid_weighted",
+}
+_FRAME_COLUMNS = {"t": "frame", "c": "channel"}
+
+
+def as_labels(labels: Any) -> tuple[Expression, list[int], int]:
+    """Checked labels, their axes with the frames' first, and how many those are."""
+    array = to_expression(labels)
+    if array.dtype.kind not in "iu":
+        remedy = "number its objects with sw.label" if array.dtype == bool else "use .astype(...)"
+        raise TypeError(f"labels must be integers, not {array.dtype}; {remedy}")
+    if not (spatial := spatial_axes(array.meta)):
+        raise ValueError(f"labels need a spatial axis, and the axes are {array.meta.names or ()}")
+    frames = [axis for axis in range(array.ndim) if axis not in spatial]
+    return array, frames + spatial, len(frames)
+
+
+def measure(
+    labels: Any,
+    image: Any = None,
+    *,
+    properties: Sequence[str] | None = None,
+    physical: bool = False,
+) -> pd.DataFrame:
+    """A row for each label, or for each frame and label, computed now in one pass.
+
+    The columns are those of scikit-image's `regionprops_table`: area, centroid and bbox, and with
+    an `image` intensity_mean, intensity_min, intensity_max, intensity_sum and centroid_weighted.
+    `properties` picks among them. An image's channels get a column each. With `physical`, areas
+    and centroids follow the labels' spacing and origin; bounding boxes stay in voxels.
+
+    >>> import slabwise as sw
+    >>> labels, image = [[1, 1, 0], [0, 0, 2]], [[4, 6, 0], [0, 0, 9]]
+    >>> sw.measure(labels, image, properties=["area", "intensity_mean"])
+       label  area  intensity_mean
+    0      1   2.0             5.0
+    1      2   1.0             9.0
+    """
+    import pandas as pd
+
+    array, order, frame_rank = as_labels(labels)
+    wanted = _checked(properties, image is not None)
+    needs_image = any(_OLDER_NAMES.get(name, name) in INTENSITIES for name in wanted)
+    channels, is_numbered = _channels(array, to_expression(image)) if needs_image else ([], False)
+    array, *channels = (rearranging.transpose(x, order) for x in (array, *channels))
+    sums = tally(array.node, [channel.node for channel in channels], frame_rank)
+    axes = array.meta.axes[frame_rank:] if physical else (Axis(),) * (array.ndim - frame_rank)
+    names = (_FRAME_COLUMNS[axis.name or ""] for axis in array.meta.axes[:frame_rank])
+    columns: dict[str, Any] = dict(zip(names, sums.frames.T))
+    columns["label"] = sums.labels.astype(np.uint64 if array.dtype == np.uint64 else np.int64)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        for name in wanted:
+            for suffix, values in _columns(_OLDER_NAMES.get(name, name), sums, axes, is_numbered):
+                columns[name + suffix] = values
+    return pd.DataFrame(columns, copy=False)
+
+
+def _checked(properties: Sequence[str] | None, has_image: bool) -> list[str]:
+    if properties is None:
+        return [*SHAPES, *INTENSITIES] if has_image else list(SHAPES)
+    names = [properties] if isinstance(properties, str) else list(properties)
+    for name in names:
+        if _OLDER_NAMES.get(name, name) in INTENSITIES and not has_image:
+            raise ValueError(f"{name} needs an image")
+        if _OLDER_NAMES.get(name, name) not in ("label", "frame", *SHAPES, *INTENSITIES):
+            raise ValueError(
+                f"there is no property {name!r}; choose from {', '.join(SHAPES + INTENSITIES)}"
+            )
+    return [name for name in names if name not in ("label", "frame")]
+
+
+def _channels(labels: Expression, image: Expression) -> tuple[list[Expression], bool]:
+    """Each channel on the labels' grid, and whether the image has an axis of them."""
+    if image.dtype.kind not in "biuf" or image.dtype.itemsize > 8:
+        raise TypeError(f"the image must hold real numbers, not {image.dtype}")
+    names, axis = image.meta.names or (), None
+    if "c" in names and "c" not in (labels.meta.names or ()):
+        axis = names.index("c")
+    elif not names and image.shape[:-1] == labels.shape:
+        axis = image.ndim - 1
+    channels = [image]
+    if axis is not None:
+        channels = [getitem(image, (*[slice(None)] * axis, i)) for i in range(image.shape[axis])]
+    for channel in channels[:1]:
+        sizes = [labels.shape[i] for i in spatial_axes(labels.meta)]
+        is_one_frame = (
+            list(channel.shape) == sizes == list(labels.shape[labels.ndim - len(sizes) :])
+        )
+        if channel.shape != labels.shape and not is_one_frame:
+            raise ValueError(f"the labels have shape {labels.shape}, and the image {image.shape}")
+        aligned([labels.meta, channel.broadcast_to(labels.shape).meta])
+    return [channel.broadcast_to(labels.shape) for channel in channels], axis is not None
+
+
+def _columns(
+    name: str, sums: Sums, axes: Sequence[Axis], is_numbered: bool
+) -> Iterator[tuple[str, Values]]:
+    """A property's values, each with what follows its name."""
+    rank, area = len(axes), sums.extents[:, 0]
+    tables = [(f"-{i}" * is_numbered, table) for i, table in enumerate(sums.intensities)]
+    if name == "area":
+        yield "", area * abs(float(np.prod([axis.spacing for axis in axes])))
+    elif name == "bbox":
+        yield from ((f"-{i}", sums.extents[:, 1 + rank + i]) for i in range(2 * rank))
+    elif name == "centroid":
+        for i, axis in enumerate(axes):
+            yield f"-{i}", axis.origin + axis.spacing * (sums.extents[:, 1 + i] / area)
+    elif name == "centroid_weighted":
+        for i, axis in enumerate(axes):
+            for suffix, table in tables:
+                yield f"-{i}{suffix}", axis.origin + axis.spacing * (table[:, 3 + i] / table[:, 2])
+    else:
+        column = {"intensity_min": 0, "intensity_max": 1}.get(name, 2)
+        for suffix, table in tables:
+            yield suffix, table[:, column] / area if name == "intensity_mean" else table[:, column]

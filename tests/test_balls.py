@@ -1,0 +1,131 @@
+"""Balls equal their definition."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Untouchable, assert_same
+
+import slabwise as sw
+from slabwise.graph import balls as nodes
+from slabwise.kernels import jit
+
+
+def brute_force(points, shape, radii, steps=1):
+    """Row number + 1 of the nearest centre whose ball holds each voxel."""
+    voxels = np.moveaxis(np.indices(shape), 0, -1)
+    labels, best = np.zeros(shape, "i4"), np.full(shape, np.inf)
+    for number, (point, radius) in enumerate(zip(points, radii), 1):
+        away = (voxels - point) * steps
+        distances = (away**2).sum(-1)
+        is_round = np.ptp(radius) == 0
+        inside = (
+            distances <= np.max(radius) ** 2 if is_round else ((away / radius) ** 2).sum(-1) <= 1
+        )
+        wins = inside & (distances < best)
+        labels[wins], best[wins] = number, distances[wins]
+    return labels
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.booleans(), st.data())
+def test_any_region_equals_the_definition(small_regions, monkeypatch, shape, compiles, data):
+    monkeypatch.setattr(jit, "is_worth_starting", lambda size: compiles)
+    monkeypatch.setattr(nodes, "_SMALLEST_BIN", 4)
+    monkeypatch.setattr(nodes, "_BATCH", 5)
+    rng, rank = np.random.default_rng(data.draw(st.integers(0, 999))), len(shape)
+    points = rng.uniform(-6, np.add(shape, 6), (data.draw(st.integers(0, 25)), rank))
+    points = points.round(data.draw(st.sampled_from([0, 0, 1, 9])))
+    radius = data.draw(st.sampled_from([0, 1, 2.5, 5, 60, (2, 5, 3)[:rank]]))
+    spacing = data.draw(st.sampled_from([None, 0.1, (2, 0.5, 1)[:rank]]))
+    expected = brute_force(points, shape, [radius] * len(points), spacing or 1)
+    key = tuple(data.draw(st.slices(n)) for n in shape)
+    assert_same(sw.balls(points, shape, radius, spacing=spacing), expected > 0)
+    assert_same(sw.balls(points, shape, radius, spacing=spacing, ids=True)[key], expected[key])
+
+
+TABLE = pd.DataFrame(
+    {
+        "ID": [10, 20, 30, 20],
+        "Frame": [0, 0, 2, 7],
+        "z": [2, 2, 1.5, 0],
+        "y": [5, 5, 9, 0],
+        "x": [4, 8, 0.25, 0],
+        "size": [3, 3, 1.5, 9],
+    }
+)
+
+
+def expected_frame(frame, shape, radii=None):
+    rows = TABLE[TABLE.Frame == frame]
+    numbers = brute_force(rows[list("zyx"[-len(shape) :])].to_numpy(), shape, radii or rows["size"])
+    return np.r_[0, rows.ID].astype("i4")[numbers]
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_frames_ids_and_radii_from_a_table(rank, small_regions):
+    table, shape = TABLE if rank == 3 else TABLE.assign(z=0), (5, 12, 13)[-rank:]
+    movie = sw.balls(table, (3, *shape), "SIZE", ids="id")
+    assert_same(movie, [expected_frame(t, shape) for t in range(3)])
+    assert_same(movie[::2], [expected_frame(t, shape) for t in (0, 2)])
+    assert (movie.axes, movie.kind) == (("t", *"zyx"[-rank:]), "labels")
+    assert_same(sw.balls(TABLE, shape, 2, frame=2), expected_frame(2, shape, [2]) > 0)
+
+
+def test_like_gives_the_grid_and_world_units_are_converted():
+    like = sw.asarray(
+        Untouchable((13, 12, 5, 2, 3)), axes="xyzct", spacing=(0.5, 0.5, 2), units="µm"
+    )
+    like = like.with_meta(origin=(10, 20, 30))
+    in_voxels = sw.balls(TABLE, like=like, radius=3, spacing=like.spacing[:3], ids="ID")
+    assert (in_voxels.axes, in_voxels.origin) == (tuple("xyzt"), (10, 20, 30, 0))
+    points = TABLE[["x", "y", "z"]][:2].to_numpy()
+    assert_same(in_voxels[..., 0], 10 * brute_force(points, (13, 12, 5), [3, 3], (0.5, 0.5, 2)))
+    world = pd.DataFrame(
+        {
+            f"{n} [mm]": (TABLE[n] * s + o) / 1000
+            for n, s, o in zip("xyz", like.spacing, like.origin)
+        }
+    )
+    world = world.assign(frame=TABLE.Frame)
+    expected = sw.balls(TABLE, like=like, radius=2.9, spacing=like.spacing[:3]).compute()
+    assert_same(sw.balls(world, like=like, radius=2.9, coords="world"), expected)
+    assert_same(
+        sw.balls(world, like=like[::-1], radius=2.9, coords="world", frame=0),
+        expected[::-1, ..., 0],
+    )
+    with pytest.raises(ValueError, match='in millimeter, not in voxels; pass coords="world"'):
+        sw.balls(world, like=like)
+
+
+def test_a_million_points_in_a_huge_image():
+    points = np.random.default_rng(0).uniform(0, 4000, (10**6, 3))
+    points[123] = 2000
+    near = np.flatnonzero((np.abs(points - 2000) < 40).all(axis=1))
+    expected = np.r_[0, near + 1].astype("i4")[
+        brute_force(points[near] - 1970, (60,) * 3, [5] * len(near))
+    ]
+    assert_same(sw.balls(points, (10**5,) * 3, ids=True)[1970:2030, 1970:2030, 1970:2030], expected)
+
+
+@pytest.mark.parametrize(
+    ("points", "arguments", "message"),
+    [
+        (TABLE, {"shape": (5, 5, 5)}, "frames 0 to 7; choose one with frame="),
+        (TABLE.assign(ID=[0, 1, 2, 3]), {"shape": (5,) * 4, "ids": "ID"}, "id_offset=1"),
+        (TABLE, {"shape": (5,) * 4, "ids": "size"}, "whole numbers"),
+        (TABLE, {"shape": (5,) * 4, "radius": "r"}, "no column 'r'; its columns are"),
+        (TABLE.assign(y=[1, 2, "a", 4]), {"shape": (5,) * 4}, "row 2 of the table has 'a' for y"),
+        (TABLE[["y", "x"]], {"shape": (5, 5, 5)}, "no column for z"),
+        (TABLE.assign(X=1), {"shape": (5,) * 4}, "could be x: 'x', 'X'; choose with columns="),
+        ([[1, np.nan]], {"shape": (5, 5)}, "row 0"),
+        ([[1, 2, 3]], {"shape": (5, 5)}, r"shape \(n, 2\)"),
+        ([[1, 2]], {"shape": (5, 5), "radius": -1}, "positive"),
+        ([[1, 2]], {"shape": (5, 5), "coords": "world"}, "needs a spacing"),
+        ([[1, 2]], {}, "one of shape and like"),
+    ],
+)
+def test_bad_input(points, arguments, message):
+    with pytest.raises((ValueError, KeyError), match=message):
+        sw.balls(points, **arguments)

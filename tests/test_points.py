@@ -1,0 +1,146 @@
+"""A table as people save it reads like a clean one."""
+
+import json
+from pathlib import Path
+
+import openpyxl
+import pandas as pd
+import pytest
+from support import CORPUS, require_corpus
+
+import slabwise as sw
+
+CLEAN = pd.DataFrame(
+    {"y": [2.25, 1234.5], "x": [-1.0, 3.125], "frame": [0, 1], "ID": [7, 8], "name": ["é", "b, c"]}
+)
+COMMAS = 'ID,x,y,frame,name\n7,-1,2.25,0,é\n8,3.125,1234.5,1,"b, c"\n'
+SEMICOLONS = "ID;x;y;frame;name\n7;-1;2,25;0;é\n8;3,125;1234,5;1;b, c\n"
+FORMS = {
+    "clean": COMMAS,
+    "case and spaces": COMMAS.replace("x,y,frame", " X , Y,FRAME ").replace(",0,", ", 0 ,"),
+    "order": 'frame,ID,y,name,x\n0,7,2.25,é,-1\n1.0,8,1234.5,"b, c",3.125',
+    "semicolons": SEMICOLONS,
+    "thousands": SEMICOLONS.replace("1234", "1.234").replace("-", "\u2212"),
+    "quoted commas": COMMAS.replace("2.25", '"2,25"').replace("3.125,1234.5", '"3,125","1234,5"'),
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "title and gaps": "x y positions, day 2\n\n"
+    + SEMICOLONS.replace("\n8", "\n;;;;\n\n8")
+    + "\n\n",
+    "excel": "sep=;\r\n" + SEMICOLONS.replace("\n", ";;\r\n"),
+    "old mac": COMMAS.replace("\n", "\r"),
+    "joined files": COMMAS.replace("\n8", "\n# second file\nID,x,y,frame,name\n8"),
+    "pixels": COMMAS.replace("x,y", "X (px),Y [pixels]"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_every_form_gives_the_same_table(form, encoding):
+    text = FORMS[form].replace("\u2212", "-") if encoding == "cp1252" else FORMS[form]
+    Path("a.csv").write_bytes(text.encode(encoding))
+    pd.testing.assert_frame_equal(table := sw.read_points("a.csv"), CLEAN)
+    assert table.attrs == {}
+
+
+def test_xlsx_with_notes_and_a_title():
+    book = openpyxl.Workbook()
+    book.active.append(["notes"])
+    sheet = book.create_sheet("spots")
+    for row in [["Results"], [], [None, *CLEAN], *([None, *row] for row in CLEAN.values.tolist())]:
+        sheet.append(row)
+    book.save("a.xlsx")
+    pd.testing.assert_frame_equal(sw.read_points("a.xlsx"), CLEAN)
+    book.copy_worksheet(sheet)["B4"] = "?"
+    book.save("a.xlsx")
+    with pytest.raises(ValueError, match="the sheets 'spots', 'spots Copy'; choose with sheet="):
+        sw.read_points("a.xlsx")
+    with pytest.raises(ValueError, match=r"row 4 .* has '\?' for y"):
+        sw.read_points("a.xlsx", sheet="spots Copy")
+
+
+def test_trackmate_s_header_rows_and_units():
+    Path("a.csv").write_text(
+        "LABEL,ID,POSITION_X,POSITION_Y,POSITION_Z,POSITION_T,FRAME\n"
+        "Label,Spot ID,X,Y,Z,T,Frame\nLabel,Spot ID,X,Y,Z,T,Frame\n,,(µm),(µm),(µm),(sec),\n"
+        "ID5,5,1.5,2,0,0.5,1\n",
+        "utf-8",
+    )
+    table = sw.read_points("a.csv")
+    assert table.iloc[0].tolist() == [0, 2, 1.5, 1, "ID5", 5, 0.5]
+    assert table.attrs == {"units": dict.fromkeys("zyx", "micrometer")}
+    for points in ("a.csv", table[table.ID > 0]):
+        with pytest.raises(ValueError, match="in micrometer, not in voxels"):
+            sw.balls(points, (9, 9))
+    assert sw.balls("a.csv", (9, 9), 0, spacing=0.5, coords="world")[4, 3]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x,y\n1,2\n\n3,\n4,NaN", r'row 4 \(and 1 more\) .* for y; .* missing="drop"'),
+        ("x,y\n1,2\n3,4 px", "row 3 .* has '4 px' for y, which is no number"),
+        ("x,y\n1,2\n1_0,2", "row 3 .* has '1_0'"),
+        ("x;y\n1,5;2,5\n1.5;2,25", "row 3 .* has '1.5'"),
+        ("x,y\n1,5,2,5", "row 2 .* has 4 cells, and the header has 2"),
+        ("x,y,frame\n1,2,0.5", "row 2 .* 0.5 as its frame"),
+        ("x [px],x [um],y\n1,2,3", r"could be x: 'x \[px\]', 'x \[um\]'; choose with columns="),
+        ("row,col\n1,2", "no columns for y and x among 'row', 'col'"),
+        ("\n\n", "is empty"),
+        ("<?xml version='1.0'?><TrackMate><Mod", "truncated"),
+        ("\x89PNG\0" + "data" * 9, "not a table"),
+    ],
+)
+def test_what_cannot_be_read_is_named(text, message):
+    Path("a.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        sw.read_points("a.csv")
+
+
+def test_columns_can_be_chosen():
+    Path("a.csv").write_text("My spots\nRow,Col,x,t\n1,2,3,0.5")
+    table = sw.read_points("a.csv", columns={"y": "row", "x": "Col", "frame": None})
+    assert table.iloc[0].to_dict() == {"y": 1, "x": 2, "x.1": 3, "t": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [
+        ("trackpy_linked_v0.3.1.csv", {"y": "y", "x": "x", "frame": "frame"}),
+        ("napari_points_cells3d.csv", {"z": "axis-0", "y": "axis-1", "x": "axis-2"}),
+        ("imagej_Results_semicolon.csv", {"y": "Y", "x": "X"}),
+        ("skimage_regionprops_3d.tsv", {"z": "centroid-0", "y": "centroid-1", "x": "centroid-2"}),
+        (
+            "trackmate_tracks_with_splitting_merging_spots.csv",
+            {"y": "position_y", "x": "position_x"},
+        ),
+    ],
+)
+def test_real_tables(name, roles):
+    require_corpus()
+    tables = json.loads((CORPUS / "expected.json").read_text())["tables"]
+    (entry,) = (entry for entry in tables if entry["path"] == f"points/{name}")
+    theirs = pd.read_csv(CORPUS / entry["path"], sep=entry["separator"])
+    theirs = theirs.dropna(subset=list(roles.values()))
+    table = sw.read_points(CORPUS / entry["path"], missing="drop")
+    assert table.shape == theirs.shape
+    assert all(
+        table[role].tolist() == pytest.approx(theirs[column].tolist(), rel=1e-14)
+        for role, column in roles.items()
+    )
+
+
+def test_trackmate_s_xml_has_the_spots_of_its_csv():
+    require_corpus()
+    stem = CORPUS / "points/trackmate_tracks_with_splitting_merging"
+    spots, listed = sw.read_points(f"{stem}.xml"), sw.read_points(f"{stem}_spots.csv")
+    columns = ["y", "x", "frame"]
+    assert (
+        spots.sort_values("ID")[columns].values.tolist()
+        == listed.sort_values("id")[columns].values.tolist()
+    )
+    assert (spots.TRACK_ID.nunique(), spots.attrs) == (4, {})
+    assert sw.balls(spots, (50, 128, 128), "RADIUS", ids="TRACK_ID", id_offset=1).axes == tuple(
+        "tyx"
+    )
+    with pytest.raises(ValueError, match="no columns for y and x"):
+        sw.read_points(f"{stem}_edges.csv")
