@@ -23,6 +23,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.genotypes
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.zoom
+	$(BIN)/python -m benchmarks.objects
 
 clean:
 	rm -rf $(VENV) demo benchmark-data

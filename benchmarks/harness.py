@@ -146,13 +146,13 @@ def measure(contestant, parameters, runs, check=digest):
         return pool.submit(_measure, contestant, parameters, runs, check).result()
 
 
-def compare(title, contestants, parameters, runs, expected=None):
+def compare(title, contestants, parameters, runs, expected=None, check=digest):
     """Ratios are to the first contestant. Exits with an error unless all results are equal.
 
     `expected` is a digest, or a check from `near`. A slow contestant may come in a pair with its
     own number of runs.
     """
-    check, expected = (expected, NEAR) if isinstance(expected, Near) else (digest, expected)
+    check, expected = (expected, NEAR) if isinstance(expected, Near) else (check, expected)
     print(f"\n{title} (best of {runs})")
     print(f"{'':<44}{'seconds':>9}{'ratio':>8}{'first run':>11}{'peak MB':>9}")
     results = []

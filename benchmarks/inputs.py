@@ -104,3 +104,12 @@ def body(path, scale):
 def volume(path, scale):
     shape = (256 * scale, 256, 256)
     _empty(path, shape, (64,) * 3)[...] = tissue(shape, 2)
+
+
+@_made_once
+def mask(path, scale):
+    """A thresholded image: large blobs with speckled rims."""
+    stored = _empty(path, (512 * scale, 512, 512), (128,) * 3, "u1")
+    block = (tissue((512,) * 3, 3) > 160).astype("u1")
+    for repeat in range(scale):
+        stored[512 * repeat : 512 * (repeat + 1)] = np.roll(block, 37 * repeat, axis=2)

@@ -88,11 +88,12 @@ def test_a_spiral_through_every_block(small_blocks):
     assert_same(sw.label(Chunked(values, (13, 17))), values.astype("i4"))
 
 
-def test_speckle_with_many_objects_spills_and_is_read_once():
+@pytest.mark.parametrize("memory", ["2MB", "20MB"])
+def test_speckle_with_many_objects_spills_and_is_read_once(memory):
     values = noise((60, 200, 200), "u1") < 50
     expected, count = scipy_label(values)
     labels = sw.label(stored(values, (20, 50, 100)))
-    with sw.options(memory="2MB", workers=2), sw.counters() as counted:
+    with sw.options(memory=memory, workers=2), sw.counters() as counted:
         assert_same(labels.save("labels.zarr"), expected)
     assert labels.count == count > 2**16
     assert counted.bytes_spilled > 10**6

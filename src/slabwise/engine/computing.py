@@ -27,7 +27,8 @@ _SMALLEST_SCATTERED_AXIS = 2**10
 def compute_nodes(nodes: Sequence[Node]) -> list[Values]:
     """The values of each node, from as few passes as can be."""
     check_fit(sum(node.nbytes for node in nodes))
-    results = [np.empty(node.shape, node.dtype) for node in nodes]
+    # Large zeros cost nothing until they are written, and sparse nodes write few of them.
+    results = [np.zeros(node.shape, node.dtype) for node in nodes]
     Job(list(map(output_into, nodes, results))).run("computing")
     return results
 

@@ -53,6 +53,7 @@ class _Pass:
     def __init__(self, plan: Plan, receivers: Receivers) -> None:
         self._plan, self._receivers = plan, receivers
         self._run = plan.start()
+        self._run.zeros = [sink.zeros for sink, _ in receivers if sink.zeros is not None]
         self._regions = regions_of(plan.grid, plan.forecast.axis_order)
         self._lock = threading.Lock()
         self._done_size = 0

@@ -21,7 +21,6 @@ from slabwise.engine.options import setting
 from slabwise.engine.reads import Footprint, Forecast, footprint, forecast, stream_steps, with_gaps
 from slabwise.geometry.grids import (
     Grid,
-    NaturalGrid,
     Partition,
     cell_count,
     cell_region,
@@ -113,11 +112,11 @@ class _Search:
         self.total = footprint(roots, whole(self.shape))
         steps = stream_steps(roots, self.total)
         self.axis_order = sorted(range(len(self.shape)), key=lambda axis: -abs(steps[axis]))
-        self.natural: NaturalGrid = (None,) * len(self.shape)
+        self.natural = natural_grid(roots)
         if self.total.readers:
             self.natural = tuple(
                 Partition(self.shape[axis]) if cuts is None and self._shares_reads(axis) else cuts
-                for axis, cuts in enumerate(natural_grid(roots))
+                for axis, cuts in enumerate(self.natural)
             )
         self.decoding_bytes = max((r.decoding_bytes for r in self.total.readers), default=0)
         self.fixed_bytes = self.decoding_bytes + needs.fixed_bytes

@@ -14,6 +14,8 @@ class Sink:
     """Used from several threads at once, on contiguous regions that do not overlap."""
 
     has_places = False
+    zeros: Values | None = None
+    """What the places are part of, if they hold zeros."""
 
     def place(self, region: Region) -> Values | None:
         """Where the region's values belong, if the sink `has_places`."""
@@ -34,8 +36,8 @@ class Output(NamedTuple):
 class IntoArray(Sink):
     has_places = True
 
-    def __init__(self, result: Values) -> None:
-        self._result = result
+    def __init__(self, zeros: Values) -> None:
+        self._result = self.zeros = zeros
 
     def place(self, region: Region) -> Values:
         return crop(self._result, box_of(region))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Region, Shape, shape_of, size_of
 from slabwise.geometry.splines import Floats
@@ -17,6 +18,7 @@ from slabwise.kernels import balls, jit
 
 _SMALLEST_BIN = 32
 _MOST_BINS_PER_AXIS = 2**15
+_BALLS_PER_EDGE = 6
 _BATCH = 2**14
 _WORK_PER_BALL = 2**17
 """What NumPy takes to start on one, in the unit of `jit.is_worth_starting`."""
@@ -64,6 +66,11 @@ class Balls(Node):
     def describe(self) -> str:
         return f"draw {len(self._lows):,} balls"
 
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        """A ball that a cut goes through is set up twice."""
+        edges = np.maximum(_BALLS_PER_EDGE * self._widest[1:3], _SMALLEST_BIN).tolist()
+        return None, *map(Partition.regular, self.shape[1:3], edges), None
+
     def working_bytes(self, region: Region, run: Run) -> int:
         distances = 0 if self._ids is None else 8 * size_of(region[1:])
         near = min(len(self._lows), 8 * len(self._lows) * size_of(region) // self.size + 1)
@@ -87,7 +94,8 @@ class Balls(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
-        out[...] = 0
+        if not run.is_zeroed(out):
+            out[...] = 0
         if not len(near := self._near(region)):
             return out
         work = len(self._lows) * (_WORK_PER_BALL + 16 * math.prod(self._widest.tolist()))

@@ -104,7 +104,7 @@ BYTE = np.dtype(np.uint8)
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any] = BYTE) -> NDArray[Any]:
     """An uninitialised C-order array."""
-    size = math.prod(shape) * dtype.itemsize
+    size = int(math.prod(shape)) * dtype.itemsize
     if size < _SMALLEST_MAPPED or dtype.hasobject:
         return np.empty(shape, dtype)
     return np.asarray(_Lease(pool.take(size)))[:size].view(dtype).reshape(shape)

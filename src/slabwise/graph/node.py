@@ -38,6 +38,11 @@ class Run:
     """The most values that the budget allows in a tile."""
     keeps_chunks: bool
     cancelled: bool = False
+    zeros: Sequence[Values] = ()
+    """Results that begin as zeros. Each part of them is given to one node, once."""
+
+    def is_zeroed(self, out: Values) -> bool:
+        return any(np.may_share_memory(out, zeros) for zeros in self.zeros)
 
     def check(self) -> None:
         """Nodes call this between short pieces of work, so that Ctrl-C is quick."""

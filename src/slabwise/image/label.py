@@ -35,7 +35,7 @@ class _Label(Prepared):
         findings.held_bytes = findings.value.shelf.held_bytes
 
     def stand_in(self, findings: Findings) -> Node:
-        return Painted(self.shape, findings)
+        return Painted(self.inputs[0], findings)
 
 
 class Labels(Array):

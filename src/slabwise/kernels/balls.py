@@ -50,8 +50,7 @@ def _draw(
                 line = out[z, y]
                 if not competes:
                     for x in range(begin, end):
-                        if used + scaled[x] <= limit:
-                            line[x] = 1
+                        line[x] |= used + scaled[x] <= limit
                     continue
                 best, away = nearest[z, y], dz * dz + dy * dy
                 for x in range(begin, end):

@@ -242,10 +242,11 @@ def _paint(
     size: int,
     out: Any,
     places: Any,
+    clears: bool,
 ) -> None:
     for n in range(len(rows)):
         line = out[places[n] : places[n] + size]
-        for x in range(size):
+        for x in range(size * clears):
             line[x] = 0
         for i in range(np.uint32(starts[rows[n]]), np.uint32(starts[rows[n] + 1])):
             label = labels[i]
@@ -263,7 +264,8 @@ def paint(
     size: int,
     out: Ints,
     places: NDArray[np.int64],
+    clears: bool,
 ) -> None:
     """Draws `size` positions of each of `rows`, from `low` on, at `places` in `out`."""
-    kernel = compiled(_paint, *[_INTS] * 4, _LONGS, "int64", "int64", _NEW_INTS, _LONGS)
-    kernel(*runs[:3], labels, rows, low, size, out, places)
+    kernel = compiled(_paint, *[_INTS] * 4, _LONGS, "int64", "int64", _NEW_INTS, _LONGS, "boolean")
+    kernel(*runs[:3], labels, rows, low, size, out, places, clears)

@@ -145,7 +145,9 @@ def _finished(
             f"row {rows[odd.argmax()]} of {name} has {table['frame'][odd].iloc[0]} as its frame, "
             "which is no whole number; choose another column, or none, with columns={'frame': None}"
         )
-    table = table.astype({role: np.int64 if role == "frame" else float for role in roles})
+    for role in roles:
+        if table[role].dtype != (dtype := np.int64 if role == "frame" else float):
+            table[role] = table[role].to_numpy(dtype)
     table.attrs = {**table.attrs, "units": units} if units else table.attrs
     return table
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.engine.shelf import Item, Shelf
-from slabwise.geometry.grids import Grid, overlaps
+from slabwise.geometry.grids import Grid, NaturalGrid, overlaps
 from slabwise.geometry.indices import Indices, IntArray, is_contiguous
 from slabwise.geometry.regions import Region, Shape, crop, shape_of, size_of
 from slabwise.graph.buffers import allocate
-from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.node import Node, Run, Values, natural_grid
 from slabwise.graph.prepared import Findings
+from slabwise.graph.sources import readers_of
 from slabwise.kernels import runs
 from slabwise.kernels.runs import NO_VALUES, Ints, Runs
 from slabwise.kernels.strides import flat_rows
@@ -60,9 +61,15 @@ class Components:
 
 
 class Painted(Node):
-    def __init__(self, shape: Shape, findings: Findings) -> None:
-        super().__init__(shape, LABEL)
+    def __init__(self, source: Node, findings: Findings) -> None:
+        super().__init__(source.shape, LABEL)
         self._findings = findings
+        # Blocks follow the chunks of a store. Runs that are in memory can be drawn in any order.
+        is_stored = bool(readers_of([source]))
+        self._likely_blocks = natural_grid([source]) if is_stored else (None,) * len(self.shape)
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        return *self._likely_blocks[:-1], None
 
     def describe(self) -> str:
         return "draw the labels"
@@ -81,7 +88,7 @@ class Painted(Node):
             run.check()
             if block := components.blocks.get(cell):
                 _paint(components.shelf, block, in_block, crop(out, in_region), run)
-            else:
+            elif not run.is_zeroed(out):
                 crop(out, in_region)[...] = 0
         return out
 
@@ -92,6 +99,7 @@ def _paint(shelf: Shelf, block: Block, part: Region, place: Values, run: Run) ->
     direct = flat_rows(place, place.ndim - 1) if is_contiguous(columns) else None
     target = place if direct else allocate((*place.shape[:-1], size), LABEL)
     flat: Any = direct or flat_rows(target, place.ndim - 1)
+    clears = not run.is_zeroed(target)
     rows, start = block.rows(part[:-1]), 0
     # Runs that are in scratch space are fetched a few rows at a time.
     is_held = isinstance(block.firsts, np.ndarray) and isinstance(block.labels, np.ndarray)
@@ -106,6 +114,7 @@ def _paint(shelf: Shelf, block: Block, part: Region, place: Values, run: Run) ->
             size,
             flat[0],
             flat[1][start:stop],
+            clears,
         )
         start = stop
     if not direct:

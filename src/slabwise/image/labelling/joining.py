@@ -14,6 +14,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -74,6 +75,8 @@ class Labelling:
         segments = (*self._shape[: self._split], len(found.grid[self._split]))
         self._before = found.shelf.workspace(segments, np.int64, self._room_bytes)
         self._job.run("labelling")
+        # It refers back to us, which would keep the runs until the next garbage collection.
+        del self._job
         if (pieces := _accumulate(self._before)) > _MAX_PIECES:
             raise _too_many()
         self._parents = parents = found.shelf.workspace((pieces,), np.uint32, self._room_bytes)
