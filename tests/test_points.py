@@ -29,6 +29,7 @@ FORMS = {
     "excel": "sep=;\r\n" + SEMICOLONS.replace("\n", ";;\r\n"),
     "old mac": COMMAS.replace("\n", "\r"),
     "joined files": COMMAS.replace("\n8", "\n# second file\nID,x,y,frame,name\n8"),
+    "totals": COMMAS + "Total,2.125,1236.75,1,\nMean:,1.06,618.4,0.5,\n",
     "pixels": COMMAS.replace("x,y", "X (px),Y [pixels]"),
 }
 

@@ -38,6 +38,7 @@ def demo(
         _store_badly(values, source)
         _window(values, source, target)
         _zoom(values, source, zoomed)
+        _label(values, source)
         _select(calls)
     print(printable(f"Next, try: slabwise info {source}"))
 
@@ -117,6 +118,22 @@ def _zoom(values: NDArray[Any], source: str, target: str) -> None:
     )
 
 
+def _label(values: NDArray[Any], source: str) -> None:
+    from scipy import ndimage
+
+    started = time.perf_counter()
+    frame = sw.open(source)[0]
+    table = sw.measure(labels := sw.label(frame > 400), frame)
+    centres = table[[f"centroid-{axis}" for axis in range(3)]].to_numpy()
+    markers = sw.balls(centres, like=frame, radius=2, spacing=frame.spacing, ids=table["label"])
+    print(
+        f"4. Labelled and measured {labels.count:,} objects in {time.perf_counter() - started:.2f} s."
+    )
+    print("   table = sw.measure(sw.label(frame > 400), frame)")
+    print(f"   A ball round each centroid covers {int(np.count_nonzero(markers)):,} voxels in all.")
+    _check(labels, ndimage.label(values[0] > 400)[0], "SciPy")
+
+
 def _select(path: str) -> None:
     rng = np.random.default_rng(1)
     frequencies = rng.beta(0.3, 2, _CALLS[0]).astype("f4")[:, None, None]
@@ -127,13 +144,13 @@ def _select(path: str) -> None:
     started = time.perf_counter()
     with sw.counters() as work:
         page = sw.open(path)[passed][:, cohort][50_000:60_000].compute()
-    print(printable(f"4. Paged through genotypes in {time.perf_counter() - started:.3f} s: {path}"))
+    print(printable(f"5. Paged through genotypes in {time.perf_counter() - started:.3f} s: {path}"))
     print("   calls[passed][:, cohort][50_000:60_000].compute()")
     print(f"   Read only the {counted(work.chunks_read, 'chunk')} that hold those rows.")
     _check(page, values[passed][:, cohort][50_000:60_000])
 
 
-def _check(result: Any, expected: NDArray[Any]) -> None:
+def _check(result: Any, expected: NDArray[Any], library: str = "NumPy") -> None:
     if not np.array_equal(np.asarray(result), expected):
-        raise ValueError("the result differs from NumPy's; please report this")
-    print(f"   Checked it: all {expected.size:,} values equal NumPy's.")
+        raise ValueError(f"the result differs from {library}'s; please report this")
+    print(f"   Checked it: all {expected.size:,} values equal {library}'s.")

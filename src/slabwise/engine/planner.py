@@ -166,6 +166,9 @@ class _Search:
         # A worker can only wait for as many chunks at once as its region holds.
         waited = (r.concurrency * r.chunk_bytes for r in self.total.readers if r.concurrency > 1)
         goal = max([self.needs.region_bytes, *waited])
+        if not self.total.readers and self.needs.placed == (True,) and not self.roots[0].inputs:
+            # Values that go straight to their place gain nothing from the processor's cache.
+            goal *= 4
         if workers > 1:
             goal = min(goal, max(int(per_worker), _SMALLEST_SHARED_BYTES))
         # Joining less keeps the cuts between chunks, where halving would cut through them.

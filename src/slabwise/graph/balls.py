@@ -94,7 +94,7 @@ class Balls(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
-        if not run.is_zeroed(out):
+        if not run.is_zeroed(out, len(self._lows) * math.prod(self._widest[:-1].tolist())):
             out[...] = 0
         if not len(near := self._near(region)):
             return out

@@ -9,6 +9,7 @@ view of it dies. The pool never makes the process larger than its peak of live a
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import mmap
 import os
@@ -125,6 +126,22 @@ def is_all(values: NDArray[Any], fill_value: NDArray[Any]) -> bool:
         return False
     words = values.view(f"u{math.gcd(values.itemsize, 8)}").reshape(len(values), -1)
     return bool((words == words[0]).all())
+
+
+def expect_few_writes(zeros: NDArray[Any], writes: int) -> None:
+    """Keeps scattered writes from each making the system clear a huge page, as NumPy asks it to."""
+    if sys.platform == "linux" and zeros.nbytes > max(4 * writes * mmap.PAGESIZE, 2 * _HUGE_PAGE):
+        start = -(-zeros.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+        _advise()(start, zeros.nbytes - mmap.PAGESIZE, mmap.MADV_NOHUGEPAGE)
+
+
+@functools.cache
+def _advise() -> Any:
+    import ctypes
+
+    call = ctypes.CDLL(None).madvise
+    call.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return call
 
 
 def item_bytes(dtype: np.dtype[Any]) -> int:

@@ -9,7 +9,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from slabwise.geometry.grids import NaturalGrid, coarsest
 from slabwise.geometry.regions import Region, Shape, check_shape, size_of
-from slabwise.graph.buffers import item_bytes
+from slabwise.graph.buffers import expect_few_writes, item_bytes
 
 Values = NDArray[Any]
 
@@ -40,9 +40,17 @@ class Run:
     cancelled: bool = False
     zeros: Sequence[Values] = ()
     """Results that begin as zeros. Each part of them is given to one node, once."""
+    _advised: set[int] = field(default_factory=set)
 
-    def is_zeroed(self, out: Values) -> bool:
-        return any(np.may_share_memory(out, zeros) for zeros in self.zeros)
+    def is_zeroed(self, out: Values, writes: int | None = None) -> bool:
+        """`writes` is about how many short stretches the node will write in the whole job."""
+        for zeros in self.zeros:
+            if np.may_share_memory(out, zeros):
+                if writes is not None and id(zeros) not in self._advised:
+                    self._advised.add(id(zeros))
+                    expect_few_writes(zeros, writes)
+                return True
+        return False
 
     def check(self) -> None:
         """Nodes call this between short pieces of work, so that Ctrl-C is quick."""

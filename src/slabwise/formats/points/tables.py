@@ -18,6 +18,10 @@ from slabwise.geometry.units import millimetres_in
 if TYPE_CHECKING:
     import pandas as pd
 
+_SUMMARIES = frozenset(
+    ("total", "totals", "grand total", "sum", "mean", "average", "sd", "min", "max")
+)
+"""What spreadsheets and ImageJ call the rows that they add below a table."""
 _MOST_HEADER_ROWS = 3
 """Below the first. TrackMate adds a long name, a short name and a unit."""
 
@@ -84,7 +88,7 @@ def read_points(
 def _data_rows(
     rows: list[Row], header: list[str], roles: dict[str, int], units: dict[str, str], name: str
 ) -> list[Row]:
-    """Without further header rows, whose units go into `units`, and without comments."""
+    """Without further header rows, whose units go into `units`, comments and closing totals."""
     headers = [header]
     for _, cells in rows[:_MOST_HEADER_ROWS]:
         own = {role: cells[place].strip() for role, place in roles.items() if place < len(cells)}
@@ -105,7 +109,20 @@ def _data_rows(
                 f"row {number} of {name} has {len(cells)} cells, and the header has {len(header)}"
             )
         kept.append((number, cells))
-    return kept
+    return _without_totals(kept)
+
+
+def _without_totals(rows: list[Row]) -> list[Row]:
+    """A summary's name counts only if no other row has it, since "max" could be a spot's kind."""
+
+    def names(cells: list[str]) -> frozenset[str]:
+        return _SUMMARIES.intersection(cell.strip(" :").casefold() for cell in cells)
+
+    while len(rows) > 1 and (found := names(rows[-1][1])):
+        if any(found & names(cells) for _, cells in rows[:-1]):
+            break
+        rows.pop()
+    return rows
 
 
 def _bad_cell(

@@ -58,6 +58,7 @@ class Components:
     blocks: dict[Shape, Block] = field(default_factory=dict)
     """Only those with foreground."""
     count: int = 0
+    runs: int = 0
 
 
 class Painted(Node):
@@ -84,11 +85,12 @@ class Painted(Node):
         if out is None:
             out = allocate(shape_of(region), LABEL)
         components: Components = self._findings.value
+        is_zeroed = run.is_zeroed(out, components.runs)
         for cell, in_region, in_block in overlaps(components.grid, region):
             run.check()
             if block := components.blocks.get(cell):
                 _paint(components.shelf, block, in_block, crop(out, in_region), run)
-            elif not run.is_zeroed(out):
+            elif not is_zeroed:
                 crop(out, in_region)[...] = 0
         return out
 

@@ -108,7 +108,9 @@ class Labelling:
         self._before.release()
         starts, firsts, lasts, *rest = map(found.shelf.put, (*own[:3], labels, begun))
         bits = found.shelf.put(own.values) if self._by_value else None
-        found.blocks[cell] = Block(shape, starts, firsts, lasts, bits, *rest)
+        with self._lock:
+            found.blocks[cell] = Block(shape, starts, firsts, lasts, bits, *rest)
+            found.runs += len(labels)
 
     def _provisional(self, cell: Shape, labels: Values) -> IntArray:
         begun = self._found.shelf.get(self._found.blocks[cell].begun)
