@@ -1,22 +1,27 @@
 """NumPy's answers on arrays and 3D/4D images larger than memory."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from slabwise.array.core import Array
 from slabwise.array.counting import histogram
 from slabwise.array.group import Group, open_group
 from slabwise.array.opening import asarray, compute, open
 from slabwise.array.percentiles import percentile
 from slabwise.engine.options import options
-from slabwise.formats.points.tables import read_points
 from slabwise.graph.cache import clear_cache
 from slabwise.graph.counters import counters
-from slabwise.image.balls import balls
-from slabwise.image.keep import keep_labels
-from slabwise.image.label import label
-from slabwise.image.measure import measure
-from slabwise.image.resample import reorient, resample
-from slabwise.image.threshold import threshold_otsu
-from slabwise.image.window import window
-from slabwise.image.zoom import zoom
+
+if TYPE_CHECKING:
+    from slabwise.formats.points.tables import read_points
+    from slabwise.image.balls import balls
+    from slabwise.image.keep import keep_labels
+    from slabwise.image.label import label
+    from slabwise.image.measure import measure
+    from slabwise.image.resample import reorient, resample
+    from slabwise.image.threshold import threshold_otsu
+    from slabwise.image.window import window
+    from slabwise.image.zoom import zoom
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,3 +47,27 @@ __all__ = [
     "window",
     "zoom",
 ]
+
+# These are imported on first use, which keeps `import slabwise` quick.
+_MODULES = {
+    "read_points": "formats.points.tables",
+    "balls": "image.balls",
+    "keep_labels": "image.keep",
+    "label": "image.label",
+    "measure": "image.measure",
+    "reorient": "image.resample",
+    "resample": "image.resample",
+    "threshold_otsu": "image.threshold",
+    "window": "image.window",
+    "zoom": "image.zoom",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'slabwise' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"slabwise.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})

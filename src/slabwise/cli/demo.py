@@ -127,7 +127,8 @@ def _label(values: NDArray[Any], source: str) -> None:
     centres = table[[f"centroid-{axis}" for axis in range(3)]].to_numpy()
     markers = sw.balls(centres, like=frame, radius=2, spacing=frame.spacing, ids=table["label"])
     print(
-        f"4. Labelled and measured {labels.count:,} objects in {time.perf_counter() - started:.2f} s."
+        f"4. Labelled and measured {labels.count:,} objects in "
+        f"{time.perf_counter() - started:.2f} s."
     )
     print("   table = sw.measure(sw.label(frame > 400), frame)")
     print(f"   A ball round each centroid covers {int(np.count_nonzero(markers)):,} voxels in all.")

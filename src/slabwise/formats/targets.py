@@ -21,7 +21,6 @@ from slabwise.formats.stores import FolderStore, Store, clean_key, join
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.formats.zarr import labels
 from slabwise.formats.zarr.documents import split_at_root
-from slabwise.formats.zarr.ome_writer import OmeWriter
 from slabwise.formats.zarr.places import FolderPlace, Place, ZipPlace
 from slabwise.formats.zarr.target import Target
 from slabwise.formats.zarr.writer import ZarrWriter
@@ -81,6 +80,8 @@ def _zarr_writer(
     formats, holds = (request.zarr_format, 3), "image" if is_ome else "array"
     place = _place(store, inner, formats, holds, request.overwrite, scratch)
     if is_ome:
+        from slabwise.formats.zarr.ome_writer import OmeWriter
+
         return OmeWriter(place, request, image)
     request.refuse("plain Zarr (a pyramid's name ends in .ome.zarr)", "levels")
     if key and place.zarr_format == 2 and request.meta.names and request.meta.fill_value is None:
