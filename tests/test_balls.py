@@ -129,3 +129,18 @@ def test_a_million_points_in_a_huge_image():
 def test_bad_input(points, arguments, message):
     with pytest.raises((ValueError, KeyError), match=message):
         sw.balls(points, **arguments)
+
+
+def test_a_radius_is_converted_and_a_ball_stays_round_in_mixed_units():
+    like = sw.asarray(Untouchable((20, 20)), axes="yx", spacing=(0.125, 125), units=("um", "nm"))
+    table = {"x [nm]": [1250], "y [nm]": [1250], "r [um]": [0.4]}
+    expected = brute_force([(10, 10)], (20, 20), [3.2]) > 0
+    assert_same(sw.balls(table, like=like, radius="r [um]", coords="world"), expected)
+    with pytest.raises(ValueError, match="not in voxels"):
+        sw.balls({"x": [1], "y": [1], "r [um]": [1]}, (9, 9), "r [um]")
+
+
+def test_frames_count_also_in_the_index_and_when_there_is_only_one():
+    with pytest.raises(ValueError, match="frames 0 to 7"):
+        sw.balls(TABLE.set_index("Frame"), (9, 9))
+    assert sw.balls(TABLE[3:], (9, 9, 9)).axes == tuple("tyx")

@@ -85,6 +85,8 @@ def test_trackmate_s_header_rows_and_units():
         ("x,y\n1,5,2,5", "row 2 .* has 4 cells, and the header has 2"),
         ("x,y,frame\n1,2,0.5", "row 2 .* 0.5 as its frame"),
         ("x [px],x [um],y\n1,2,3", r"could be x: 'x \[px\]', 'x \[um\]'; choose with columns="),
+        ("x,y\nNaN,NaN\n1,2", "row 2 .* no finite value"),
+        ('x,y,note\n1,2,ok\n1,2,"big\n3,4,ok', "row 3 .* never closed"),
         ("row,col\n1,2", "no columns for y and x among 'row', 'col'"),
         ("\n\n", "is empty"),
         ("<?xml version='1.0'?><TrackMate><Mod", "truncated"),
@@ -145,3 +147,23 @@ def test_trackmate_s_xml_has_the_spots_of_its_csv():
     )
     with pytest.raises(ValueError, match="no columns for y and x"):
         sw.read_points(f"{stem}_edges.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'x,y,near\n12.345,20.125,"2,3"\n30.500,41.250,"1,3"',
+        "x;y;version\n12,345;20,125;1.2\n30,500;41,250;1.2",
+        "kind,x,y\nmin,12.345,1\nmax,30.5,2",
+        " ,Label,X,Y\n1,a,12.345,1\n2,a,30.5,2\n3,Mean,9,9\n4,SD,9,9\n5,Min,9,9\n6,Max,9,9",
+    ],
+)
+def test_other_columns_change_no_point(text):
+    Path("a.csv").write_text(text)
+    assert sw.read_points("a.csv").x.tolist() == [12.345, 30.5]
+
+
+@pytest.mark.parametrize("text", ["Position X,Position Y,Unit\n1,2,µm", "x/µm,y_microns\n1,2"])
+def test_more_ways_to_state_a_unit(text):
+    Path("a.csv").write_text(text, "utf-8")
+    assert sw.read_points("a.csv").attrs == {"units": dict.fromkeys("yx", "micrometer")}

@@ -104,8 +104,11 @@ def measure(
         str | None,
         typer.Option(help="The table that the labels were drawn from, to add to each row."),
     ] = None,
-    ids: Ids = "rows",
+    ids: Ids = None,
     id_offset: IdOffset = 0,
+    frame: Annotated[
+        int | None, typer.Option(help="The one frame of --points that was drawn.")
+    ] = None,
     column: Column = None,
     drop_missing: DropMissing = False,
     overwrite: p.Overwrite = False,
@@ -120,9 +123,11 @@ def measure(
     Example: slabwise measure labels.zarr table.csv --image movie.zarr
     """
     check_target(target, overwrite)
+    if points and not ids:
+        raise ValueError("--points needs the --ids and --id-offset that the labels were drawn with")
     if points and os.path.exists(target) and os.path.samefile(points, target):
         raise ValueError(f"cannot save to {target}, because it is the table of points")
-    own = points and _table(points, column, drop_missing)
+    own: Any = points and _table(points, column, drop_missing)
     with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
         labels = sw.open(
             source, key, axes=axes, storage_options=p.parse_storage_options(storage_option, source)
@@ -132,8 +137,9 @@ def measure(
         )
         names = None if properties is None else properties.replace(",", " ").split()
         table = sw.measure(labels, values, properties=names, physical=physical)
-    if points:
-        table = _with_points(table, own, ids or "rows", id_offset)
+    if points and ids:
+        drawn = own if frame is None or "frame" not in own else own[own["frame"] == frame]
+        table = _with_points(table, drawn, ids, id_offset)
     write_csv(table, target)
     print(printable(f"Saved {target}: {counted(len(table), 'row')}."))
 
@@ -148,4 +154,7 @@ def _with_points(table: Any, points: Any, ids: str, id_offset: int) -> Any:
         raise ValueError(
             f"several points have the same {' and '.join(keys)}, so rows cannot be matched"
         )
-    return table.merge(points, "left", keys, suffixes=("", "_of_point"))
+    joined = table.merge(points, "inner", keys, suffixes=("", "_of_point"))
+    if len(joined) < len(table):
+        raise ValueError("some labels have no point in the table; check --ids and --id-offset")
+    return joined

@@ -15,7 +15,7 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.array.wrapping import from_node, to_expression
-from slabwise.formats.points.columns import column_named
+from slabwise.formats.points.columns import column_named, unit_of
 from slabwise.formats.points.tables import read_points, standardized
 from slabwise.formats.wrapped import library_of
 from slabwise.geometry.describe import described
@@ -76,11 +76,18 @@ def balls(
     radii, numbers = _radii(radius, table, len(spatial)), _ids(ids, id_offset, table, len(centres))
     axes, ones = [meta.axes[i] for i in spatial], np.ones(len(spatial))
     steps = np.array([axis.spacing for axis in axes])
-    grid = ones, 0 * ones, np.abs(steps) if spacing is not None else ones
+    # Distances are in the last axis's unit.
+    sizes = np.array([millimetres_in(axis.unit) or np.nan for axis in axes])
+    factors = np.nan_to_num(sizes / sizes[-1], nan=1)
+    if unit := isinstance(radius, str) and unit_of(radius):
+        if spacing is None and coords == "voxel":
+            raise ValueError(f"the radius {radius!r} is not in voxels; give a spacing")
+        radii = radii * np.nan_to_num((millimetres_in(unit) or np.nan) / sizes[-1], nan=1)
+    grid = ones, 0 * ones, np.abs(steps) * factors if spacing is not None else ones
     if coords == "world":
         if spacing is None and not any(axis.is_calibrated for axis in axes):
             raise ValueError('coords="world" needs a spacing, or a `like` that has one')
-        grid = steps, np.array([axis.origin for axis in axes]), ones
+        grid = steps, np.array([axis.origin for axis in axes]), factors
     # The node always has frames and three spatial axes.
     absent, time = 3 - len(spatial), [axis for axis in range(len(shape)) if axis not in spatial]
     node = Balls(
@@ -101,6 +108,10 @@ def balls(
 def _as_table(points: Any, columns: Mapping[str, str | None] | None) -> Any:
     if isinstance(points, str | os.PathLike):
         return read_points(points, columns=columns)
+    if isinstance(points, Mapping) or getattr(getattr(points, "dtype", None), "names", None):
+        import pandas as pd
+
+        points = pd.DataFrame(points)
     return standardized(points, columns) if library_of(points) == "pandas" else None
 
 
@@ -132,7 +143,7 @@ def _grid(shape: Any, like: Any, table: Any, frame: int | None) -> tuple[Shape, 
 def _usual_axes(table: Any, rank: int, frame: int | None, known: list[str | None]) -> str:
     # Trackers write a z of 0 for a movie of planes.
     has_depth = "z" in table and (
-        "frame" not in table or table["z"].any() or table["frame"].nunique() < 2
+        "frame" not in table or table["z"].any() or not table["frame"].any()
     )
     is_movie = "t" in known or (
         "z" not in known and frame is None and not has_depth and "frame" in table
@@ -150,7 +161,8 @@ def _from_table(table: Any, meta: Meta, frame: int | None, coords: str) -> tuple
     needed = ["frame" if name == "t" else name for name in names] + ["frame"] * (frame is not None)
     if absent := [name for name in needed if name not in table]:
         raise ValueError(
-            f"the table has no column for {absent[0]}, which the axes {tuple(names)} need"
+            f"the table has no column for {absent[0]}, which the axes {tuple(names)} need; "
+            "name one with columns="
         )
     if "t" in names and frame is not None:
         raise ValueError("give frame, or a shape with a time axis, but not both")

@@ -18,7 +18,7 @@ _COORDINATES = (
 _FRAMES = (("frame",), ("framenumber", "frameindex", "timepoint"), ("t",))
 _NUMBERED = ("axis", "centroid", "centroidweighted", "weightedcentroid")
 _WITH_UNIT = re.compile(
-    r"(.+?)(?:\s*[(\[]\s*([^()\[\]]*?)\s*[)\]]|[ _](nm|[uµμ]m|mm|px|pixels?))", re.I
+    r"(.+?)(?:\s*[(\[]\s*([^()\[\]]*?)\s*[)\]]|[ _/]+(nm|[uµμ]m|microns?|mm|px|pixels?))", re.I
 )
 
 
@@ -32,13 +32,17 @@ def _split(name: Any) -> tuple[str, str | None]:
     return plain_name(text), unit
 
 
+def unit_of(name: Any) -> str | None:
+    return _split(name)[1]
+
+
 def length_unit(text: Any) -> str | None:
     """None for pixels."""
     text = str(text).strip().strip("()[]").strip()
     return (
         None
         if text.lower() in ("voxel", "voxels", "pix")
-        else unit_name(text.lower() if text.isupper() else text)
+        else unit_name(text.lower() if text.isupper() and text.isascii() else text)
     )
 
 

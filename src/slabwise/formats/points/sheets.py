@@ -18,6 +18,8 @@ from slabwise.formats.points.columns import listed
 MAX_TABLE_BYTES = 2**30
 HEADER_WITHIN_ROWS = 100
 _DELIMITERS = (",", ";", "\t", "|", " ")
+_END = "\uffff"
+"""Put after the text. If a cell takes it in, a quote was left open."""
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -90,9 +92,19 @@ def _decoded(data: bytes) -> str:
 
 def _csv_rows(text: str, delimiter: str, name: str) -> Iterator[Row]:
     """Without a `name` it is a trial, which ends quietly at an error."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(f"{text}\n{_END}", newline=""), delimiter=delimiter, skipinitialspace=True
+    )
     try:
+        before = 0
         for cells in reader:
+            if cells and cells[-1].endswith(_END):
+                if name and cells != [_END]:
+                    raise ValueError(
+                        f"row {before + 1} of {name} opens a quote that is never closed"
+                    )
+                return
+            before = reader.line_num
             if "".join(cells).strip():
                 yield reader.line_num, cells
     except csv.Error as error:

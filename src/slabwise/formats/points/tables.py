@@ -11,17 +11,16 @@ import numpy as np
 from slabwise.formats.files import File
 from slabwise.formats.locations import PathLike, named_path
 from slabwise.formats.points import columns as naming
-from slabwise.formats.points.numbers import decimal_mark, to_numbers
+from slabwise.formats.points.numbers import MISSING, decimal_mark, to_numbers
 from slabwise.formats.points.sheets import Row, read_sheet
 from slabwise.geometry.units import millimetres_in
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_SUMMARIES = frozenset(
-    ("total", "totals", "grand total", "sum", "mean", "average", "sd", "min", "max")
-)
-"""What spreadsheets and ImageJ call the rows that they add below a table."""
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "median")
+"""What people call the rows that they add below a table."""
+_IMAGEJ_SUMMARY = ("mean", "sd", "min", "max")
 _MOST_HEADER_ROWS = 3
 """Below the first. TrackMate adds a long name, a short name and a unit."""
 
@@ -70,7 +69,11 @@ def read_points(
     numbers = [number for number, _ in rows]
     cells = list(itertools.zip_longest(header, *(cells for _, cells in rows), fillvalue=""))
     cells = [column[1:] for column in cells[: len(header)]]
-    mark = decimal_mark(cells, found.delimiter)
+    # Other columns may hold anything, such as lists, so they count only if these have no mark.
+    own = [cells[place] for place in roles.values()]
+    has_marks = any(mark in cell for column in own for cell in column for mark in ".,")
+    mark = decimal_mark(own if has_marks else cells, found.delimiter)
+    units = _stated_in_a_column(header, cells, roles) | units
     table, is_whole = {}, np.ones(len(rows), bool)
     for role, place in roles.items():
         table[role], is_text = to_numbers(cells[place], mark)
@@ -93,6 +96,7 @@ def _data_rows(
     for _, cells in rows[:_MOST_HEADER_ROWS]:
         own = {role: cells[place].strip() for role, place in roles.items() if place < len(cells)}
         is_named = len(own) == len(roles) and all(own[role] for role in own if role != "frame")
+        is_named &= not any(own[role].casefold() in MISSING for role in own if role != "frame")
         if not is_named or any(np.isfinite(to_numbers(cells, mark)[0]).any() for mark in ".,"):
             break
         headers.append(cells)
@@ -113,16 +117,30 @@ def _data_rows(
 
 
 def _without_totals(rows: list[Row]) -> list[Row]:
-    """A summary's name counts only if no other row has it, since "max" could be a spot's kind."""
+    """Words such as "max" could be a spot's kind, so they count only as ImageJ's whole summary."""
 
-    def names(cells: list[str]) -> frozenset[str]:
-        return _SUMMARIES.intersection(cell.strip(" :").casefold() for cell in cells)
+    def title(row: Row) -> str:
+        texts = (cell.strip(" :").casefold() for cell in row[1][:2])
+        return next((text for text in texts if text and not text.isdigit()), "")
 
-    while len(rows) > 1 and (found := names(rows[-1][1])):
-        if any(found & names(cells) for _, cells in rows[:-1]):
+    if tuple(map(title, rows[-len(_IMAGEJ_SUMMARY) :])) == _IMAGEJ_SUMMARY:
+        del rows[-len(_IMAGEJ_SUMMARY) :]
+    while len(rows) > 1 and (last := title(rows[-1])) in _SUMMARIES:
+        if last in map(title, rows[:-1]):
             break
         rows.pop()
     return rows
+
+
+def _stated_in_a_column(
+    header: list[str], cells: Sequence[Sequence[str]], roles: Mapping[str, int]
+) -> dict[str, str]:
+    """Imaris has a column that repeats the unit."""
+    for name, column in zip(header, cells):
+        unit = naming.length_unit(column[0]) if column else None
+        if naming.plain_name(name) in ("unit", "units") and unit and millimetres_in(unit):
+            return {role: unit for role in roles if role != "frame"}
+    return {}
 
 
 def _bad_cell(
@@ -173,6 +191,8 @@ def standardized(table: pd.DataFrame, columns: Mapping[str, str | None] | None) 
     """A DataFrame under the names that `read_points` would give. Rows are named by its index."""
     import pandas as pd
 
+    in_index = naming.candidates(table.index.names).keys() - naming.candidates(table.columns).keys()
+    table = table.reset_index(allow_duplicates=True) if in_index else table
     names = list(table.columns)
     roles = naming.roles_in(names, columns, "the table")
     found: dict[str, Any] = {}
