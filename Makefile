@@ -24,6 +24,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.zoom
 	$(BIN)/python -m benchmarks.objects
+	$(BIN)/python -m benchmarks.training
 
 clean:
 	rm -rf $(VENV) demo benchmark-data

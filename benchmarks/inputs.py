@@ -100,6 +100,17 @@ def body(path, scale):
     nibabel.Nifti1Image(values, np.eye(4)).to_filename(path)
 
 
+@functools.partial(_made_once, suffix="")
+def subjects(path, scale):
+    """Sixteen head-sized scans with label maps, per unit of scale."""
+    path.mkdir(exist_ok=True)
+    for number in range(16 * scale):
+        image = tissue((181, 217, 181), 10 + number).astype("i2")
+        label = (ndimage.uniform_filter(image, 3) > 900).astype("u1")
+        for name, values in (("t1", image), ("seg", label)):
+            nibabel.Nifti1Image(values, np.eye(4)).to_filename(path / f"{number:03}_{name}.nii.gz")
+
+
 @_made_once
 def volume(path, scale):
     shape = (256 * scale, 256, 256)

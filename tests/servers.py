@@ -35,6 +35,16 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.answer(server.fault(self.path), self.translate_path(self.path))
 
+    def do_HEAD(self):
+        self.server.heads.append(self.path)
+        path = self.translate_path(self.path)
+        if self.server.fault(self.path) or not os.path.isfile(path):
+            return self.send_error(404)
+        self.send_response(200)
+        self.send_header("Content-Length", str(os.path.getsize(path)))
+        self.send_header("ETag", str(os.stat(path).st_mtime_ns))
+        return self.end_headers()
+
     def answer(self, fault, path):
         wanted = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
         if isinstance(fault, int):
@@ -57,7 +67,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         self.send_header("ETag", str(os.stat(path).st_mtime_ns))
         self.end_headers()
         self.close_connection = fault == "cut"
-        self.server.bytes_sent += len(part)
+        with self.server.lock:
+            self.server.bytes_sent += len(part)
         self.wfile.write(part[: len(part) // 2] if fault == "cut" else part)
         return None
 
@@ -71,7 +82,7 @@ class Server(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), functools.partial(Handler, directory=os.getcwd()))
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.lock, self.requests = threading.Lock(), []
+        self.lock, self.requests, self.heads = threading.Lock(), [], []
         self.fault = lambda path: None
 
     def handle_error(self, request, address):

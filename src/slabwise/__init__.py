@@ -13,6 +13,7 @@ from slabwise.graph.cache import clear_cache
 from slabwise.graph.counters import counters
 
 if TYPE_CHECKING:
+    from slabwise.cache.core import Cache
     from slabwise.formats.points.tables import read_points
     from slabwise.image.balls import balls
     from slabwise.image.keep import keep_labels
@@ -22,16 +23,26 @@ if TYPE_CHECKING:
     from slabwise.image.threshold import threshold_otsu
     from slabwise.image.window import window
     from slabwise.image.zoom import zoom
+    from slabwise.training.adapters import from_monai, from_torchio
+    from slabwise.training.patches import Patches
+    from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
 
 __version__ = "0.1.0"
 __all__ = [
     "Array",
+    "Cache",
     "Group",
+    "LabelSampler",
+    "Patches",
+    "UniformSampler",
+    "WeightedSampler",
     "asarray",
     "balls",
     "clear_cache",
     "compute",
     "counters",
+    "from_monai",
+    "from_torchio",
     "histogram",
     "keep_labels",
     "label",
@@ -50,6 +61,13 @@ __all__ = [
 
 # These are imported on first use, which keeps `import slabwise` quick.
 _MODULES = {
+    "Cache": "cache.core",
+    "Patches": "training.patches",
+    "LabelSampler": "training.samplers",
+    "UniformSampler": "training.samplers",
+    "WeightedSampler": "training.samplers",
+    "from_monai": "training.adapters",
+    "from_torchio": "training.adapters",
     "read_points": "formats.points.tables",
     "balls": "image.balls",
     "keep_labels": "image.keep",

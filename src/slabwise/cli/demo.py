@@ -1,6 +1,7 @@
 """`slabwise demo`: the jobs that slabwise is for, on small data that it makes itself."""
 
 import os
+import tempfile
 import time
 from typing import Annotated, Any
 
@@ -40,6 +41,7 @@ def demo(
         _zoom(values, source, zoomed)
         _label(values, source)
         _select(calls)
+        _patches(values, source)
     print(printable(f"Next, try: slabwise info {source}"))
 
 
@@ -149,6 +151,23 @@ def _select(path: str) -> None:
     print("   calls[passed][:, cohort][50_000:60_000].compute()")
     print(f"   Read only the {counted(work.chunks_read, 'chunk')} that hold those rows.")
     _check(page, values[passed][:, cohort][50_000:60_000])
+
+
+def _patches(values: NDArray[Any], source: str) -> None:
+    started, size = time.perf_counter(), (16, 32, 32)
+    subjects = [{"image": frame, "nuclei": frame > 400} for frame in sw.open(source)]
+    os.makedirs(scratch := sw.options().scratch, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+        settings: Any = {"sampler": sw.LabelSampler("nuclei"), "cache": sw.Cache(folder)}
+        patches = sw.Patches(subjects, size, per_subject=8, **settings)
+        items = list(patches)
+        with sw.counters() as work:
+            items += list(patches)
+    print(f"6. Drew {len(items)} training patches in {time.perf_counter() - started:.2f} s.")
+    print('   sw.Patches(subjects, (16, 32, 32), per_subject=8, sampler=sw.LabelSampler("nuclei"))')
+    print(f"   The second epoch read {counted(work.chunks_read, 'chunk')} from the store.")
+    places = [(i["subject"], *map(slice, i["corner"], i["corner"] + size)) for i in items]
+    _check([item["image"][0] for item in items], np.array([values[place] for place in places]))
 
 
 def _check(result: Any, expected: NDArray[Any], library: str = "NumPy") -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import slabwise
-from slabwise.cli import demo, info, objects, select, stats, transform, zoom
+from slabwise.cli import cache, demo, info, objects, select, stats, transform, zoom
 from slabwise.geometry.text import printable
 
 _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
@@ -54,6 +54,7 @@ for command in (
     demo.demo,
 ):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(wanted: bool) -> None:
@@ -77,6 +78,7 @@ def _message(error: BaseException) -> str:
         text = str(error.args[0])
     elif isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    text = "; ".join([text, *getattr(error, "__notes__", ())])
     if "metadata" not in text:
         for python, flag in _AS_FLAGS.items():
             text = text.replace(python, flag)

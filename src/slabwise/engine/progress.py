@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import datetime
 import html
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from slabwise.engine.options import setting
@@ -15,13 +18,26 @@ DELAY_S = 0.5
 _LOG_INTERVAL_S = 5.0
 
 
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For jobs that are part of other work, or that nobody waits for."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 class Progress:
     """Draws nothing, and imports nothing, until `DELAY_S` has passed."""
 
     def __init__(self, label: str, total_bytes: int) -> None:
         self._label, self._total_bytes = printable(label), total_bytes
         self._started = time.monotonic()
-        self._is_due = True
+        self._is_due = not _is_quiet.get()
         self._display: _Terminal | _Notebook | _Log | None = None
 
     def __enter__(self) -> Progress:

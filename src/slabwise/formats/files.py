@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,8 +67,26 @@ class File:
         if stamp != self.stamp:
             raise OSError(f"{self.name} was changed after it was opened; open it again")
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Reads the whole file in one go, and meanwhile serves all reads of it from memory."""
+        if self in _held or not self.size:
+            yield
+            return
+        with naming_damage(self.name):
+            _held[self] = self.read(0, self.size)
+        try:
+            yield
+        finally:
+            _held.pop(self, None)
+
     def open(self) -> io.RawIOBase:
         """Unbuffered, so that a read costs only its own bytes."""
+        if (data := _held.get(self)) is None:
+            return self._open()
+        return Handle(self.name, self.size, lambda start, length: data[start : start + length])
+
+    def _open(self) -> io.RawIOBase:
         file = open(self.path, "rb", buffering=0)  # noqa: SIM115
         try:
             self._compare(_stamp(os.fstat(file.fileno())))
@@ -99,6 +118,37 @@ class File:
     def sibling(self, name: str) -> File:
         """A file that this one's header names, relative to its folder."""
         return File(os.path.normpath(os.path.join(os.path.dirname(self.path), name)))
+
+
+_held: dict[File, Bytes] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_held.clear)
+
+
+class Handle(io.RawIOBase):
+    """An open file whose bytes come from `fetch(start, length)`."""
+
+    def __init__(self, name: str, size: int, fetch: Callable[[int, int], Bytes]) -> None:
+        self.name, self._size, self._fetch, self._position = name, size, fetch, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, place: Any, /) -> int:
+        place = memoryview(place).cast("B")
+        length = min(len(place), self._size - self._position)
+        if length <= 0:
+            return 0
+        place[:length] = self._fetch(self._position, length).data
+        self._position += length
+        return length
 
 
 def stamp_of(path: str) -> Hashable:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import os
 import re
 from typing import Any, NamedTuple
 
 from slabwise.formats.files import Damaged, File
 from slabwise.formats.inflate import GZIP_MAGIC, head_of
+from slabwise.formats.locations import as_text, is_url
 
 _HEAD_BYTES = 2**10 + 8
+_OTHER_SUFFIXES = (".zarr", ".n5", ".img", ".img.gz")
 
 
 class Kind(NamedTuple):
@@ -55,6 +58,17 @@ _WITHOUT_SIGNATURE = ("DICOM", "HDF5", "MetaImage")
 
 def kind_by_name(name: str) -> Kind | None:
     return next((kind for kind in KINDS if name.lower().endswith(kind.suffixes)), None)
+
+
+def is_image_path(value: Any) -> bool:
+    """Whether a value is a path or a URL with an image's suffix, perhaps followed by a key."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        return False
+    text = as_text(value).partition("?")[0] if is_url(value) else as_text(value)
+    return any(
+        kind_by_name(name) or name.endswith(_OTHER_SUFFIXES)
+        for name in re.split(r"[/\\]", text.lower())
+    )
 
 
 def kind_by_content(file: File) -> Kind | None:

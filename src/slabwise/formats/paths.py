@@ -46,6 +46,38 @@ _FOLDERS_SHOWN = 5
 _DICOM_PREAMBLE_BYTES = 132
 
 
+class Request(NamedTuple):
+    """The arguments of `open_path`, in a form that holds in any working folder."""
+
+    source: str | tuple[str, ...]
+    key: Key = None
+    level: int = 0
+    options: StorageOptions = None
+
+    @classmethod
+    def of(
+        cls, source: Sources, key: Key = None, level: int = 0, options: StorageOptions = None
+    ) -> Request:
+        if not isinstance(source, list | tuple):
+            return cls(_absolute(source), key, level, options)
+        if not source:
+            raise ValueError("the list of files is empty")
+        return cls(tuple(map(_absolute, source)), key, level, options)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source,) if isinstance(self.source, str) else self.source
+
+    @property
+    def name(self) -> str:
+        first, more = self.sources[0], len(self.sources) - 1
+        return (shown(first) if is_url(first) else first) + f" and {more:,} more" * bool(more)
+
+
+def _absolute(path: Any) -> str:
+    return as_text(path) if is_url(path) else named_path(path)
+
+
 class InStore(NamedTuple):
     store: Store
     key: str
@@ -66,11 +98,8 @@ class InFiles(NamedTuple):
 
 def find(source: Sources, key: Key, options: StorageOptions = None) -> InStore | InFile | InFiles:
     if isinstance(source, list | tuple):
-        if not source:
-            raise ValueError("the list of files is empty")
-        paths = [as_text(path) if is_url(path) else named_path(path) for path in source]
-        name = f"{shown(paths[0]) if is_url(paths[0]) else paths[0]} and {len(paths) - 1:,} more"
-        return InFiles(Listing(paths, (len(paths),)), name, True)
+        request = Request.of(source)
+        return InFiles(Listing(list(request.sources), (len(source),)), request.name, True)
     inner = "" if key is None else clean_key(key)
     if is_url(source):
         return _find_remote(as_text(source), key, inner, options)
@@ -176,8 +205,15 @@ def _may_be_cut_dicom(path: str) -> bool:
 def open_path(source: Sources, key: Key, level: int, options: StorageOptions = None) -> Opened:
     found = find(source, key, options)
     if isinstance(found, InFiles):
-        return _open_files(found, key, level, options)
-    return _open_one(found, level)
+        reader, meta = _open_files(found, key, level, options)
+    else:
+        reader, meta = _open_one(found, level)
+    reader.request = Request.of(source, key, level, options)
+    return reader, meta
+
+
+def open_file(file: File) -> Opened:
+    return _open_one(_in_file(file, None, ""), 0)
 
 
 def _open_one(found: InStore | InFile, level: int) -> Opened:
@@ -196,7 +232,7 @@ def _open_files(found: InFiles, key: Key, level: int, options: StorageOptions) -
     first = find(paths[0], key, options)
     kind = first.kind if isinstance(first, InFile) else None
     if kind is kinds.DICOM and found.listing.names in ((None,), ("z",)):
-        files = [_file(path, options) for path in paths]
+        files = [file_at(path, options) for path in paths]
         series: Callable[..., Opened] = kinds.DICOM.load().open_series
         return series(files, found.name, key, level, found.keeps_order)
     if kind is kinds.TIFF and isinstance(first, InFile) and not found.keeps_order:
@@ -207,7 +243,7 @@ def _open_files(found: InFiles, key: Key, level: int, options: StorageOptions) -
     return open_stack(found.listing, found.name, functools.partial(_member, key, level, options))
 
 
-def _file(path: str, options: StorageOptions) -> File:
+def file_at(path: str, options: StorageOptions) -> File:
     return RemoteStore(path, Connection(path, options)).file("") if is_url(path) else File(path)
 
 

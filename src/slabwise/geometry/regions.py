@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
 from typing import Any
 
@@ -101,6 +101,16 @@ def slab_shape(shape: Shape, size: int) -> Shape:
         block.append(even_edge(length, size))
         size = size // block[-1] if block[-1] >= length else 1
     return tuple(reversed(block))
+
+
+def grown(edges: Shape, shape: Shape, is_enough: Callable[[Shape], bool]) -> Shape:
+    """`edges`, with the shortest doubled again and again, until they are enough or are `shape`."""
+    while edges != shape and not is_enough(edges):
+        axis = min(
+            (i for i in range(len(shape))[::-1] if edges[i] < shape[i]), key=edges.__getitem__
+        )
+        edges = (*edges[:axis], min(2 * edges[axis], shape[axis]), *edges[axis + 1 :])
+    return edges
 
 
 def even_edge(length: int, longest: int) -> int:

@@ -37,6 +37,8 @@ class Reader(ABC):
     """For people: the format's name, and how it is compressed."""
     shards: Shape | None = None
     fill_value: Any = 0
+    request: Any = None
+    """What was asked of `open`, if the reader came from there."""
     keepsake: object = None
     """Lives as long as the reader does, for files that go when it does."""
 

@@ -11,6 +11,10 @@ Item = TypeVar("Item")
 
 def for_each(function: Callable[[Item], object], items: Iterable[Item], threads: int) -> None:
     """Calls `function` on each item, `threads` at a time, and stops at the first error."""
+    if threads <= 1:
+        for item in items:
+            function(item)
+        return
     pending, lock = iter(items), threading.Lock()
     errors: list[BaseException] = []
 

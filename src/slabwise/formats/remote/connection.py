@@ -26,6 +26,11 @@ def shown(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
+def status_in(info: dict[str, Any]) -> tuple[int, str]:
+    version = next((info[k] for k in ("ETag", "etag", "mtime", "created") if k in info), "")
+    return info["size"], str(version)
+
+
 class Connection:
     """Holds only the options, and makes a file system in each process that uses them."""
 
@@ -84,8 +89,7 @@ class Connection:
                 info = self.system().info(url)
         except FileNotFoundError:
             return None
-        version = next((info[k] for k in ("ETag", "etag", "mtime", "created") if k in info), "")
-        return (info["size"], str(version)) if info["type"] == "file" else None
+        return status_in(info) if info["type"] == "file" else None
 
     @contextlib.contextmanager
     def naming_failures(self, action: str, url: str) -> Iterator[None]:

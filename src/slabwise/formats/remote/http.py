@@ -57,6 +57,10 @@ def fetch(
     raise OSError(f"cannot read {name}: {problem}, in each of {ATTEMPTS} attempts")
 
 
+def _version(response: Any) -> str:
+    return str(response.headers.get("ETag") or response.headers.get("Last-Modified") or "")
+
+
 async def _get(system: Any, url: str, start: int, length: int, needs_size: bool) -> Answer | None:
     import aiohttp
 
@@ -73,9 +77,16 @@ async def _get(system: Any, url: str, start: int, length: int, needs_size: bool)
         )
     settings |= {"raise_for_status": False}
     session = await system.set_session()
+    if needs_size and "?" not in url:
+        # A server that ignores ranges would send the whole file. Signed URLs allow only GET.
+        whole = {name: value for name, value in settings["headers"].items() if name != "Range"}
+        asked = settings | {"headers": whole, "allow_redirects": False}
+        async with session.head(system.encode_url(url), **asked) as response:
+            is_plain = response.status == 200 and "Content-Encoding" not in response.headers
+            if is_plain and response.content_length and (version := _version(response)):
+                return Answer(b"", response.content_length, version)
     async with session.get(system.encode_url(url), **settings) as response:
-        headers = response.headers
-        version = headers.get("ETag") or headers.get("Last-Modified") or ""
+        headers, version = response.headers, _version(response)
         if response.status == _ABSENT:
             return None
         if response.status == _BEYOND_THE_END:

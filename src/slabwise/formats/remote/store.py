@@ -16,9 +16,9 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from slabwise.formats.files import Bytes, Damaged, File
+from slabwise.formats.files import Bytes, Damaged, File, Handle
 from slabwise.formats.locations import StorageOptions
-from slabwise.formats.remote.connection import CONCURRENCY, Connection, shown
+from slabwise.formats.remote.connection import CONCURRENCY, Connection, shown, status_in
 from slabwise.formats.stores import Store, join
 
 _STAMP_LIFE_S = 2.0
@@ -109,13 +109,16 @@ class RemoteStore(Store):
         return self._names(key, "file")
 
     def sizes(self, key: str) -> dict[str, int]:
-        """Every key below `key`, relative to it, with its size. The key itself is empty."""
+        return {name: size for name, (size, _) in self.statuses(key).items()}
+
+    def statuses(self, key: str) -> dict[str, tuple[int, str]]:
+        """Every key below `key`, relative to it, with its status. The key itself is empty."""
         system, url = self.connection.system(), self.url(key)
         with self.connection.naming_failures("list", url):
             found = system.find(url, detail=True)
         prefix = system._strip_protocol(url)
         return {
-            name.removeprefix(prefix).lstrip("/"): info["size"]
+            name.removeprefix(prefix).lstrip("/"): status_in(info)
             for name, info in found.items()
             if not name.endswith("/") and (name + "/").startswith(prefix + "/")
         }
@@ -164,8 +167,8 @@ class RemoteFile(File):
     def current_stamp(self) -> Hashable:
         return self._store.stamp(self._key)
 
-    def open(self) -> io.RawIOBase:
-        return _Handle(self)
+    def _open(self) -> io.RawIOBase:
+        return Handle(self.name, self.size, self.fetch)
 
     def buffered(self) -> io.BufferedReader:
         return io.BufferedReader(self.open(), 2**16)
@@ -198,27 +201,3 @@ class RemoteFile(File):
         if data is None:
             raise FileNotFoundError(f"{self.name} was removed after it was opened")
         return data
-
-
-class _Handle(io.RawIOBase):
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position, self.name = file, 0, file.name
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def readinto(self, place: Any, /) -> int:
-        place = memoryview(place).cast("B")
-        length = min(len(place), self._file.size - self._position)
-        if length <= 0:
-            return 0
-        place[:length] = self._file.fetch(self._position, length).data
-        self._position += length
-        return length

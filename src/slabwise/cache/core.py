@@ -1,0 +1,184 @@
+"""The public `Cache`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import is_lazy, to_expression
+from slabwise.cache.blocks import mappings
+from slabwise.cache.copies import local_copy
+from slabwise.cache.entry import LARGE_BYTES, SMALL_BYTES, Entry, entry_behind
+from slabwise.cache.folder import RECORD, Folder, default_folder
+from slabwise.cache.sources import SeenPath, entry_of_expression
+from slabwise.cache.torchio_layout import as_torchio_reads
+from slabwise.cache.warming import Fetch, run_fetches
+from slabwise.formats.kinds import is_image_path
+from slabwise.formats.locations import PathLike, local_path
+from slabwise.formats.paths import Request
+from slabwise.geometry.text import format_bytes, parse_bytes, warn
+from slabwise.graph.waiting import for_each
+
+LOOKED_AT_AT_ONCE = 16
+"""Asking a network file system about a file is mostly waiting."""
+
+
+class CacheInfo(NamedTuple):
+    folder: str
+    entries: int
+    size: int
+    max_size: int
+
+
+class Cache:
+    """Keeps arrays on a local disk, so that all processes together read their source once.
+
+    `folder` is by default `SLABWISE_CACHE`, or else one in the scratch folder that only this user
+    can read. Past `max_size`, by default 80% of the room on that disk, what was used longest ago
+    is evicted. Entries are memory-mapped, unless `compress` trades some speed for room.
+
+    >>> import numpy as np, slabwise as sw
+    >>> _ = sw.asarray(np.arange(4)).save("slow.npy")
+    >>> cache = sw.Cache("cache", max_size="1GB")
+    >>> cache("slow.npy")[1:].compute(), cache.info().entries
+    (array([1, 2, 3]), 1)
+    """
+
+    def __init__(
+        self,
+        folder: PathLike | None = None,
+        *,
+        max_size: str | float | None = None,
+        compress: bool = False,
+    ) -> None:
+        max_bytes = None if max_size is None else parse_bytes(max_size)
+        path = local_path(default_folder() if folder is None else folder)
+        self._folder = Folder(path, max_bytes, bool(compress))
+
+    @property
+    def folder(self) -> str:
+        return self._folder.parent
+
+    @property
+    def max_size(self) -> int:
+        return self._folder.max_bytes
+
+    def __repr__(self) -> str:
+        return f"Cache({self.folder!r}, max_size={format_bytes(self.max_size)!r})"
+
+    def __call__(self, source: Any, *, key: str | None = None, refresh: bool = False) -> Array:
+        """The values and metadata of a path, a URL or an array, served from the cache.
+
+        Up to 64 MB, or a compressed stream, is fetched now. A larger array is fetched chunk by
+        chunk as it is used. The entry is found by the expression and by its files' paths, sizes
+        and modification times, which are looked at now and not again. An expression with a
+        function or an array type of your own also needs `key`. `refresh` drops the entry first.
+        """
+        if key is not None and not isinstance(key, str):
+            raise TypeError(f"key must be a string, not {type(key).__name__}")
+        entry = self._entry(_seen(source, key), key, SMALL_BYTES, refresh)
+        entry.fetch()
+        meta = entry.about.meta if _is_path(source) else to_expression(source).meta
+        return Array(Expression(entry.as_expression().node, meta))
+
+    def _entry(
+        self, source: SeenPath | Expression, key: str | None, whole_bytes: int, refresh: bool
+    ) -> Entry:
+        if isinstance(source, SeenPath):
+            if refresh:
+                self._folder.discard(source.name)
+            source.check_record(self._folder)
+            return source.entry(self._folder, whole_bytes)
+        entry = entry_behind(source.node)
+        if entry is None or entry.folder.parent != self.folder:
+            entry = entry_of_expression(self._folder, source, key, whole_bytes)
+        if refresh:
+            self._folder.discard(entry.about.name)
+        return entry
+
+    def warm(self, *sources: Any, threads: int = 8) -> None:
+        """Fetches paths, arrays, subjects, lists of them, or all that a `Patches` will read.
+
+        `threads` are fetched at once. If one fails, the others are still fetched.
+        """
+        if not isinstance(threads, int) or threads < 1:
+            raise ValueError(f"threads must be a whole number from 1 on, not {threads!r}")
+        fetches: list[Fetch] = []
+        found: list[Any] = []
+        for source in _flattened(sources):
+            if hasattr(source, "_fetches"):
+                fetches += source._fetches(self)
+            else:
+                found.append(source)
+
+        def look_at(number: int) -> None:
+            found[number] = _seen(found[number], None)
+
+        for_each(look_at, range(len(found)), min(LOOKED_AT_AT_ONCE, len(found)))
+        for seen in found:
+            size = seen.stored_bytes if isinstance(seen, SeenPath) else seen.node.nbytes
+            fetches.append(Fetch(functools.partial(self._warm_one, seen), size))
+        needed = run_fetches(fetches, threads)
+        if needed > self.max_size:
+            warn(
+                f"the arrays need {format_bytes(needed)} and max_size is "
+                f"{format_bytes(self.max_size)}, so only some of them are in the cache"
+            )
+
+    def _warm_one(self, source: SeenPath | Expression) -> int:
+        entry = self._entry(source, None, LARGE_BYTES, refresh=False)
+        entry.fetch(with_pieces=True)
+        return entry.stored_bytes()
+
+    def file(self, path: PathLike) -> str:
+        """The path of a local copy of a file, a folder or a URL, under its own name.
+
+        A header's data file is copied with it. The copy may be evicted like any entry, so ask for
+        it each time that you open it, and do not change it.
+        """
+        return local_copy(self._folder, Request.of(path))
+
+    def torchio_reader(self, path: PathLike) -> tuple[NDArray[Any], NDArray[np.float64]]:
+        """A `reader=` for TorchIO's images, which gives what TorchIO's own reader would."""
+        return as_torchio_reads(self._entry(_seen(path, None), None, LARGE_BYTES, False))
+
+    def info(self) -> CacheInfo:
+        """The folder, the number of entries, their bytes, and the limit."""
+        items = self._folder.items()
+        names = {os.path.dirname(item.path) for item in items if not item.path.endswith(RECORD)}
+        return CacheInfo(self.folder, len(names), sum(item.size for item in items), self.max_size)
+
+    def clear(self) -> None:
+        """Removes all entries, and nothing else in the folder. Arrays in use fetch theirs again."""
+        mappings.drop()
+        self._folder.clear()
+
+
+def _is_path(source: Any) -> bool:
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    return isinstance(first, str | os.PathLike)
+
+
+def _seen(source: Any, key: str | None) -> SeenPath | Expression:
+    return SeenPath(Request.of(source), key) if _is_path(source) else to_expression(source)
+
+
+def _flattened(sources: Iterable[Any]) -> Iterator[Any]:
+    for source in sources:
+        if isinstance(source, Mapping):
+            yield from (v for v in source.values() if is_image_path(v) or is_lazy(v))
+        elif isinstance(source, Iterable) and not (
+            isinstance(source, str | bytes)
+            or hasattr(source, "dtype")
+            or hasattr(source, "_fetches")
+        ):
+            yield from _flattened(source)
+        else:
+            yield source

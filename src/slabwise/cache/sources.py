@@ -1,0 +1,144 @@
+"""Finds the entry of a path or of an expression.
+
+A path's entry has a record of its shape and metadata, so that a process that knows the state of
+the file needs nothing else from the source.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import pathlib
+import sys
+from collections.abc import Iterator
+
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import from_reader
+from slabwise.cache.description import Description
+from slabwise.cache.entry import Entry, fits_in_memory, streams_held
+from slabwise.cache.folder import FORMAT_VERSION, RECORD, Folder, Unstorable, mark_used, storing
+from slabwise.engine.fingerprint import digest, fingerprint, name_of, version_of
+from slabwise.formats import kinds
+from slabwise.formats.files import File
+from slabwise.formats.locations import base_name, is_url
+from slabwise.formats.paths import Request, file_at, open_file, open_path
+from slabwise.formats.states import Survey
+from slabwise.graph.node import Node
+from slabwise.graph.sources import readers_of
+
+
+class KeyRequired(ValueError):
+    """An expression holds something whose values the cache cannot vouch for."""
+
+
+def entry_of_expression(
+    folder: Folder, array: Expression, key: str | None, whole_bytes: int
+) -> Entry:
+    name, version, unknown = fingerprint(array.node, Survey())
+    if unknown and key is None:
+        raise KeyRequired(
+            f"the cache cannot tell when {' or '.join(unknown)} changes; name the entry with "
+            'key="...", and change the key whenever that changes'
+        )
+    about = Description.of(array, name if key is None else digest(name, key), version)
+    return Entry(folder, about, functools.partial(streams_held, array.node), whole_bytes)
+
+
+class SeenPath:
+    """A source, and the state in which its files were seen. Only a miss touches them again."""
+
+    def __init__(self, request: Request, key: str | None = None) -> None:
+        self.request, self._survey = request, Survey()
+        self.name = name_of(request) if key is None else digest(name_of(request), key)
+        states = self._survey.states(request.sources, request)
+        self.stored_bytes = sum(state.size for state in states)
+        self._seen = self._state(self._survey)
+        self._is_one_file = len(states) == 1 and (
+            is_url(request.name) or os.path.isfile(request.name)
+        )
+        self._array: Expression | None = None
+
+    def _state(self, survey: Survey) -> str:
+        return version_of(self.request.sources, self.request, survey)
+
+    def check_record(self, folder: Folder) -> None:
+        """Drops the record if a file that the named one refers to has changed."""
+        survey, self._survey = self._survey, Survey()
+        if about := self.recorded(folder):
+            with contextlib.suppress(FileNotFoundError):
+                if version_of(about.paths, self.request, survey) == about.version:
+                    return
+            folder.discard(self.name)
+
+    def recorded(self, folder: Folder) -> Description | None:
+        try:
+            with open(path := folder.path(self.name, RECORD), encoding="utf-8") as file:
+                record = json.load(file)
+            if (record["version"], record["seen"]) != (FORMAT_VERSION, self._seen):
+                return None
+            mark_used(path)
+            return Description.from_json(record["array"])
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
+
+    def entry(self, folder: Folder, whole_bytes: int) -> Entry:
+        """A source without a record is opened, and unless it is large, fetched at the same time."""
+        if (about := self.recorded(folder)) is None:
+            with folder.making(folder.path(self.name, RECORD)):
+                about = self.recorded(folder) or self._first_fetched(folder, whole_bytes)
+        return Entry(folder, about, self.opener, whole_bytes)
+
+    def _first_fetched(self, folder: Folder, whole_bytes: int) -> Description:
+        with self._opened(min(whole_bytes, folder.max_bytes // 2)) as (array, is_held):
+            paths = readers_of([array.node])[0].paths
+            version = version_of(paths, self.request, Survey())
+            about = Description.of(array, self.name, version)
+            opener = functools.partial(streams_held, array.node)
+            Entry(folder, about, opener, sys.maxsize if is_held else whole_bytes).fetch()
+        record = {"version": FORMAT_VERSION, "seen": self._seen, "array": about.to_json()}
+        data = json.dumps(record).encode()
+        try:
+            with folder.adding(folder.path(self.name, RECORD), len(data)) as draft, storing():
+                pathlib.Path(draft).write_bytes(data)
+        except Unstorable as problem:
+            folder.warn_once(about.label, problem)
+        return about
+
+    @contextlib.contextmanager
+    def opener(self, is_for_all: bool) -> Iterator[Node]:
+        with self._opened(sys.maxsize if is_for_all else None) as (array, _):
+            yield array.node
+
+    @contextlib.contextmanager
+    def _opened(self, whole_bytes: int | None) -> Iterator[tuple[Expression, bool]]:
+        """A file that will be needed whole is read in one go, header and all."""
+        if (self._array is None or whole_bytes) and self._state(Survey()) != self._seen:
+            raise OSError(f"{self.request.name} was changed after it was opened; open it again")
+        if whole_bytes is not None and (file := self._file_to_hold(whole_bytes)):
+            with file.held():
+                yield from_reader(*open_file(file)), True
+        else:
+            self._array = self._array or self.open()
+            yield self._array, False
+
+    def open(self) -> Expression:
+        return from_reader(*open_path(*self.request))
+
+    @property
+    def is_gzipped(self) -> bool:
+        return base_name(self.request.sources[0]).endswith(".gz")
+
+    def _file_to_hold(self, whole_bytes: int) -> File | None:
+        source = self.request.source
+        if not (isinstance(source, str) and self._is_one_file):
+            return None
+        kind = kinds.kind_by_name(base_name(source))
+        # h5py reads a local file itself, and tifffile looks for its companions only then.
+        if kind is None or (kind in (kinds.HDF5, kinds.TIFF) and not is_url(source)):
+            return None
+        if self.stored_bytes > whole_bytes and not self.is_gzipped:
+            return None
+        file = file_at(source, self.request.options)
+        return file if fits_in_memory(file) else None

@@ -1,0 +1,48 @@
+"""Arranges a cached image as TorchIO's own reader, which is SimpleITK, would give it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.cache.entry import Entry
+from slabwise.geometry.placing import LPS_TO_RAS, spatial_axes
+from slabwise.geometry.regions import box_of, whole
+
+_WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
+
+def tensor_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """PyTorch can hardly compute with unsigned integers of more than eight bits."""
+    return np.dtype(_WIDER.get(dtype.name, dtype))
+
+
+def as_torchio_reads(entry: Entry) -> tuple[NDArray[Any], NDArray[np.float64]]:
+    """Channels, x, y and z, and the affine of the last three."""
+    about, meta = entry.about, entry.about.meta
+    spatial = spatial_axes(meta)
+    if len(spatial) == 4 and meta.names is None:
+        spatial = spatial[1:]
+    if len(spatial) not in (2, 3):
+        raise ValueError(
+            f"TorchIO takes images with 2 or 3 spatial axes, and {about.label} has {len(spatial)}"
+        )
+    # Only NIfTI, and arrays without names, have x first already.
+    is_reversed = meta.axes[spatial[-1]].name == "x"
+    order = spatial[::-1] if is_reversed else spatial
+    order = [axis for axis in range(len(about.shape)) if axis not in spatial] + order
+    is_scaled = about.format.endswith("scaled")
+    dtype = np.dtype(np.float32) if is_scaled else tensor_dtype(about.dtype)
+    values = np.empty([about.shape[axis] for axis in order], dtype)
+    entry.read_into(box_of(whole(about.shape)), values.transpose(np.argsort(order)))
+    affine = meta.affine
+    if affine is None:
+        steps = [meta.axes[axis].spacing for axis in spatial]
+        affine = np.diag([*steps, 1.0, 1.0][:4])
+    columns = [*range(len(spatial))][:: -1 if is_reversed else 1] + [2, 3][len(spatial) - 2 :]
+    affine = affine[:, columns]
+    if meta.affine is None:
+        affine = (LPS_TO_RAS if meta.names else np.eye(4)) @ affine[columns]
+    return values.reshape(-1, *values.shape[-len(spatial) :], *[1] * (3 - len(spatial))), affine

@@ -1,0 +1,113 @@
+"""The paths, sizes and modification times of the files behind a source, without opening it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from slabwise.formats import kinds, listing
+from slabwise.formats.container import MAX_GROUP_DEPTH
+from slabwise.formats.locations import is_url
+from slabwise.formats.paths import Request
+from slabwise.formats.remote.connection import Connection, shown
+from slabwise.formats.remote.store import RemoteStore
+from slabwise.geometry.regions import MAX_RANK
+
+_DOCUMENTS = ("zarr.json", ".zarray", ".zattrs", ".zgroup", "attributes.json")
+
+
+class FileState(NamedTuple):
+    path: str
+    size: int
+    version: int | str
+
+
+class Survey:
+    """Looks at each path once, however often it is asked."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, list[FileState]] = {}
+
+    def states(self, paths: Iterable[str], request: Request | None = None) -> list[FileState]:
+        """A folder stands for all that is in it. `request` has what a URL needs to be read."""
+        found = set()
+        for path in paths:
+            if path not in self._known:
+                states = _remote(path, request) if is_url(path) else _local(path)
+                self._known[path] = list(states)
+            found.update(self._known[path])
+        return sorted(found)
+
+
+def _local(path: str) -> Iterator[FileState]:
+    outer = path
+    while not os.path.lexists(outer):
+        outer = os.path.dirname(outer)
+    if os.path.isfile(outer):
+        # What is left of the path is a key in that file.
+        status = os.stat(outer)
+        yield FileState(os.path.realpath(outer), status.st_size, status.st_mtime_ns)
+    elif os.path.isdir(path):
+        yield from below(os.path.realpath(path))
+    elif listing.is_template(path.removeprefix(outer)):
+        for member in listing.expand(path).paths:
+            yield from _local(member)
+    else:
+        raise FileNotFoundError(f"{path} does not exist")
+
+
+def below(folder: str, depth: int = 0) -> Iterator[FileState]:
+    """Links are followed."""
+    if depth > MAX_GROUP_DEPTH + MAX_RANK:
+        raise ValueError(f"folders nest more than {depth - 1} deep in {folder}")
+    with os.scandir(folder) as found:
+        entries = list(found)
+    for entry in entries:
+        if entry.is_dir():
+            if not (entry.is_symlink() and _leads_upwards(entry.path)):
+                yield from below(entry.path, depth + 1)
+        elif entry.is_file():
+            status = entry.stat()
+            yield FileState(entry.path, status.st_size, status.st_mtime_ns)
+
+
+def _leads_upwards(link: str) -> bool:
+    here = os.path.realpath(os.path.dirname(link)) + os.sep
+    return here.startswith(os.path.realpath(link).rstrip(os.sep) + os.sep)
+
+
+def _remote(name: str, request: Request | None) -> Iterator[FileState]:
+    """Over HTTP a store cannot be listed, so there its metadata stands for it."""
+    urls = [source for source in request.sources if is_url(source)] if request else []
+    url = name
+    if urls and name not in urls:
+        # Readers name their files without the password or the signature.
+        like = next((other for other in urls if shown(other) == name), urls[0])
+        url = urlsplit(like)._replace(path=urlsplit(name).path).geturl()
+    connection = Connection(url, request.options if request else None)
+    store = RemoteStore(_outer_file(url) or url, connection)
+    if _outer_file(url):
+        statuses = _statuses(store, [""])
+    elif store.can_list:
+        statuses = store.statuses("")
+    else:
+        statuses = _statuses(store, _DOCUMENTS) or _statuses(store, [""])
+    if not statuses:
+        raise FileNotFoundError(f"{shown(url)} does not exist")
+    return (FileState(store.locate(key), *status) for key, status in statuses.items())
+
+
+def _outer_file(url: str) -> str | None:
+    """The URL up to a name with a file format's suffix. What follows is a key in that file."""
+    parts = urlsplit(url)
+    names = parts.path.split("/")
+    for number, name in enumerate(names, 1):
+        if kinds.kind_by_name(name):
+            return parts._replace(path="/".join(names[:number])).geturl()
+    return None
+
+
+def _statuses(store: RemoteStore, keys: Iterable[str]) -> dict[str, tuple[int, str]]:
+    return {key: found for key in keys if (found := store.connection.status(store.url(key)))}

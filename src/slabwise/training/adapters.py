@@ -1,0 +1,139 @@
+"""TorchIO's and MONAI's transforms as `transform(item, rng)`.
+
+Both libraries draw from global generators too. Those are seeded from `rng` for each call, and then
+put back as they were, so that augmentations follow the dataset's seed and leave the model's alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.training.patches import Item, current_draw
+
+
+def from_torchio(transform: Any, *, labels: Iterable[str] = ()) -> _FromTorchio:
+    """Label maps become `LabelMap`s, and all images get the patch's affine.
+
+    `labels` is needed only outside `Patches`, which knows its own.
+
+    >>> import numpy as np, slabwise as sw, torchio as tio
+    >>> flip = sw.from_torchio(tio.Flip(axes=2))
+    >>> flip({"image": np.arange(3).reshape(1, 1, 1, 3)}, np.random.default_rng())
+    {'image': array([[[[2, 1, 0]]]])}
+    """
+    return _FromTorchio(transform, labels)
+
+
+def from_monai(transform: Any) -> _FromMonai:
+    """For a dictionary transform, such as `RandFlipd`. Images get the patch's affine.
+
+    >>> import numpy as np, slabwise as sw, monai
+    >>> flip = sw.from_monai(monai.transforms.Flipd("image", 1))
+    >>> flip({"image": np.arange(3).reshape(1, 1, 3)}, np.random.default_rng())
+    {'image': array([[[2, 1, 0]]])}
+    """
+    return _FromMonai(transform)
+
+
+@contextlib.contextmanager
+def _seeded(rng: np.random.Generator) -> Iterator[int]:
+    import torch
+
+    seed, generator = int(rng.integers(2**32 - 1)), torch.default_generator
+    states = generator.get_state(), np.random.get_state(), random.getstate()
+    generator.manual_seed(seed)
+    np.random.seed(seed + 1)
+    random.seed(seed)
+    try:
+        yield seed
+    finally:
+        generator.set_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+def _images(item: Item) -> dict[str, NDArray[Any]]:
+    """Also those that an earlier step of the transform added."""
+    draw = current_draw.get()
+    ranks = (len(draw.size) + 1,) if draw else (3, 4)
+    return {
+        name: value.copy() if min(value.strides) < 0 else value
+        for name, value in item.items()
+        if isinstance(value, np.ndarray) and value.ndim in ranks
+    }
+
+
+def _affine() -> NDArray[np.float64]:
+    if (draw := current_draw.get()) is None:
+        return np.eye(4)
+    first, missing = draw.subject.first, (0,) * (3 - len(draw.corner))
+    affine = first.affine()
+    if affine is None:
+        steps = [*np.nan_to_num(first.spacing(), nan=1), 1, 1][:3]
+        affine = np.diag([*steps, 1.0])
+    affine[:, 3] = affine @ [*draw.corner[:3], *missing, 1]
+    return affine
+
+
+class _Adapter:
+    def __init__(self, transform: Any) -> None:
+        if not callable(transform):
+            raise TypeError(
+                f"expected a transform, not {type(transform).__name__}; join several with Compose"
+            )
+        self.transform = transform
+
+
+class _FromTorchio(_Adapter):
+    def __init__(self, transform: Any, labels: Iterable[str]) -> None:
+        super().__init__(transform)
+        self._labels = {labels} if isinstance(labels, str) else set(labels)
+
+    def __call__(self, item: Item, rng: np.random.Generator) -> Item:
+        import torchio
+
+        draw, images, subject = current_draw.get(), _images(item), dict(item)
+        known = draw.subject.images.items() if draw else ()
+        labels = self._labels | {name for name, image in known if image.is_label}
+        is_flat = any(values.ndim == 3 for values in images.values())
+        for name, values in images.items():
+            kind = torchio.LabelMap if name in labels else torchio.ScalarImage
+            subject[name] = kind(tensor=values[..., None] if is_flat else values, affine=_affine())
+        with _seeded(rng):
+            result = dict(self.transform(torchio.Subject(subject)))
+        for name, value in result.items():
+            if isinstance(value, torchio.Image):
+                values = value.data.numpy()
+                result[name] = values[..., 0] if is_flat and values.shape[-1] == 1 else values
+        return result
+
+
+class _FromMonai(_Adapter):
+    def __call__(self, item: Item, rng: np.random.Generator) -> Item:
+        import torch
+        from monai.data import MetaTensor
+
+        given = dict(item)
+        for name, values in _images(item).items():
+            given[name] = MetaTensor(torch.from_numpy(values), affine=torch.from_numpy(_affine()))
+        with _seeded(rng) as seed:
+            if hasattr(self.transform, "set_random_state"):
+                self.transform.set_random_state(seed=seed)
+            result = self.transform(given)
+        if isinstance(result, list) and len(result) == 1:
+            result = result[0]
+        if not isinstance(result, Mapping):
+            raise TypeError(
+                f"the MONAI transform must return one dict, not a {type(result).__name__}; to draw "
+                "several patches, use per_subject and a sampler"
+            )
+        return {
+            name: value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
+            for name, value in result.items()
+        }

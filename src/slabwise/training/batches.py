@@ -1,0 +1,111 @@
+"""Makes batches of tensors, with each patch copied once: from the cache to its place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from slabwise.geometry.regions import Shape
+from slabwise.graph.buffers import allocate
+from slabwise.graph.waiting import for_each
+from slabwise.training.patches import Draw, Item, bare_item
+from slabwise.training.sharing import Layouts, Parcel, as_tensors
+
+_WORTH_A_THREAD_BYTES = 2**20
+_WORTH_SHARING_BYTES = 2**16
+
+
+class Batch:
+    """Room for a batch's large arrays, in shared memory if this process is a worker."""
+
+    def __init__(self, items: Sequence[Item], layouts: Layouts) -> None:
+        is_in_worker = torch.utils.data.get_worker_info() is not None
+        self._values = {name: None if name in layouts else _plain(items, name) for name in items[0]}
+        self._parcel = Parcel(layouts, self._values) if is_in_worker else None
+        self.arrays = (
+            self._parcel.arrays
+            if self._parcel
+            else {name: allocate(*layout) for name, layout in layouts.items()}
+        )
+
+    def result(self) -> Any:
+        return self._parcel or as_tensors(self._values | self.arrays)
+
+
+def _check_alike(items: Sequence[Mapping[str, Any]], name: str, shapes: Sequence[Shape]) -> None:
+    for item, shape in zip(items, shapes):
+        if shape != shapes[0]:
+            raise ValueError(
+                f"cannot batch {name!r}: subject {items[0].get('subject')} gives the shape "
+                f"{shapes[0]} and subject {item.get('subject')} gives {shape}"
+            )
+
+
+def _check_keys(items: Sequence[Mapping[str, Any]]) -> None:
+    for item in items:
+        if odd := item.keys() ^ items[0].keys():
+            raise ValueError(
+                f"cannot batch subjects {items[0].get('subject')} and {item.get('subject')}: "
+                f"only one of them has {odd.pop()!r}"
+            )
+
+
+def filled(draws: Sequence[Draw], pad: str, threads: int) -> Batch:
+    items = [bare_item(draw.subject, draw.corner) for draw in draws]
+    _check_keys(items)
+    layouts = {}
+    for name in dict.fromkeys(name for draw in draws for name in draw.subject.images):
+        images = [draw.subject.images.get(name) for draw in draws]
+        shapes = [(i.channels, *d.size) if i else () for i, d in zip(images, draws)]
+        _check_alike(items, name, shapes)
+        layouts[name] = (len(draws), *shapes[0]), np.result_type(*{i.dtype for i in images if i})
+    batch = Batch(items, layouts)
+
+    def cut(number: int) -> None:
+        for name, image in draws[number].subject.images.items():
+            image.cut(draws[number].corner, batch.arrays[name][number], pad)
+
+    size = sum(out.nbytes for out in batch.arrays.values())
+    for_each(cut, range(len(draws)), min(threads, len(draws), size // _WORTH_A_THREAD_BYTES))
+    return batch
+
+
+def collate(items: Batch | Sequence[Item]) -> Any:
+    """As PyTorch's own, but mixed dtypes are promoted, and what is no number stays in a list."""
+    if isinstance(items, Batch):
+        return items.result()
+    if not all(isinstance(item, Mapping) for item in items):
+        return torch.utils.data.default_collate(items)
+    _check_keys(items)
+    layouts = {}
+    for name in items[0]:
+        values = [item[name] for item in items]
+        if all(map(_is_large_array, values)):
+            _check_alike(items, name, [value.shape for value in values])
+            layouts[name] = (len(items), *values[0].shape), np.result_type(*values)
+    batch = Batch(items, layouts)
+    for name, out in batch.arrays.items():
+        np.stack([item[name] for item in items], out=out)
+    return batch.result()
+
+
+def _is_large_array(value: Any) -> bool:
+    is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    return is_numeric and value.nbytes >= _WORTH_SHARING_BYTES
+
+
+def _plain(items: Sequence[Item], name: str) -> Any:
+    values = [item[name] for item in items]
+    if all(isinstance(value, torch.Tensor) for value in values):
+        _check_alike(items, name, [tuple(value.shape) for value in values])
+        return torch.stack(values)
+    if all(isinstance(value, np.ndarray) for value in values):
+        _check_alike(items, name, [value.shape for value in values])
+    try:
+        stacked = np.array(values)
+    except ValueError:
+        return values
+    return stacked if stacked.dtype.kind in "biufc" else values

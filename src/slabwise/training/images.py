@@ -1,0 +1,208 @@
+"""One subject's images on their common grid, and cutting patches from them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.rearranging import transpose
+from slabwise.cache.entry import Entry, entry_behind, part_of
+from slabwise.cache.torchio_layout import tensor_dtype
+from slabwise.engine.computing import compute_nodes
+from slabwise.engine.progress import quietly
+from slabwise.geometry.placing import spatial_axes
+from slabwise.geometry.regions import Box, Shape, crop
+from slabwise.geometry.space import Meta
+from slabwise.geometry.units import millimetres_in
+from slabwise.graph.node import Values
+from slabwise.graph.sources import InMemory
+from slabwise.training.subjects import Opened, Subjects, file_of, naming
+
+PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+TOLERANCE_VOXELS = 0.01
+
+
+class Image:
+    """An array seen as its channel axes, and then the subject's spatial axes."""
+
+    def __init__(
+        self, number: int, name: str, array: Expression, rank: int, names: list[str | None]
+    ) -> None:
+        """Spatial axes are put in the order of `names`, if they have those names."""
+        self.number, self.name, self.array, self.file = number, name, array, file_of(array)
+        spatial = spatial_axes(array.meta)
+        if not any(array.meta.axes[axis].name for axis in spatial[:-rank]):
+            spatial = spatial[-rank:]
+        own = [array.meta.axes[axis].name for axis in spatial]
+        if all(own) and set(own) == set(names):
+            spatial = [spatial[own.index(name)] for name in names]
+        self.spatial, self.shape = spatial, tuple(array.shape[axis] for axis in spatial)
+        self._order = [axis for axis in range(array.ndim) if axis not in spatial] + spatial
+        self._lead = tuple(array.shape[axis] for axis in self._order[: -len(spatial) or None])
+        self._back = sorted(range(array.ndim), key=self._order.__getitem__)
+        self.channels, self.dtype = math.prod(self._lead), tensor_dtype(array.dtype)
+        self.entry = entry_behind(array.node)
+        self.is_label = array.meta.kind == "labels"
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.file})" if self.file else repr(self.name)
+
+    def arranged(self) -> Expression:
+        return transpose(self.array, self._order)
+
+    def affine(self) -> NDArray[np.float64] | None:
+        meta = self.array.meta
+        if meta.world_corner is None or len(self.spatial) > 3:
+            return None
+        axes = tuple(meta.axes[axis] for axis in self.spatial)
+        return Meta(axes, world_corner=meta.world_corner, spare_steps=meta.spare_steps).affine
+
+    def spacing(self) -> list[float]:
+        """In millimetres where the unit is known. NaN where the spacing is not."""
+        axes = (self.array.meta.axes[axis] for axis in self.spatial)
+        return [
+            a.spacing * (millimetres_in(a.unit) or 1) if a.is_calibrated else math.nan for a in axes
+        ]
+
+    def cut(self, corner: Shape, out: Values, pad: str) -> None:
+        """Fills `out`, which is channel first and contiguous. It may reach beyond the image."""
+        size = out.shape[1:]
+        out = out.reshape(*self._lead, *size)
+        box = tuple(slice(c, c + n) for c, n in zip(corner, size))
+        with naming(self.number, self.name, self.file):
+            if all(part.start >= 0 and part.stop <= n for part, n in zip(box, self.shape)):
+                self._read(box, out)
+            elif pad == "constant":
+                self._cut_with_zeros(box, out)
+            else:
+                self._cut_folded(box, out, pad)
+
+    def _cut_with_zeros(self, box: Box, out: Values) -> None:
+        out[...] = 0
+        inside = tuple(slice(max(p.start, 0), min(p.stop, n)) for p, n in zip(box, self.shape))
+        if all(part.start < part.stop for part in inside):
+            place = (slice(i.start - p.start, i.stop - p.start) for i, p in zip(inside, box))
+            self._read(inside, crop(out, (*map(slice, self._lead), *place)))
+
+    def _cut_folded(self, box: Box, out: Values, pad: Any) -> None:
+        """Reads each stretch of the image that the padding repeats, and nothing between them."""
+        stretches, picks = [], []
+        for part, length in zip(box, self.shape):
+            before, after = max(-part.start, 0), max(part.stop - length, 0)
+            padded = np.pad(np.arange(length), (before, after), pad)
+            needed, pick = np.unique(
+                padded[part.start + before : part.stop + before], return_inverse=True
+            )
+            ends = [0, *(np.flatnonzero(np.diff(needed) > 1) + 1).tolist(), len(needed)]
+            stretches.append(
+                [
+                    (slice(int(needed[a]), int(needed[b - 1]) + 1), slice(a, b))
+                    for a, b in itertools.pairwise(ends)
+                ]
+            )
+            picks.append(pick)
+        values = np.empty((*self._lead, *(own[-1][1].stop for own in stretches)), out.dtype)
+        for pairs in itertools.product(*stretches):
+            source, place = zip(*pairs)
+            self._read(source, values[(..., *place)])
+        for axis, pick in enumerate(picks, len(self._lead)):
+            values = values.take(pick, axis)
+        out[...] = values
+
+    def _read(self, box: Box, out: Values) -> None:
+        parts = (*(slice(0, length) for length in self._lead), *box)
+        box, out, node = (
+            tuple(parts[i] for i in self._back),
+            out.transpose(self._back),
+            self.array.node,
+        )
+        with quietly():
+            if self.entry:
+                self.entry.read_into(box, out)
+            elif isinstance(node, InMemory):
+                out[...] = crop(node.values, box)
+            else:
+                out[...] = compute_nodes([part_of(node, box)])[0]
+        if node.dtype == np.uint64 and out.dtype == np.int64 and out.min() < 0:
+            raise ValueError("it has values from 2**63 on, which no tensor can compute with")
+
+
+class Subject(dict[str, Any]):
+    """What a sampler gets: the plain values, and the images as lazy arrays.
+
+    Their axes are the channel axes, if any, and then the spatial ones, whose lengths are `shape`.
+    """
+
+    def __init__(
+        self, number: int, opened: Opened, rank: int | None, owner: Subjects | None = None
+    ) -> None:
+        """`rank` is the number of spatial axes, if the patch size says it."""
+        arrays = {name: value for name, value in opened.items() if isinstance(value, Expression)}
+        is_guessed = rank is None
+        if rank is None:
+            rank = max(min(len(spatial_axes(array.meta)) for array in arrays.values()), 1)
+        self.number, self.images = number, dict[str, Image]()
+        self.indexes: dict[Any, Any] = {}
+        names: list[str | None] = []
+        for name, array in arrays.items():
+            self.images[name] = image = Image(number, name, array, rank, names)
+            names = names or [array.meta.axes[axis].name for axis in image.spatial]
+            with naming(number, name, image.file):
+                _check(image, rank, is_guessed)
+        first, *others = self.images.values()
+        for image in others:
+            if problem := _difference(first, image):
+                raise ValueError(
+                    f"subject {number}: {image} is on another grid than {first}: {problem}; put it "
+                    f"there in prepare, with sw.resample(s[{image.name!r}], like=s[{first.name!r}])"
+                )
+        self.first, self.shape, self._owner = first, first.shape, owner
+        super().__init__(opened)
+        self.update({name: Array(image.arranged()) for name, image in self.images.items()})
+
+    def entry_for(self, image: Image) -> Entry | None:
+        """The entry that an uncached image would have, which names what is made from it."""
+        if not (self._owner and self._owner.folder and image.file):
+            return None
+        return self._owner.entry_for(image.array, self.number, image.name, "index")
+
+
+def _check(image: Image, rank: int, is_guessed: bool) -> None:
+    array = image.array
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"patches must hold numbers, not {array.dtype}")
+    if not array.node.size:
+        raise ValueError(f"it is empty: its shape is {array.shape}")
+    if len(image.spatial) != rank:
+        raise ValueError(
+            f"it has {len(image.spatial)} spatial axes in its shape {array.shape}, where {rank} "
+            "are expected; give size one entry for each, which may be 1"
+        )
+    if is_guessed and rank > 3:
+        raise ValueError(
+            f"it has {rank} axes and none is named t or c; give size one entry for each spatial "
+            "axis, and the leading ones are taken as channels"
+        )
+
+
+def _difference(first: Image, other: Image) -> str | None:
+    if first.shape != other.shape:
+        return f"its shape is {other.shape}, not {first.shape}"
+    mine, theirs = first.affine(), other.affine()
+    if mine is not None and theirs is not None:
+        steps = mine[:3, : len(first.shape)]
+        drift = np.abs(steps - theirs[:3, : len(first.shape)]) @ (np.array(first.shape) - 1)
+        farthest = np.linalg.norm(drift + np.abs(mine[:3, 3] - theirs[:3, 3]))
+        if farthest > TOLERANCE_VOXELS * np.linalg.norm(steps, axis=0).min():
+            return f"its affine puts voxels up to {farthest:.3g} mm elsewhere"
+        return None
+    a, b = np.abs(first.spacing()), np.abs(other.spacing())
+    if (np.abs(a - b) > 1e-3 * a).any():
+        return f"its spacing is {tuple(b.tolist())}, not {tuple(a.tolist())}"
+    return None

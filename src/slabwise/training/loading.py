@@ -1,0 +1,134 @@
+"""A `DataLoader` that counts epochs, shares them among ranks, and suits its order to the cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from slabwise.engine.options import setting
+from slabwise.geometry.indices import IntArray
+from slabwise.training import order, sharing
+from slabwise.training.batches import collate
+from slabwise.training.order import Share, Ticket
+from slabwise.training.patches import Patches
+
+_COMMON_STREAM, _OWN_STREAM = 1, 2
+_FETCHERS = 4
+"""Over all workers. More at once only make the subject that is needed first arrive later."""
+
+
+class Tickets:
+    """A sampler. PyTorch may iterate over it twice in an epoch, so only `begin` moves it on."""
+
+    def __init__(
+        self, patches: Patches, shuffles: bool, fills: bool, settings: dict[str, Any]
+    ) -> None:
+        self._patches, self._shuffles, self._given = patches, shuffles, settings.get("sampler")
+        self._drops_rest = bool(settings.get("drop_last"))
+        processes = max(settings.get("num_workers", 0), 1)
+        self._threads = max(setting("workers") // processes, 1) * fills
+        self._fetchers = max(_FETCHERS // processes, 1)
+        self._tickets: list[Ticket] | None = None
+
+    def _share(self) -> Share:
+        group = torch.distributed
+        if group.is_available() and group.is_initialized():
+            return Share(group.get_rank(), group.get_world_size(), self._drops_rest)
+        return Share(0, 1, self._drops_rest)
+
+    def __len__(self) -> int:
+        if self._given is not None:
+            return len(self._given)
+        return self._share().length(len(self._patches))
+
+    def __iter__(self) -> Iterator[Ticket]:
+        if self._tickets is None:
+            self._plan(self._patches.epoch, is_first=False)
+        return iter(self._tickets or ())
+
+    def set_epoch(self, epoch: int) -> None:
+        """For training loops that were written for a `DistributedSampler`."""
+        self._patches.set_epoch(epoch)
+
+    def begin(self) -> None:
+        is_first = not self._patches._has_fetched
+        self._patches._has_fetched = True
+        self._plan(self._patches._begin_epoch(), is_first)
+
+    def _plan(self, epoch: int, is_first: bool) -> None:
+        patches, room = self._patches, self._room()
+        window = None if room is None else order.window_for(room)
+        indices = self._order(epoch, window)
+        ahead = order.MOST_AHEAD if window is None else min(window // 2, order.MOST_AHEAD)
+        is_fetching = patches.cache and ahead and (is_first or window)
+        coming = order.fetches_ahead(indices, patches.per_subject, ahead) if is_fetching else {}
+        self._tickets = list(map(Ticket, indices.tolist()))
+        for position, ticket in enumerate(self._tickets):
+            ticket.epoch, ticket.threads = epoch, self._threads
+            if position in coming:
+                ticket.coming, ticket.fetchers = coming[position], self._fetchers
+
+    def _order(self, epoch: int, window: int | None) -> IntArray:
+        patches, share = self._patches, self._share()
+        if self._given is not None:
+            if hasattr(self._given, "set_epoch"):
+                self._given.set_epoch(epoch)
+            return np.array([int(index) for index in self._given], np.int64)
+        if not self._shuffles:
+            return share.of(np.arange(len(patches)))
+        common = patches._generator(_COMMON_STREAM, epoch)
+        if patches.seed is None and share.ranks > 1:
+            # The ranks must agree without talking, since not all of them may make this loader.
+            common = np.random.default_rng(epoch)
+        own = patches._generator(_OWN_STREAM, epoch, share.rank)
+        if epoch == 0:
+            window = min(window or order.FIRST_WINDOW, order.FIRST_WINDOW)
+        subjects = len(patches) // patches.per_subject
+        return order.shuffled(subjects, patches.per_subject, window, share, common, own)
+
+    def _room(self) -> int | None:
+        """How many subjects this rank's part of the cache holds, or None if it holds them all.
+
+        The subject with the largest files is fetched to find out, and stands for the others.
+        """
+        patches = self._patches
+        if not patches.cache:
+            return None
+        sizes = list(map(patches._subjects.source_bytes, range(len(patches._subjects))))
+        if patches._subject_bytes is None:
+            patches._subject_bytes = patches._fetch(sizes.index(max(sizes)))
+        if patches._subject_bytes * len(sizes) <= patches.cache.max_size:
+            return None
+        ranks = self._share().ranks
+        sharing = min(int(os.environ.get("LOCAL_WORLD_SIZE") or ranks), ranks)
+        return patches.cache.max_size // (patches._subject_bytes * sharing)
+
+
+class Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    @classmethod
+    def of(
+        cls, patches: Patches, batch_size: int | None, shuffles: bool, settings: dict[str, Any]
+    ) -> Loader:
+        if settings.get("batch_sampler") is not None:
+            raise TypeError(
+                "loader() takes no batch_sampler; use DataLoader(patches, ...) for that"
+            )
+        fills = batch_size is not None and settings.get("collate_fn") is None
+        if fills:
+            settings["collate_fn"] = collate
+        settings["sampler"] = Tickets(patches, shuffles, fills, settings)
+        loader: Loader = cls(patches, batch_size, **settings)
+        return loader
+
+    def __iter__(self) -> Any:
+        self.sampler.begin()
+        if not self.persistent_workers:
+            sharing.forget()
+        return super().__iter__()
+
+    def __del__(self, forget: Any = sharing.forget) -> None:
+        forget()

@@ -1,0 +1,294 @@
+"""The public `Patches`."""
+
+from __future__ import annotations
+
+import contextvars
+import ctypes
+import functools
+import multiprocessing.context
+import multiprocessing.sharedctypes
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from slabwise.cache.core import Cache
+from slabwise.cache.warming import Fetch
+from slabwise.engine.progress import quietly
+from slabwise.formats.extras import require
+from slabwise.geometry.regions import Shape
+from slabwise.graph.buffers import allocate
+from slabwise.training.ahead import ahead
+from slabwise.training.images import PAD_MODES, Subject
+from slabwise.training.order import Ticket
+from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
+from slabwise.training.subjects import Subjects, naming, noting
+
+Item = dict[str, Any]
+
+_KEPT_OPEN = 2**11
+_ITEM_STREAM = 0
+
+
+class Draw(NamedTuple):
+    subject: Subject
+    size: Shape
+    corner: Shape
+    rng: np.random.Generator
+
+
+current_draw = contextvars.ContextVar[Draw | None]("current_draw", default=None)
+"""While a transform runs: the patch that it was given, margin included."""
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be whole numbers, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def _counts(name: str, value: Any, least: int) -> int | Shape:
+    if np.ndim(value) == 0:
+        return _count(name, value, least)
+    if not len(value):
+        raise ValueError(f"{name} is empty")
+    return tuple(_count(name, item, least) for item in value)
+
+
+class Patches:
+    """A map-style dataset of `per_subject` random patches from each subject.
+
+    A subject is a dict of images, which are arrays or paths, and plain values. An item has the
+    images' patches, channel first; the plain values; "subject", its index; and "corner".
+
+    `labels` names the images that are label maps. `prepare(subject)` returns it with lazy
+    preprocessing, whose result is cached. `sampler(subject, size, rng)` returns a corner.
+    `transform(item, rng)` augments an item that is `margin` wider on each side, which is then
+    cropped. `pad` is NumPy's mode for what lies outside an image. `cache=None` caches what cannot
+    be read in part, and `False` nothing. With a `seed`, an item depends only on that, the epoch
+    and its index. Files are looked at now, and read when first needed.
+
+    >>> import numpy as np, slabwise as sw
+    >>> patches = sw.Patches([{"image": np.ones((9, 9)), "age": 61}], 4, per_subject=3, seed=0)
+    >>> len(patches), patches[2]["image"].shape, patches[2]["age"]
+    (3, (1, 4, 4), 61)
+    """
+
+    def __init__(
+        self,
+        subjects: Iterable[Mapping[str, Any]],
+        size: int | Sequence[int],
+        *,
+        per_subject: int = 1,
+        labels: str | Iterable[str] = (),
+        sampler: Callable[[Any, Shape, np.random.Generator], Any] | None = None,
+        prepare: Callable[[Item], Mapping[str, Any]] | None = None,
+        transform: Callable[[Item, np.random.Generator], Mapping[str, Any]] | None = None,
+        margin: int | Sequence[int] = 0,
+        pad: str = "constant",
+        cache: Cache | Literal[False] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.size, self.margin = _counts("size", size, 1), _counts("margin", margin, 0)
+        self.per_subject = _count("per_subject", per_subject, 1)
+        self.seed = None if seed is None else _count("seed", seed, 0)
+        ranks = {len(given) for given in (self.size, self.margin) if isinstance(given, tuple)}
+        if len(ranks) > 1:
+            raise ValueError(f"size {self.size} and margin {self.margin} differ in length")
+        self._rank = ranks.pop() if ranks else None
+        if pad not in PAD_MODES:
+            raise ValueError(f"pad must be one of {', '.join(PAD_MODES)}, not {pad!r}")
+        _check_functions(sampler=sampler, prepare=prepare, transform=transform)
+        if not (cache is None or cache is False or isinstance(cache, Cache)):
+            raise TypeError(f"cache must be a sw.Cache(folder), None or False, not {cache!r}")
+        if isinstance(subjects, Mapping) or not (subjects := list(subjects)):
+            raise ValueError("subjects must be a list of dicts, with at least one in it")
+        self.sampler, self.transform, self.pad = sampler or UniformSampler(), transform, pad
+        self.labels = (labels,) if isinstance(labels, str) else tuple(labels)
+        self.cache = Cache() if cache is None else cache or None
+        folder = self.cache._folder if self.cache else None
+        least_rank = min(self._rank or 2, 2)
+        self._subjects = Subjects(subjects, self.labels, least_rank, prepare, folder, bool(cache))
+        self._opened: dict[int, Subject] = {}
+        # In shared memory, where persistent workers of any loader see it change.
+        self._epoch: Any = multiprocessing.sharedctypes.RawValue(ctypes.c_int64, 0)
+        self._has_begun = self._has_fetched = False
+        self._subject_bytes: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        is_for_worker = multiprocessing.context.get_spawning_popen() is not None
+        return {
+            **self.__dict__,
+            "_opened": {},
+            "_epoch": self._epoch if is_for_worker else self.epoch,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if isinstance(self._epoch, int):
+            self._epoch = multiprocessing.sharedctypes.RawValue(ctypes.c_int64, self._epoch)
+
+    def __len__(self) -> int:
+        return len(self._subjects) * self.per_subject
+
+    def __iter__(self) -> Iterator[Item]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Patches({len(self._subjects):,} subjects, {self.per_subject} of {self.size} each)"
+
+    @property
+    def epoch(self) -> int:
+        return int(self._epoch.value)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Sets the epoch of the items from now on. A `loader` goes on counting from there."""
+        self._epoch.value, self._has_begun = _count("epoch", epoch, 0), False
+
+    def _begin_epoch(self) -> int:
+        self.set_epoch(self.epoch + self._has_begun)
+        self._has_begun = True
+        return self.epoch
+
+    def loader(self, batch_size: int | None = 1, *, shuffle: bool = True, **settings: Any) -> Any:
+        """A PyTorch `DataLoader`, with any of its arguments. Each pass over it is the next epoch.
+
+        It gives each `torch.distributed` rank an equal share, fetches coming subjects in the
+        background, and keeps a subject's patches near each other if the cache is too small.
+        """
+        require("torch", "torch", "a loader")
+        from slabwise.training.loading import Loader
+
+        return Loader.of(self, batch_size, shuffle, settings)
+
+    def _subject(self, number: int) -> Subject:
+        if (subject := self._opened.get(number)) is None:
+            with quietly():
+                subject = Subject(number, self._subjects.open(number), self._rank, self._subjects)
+            if len(self._opened) >= _KEPT_OPEN:
+                self._opened = {}
+            self._opened[number] = subject
+        return subject
+
+    def _fetch(self, number: int, with_pieces: bool = False) -> int:
+        """Returns the bytes of the subject's entries that are now in the cache."""
+        subject, size = self._subject(number), 0
+        for image in subject.images.values():
+            if image.entry and (image.entry.is_whole or with_pieces):
+                with naming(number, image.name, image.file), quietly():
+                    image.entry.fetch(with_pieces)
+                size += image.entry.stored_bytes()
+        if isinstance(self.sampler, LabelSampler | WeightedSampler):
+            self.sampler(subject, self.size, np.random.default_rng(0))
+        return size
+
+    def _fetches(self, cache: Cache) -> list[Fetch]:
+        if not self.cache or self.cache.folder != cache.folder:
+            raise ValueError(f"these patches do not use the cache in {cache.folder}")
+        return [
+            Fetch(functools.partial(self._fetch, number, True), self._subjects.source_bytes(number))
+            for number in range(len(self._subjects))
+        ]
+
+    def _generator(self, *keys: int) -> np.random.Generator:
+        if self.seed is None:
+            return np.random.default_rng()
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=keys))
+
+    def _draw(self, ticket: Any) -> Draw:
+        index = operator.index(ticket)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"index {index} is out of range for {len(self):,} patches")
+        index, epoch = index % len(self), ticket.epoch if isinstance(ticket, Ticket) else self.epoch
+        self._fetch_coming(ticket)
+        subject = self._subject(index // self.per_subject)
+        size = _per_axis(self.size, subject)
+        rng = self._generator(_ITEM_STREAM, epoch, index)
+        with noting("the sampler", subject.number):
+            corner = np.asarray(self.sampler(subject, size, rng))
+        if corner.shape != (len(size),) or corner.dtype.kind not in "iu":
+            raise ValueError(
+                f"the sampler must return a corner of {len(size)} whole numbers, not {corner!r}"
+            )
+        return Draw(subject, size, tuple(corner.tolist()), rng)
+
+    def _fetch_coming(self, ticket: Any) -> None:
+        if isinstance(ticket, Ticket):
+            for number in ticket.coming:
+                ahead.submit(functools.partial(self._fetch, number), ticket.fetchers)
+            ticket.coming = ()
+
+    def __getitem__(self, index: int) -> Item:
+        subject, size, corner, rng = self._draw(index)
+        margin = _per_axis(self.margin if self.transform else 0, subject)
+        wide = Draw(
+            subject,
+            tuple(n + 2 * m for n, m in zip(size, margin)),
+            tuple(c - m for c, m in zip(corner, margin)),
+            rng,
+        )
+        item = bare_item(subject, corner)
+        for name, image in subject.images.items():
+            item[name] = allocate((image.channels, *wide.size), image.dtype)
+            image.cut(wide.corner, item[name], self.pad)
+        return self._transformed(item, wide, margin) if self.transform else item
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        """PyTorch asks for a whole batch here."""
+        for index in indices:
+            self._fetch_coming(index)
+        threads = getattr(indices[0], "threads", 0) if len(indices) else 0
+        if threads and not self.transform and type(self).__getitem__ is Patches.__getitem__:
+            from slabwise.training.batches import filled
+
+            return filled([self._draw(index) for index in indices], self.pad, threads)
+        return [self[index] for index in indices]
+
+    def _transformed(self, item: Item, wide: Draw, margin: Shape) -> Item:
+        assert self.transform
+        token = current_draw.set(wide)
+        try:
+            with noting("the transform", wide.subject.number):
+                result = self.transform(item, wide.rng)
+        finally:
+            current_draw.reset(token)
+        if not isinstance(result, Mapping):
+            raise TypeError(f"the transform must return the item, not {type(result).__name__}")
+        item = dict(result)
+        for name, value in item.items():
+            shape = tuple(getattr(value, "shape", ())[-len(margin) :])
+            if any(margin) and shape == wide.size:
+                value = value[(..., *(slice(m, n - m) for m, n in zip(margin, shape)))]
+            elif any(margin) and name in wide.subject.images:
+                raise ValueError(
+                    f"with a margin the transform must keep the size {wide.size}, but made "
+                    f"{name!r} {shape}"
+                )
+            if isinstance(value, np.ndarray):
+                # PyTorch takes neither flipped views nor another byte order.
+                value = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
+                value = value.copy() if min(value.strides, default=0) < 0 else value
+            item[name] = value
+        return item
+
+
+def bare_item(subject: Subject, corner: Shape) -> Item:
+    """An item whose images are yet to be cut. A transform may change its arrays in place."""
+    item = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in subject.items()}
+    return {**item, "subject": subject.number, "corner": np.array(corner, np.int64)}
+
+
+def _per_axis(value: int | Shape, subject: Subject) -> Shape:
+    return value if isinstance(value, tuple) else (value,) * len(subject.shape)
+
+
+def _check_functions(**functions: Any) -> None:
+    for name, function in functions.items():
+        if function is not None and (not callable(function) or isinstance(function, type)):
+            raise TypeError(f"{name} must be a function or a callable object, not {function!r}")
+        for base in type(function).__mro__ if name == "transform" else ():
+            if (library := base.__module__.partition(".")[0]) in ("torchio", "monai"):
+                raise TypeError(f"adapt this transform with sw.from_{library}(transform)")

@@ -1,0 +1,251 @@
+"""Where patches are drawn.
+
+A weighted draw takes two steps. A small index, which holds the running total of the weights over
+the cells of a coarse grid, picks a cell. That one cell is then read, to pick a voxel. So the
+chances are exact, and a draw costs about the same in a volume of any size.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import is_lazy, to_expression
+from slabwise.cache.entry import LARGE_BYTES, Entry
+from slabwise.engine.fingerprint import digest
+from slabwise.engine.jobs import Job
+from slabwise.engine.needs import Needs
+from slabwise.engine.progress import quietly
+from slabwise.engine.sinks import Output, Streamed
+from slabwise.geometry.regions import Region, Shape, box_of, grown, whole
+from slabwise.geometry.space import Meta
+from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.sources import InMemory
+from slabwise.training.images import Image, Subject
+from slabwise.training.subjects import naming
+
+MAX_CLASSES = 256
+_SMALLEST_CELL_SIZE = 2**12
+_MOST_CELLS = 2**18
+
+
+class UniformSampler:
+    """Every position at which the patch lies inside the image is as likely.
+
+    >>> import numpy as np, slabwise as sw
+    >>> sw.UniformSampler()({"image": np.zeros((8, 3))}, (8, 4), np.random.default_rng(0))
+    (0, 0)
+    """
+
+    def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
+        subject, size = _placed(subject, size)
+        return tuple(int(rng.integers(max(n - m, 0) + 1)) for n, m in zip(subject.shape, size))
+
+
+class LabelSampler:
+    """Centres patches on labelled voxels of the image `key`.
+
+    A share `foreground` of the patches is centred on a non-zero voxel, and the rest lie anywhere.
+    Or `probabilities`, such as `{0: 1, 1: 2, 2: 2}`, weighs the labels; those that a subject lacks
+    are passed over. Where none is found the patch lies anywhere. Near an edge the patch moves
+    inwards, and still holds the voxel.
+
+    >>> import numpy as np, slabwise as sw
+    >>> labels = np.zeros((50, 50), "u1")
+    >>> labels[20, 30] = 1
+    >>> sw.LabelSampler("seg", foreground=1)({"seg": labels}, (8, 8), np.random.default_rng(0))
+    (16, 26)
+    """
+
+    def __init__(self, key: str, probabilities: Any = None, *, foreground: float = 0.67) -> None:
+        if not 0 <= foreground <= 1:
+            raise ValueError(f"foreground must be from 0 to 1, not {foreground!r}")
+        self.key, self.foreground, self.probabilities = key, foreground, None
+        if probabilities is not None:
+            is_named = isinstance(probabilities, Mapping)
+            pairs = probabilities.items() if is_named else enumerate(probabilities)
+            self.probabilities = {_whole(label): float(share) for label, share in pairs}
+            shares = list(self.probabilities.values())
+            if min(shares, default=-1) < 0 or not 0 < math.fsum(shares) < math.inf:
+                raise ValueError(
+                    f"probabilities must be finite, not negative and not all 0: {probabilities!r}"
+                )
+            if len(shares) > MAX_CLASSES:
+                raise ValueError(
+                    f"there are {len(shares):,} labels, and the limit is {MAX_CLASSES}"
+                )
+
+    def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
+        subject, size = _placed(subject, size)
+        if self.probabilities is None:
+            index = _Index.of(subject, self.key, (_NON_ZERO,))
+            shares = [float(self.foreground > rng.random())]
+        else:
+            wanted = {label: p for label, p in sorted(self.probabilities.items()) if p}
+            index, shares = _Index.of(subject, self.key, tuple(wanted)), list(wanted.values())
+        return index.corner(shares, size, rng) or UniformSampler()(subject, size, rng)
+
+
+class WeightedSampler:
+    """Centres patches on voxels with chances in proportion to the image `key`.
+
+    Where all weights are 0 the patch lies anywhere. Near an edge it moves inwards.
+
+    >>> import numpy as np, slabwise as sw
+    >>> sw.WeightedSampler("w")({"w": np.diag([0, 0, 0.5, 0])}, (1, 1), np.random.default_rng(0))
+    (2, 2)
+    """
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+    def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
+        subject, size = _placed(subject, size)
+        index = _Index.of(subject, self.key, (_WEIGHTS,))
+        return index.corner([1], size, rng) or UniformSampler()(subject, size, rng)
+
+
+def _whole(label: Any) -> int:
+    if isinstance(label, str) or int(label) != label:
+        raise TypeError(f"the labels in probabilities must be whole numbers, not {label!r}")
+    return int(label)
+
+
+def _placed(subject: Mapping[str, Any], size: Any) -> tuple[Subject, Shape]:
+    """A sampler of the user's may call ours with a dict of its own."""
+    if not isinstance(subject, Subject):
+        rank = len(size) if np.ndim(size) else None
+        arrays = {
+            name: to_expression(value)
+            for name, value in subject.items()
+            if is_lazy(value) or (isinstance(value, np.ndarray) and value.ndim >= (rank or 2))
+        }
+        subject = Subject(0, arrays, rank)
+    return subject, tuple(size) if np.ndim(size) else (size,) * len(subject.shape)
+
+
+_NON_ZERO, _WEIGHTS = "non-zero", "weights"
+Rule = str | int
+"""One of those two, or a label."""
+
+
+def _weights(values: Values, rule: Rule, rank: int) -> Values:
+    """Of each voxel, over all channels."""
+    channels = tuple(range(values.ndim - rank))
+    if rule == _WEIGHTS:
+        if values.dtype.kind == "c" or not 0 <= values.min() <= values.max() < np.inf:
+            raise ValueError("weights must be finite and not negative")
+        return np.asarray(values.sum(channels, np.float64))
+    found = values != 0 if rule == _NON_ZERO else values == rule
+    return np.asarray(found.any(channels) if channels else found)
+
+
+def _cell_for(shape: Shape) -> Shape:
+    def is_enough(cell: Shape) -> bool:
+        is_coarse = math.prod(_counts(shape, cell)) <= _MOST_CELLS
+        return is_coarse and math.prod(cell) >= _SMALLEST_CELL_SIZE
+
+    return grown((1,) * len(shape), shape, is_enough)
+
+
+def _counts(shape: Shape, cell: Sequence[int]) -> Shape:
+    return tuple(-(-length // edge) for length, edge in zip(shape, cell))
+
+
+def _running_totals(array: Expression, cell: Shape, rules: tuple[Rule, ...]) -> Values:
+    rank, lead = len(cell), array.shape[: -len(cell)]
+    sums = np.zeros((len(rules), *_counts(array.shape[-rank:], cell)))
+
+    def add(region: Region, values: Sequence[Values], run: Run) -> None:
+        box = box_of(region)[-rank:]
+        place = tuple(slice(p.start // edge, -(-p.stop // edge)) for p, edge in zip(box, cell))
+        for number, rule in enumerate(rules):
+            run.check()
+            weights = _weights(values[0], rule, rank)
+            for axis, edge in enumerate(cell):
+                parts = np.split(weights, range(edge, weights.shape[axis], edge), axis)
+                dtype = np.float64 if rule == _WEIGHTS else np.int64
+                weights = np.stack([part.sum(axis, dtype) for part in parts], axis)
+            sums[number][place] = weights
+
+    with quietly():
+        Job([Output((array.node,), Needs((*lead, *cell), 10), Streamed(add))]).run("indexing")
+    return np.cumsum(sums.reshape(len(rules), -1), axis=1)
+
+
+@contextlib.contextmanager
+def _made(make: Callable[[], Values], is_for_all: bool) -> Iterator[Node]:
+    yield InMemory(make())
+
+
+class _Index(NamedTuple):
+    image: Image
+    cell: Shape
+    rules: tuple[Rule, ...]
+    totals: Callable[[], Values]
+
+    @classmethod
+    def of(cls, subject: Subject, key: str, rules: tuple[Rule, ...]) -> _Index:
+        if key not in subject.images:
+            raise KeyError(
+                f"subject {subject.number} has no image {key!r}; it has {list(subject.images)}"
+            )
+        if (key, rules) not in subject.indexes:
+            subject.indexes[key, rules] = cls._new(subject, subject.images[key], rules)
+        index: _Index = subject.indexes[key, rules]
+        return index
+
+    @classmethod
+    def _new(cls, subject: Subject, image: Image, rules: tuple[Rule, ...]) -> _Index:
+        cell = _cell_for(image.shape)
+        make = functools.partial(_running_totals, image.arranged(), cell, rules)
+        if not (source := image.entry or subject.entry_for(image)):
+            return cls(image, cell, rules, functools.cache(make))
+        shape = len(rules), math.prod(_counts(image.shape, cell))
+        name = digest("index", source.about.name, image.spatial, cell, rules)
+        about = replace(
+            source.about,
+            name=name,
+            shape=shape,
+            dtype=np.dtype(float),
+            meta=Meta.blank(2),
+            pieces=None,
+        )
+        entry = Entry(source.folder, about, functools.partial(_made, make), LARGE_BYTES)
+        return cls(
+            image, cell, rules, functools.cache(lambda: entry.read(box_of(whole(shape))).copy())
+        )
+
+    def corner(
+        self, shares: Sequence[float], size: Shape, rng: np.random.Generator
+    ) -> Shape | None:
+        """None if no rule with a share has any weight."""
+        image, cell = self.image, self.cell
+        with naming(image.number, image.name, image.file):
+            totals = self.totals()
+        chances = np.cumsum(np.multiply(shares, totals[:, -1] > 0, dtype=float))
+        if not chances[-1]:
+            return None
+        rule = _drawn(chances, rng)
+        place = np.unravel_index(_drawn(totals[rule], rng), _counts(image.shape, cell))
+        start = tuple(int(i) * edge for i, edge in zip(place, cell))
+        shape = tuple(min(edge, n - first) for edge, n, first in zip(cell, image.shape, start))
+        image.cut(start, values := np.empty((image.channels, *shape), image.dtype), "constant")
+        weights = _weights(values, self.rules[rule], len(shape))
+        voxel = np.unravel_index(_drawn(np.cumsum(weights, dtype=float), rng), shape)
+        return tuple(
+            max(min(first + int(i) - edge // 2, n - edge), 0)
+            for first, i, edge, n in zip(start, voxel, size, image.shape)
+        )
+
+
+def _drawn(totals: Values, rng: np.random.Generator) -> int:
+    """A position, by its step in a running total."""
+    return int(np.searchsorted(totals, (1 - rng.random()) * totals[-1]))

@@ -1,0 +1,305 @@
+"""Turns the user's subjects into cached, prepared arrays.
+
+Every source is looked at once, when the dataset is made. What was seen travels to the workers, so
+that they touch a source only to fetch it. What `prepare` returned is noted for the other workers,
+so that it runs about once for each subject.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import is_lazy, to_expression
+from slabwise.cache.core import LOOKED_AT_AT_ONCE
+from slabwise.cache.description import Description
+from slabwise.cache.entry import LARGE_BYTES, Entry, entry_behind
+from slabwise.cache.folder import Folder
+from slabwise.cache.sources import KeyRequired, SeenPath, entry_of_expression
+from slabwise.engine.scratch import ScratchFolder
+from slabwise.formats.kinds import is_image_path
+from slabwise.formats.paths import Request
+from slabwise.formats.stores import FolderStore
+from slabwise.graph.node import Node, walk
+from slabwise.graph.sources import InMemory, readers_of
+from slabwise.graph.waiting import for_each
+
+RESERVED = ("subject", "corner")
+_READING_ERRORS = (FileNotFoundError, PermissionError, OSError, ValueError, TypeError, KeyError)
+_LARGEST_CHUNK_BYTES = 2**23
+"""A source with larger chunks can hardly be read in part."""
+
+Opened = dict[str, Any]
+"""A subject's images as expressions, and its plain values."""
+
+
+@contextlib.contextmanager
+def naming(number: int, name: str, file: str = "") -> Iterator[None]:
+    """Errors take one argument, since PyTorch rebuilds them from their message."""
+    try:
+        yield
+    except _READING_ERRORS as error:
+        if str(error).startswith(f"subject {number}"):
+            raise
+        kind = next(kind for kind in _READING_ERRORS if isinstance(error, kind))
+        where = f" ({file})" if file and file not in str(error) else ""
+        message = error.args[0] if kind is KeyError and error.args else error
+        raise kind(f"subject {number}, {name!r}{where}: {message}") from error
+
+
+@contextlib.contextmanager
+def noting(role: str, number: int) -> Iterator[None]:
+    """Surrounds the user's own function, whose errors keep their type and traceback."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This happened in {role}, on subject {number}.")
+        raise
+
+
+def file_of(array: Expression) -> str:
+    return next((reader.name for reader in readers_of([array.node])), "")
+
+
+class Subjects:
+    def __init__(
+        self,
+        subjects: Sequence[Mapping[str, Any]],
+        labels: Sequence[str],
+        least_rank: int,
+        prepare: Callable[[dict[str, Any]], Mapping[str, Any]] | None,
+        folder: Folder | None,
+        caches_all: bool,
+    ) -> None:
+        self.folder, self._caches_all = folder, caches_all
+        self._labels, self._least_rank, self._prepare = labels, least_rank, prepare
+        self._run = os.urandom(16).hex()
+        self._notes: ScratchFolder | str | None = None
+        if prepare and folder:
+            with contextlib.suppress(OSError):
+                self._notes = ScratchFolder()
+        self._given = [self._sorted_out(s, n, "a subject") for n, s in enumerate(subjects)]
+        for name in () if prepare else labels:
+            if not any(isinstance(s.get(name), Expression | Request) for s in self._given):
+                raise ValueError(f"labels names {name!r}, but no subject has such an image")
+        for_each(self._look_at, range(len(self)), min(LOOKED_AT_AT_ONCE, len(self)))
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    def _sorted_out(self, subject: Any, number: int, role: str) -> dict[str, Any]:
+        if not isinstance(subject, Mapping):
+            raise TypeError(
+                f"subject {number}: {role} must be a dict such as {{'image': path}}, "
+                f"not {type(subject).__name__}"
+            )
+        found: dict[str, Any] = {}
+        for name, value in subject.items():
+            if name in RESERVED:
+                raise ValueError(f"subject {number}: items have their own {name!r}; rename yours")
+            with naming(number, name):
+                if is_image_path(value):
+                    found[name] = Request.of(value)
+                elif (
+                    hasattr(value, "dtype") and len(getattr(value, "shape", ())) >= self._least_rank
+                ):
+                    found[name] = to_expression(value)
+                elif is_lazy(value):
+                    found[name] = np.asarray(value)[()]
+                else:
+                    found[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not any(isinstance(value, Request | Expression) for value in found.values()):
+            raise ValueError(
+                f"subject {number} has no image among {list(found)}; give arrays, paths with an "
+                "image's suffix, or sw.open(path) for any other path"
+            )
+        return found
+
+    def _look_at(self, number: int) -> None:
+        subject = self._given[number]
+        for name, value in subject.items():
+            with naming(number, name):
+                if isinstance(value, Request):
+                    subject[name] = seen = SeenPath(value)
+                    if self.folder:
+                        seen.check_record(self.folder)
+                elif isinstance(value, Expression):
+                    subject[name] = self._cached(value, number, name)
+
+    def source_bytes(self, number: int) -> int:
+        return sum(
+            value.stored_bytes if isinstance(value, SeenPath) else value.node.nbytes
+            for value in self._given[number].values()
+            if isinstance(value, SeenPath | Expression)
+        )
+
+    def entry_for(self, array: Expression, *place: object) -> Entry:
+        """What the cache cannot vouch for gets an entry that only this dataset uses."""
+        assert self.folder
+        try:
+            return entry_of_expression(self.folder, array, None, LARGE_BYTES)
+        except KeyRequired:
+            return entry_of_expression(self.folder, array, repr((self._run, place)), LARGE_BYTES)
+
+    def _cached(
+        self, array: Expression, number: int, name: str, stage: str = "given"
+    ) -> Expression:
+        node = array.node
+        if not self.folder or isinstance(node, InMemory) or entry_behind(node):
+            return array
+        is_from_cache = stage == "prepared" and any(map(entry_behind, walk([node])))
+        if not (self._caches_all or is_from_cache or _is_costly(node)):
+            return array
+        return replace(self.entry_for(array, number, name, stage).as_expression(), meta=array.meta)
+
+    def _from_path(self, path: SeenPath) -> Expression:
+        folder = self.folder
+        if not (folder and (self._caches_all or path.is_gzipped or path.recorded(folder))):
+            array = path.open()
+            if not (folder and _is_costly(array.node)):
+                return array
+        return path.entry(folder, LARGE_BYTES).as_expression()
+
+    def _raw(self, number: int) -> Opened:
+        subject = dict(self._given[number])
+        for name, value in subject.items():
+            if isinstance(value, SeenPath):
+                with naming(number, name, value.request.name):
+                    subject[name] = self._from_path(value)
+        return self._with_kinds(subject)
+
+    def _with_kinds(self, subject: Opened) -> Opened:
+        for name in self._labels:
+            if isinstance(array := subject.get(name), Expression):
+                subject[name] = replace(array, meta=replace(array.meta, kind="labels"))
+        return subject
+
+    def open(self, number: int) -> Opened:
+        if self._prepare is None:
+            return self._raw(number)
+        if (noted := self._noted(number)) is not None:
+            return noted
+        raw = self._raw(number)
+        subject = self._prepared(number, raw)
+        for name, value in subject.items():
+            if isinstance(value, Expression):
+                with naming(number, name, file_of(value)):
+                    subject[name] = self._cached(value, number, name, "prepared")
+                    if entry := entry_behind(subject[name].node):
+                        entry.fetch()
+        _demote(raw, subject)
+        self._note(number, subject)
+        return subject
+
+    def _prepared(self, number: int, raw: Opened) -> Opened:
+        assert self._prepare
+        with noting("prepare", number):
+            result = self._prepare(
+                {k: Array(v) if isinstance(v, Expression) else v for k, v in raw.items()}
+            )
+        subject = self._sorted_out(result, number, "what prepare returns")
+        for name, value in subject.items():
+            if isinstance(value, Request):
+                raise TypeError(
+                    f"subject {number}, {name!r}: prepare returned the path {value.name}; put it "
+                    "in the subject, or open it with sw.open"
+                )
+        return self._with_kinds(subject)
+
+    @contextlib.contextmanager
+    def _prepared_again(
+        self, number: int, name: str, about: Description, _: bool
+    ) -> Iterator[Node]:
+        """The `Opener` of an entry that was found in the notes, and has since been evicted."""
+        raw = self._raw(number)
+        subject = self._prepared(number, raw)
+        array = subject.get(name)
+        if not isinstance(array, Expression) or (
+            self.entry_for(array, number, name, "prepared").about.name != about.name
+        ):
+            raise ValueError(
+                "prepare gave another result this time; put what is random in transform"
+            )
+        yield array.node
+        _demote(raw, subject)
+
+    def _note_store(self) -> FolderStore | None:
+        return FolderStore(getattr(self._notes, "path", str(self._notes))) if self._notes else None
+
+    def _note(self, number: int, subject: Opened) -> None:
+        """Nothing is noted if the subject holds what JSON cannot."""
+        given, note = self._given[number], list[Any]()
+        for name, value in subject.items():
+            entry = entry_behind(value.node) if isinstance(value, Expression) else None
+            if entry and entry.folder is self.folder:
+                about = replace(entry.about, meta=value.meta).to_json()
+                is_raw = getattr(given.get(name), "name", None) == about["name"]
+                note.append([name, "raw" if is_raw else "prepared", about])
+            elif name in given and value is given[name]:
+                note.append([name, "given", None])
+            elif type(value) in (bool, int, float, str, type(None)):
+                note.append([name, "plain", value])
+            elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+                note.append([name, "numpy", [value.tolist(), value.dtype.str]])
+            else:
+                return
+        if (store := self._note_store()) and os.path.isdir(store.path):
+            with contextlib.suppress(OSError, TypeError):
+                store.put(str(number), json.dumps(note).encode())
+
+    def _noted(self, number: int) -> Opened | None:
+        if not (self.folder and (store := self._note_store())):
+            return None
+        try:
+            with open(store.locate(str(number)), encoding="utf-8") as file:
+                note = json.load(file)
+        except (OSError, ValueError):
+            return None
+        subject: Opened = {}
+        for name, kind, value in note:
+            if kind in ("raw", "prepared"):
+                about = Description.from_json(value)
+                opener: Any = functools.partial(self._prepared_again, number, name, about)
+                opener = self._given[number][name].opener if kind == "raw" else opener
+                value = Entry(self.folder, about, opener, LARGE_BYTES).as_expression()
+            elif kind == "numpy":
+                value = np.array(*value)[()]
+            subject[name] = self._given[number][name] if kind == "given" else value
+        return subject
+
+
+def _is_costly(node: Node) -> bool:
+    """Whether a patch would cost much more than its own bytes."""
+    return (
+        node.has_summary
+        or node.has_halo
+        or any(
+            reader.stream_order
+            or (
+                not reader.reads_parts
+                and (reader.chunks == reader.shape or reader.chunk_bytes > _LARGEST_CHUNK_BYTES)
+            )
+            for reader in readers_of([node])
+        )
+    )
+
+
+def _demote(raw: Opened, prepared: Opened) -> None:
+    """Sources stay for another `prepare`, but only while there is room."""
+
+    def entries(subject: Opened) -> dict[str, Entry]:
+        nodes = (value.node for value in subject.values() if isinstance(value, Expression))
+        return {entry.about.name: entry for entry in map(entry_behind, nodes) if entry}
+
+    for name, entry in entries(raw).items():
+        if name not in entries(prepared):
+            entry.demote()
