@@ -10,6 +10,9 @@ import sys
 import time
 from pathlib import Path
 
+import dask
+import dask.array as da
+import h5py
 import nibabel
 import numpy as np
 import pytest
@@ -391,3 +394,68 @@ def test_the_command():
     assert "no folder" in slabwise("cache", "clear", "--folder", "d", status=1)
     assert slabwise("cache", "clear", "--folder", "c").startswith("Removed 2 entries")
     assert [path for path, data in snapshot("c").items() if data] == ["c/mine.txt"]
+
+
+def test_one_key_does_not_confuse_other_libraries_arrays():
+    cache = sw.Cache("c")
+    with h5py.File("a.h5", "w") as file:
+        file["a"], file["b"] = VALUES, VALUES + 1
+    with h5py.File("a.h5") as file:
+        arrays = [file["a"], file["b"], da.from_array(VALUES + 2), da.from_array(VALUES + 3)]
+        for step, array in enumerate(arrays):
+            assert_same(cache(array, key="k"), VALUES + step)
+    # Dask names these at random, and the key is then all that finds them again.
+    for _ in range(2):
+        delayed = da.from_delayed(dask.delayed(np.copy)(VALUES), VALUES.shape, VALUES.dtype)
+        assert_same(cache(delayed, key="delayed"), VALUES)
+    assert cache.info().entries == 5
+
+
+@pytest.mark.parametrize("way", ["path", "array", "cached"])
+def test_refreshing_outdates_what_was_computed_from_an_entry(way):
+    cache = sw.Cache("c")
+    np.save("a.npy", VALUES)
+    assert_same(cache((old := cache("a.npy")) + 1), VALUES + 1)
+    before = os.stat("a.npy")
+    np.save("a.npy", VALUES + 5)
+    os.utime("a.npy", ns=(before.st_atime_ns, before.st_mtime_ns))
+    source = {"path": "a.npy", "array": sw.open("a.npy"), "cached": old}[way]
+    for array in (cache(source, refresh=True), cache("a.npy"), sw.open("a.npy")):
+        assert_same(cache(array + 1), VALUES + 6)
+
+
+def test_a_level_follows_its_image_s_spacing():
+    cache = sw.Cache("c")
+    sw.asarray(VALUES, axes="zyx", spacing=(7.5, 1, 1)).save("a.ome.zarr")
+    assert cache("a.ome.zarr/0").spacing[0] == 7.5
+    document = Path("a.ome.zarr/zarr.json")
+    document.write_text(document.read_text().replace("7.5", "2.25"))
+    assert cache("a.ome.zarr/0").spacing[0] == 2.25
+
+
+def test_a_changed_numpy_array_is_not_stored_under_its_old_name():
+    cache, values = sw.Cache("c"), VALUES.copy()
+    cached = cache(values)
+    cache.clear()
+    values += 1
+    with pytest.raises(ValueError, match="changed after it was cached"):
+        cached.compute()
+    assert_same(cache(VALUES), VALUES)
+
+
+def test_warming_passes_a_missing_file_and_takes_a_folder_of_volumes_one_by_one():
+    os.mkdir("scans")
+    paths = [nifti(f"scans/{n}.nii.gz", VALUES[n:]) for n in range(3)]
+    with pytest.raises(FileNotFoundError, match="gone"):
+        sw.Cache("c").warm("gone.nii", paths[0])
+    assert sw.Cache("c").info().entries == 1
+    slabwise("cache", "warm", "scans", "--folder", "c")
+    assert sw.Cache("c").info().entries == 3
+    with pytest.raises(ValueError, match="max_size"):
+        sw.Cache("200GB")
+
+
+def test_the_reader_for_torchio_takes_colours():
+    colours = noise((4, 5, 6, 3)).astype("uint8")
+    path = nifti("rgb.nii", colours.view([(name, "u1") for name in "RGB"])[..., 0])
+    assert_same(sw.Cache("c").torchio_reader(path)[0], torchio.ScalarImage(path).numpy())

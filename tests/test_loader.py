@@ -19,6 +19,7 @@ from support import assert_same, noise
 from test_patches import cohort, patch_of
 
 import slabwise as sw
+from slabwise.training import order
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -217,3 +218,26 @@ def test_the_example_network_learns():
     said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", said)]
     assert losses[-1] < losses[0] / 2
+
+
+def test_ranks_with_different_room_still_share_out_every_patch():
+    parts = [
+        order.shuffled(
+            12, 4, window, order.Share(rank, 3, False), *map(np.random.default_rng, (0, rank))
+        )
+        for rank, window in enumerate((None, 2, 8))
+    ]
+    assert sorted(np.concatenate(parts).tolist()) == list(range(48))
+
+
+def test_small_files_of_large_volumes_do_not_thrash_the_cache(web):
+    sw.asarray(noise((12, 12, 12))).save("0.nii.gz")
+    for number in range(1, 25):
+        sw.asarray(np.full((40, 40, 40), number, "int16")).save(f"{number}.nii.gz")
+    subjects = [{"a": f"{web.url}/{number}.nii.gz"} for number in range(25)]
+    patches = sw.Patches(subjects, 4, per_subject=8, cache=sw.Cache("c", max_size="1.1MB"), seed=0)
+    loader = patches.loader(4)
+    for _ in range(2):
+        with sw.counters() as counted:
+            assert len(list(loader)) == 50
+        assert counted.bytes_read < 1.3 * sum(map(os.path.getsize, Path().glob("*.nii.gz")))

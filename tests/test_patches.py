@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import gc
 import os
 import pickle
 import random
+import weakref
 from pathlib import Path
 
 import monai
@@ -315,3 +317,41 @@ ONES = {"a": np.ones((5, 5))}
 def test_what_is_refused(subjects, settings, error, message):
     with pytest.raises(error, match=message):
         sw.Patches(subjects, **{"size": 2, **settings})[0]
+
+
+def test_an_eager_prepare_is_cached_and_not_kept_in_memory():
+    subjects, values = cohort(2, (9, 10, 11))
+    results = []
+
+    def prepare(subject):
+        results.append(weakref.ref(result := np.asarray(subject["t1"]) * 2))
+        return {"t1": result}
+
+    cache = sw.Cache("c")
+    patches = sw.Patches(subjects, (9, 10, 11), prepare=prepare, cache=cache)
+    for calls, then_clears in (2, False), (2, True), (4, False):
+        for number, item in enumerate(patches):
+            assert_same(item["t1"][0], values[number]["t1"] * 2)
+        gc.collect()
+        assert [result() for result in results] == [None] * calls
+        if then_clears:
+            cache.clear()
+
+
+def test_a_list_of_paths_is_an_image_with_channels():
+    subjects, values = cohort(2, (9, 10, 11))
+    subject = {"both": [s["t1"] for s in subjects], "seg": subjects[0]["seg"]}
+    item = sw.Patches([subject], (9, 10, 11))[0]
+    assert_same(item["both"], np.stack([v["t1"] for v in values]))
+
+
+def test_mistakes_of_those_who_come_from_other_libraries():
+    subjects, _ = cohort(1, (9, 10, 11))
+    with pytest.raises(ValueError, match="labels names 'sge'"):
+        sw.Patches(subjects, 4, labels=["sge"], prepare=copy.copy)[0]
+    with pytest.raises(TypeError, match="TorchIO image's path"):
+        sw.Patches([torchio.Subject(t1=torchio.ScalarImage(subjects[0]["t1"]))], 4)
+    with pytest.raises(TypeError, match=r"sw\.UniformSampler"):
+        sw.Patches(subjects, 4, sampler=torchio.UniformSampler(4))
+    with pytest.raises(TypeError, match="RandFlipd"):
+        sw.from_monai(monai.transforms.Compose([monai.transforms.RandFlip()]))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +61,8 @@ class Cache:
         max_size: str | float | None = None,
         compress: bool = False,
     ) -> None:
+        if isinstance(folder, str) and re.fullmatch(r"[0-9.]+ ?[kKMGT]i?B", folder):
+            raise ValueError(f"{folder!r} looks like a size; pass it as max_size={folder!r}")
         max_bytes = None if max_size is None else parse_bytes(max_size)
         path = local_path(default_folder() if folder is None else folder)
         self._folder = Folder(path, max_bytes, bool(compress))
@@ -79,7 +84,8 @@ class Cache:
         Up to 64 MB, or a compressed stream, is fetched now. A larger array is fetched chunk by
         chunk as it is used. The entry is found by the expression and by its files' paths, sizes
         and modification times, which are looked at now and not again. An expression with a
-        function or an array type of your own also needs `key`. `refresh` drops the entry first.
+        function or an array type of your own also needs a `key` that no other array has. `refresh`
+        drops the entry first, and with it whatever was cached of expressions on it.
         """
         if key is not None and not isinstance(key, str):
             raise TypeError(f"key must be a string, not {type(key).__name__}")
@@ -93,14 +99,19 @@ class Cache:
     ) -> Entry:
         if isinstance(source, SeenPath):
             if refresh:
-                self._folder.discard(source.name)
+                self._folder.refresh(source.name)
             source.check_record(self._folder)
             return source.entry(self._folder, whole_bytes)
         entry = entry_behind(source.node)
         if entry is None or entry.folder.parent != self.folder:
             entry = entry_of_expression(self._folder, source, key, whole_bytes)
-        if refresh:
-            self._folder.discard(entry.about.name)
+            if refresh:
+                self._folder.refresh(entry.about.name)
+                entry = entry_of_expression(self._folder, source, key, whole_bytes)
+        elif refresh:
+            self._folder.refresh(name := entry.about.name)
+            about = replace(entry.about, version=self._folder.renewed(name, entry.about.version))
+            entry = Entry(self._folder, about, entry.opener, whole_bytes)
         return entry
 
     def warm(self, *sources: Any, threads: int = 8) -> None:
@@ -119,12 +130,15 @@ class Cache:
                 found.append(source)
 
         def look_at(number: int) -> None:
-            found[number] = _seen(found[number], None)
+            source, size = found[number], 0
+            # The error comes again in the fetch, which lets the others go on.
+            with contextlib.suppress(OSError):
+                source = _seen(source, None)
+                size = source.stored_bytes if isinstance(source, SeenPath) else source.node.nbytes
+            found[number] = Fetch(functools.partial(self._warm_one, source), size)
 
         for_each(look_at, range(len(found)), min(LOOKED_AT_AT_ONCE, len(found)))
-        for seen in found:
-            size = seen.stored_bytes if isinstance(seen, SeenPath) else seen.node.nbytes
-            fetches.append(Fetch(functools.partial(self._warm_one, seen), size))
+        fetches += found
         needed = run_fetches(fetches, threads)
         if needed > self.max_size:
             warn(
@@ -132,8 +146,9 @@ class Cache:
                 f"{format_bytes(self.max_size)}, so only some of them are in the cache"
             )
 
-    def _warm_one(self, source: SeenPath | Expression) -> int:
-        entry = self._entry(source, None, LARGE_BYTES, refresh=False)
+    def _warm_one(self, source: Any) -> int:
+        seen = source if isinstance(source, SeenPath) else _seen(source, None)
+        entry = self._entry(seen, None, LARGE_BYTES, refresh=False)
         entry.fetch(with_pieces=True)
         return entry.stored_bytes()
 
@@ -146,7 +161,7 @@ class Cache:
         return local_copy(self._folder, Request.of(path))
 
     def torchio_reader(self, path: PathLike) -> tuple[NDArray[Any], NDArray[np.float64]]:
-        """A `reader=` for TorchIO's images, which gives what TorchIO's own reader would."""
+        """A `reader=` for TorchIO's images, in the layout and dtype of TorchIO's own reader."""
         return as_torchio_reads(self._entry(_seen(path, None), None, LARGE_BYTES, False))
 
     def info(self) -> CacheInfo:
@@ -161,6 +176,13 @@ class Cache:
         self._folder.clear()
 
 
+def names_an_image(value: Any) -> bool:
+    """Whether a subject's value is an image's path, or a list of them to be stacked."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(is_image_path, value))
+    return is_image_path(value)
+
+
 def _is_path(source: Any) -> bool:
     first = source[0] if isinstance(source, list | tuple) and source else source
     return isinstance(first, str | os.PathLike)
@@ -173,7 +195,7 @@ def _seen(source: Any, key: str | None) -> SeenPath | Expression:
 def _flattened(sources: Iterable[Any]) -> Iterator[Any]:
     for source in sources:
         if isinstance(source, Mapping):
-            yield from (v for v in source.values() if is_image_path(v) or is_lazy(v))
+            yield from (v for v in source.values() if names_an_image(v) or is_lazy(v))
         elif isinstance(source, Iterable) and not (
             isinstance(source, str | bytes)
             or hasattr(source, "dtype")

@@ -3,7 +3,8 @@
     slabwise-cache-1/
         entries/NAME/ITEM     complete items, which appear by one rename and never change
         work/                 drafts, and the locks of those who make them
-        usage                 the bytes in both, so that adding an item needs no scan
+        refreshed/NAME        empty; its modification time goes into the entry's version
+        usage                 the bytes of items and drafts, so that adding an item needs no scan
 
 Locks are the system's, so they end with their process, and a draft whose lock is free was left by
 a killed one. An item's modification time is that of its last use. Evicting only unlinks, which
@@ -15,6 +16,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import pathlib
 import shutil
 import stat
 import time
@@ -109,6 +111,20 @@ class Folder:
 
     def path(self, name: str, item: str) -> str:
         return f"{self._entries}{os.sep}{name}{os.sep}{item}"
+
+    def refresh(self, name: str) -> None:
+        """Drops an entry, and makes all that was computed from it stale."""
+        self.discard(name)
+        with _unless_full():
+            os.makedirs(folder := os.path.join(self._root, "refreshed"), exist_ok=True)
+            pathlib.Path(folder, name).touch()
+            mark_used(os.path.join(folder, name))
+
+    def renewed(self, name: str, version: str) -> str:
+        try:
+            return digest(version, os.stat(os.path.join(self._root, "refreshed", name)).st_mtime_ns)
+        except OSError:
+            return version
 
     def warn_once(self, what: str, problem: Unstorable) -> None:
         if self._warned.setdefault("once", mine := object()) is mine:

@@ -13,20 +13,21 @@ import os
 import pathlib
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_reader
 from slabwise.cache.description import Description
 from slabwise.cache.entry import Entry, fits_in_memory, streams_held
 from slabwise.cache.folder import FORMAT_VERSION, RECORD, Folder, Unstorable, mark_used, storing
-from slabwise.engine.fingerprint import digest, fingerprint, name_of, version_of
+from slabwise.engine.fingerprint import digest, fingerprint, memory_digest, name_of, version_of
 from slabwise.formats import kinds
 from slabwise.formats.files import File
 from slabwise.formats.locations import base_name, is_url
 from slabwise.formats.paths import Request, file_at, open_file, open_path
-from slabwise.formats.states import Survey
-from slabwise.graph.node import Node
-from slabwise.graph.sources import readers_of
+from slabwise.formats.states import Survey, documents_above
+from slabwise.graph.node import Node, walk
+from slabwise.graph.sources import InMemory, Source, readers_of
 
 
 class KeyRequired(ValueError):
@@ -36,14 +37,27 @@ class KeyRequired(ValueError):
 def entry_of_expression(
     folder: Folder, array: Expression, key: str | None, whole_bytes: int
 ) -> Entry:
-    name, version, unknown = fingerprint(array.node, Survey())
+    node = array.node
+    name, version, unknown = fingerprint(node, Survey(), folder.renewed)
     if unknown and key is None:
         raise KeyRequired(
             f"the cache cannot tell when {' or '.join(unknown)} changes; name the entry with "
-            'key="...", and change the key whenever that changes'
+            'key="...". Give each array its own key, and change it whenever the array changes'
         )
-    about = Description.of(array, name if key is None else digest(name, key), version)
-    return Entry(folder, about, functools.partial(streams_held, array.node), whole_bytes)
+    if key is not None or not isinstance(node, Source):
+        name = name if key is None else digest(name, key)
+        version = folder.renewed(name, version)
+    if any(isinstance(leaf, InMemory) and leaf.size >= node.size for leaf in walk([node])):
+        # Pieces that were fetched later might hold other values than the name stands for.
+        whole_bytes = sys.maxsize
+    opener = functools.partial(_unchanged, node, memory_digest(node))
+    return Entry(folder, Description.of(array, name, version), opener, whole_bytes)
+
+
+def _unchanged(node: Node, seen: str, is_for_all: bool) -> AbstractContextManager[Node]:
+    if is_for_all and memory_digest(node) != seen:
+        raise ValueError("a NumPy array was changed after it was cached; cache it again")
+    return streams_held(node, is_for_all)
 
 
 class SeenPath:
@@ -61,16 +75,23 @@ class SeenPath:
         self._array: Expression | None = None
 
     def _state(self, survey: Survey) -> str:
-        return version_of(self.request.sources, self.request, survey)
+        sources = self.request.sources
+        return version_of([*sources, *documents_above(sources[0])], self.request, survey)
+
+    def _version(self, folder: Folder, paths: tuple[str, ...], survey: Survey) -> str:
+        return folder.renewed(self.name, version_of(paths, self.request, survey))
 
     def check_record(self, folder: Folder) -> None:
         """Drops the record if a file that the named one refers to has changed."""
         survey, self._survey = self._survey, Survey()
         if about := self.recorded(folder):
             with contextlib.suppress(FileNotFoundError):
-                if version_of(about.paths, self.request, survey) == about.version:
+                if self._version(folder, about.paths, survey) == about.version:
                     return
             folder.discard(self.name)
+
+    def known_bytes(self, folder: Folder) -> int:
+        return about.nbytes if (about := self.recorded(folder)) else 0
 
     def recorded(self, folder: Folder) -> Description | None:
         try:
@@ -93,7 +114,7 @@ class SeenPath:
     def _first_fetched(self, folder: Folder, whole_bytes: int) -> Description:
         with self._opened(min(whole_bytes, folder.max_bytes // 2)) as (array, is_held):
             paths = readers_of([array.node])[0].paths
-            version = version_of(paths, self.request, Survey())
+            version = self._version(folder, paths, Survey())
             about = Description.of(array, self.name, version)
             opener = functools.partial(streams_held, array.node)
             Entry(folder, about, opener, sys.maxsize if is_held else whole_bytes).fetch()

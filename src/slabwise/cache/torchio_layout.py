@@ -35,8 +35,10 @@ def as_torchio_reads(entry: Entry) -> tuple[NDArray[Any], NDArray[np.float64]]:
     order = [axis for axis in range(len(about.shape)) if axis not in spatial] + order
     is_scaled = about.format.endswith("scaled")
     dtype = np.dtype(np.float32) if is_scaled else tensor_dtype(about.dtype)
-    values = np.empty([about.shape[axis] for axis in order], dtype)
+    values: Any = np.empty([about.shape[axis] for axis in order], dtype)
     entry.read_into(box_of(whole(about.shape)), values.transpose(np.argsort(order)))
+    if dtype.names:
+        values = np.stack([values[colour] for colour in dtype.names])
     affine = meta.affine
     if affine is None:
         steps = [meta.axes[axis].spacing for axis in spatial]

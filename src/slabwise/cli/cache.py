@@ -8,7 +8,9 @@ import typer
 
 import slabwise as sw
 from slabwise.cli import parameters as p
+from slabwise.formats import kinds
 from slabwise.formats.locations import is_url
+from slabwise.formats.paths import InFiles, find
 from slabwise.geometry.text import format_bytes, printable
 
 app = typer.Typer(
@@ -31,6 +33,19 @@ def _summary(cache: "sw.Cache") -> str:
     found = cache.info()
     entries = "1 entry" if found.entries == 1 else f"{found.entries:,} entries"
     return printable(f"{entries}, {format_bytes(found.size)}, in {found.folder}")
+
+
+def _volumes_in(path: str) -> list[str]:
+    """A folder of planes is one image, and a folder of volumes is many."""
+    if (
+        is_url(path)
+        or not os.path.isdir(path)
+        or not isinstance(found := find(path, None), InFiles)
+    ):
+        return [path]
+    kind = kinds.kind_by_name(os.path.basename(found.listing.paths[0]))
+    is_planes = kind is None or kind.name in ("DICOM", "TIFF", "PNG")
+    return [path] if is_planes else found.listing.paths
 
 
 @app.command()
@@ -63,6 +78,7 @@ def warm(
     for source in sources:
         is_literal = is_url(source) or os.path.exists(source)
         paths += [source] if is_literal else sorted(glob.glob(source, recursive=True)) or [source]
+    paths = [member for path in paths for member in _volumes_in(path)]
     with sw.options(memory=memory, workers=workers, progress=progress):
         cache = sw.Cache(folder, max_size=max_size, compress=compress)
         cache.warm(paths, threads=threads)

@@ -7,12 +7,13 @@ function, is reported and never guessed at.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import hashlib
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from slabwise.formats.states import Survey
 from slabwise.geometry.regions import crop, slab_shape, tiles
 from slabwise.graph.node import Node, walk
 from slabwise.graph.reader import Reader
-from slabwise.graph.sources import Source
+from slabwise.graph.sources import InMemory, Source
 
 _DIGITS = 32
 _HASHED_AT_ONCE = 2**20
@@ -50,13 +51,17 @@ def name_of(request: Request) -> str:
     return digest(request.source, request.key, request.level)
 
 
-def fingerprint(root: Node, survey: Survey) -> Fingerprint:
+def fingerprint(
+    root: Node, survey: Survey, renewed: Callable[[str, str], str] = lambda name, version: version
+) -> Fingerprint:
+    """`renewed(name, version)` can change the version of a source whose files look the same."""
     names: dict[Node, str] = {}
     versions, unknown = [], list[str]()
     for node in walk([root]):
         if isinstance(node, Source):
             names[node], version, more = _of_reader(node.reader, survey)
-            versions.append(version)
+            is_final = hasattr(node.reader, "fingerprint")
+            versions.append(version if is_final else renewed(names[node], version))
         else:
             hasher = _Hasher()
             hasher.add([sys.modules["slabwise"].__version__, [names[n] for n in node.inputs]])
@@ -67,6 +72,13 @@ def fingerprint(root: Node, survey: Survey) -> Fingerprint:
     return Fingerprint(names[root], version, tuple(dict.fromkeys(unknown)))
 
 
+def memory_digest(root: Node) -> str:
+    """Of the NumPy arrays that an expression refers to, which their owner may change."""
+    hasher = _Hasher()
+    hasher.add([node.values for node in walk([root]) if isinstance(node, InMemory)])
+    return hasher.state.hexdigest()
+
+
 def version_of(paths: Iterable[str], request: Request | None, survey: Survey) -> str:
     return digest([tuple(state) for state in survey.states(paths, request)])
 
@@ -75,8 +87,12 @@ def _of_reader(reader: Reader, survey: Survey) -> Fingerprint:
     if known := getattr(reader, "fingerprint", None):
         return Fingerprint(*known)
     request = reader.request
-    name = name_of(request) if request else digest(reader.name, reader.shape, str(reader.dtype))
+    origin = reader.name, reader.paths, getattr(reader, "origin", "")
+    name = name_of(request) if request else digest(origin, reader.shape, str(reader.dtype))
     if not request and (not reader.format or any(map(is_url, reader.paths))):
+        files = [path for path in reader.paths if not is_url(path)]
+        with contextlib.suppress(FileNotFoundError):
+            return Fingerprint(name, version_of(files, None, survey), (reader.name,))
         return Fingerprint(name, digest(), (reader.name,))
     version = version_of(reader.paths, request, survey)
     reader.has_changed()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -39,6 +40,15 @@ class Survey:
                 self._known[path] = list(states)
             found.update(self._known[path])
         return sorted(found)
+
+
+def documents_above(path: str) -> list[str]:
+    """The local files in which an image may state the spacing of its level at `path`."""
+    if is_url(path) or not os.path.isdir(path):
+        return []
+    parent = os.path.dirname(path)
+    places = itertools.product((parent, os.path.dirname(parent)), ("zarr.json", ".zattrs"))
+    return list(filter(os.path.isfile, itertools.starmap(os.path.join, places)))
 
 
 def _local(path: str) -> Iterator[FileState]:

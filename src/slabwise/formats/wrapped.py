@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import re
 import threading
 from typing import Any
 
@@ -20,6 +21,7 @@ from slabwise.graph.reader import Reader, native
 
 _PIECE_BYTES = 2**22
 _CONCURRENT_LIBRARIES = ("dask", "h5py", "tensorstore", "zarr")
+_RANDOM_KEY = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 
 
 def library_of(value: object) -> str:
@@ -47,6 +49,7 @@ class WrappedReader(Reader):
         self._locks: dict[int, threading.Lock] = {}
         if library_of(source) == "h5py":
             self.paths = (os.path.realpath(source.file.filename) + (source.name or ""),)
+        self.origin = _origin(source)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_locks": {}}
@@ -70,6 +73,14 @@ class WrappedReader(Reader):
             )
         count(chunks_read=1, bytes_read=values.nbytes)
         return values
+
+
+def _origin(source: Any) -> str:
+    """What tells an array from others of its kind, and is the same in another process."""
+    if library_of(source) == "dask":
+        is_random = any(_RANDOM_KEY.search(str(name)) for name in source.dask.layers)
+        return "" if is_random else str(source.name)
+    return str(getattr(source, "store_path", "")) if library_of(source) == "zarr" else ""
 
 
 def _fits(found: np.dtype[Any], declared: np.dtype[Any]) -> bool:

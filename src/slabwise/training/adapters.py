@@ -38,6 +38,14 @@ def from_monai(transform: Any) -> _FromMonai:
     >>> flip({"image": np.arange(3).reshape(1, 1, 3)}, np.random.default_rng())
     {'image': array([[[2, 1, 0]]])}
     """
+    from monai import transforms
+
+    steps = getattr(transform, "transforms", None) or [transform]
+    kind = type(next(iter(steps)))
+    if kind.__module__.startswith("monai.") and hasattr(transforms, f"{kind.__name__}d"):
+        raise TypeError(
+            f"an item is a dict, so use {kind.__name__}d(keys=...), not {kind.__name__}"
+        )
     return _FromMonai(transform)
 
 

@@ -60,7 +60,8 @@ class Tickets:
         self._plan(self._patches._begin_epoch(), is_first)
 
     def _plan(self, epoch: int, is_first: bool) -> None:
-        patches, room = self._patches, self._room()
+        patches = self._patches
+        room = self._room(patches._has_fetched and not is_first)
         window = None if room is None else order.window_for(room)
         indices = self._order(epoch, window)
         ahead = order.MOST_AHEAD if window is None else min(window // 2, order.MOST_AHEAD)
@@ -90,22 +91,17 @@ class Tickets:
         subjects = len(patches) // patches.per_subject
         return order.shuffled(subjects, patches.per_subject, window, share, common, own)
 
-    def _room(self) -> int | None:
-        """How many subjects this rank's part of the cache holds, or None if it holds them all.
-
-        The subject with the largest files is fetched to find out, and stands for the others.
-        """
+    def _room(self, is_all_seen: bool) -> int | None:
+        """How many subjects this rank's part of the cache holds, or None if it holds them all."""
         patches = self._patches
         if not patches.cache:
             return None
-        sizes = list(map(patches._subjects.source_bytes, range(len(patches._subjects))))
-        if patches._subject_bytes is None:
-            patches._subject_bytes = patches._fetch(sizes.index(max(sizes)))
-        if patches._subject_bytes * len(sizes) <= patches.cache.max_size:
+        subject_bytes = patches._largest_subject_bytes(is_all_seen)
+        if subject_bytes * len(patches._subjects) <= patches.cache.max_size:
             return None
         ranks = self._share().ranks
         sharing = min(int(os.environ.get("LOCAL_WORLD_SIZE") or ranks), ranks)
-        return patches.cache.max_size // (patches._subject_bytes * sharing)
+        return patches.cache.max_size // (subject_bytes * sharing)
 
 
 class Loader(torch.utils.data.DataLoader):  # type: ignore[misc]

@@ -61,11 +61,11 @@ def shuffled(
     common: np.random.Generator,
     own: np.random.Generator,
 ) -> IntArray:
-    """`common` draws the same on all ranks, and decides who gets which patch."""
-    if window is None or window >= subjects:
-        return own.permutation(share.of(common.permutation(subjects * per_subject)))
+    """`common` draws the same on all ranks. It alone decides who gets which patch."""
     firsts = common.permutation(subjects) * per_subject
     mine = share.of(np.add.outer(firsts, np.arange(per_subject)).ravel())
+    if window is None or window >= subjects:
+        return own.permutation(mine)
     places = own.permutation(subjects)[mine // per_subject]
     dense = np.unique(places, return_inverse=True)[1]
     return mine[np.argsort(dense + window * own.random(len(mine)))]

@@ -116,6 +116,7 @@ class Patches:
         # In shared memory, where persistent workers of any loader see it change.
         self._epoch: Any = multiprocessing.sharedctypes.RawValue(ctypes.c_int64, 0)
         self._has_begun = self._has_fetched = False
+        self._probed: dict[int, int] = {}
         self._subject_bytes: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -184,6 +185,25 @@ class Patches:
         if isinstance(self.sampler, LabelSampler | WeightedSampler):
             self.sampler(subject, self.size, np.random.default_rng(0))
         return size
+
+    def _largest_subject_bytes(self, is_all_seen: bool) -> int:
+        """In the cache. At first it is told by fetching the subject with the largest files, and if
+        files differ much, the middle and the smallest ones. After an epoch all shapes are known.
+        """
+        numbers = range(len(self._subjects))
+        if not self._probed:
+            size = self._subjects.source_bytes
+            ranked = sorted(numbers, key=size, reverse=True)
+            others = {
+                n for n in (ranked[len(ranked) // 2], ranked[-1]) if 2 * size(n) < size(ranked[0])
+            }
+            self._probed = {number: self._fetch(number) for number in (ranked[0], *sorted(others))}
+        probe = max(self._probed, key=self._probed.__getitem__)
+        if is_all_seen and self._subject_bytes is None:
+            known = list(map(self._subjects.known_bytes, numbers))
+            growth = max(known) / known[probe] if known[probe] else 1
+            self._subject_bytes = int(self._probed[probe] * growth)
+        return self._subject_bytes or self._probed[probe]
 
     def _fetches(self, cache: Cache) -> list[Fetch]:
         if not self.cache or self.cache.folder != cache.folder:
@@ -289,6 +309,9 @@ def _check_functions(**functions: Any) -> None:
     for name, function in functions.items():
         if function is not None and (not callable(function) or isinstance(function, type)):
             raise TypeError(f"{name} must be a function or a callable object, not {function!r}")
-        for base in type(function).__mro__ if name == "transform" else ():
-            if (library := base.__module__.partition(".")[0]) in ("torchio", "monai"):
-                raise TypeError(f"adapt this transform with sw.from_{library}(transform)")
+        for base in type(function).__mro__:
+            if (library := base.__module__.partition(".")[0]) not in ("torchio", "monai"):
+                continue
+            if name == "sampler":
+                raise TypeError("use sw.UniformSampler, sw.LabelSampler or sw.WeightedSampler")
+            raise TypeError(f"pass this transform as transform=sw.from_{library}(transform)")

@@ -20,15 +20,15 @@ import numpy as np
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import is_lazy, to_expression
-from slabwise.cache.core import LOOKED_AT_AT_ONCE
+from slabwise.cache.core import LOOKED_AT_AT_ONCE, names_an_image
 from slabwise.cache.description import Description
 from slabwise.cache.entry import LARGE_BYTES, Entry, entry_behind
 from slabwise.cache.folder import Folder
 from slabwise.cache.sources import KeyRequired, SeenPath, entry_of_expression
 from slabwise.engine.scratch import ScratchFolder
-from slabwise.formats.kinds import is_image_path
 from slabwise.formats.paths import Request
 from slabwise.formats.stores import FolderStore
+from slabwise.formats.wrapped import library_of
 from slabwise.graph.node import Node, walk
 from slabwise.graph.sources import InMemory, readers_of
 from slabwise.graph.waiting import for_each
@@ -107,7 +107,9 @@ class Subjects:
             if name in RESERVED:
                 raise ValueError(f"subject {number}: items have their own {name!r}; rename yours")
             with naming(number, name):
-                if is_image_path(value):
+                if library_of(value) == "torchio":
+                    raise TypeError("give a TorchIO image's path, and name label maps in labels=")
+                if names_an_image(value):
                     found[name] = Request.of(value)
                 elif (
                     hasattr(value, "dtype") and len(getattr(value, "shape", ())) >= self._least_rank
@@ -139,6 +141,15 @@ class Subjects:
         return sum(
             value.stored_bytes if isinstance(value, SeenPath) else value.node.nbytes
             for value in self._given[number].values()
+            if isinstance(value, SeenPath | Expression)
+        )
+
+    def known_bytes(self, number: int) -> int:
+        """Of its cached arrays, as far as that can be told without touching a source."""
+        assert self.folder
+        return sum(
+            value.known_bytes(self.folder) if isinstance(value, SeenPath) else value.node.nbytes
+            for value in (self._noted(number) or self._given[number]).values()
             if isinstance(value, SeenPath | Expression)
         )
 
@@ -193,12 +204,27 @@ class Subjects:
         for name, value in subject.items():
             if isinstance(value, Expression):
                 with naming(number, name, file_of(value)):
-                    subject[name] = self._cached(value, number, name, "prepared")
-                    if entry := entry_behind(subject[name].node):
-                        entry.fetch()
+                    subject[name] = self._stored(value, number, name, raw)
         _demote(raw, subject)
         self._note(number, subject)
         return subject
+
+    def _stored(self, array: Expression, number: int, name: str, raw: Opened) -> Expression:
+        """What `prepare` computed itself goes to the cache too, and is not kept in memory."""
+        given = set(walk([value.node for value in raw.values() if isinstance(value, Expression)]))
+        is_eager = any(
+            isinstance(node, InMemory) and node not in given and node.size >= array.node.size
+            for node in walk([array.node])
+        )
+        if self.folder and is_eager:
+            first = self.entry_for(array, number, name, "prepared")
+            first.fetch(with_pieces=True)
+            opener = functools.partial(self._prepared_again, number, name, first.about)
+            return Entry(self.folder, first.about, opener, LARGE_BYTES).as_expression()
+        array = self._cached(array, number, name, "prepared")
+        if entry := entry_behind(array.node):
+            entry.fetch()
+        return array
 
     def _prepared(self, number: int, raw: Opened) -> Opened:
         assert self._prepare
@@ -212,6 +238,12 @@ class Subjects:
                 raise TypeError(
                     f"subject {number}, {name!r}: prepare returned the path {value.name}; put it "
                     "in the subject, or open it with sw.open"
+                )
+        for name in self._labels:
+            if name not in subject and not any(name in given for given in self._given):
+                raise ValueError(
+                    f"labels names {name!r}, but no subject has such an image, and prepare made "
+                    f"none for subject {number}"
                 )
         return self._with_kinds(subject)
 
