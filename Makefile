@@ -26,6 +26,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.zoom
 	$(BIN)/python -m benchmarks.objects
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.viewing
 
 clean:
 	rm -rf $(VENV) demo benchmark-data

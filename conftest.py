@@ -11,7 +11,7 @@ from slabwise.engine import computing, planner, prerequisites
 from slabwise.geometry import masks
 from slabwise.graph import gather
 
-pytest_plugins = ["servers"]
+pytest_plugins = ["servers", "screens"]
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", max_examples=300, derandomize=True, **_QUIET)

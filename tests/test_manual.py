@@ -17,7 +17,10 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_the_examples_run(page):
+def test_the_examples_run(page, request, monkeypatch):
+    if "sw.view(" in "".join(EXAMPLES[page]):
+        request.getfixturevalue("display")
+        monkeypatch.setattr("napari.run", lambda force: None)
     write_zarr("demo/movie.zarr", noise((6, 40, 16, 16)), (1, 20, 16, 16))
     names = {}
     for example in EXAMPLES[page]:

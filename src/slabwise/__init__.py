@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from slabwise.training.adapters import from_monai, from_torchio
     from slabwise.training.patches import Patches
     from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
+    from slabwise.viewer.snapshot import snapshot
+    from slabwise.viewer.window import view
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,7 +56,9 @@ __all__ = [
     "read_points",
     "reorient",
     "resample",
+    "snapshot",
     "threshold_otsu",
+    "view",
     "window",
     "zoom",
 ]
@@ -78,6 +82,8 @@ _MODULES = {
     "threshold_otsu": "image.threshold",
     "window": "image.window",
     "zoom": "image.zoom",
+    "snapshot": "viewer.snapshot",
+    "view": "viewer.window",
 }
 
 if not TYPE_CHECKING:

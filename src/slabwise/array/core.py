@@ -161,6 +161,10 @@ class Array(Protocols):
     def astype(self, dtype: DTypeLike, *, casting: str = "unsafe", copy: bool = True) -> Array:
         return Array(elementwise.astype(self, dtype, casting=casting))
 
+    def view(self, dtype: DTypeLike) -> Array:
+        """The same bits as another dtype of the same size."""
+        return Array(elementwise.view_as(self, dtype))
+
     def clip(self, min: Any = None, max: Any = None, out: None = None) -> Array:
         return Array(elementwise.clip(self, min, max, out))
 

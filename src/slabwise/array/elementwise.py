@@ -136,6 +136,19 @@ def astype(x: Any, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) ->
     return apply("astype", _cast, [array], takes_out=True, dtype=dtype)
 
 
+def view_as(x: Any, dtype: Any) -> Expression:
+    array, dtype = to_expression(x), np.dtype(dtype)
+    if dtype.itemsize != array.dtype.itemsize or not dtype.isnative:
+        raise TypeError(
+            f"a lazy {array.dtype} array can only be viewed as a native dtype of its size"
+        )
+    return apply("view", _reinterpreted, [array], dtype=dtype)
+
+
+def _reinterpreted(values: Any, dtype: np.dtype[Any]) -> Any:
+    return values.view(dtype)
+
+
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **keywords: Any
 ) -> Expression:

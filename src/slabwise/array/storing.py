@@ -17,6 +17,7 @@ from slabwise.engine.options import setting
 from slabwise.engine.saving import job_of_save, save_node
 from slabwise.engine.scratch import ScratchFolder
 from slabwise.formats.locations import PathLike, StorageOptions
+from slabwise.formats.paths import Request
 from slabwise.formats.targets import writer_for
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.geometry.space import Meta
@@ -41,7 +42,11 @@ def _writer(
 def save(array: Expression, target: PathLike, key: str | None, **settings: Any) -> Expression:
     writer = _writer(array, target, key, **settings)
     save_node(array.node, writer)
-    return from_reader(*writer.reopen())
+    reader, meta = writer.reopen()
+    if reader.format.startswith("Zarr"):
+        # A viewer finds the coarser levels through it.
+        reader.request = Request.of(target, key, 0, settings.get("storage_options"))
+    return from_reader(reader, meta)
 
 
 def _bare(array: Expression) -> Expression:

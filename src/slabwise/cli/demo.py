@@ -42,7 +42,8 @@ def demo(
         _label(values, source)
         _select(calls)
         _patches(values, source)
-    print(printable(f"Next, try: slabwise info {source}"))
+        _draw(source, os.path.join(folder, "picture.png"))
+    print(printable(f"Next, try: slabwise info {source}, or with napari: slabwise view {source}"))
 
 
 def _mark(path: str) -> dict[str, str]:
@@ -168,6 +169,13 @@ def _patches(values: NDArray[Any], source: str) -> None:
     print(f"   The second epoch read {counted(work.chunks_read, 'chunk')} from the store.")
     places = [(i["subject"], *map(slice, i["corner"], i["corner"] + size)) for i in items]
     _check([item["image"][0] for item in items], np.array([values[place] for place in places]))
+
+
+def _draw(source: str, target: str) -> None:
+    frame = sw.open(source)[0]
+    sw.snapshot(frame, target, labels=sw.label(frame > 400))
+    print(printable(f"7. Drew three slices of the first frame, with its labels: {target}"))
+    print('   sw.snapshot(frame, "picture.png", labels=sw.label(frame > 400))')
 
 
 def _check(result: Any, expected: NDArray[Any], library: str = "NumPy") -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import slabwise
-from slabwise.cli import cache, demo, info, objects, select, stats, transform, zoom
+from slabwise.cli import cache, demo, info, objects, select, stats, transform, viewing, zoom
 from slabwise.geometry.text import printable
 
 _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
@@ -30,6 +30,7 @@ _AS_FLAGS = {
     "id_offset=": "--id-offset ",
     "with frame=": "with --frame",
     "columns={'y': ..., 'x': ...}": "--column y=... --column x=...",
+    "sw.snapshot(array, path)": "slabwise snapshot SOURCE PICTURE.png",
     "zarr_format": "--zarr-format",
 }
 
@@ -51,6 +52,8 @@ for command in (
     objects.label,
     objects.measure,
     select.select,
+    viewing.view,
+    viewing.snapshot,
     demo.demo,
 ):
     app.command()(command)

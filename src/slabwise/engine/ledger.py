@@ -33,14 +33,14 @@ def reserve(working_bytes: int, cache_bytes: int) -> Iterator[None]:
     job = object()
     try:
         _jobs[job] = working_bytes, cache_bytes
-        _rebalance()
+        rebalance()
         yield
     finally:
         _jobs.pop(job, None)
-        _rebalance()
+        rebalance()
 
 
-def _rebalance() -> None:
+def rebalance() -> None:
     budget_bytes = setting("memory")
     pool.slack_bytes = slack_bytes(budget_bytes)
     room = budget_bytes - pool.slack_bytes - reserved_bytes()

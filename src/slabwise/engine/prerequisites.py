@@ -36,8 +36,8 @@ def needed_parts(roots: Sequence[Node]) -> dict[Summary, Region]:
     return parts
 
 
-def source_state(node: Summary) -> Hashable:
-    """Changes when a store that the summary reads is replaced."""
+def source_state(node: Node) -> Hashable:
+    """Changes when a store that the node reads is replaced."""
     readers = readers_of([node])
     for reader in readers:
         reader.has_changed()

@@ -8,7 +8,7 @@ import datetime
 import html
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from slabwise.engine.options import setting
@@ -31,6 +31,21 @@ def quietly() -> Iterator[None]:
         _is_quiet.reset(token)
 
 
+Observer = Callable[[str, float], None]
+_observer = contextvars.ContextVar[Observer | None]("observer", default=None)
+
+
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Instead of a bar, `observer(label, fraction)` is called. By raising, it stops the job."""
+    token = _observer.set(observer)
+    try:
+        with quietly():
+            yield
+    finally:
+        _observer.reset(token)
+
+
 class Progress:
     """Draws nothing, and imports nothing, until `DELAY_S` has passed."""
 
@@ -48,6 +63,8 @@ class Progress:
             self._display.close()
 
     def update(self, fraction: float) -> None:
+        if observer := _observer.get():
+            observer(self._label, fraction)
         elapsed = time.monotonic() - self._started
         if self._is_due and elapsed >= DELAY_S:
             self._is_due = False

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,15 @@ from numpy.typing import NDArray
 from slabwise.geometry.grids import Grid, largest_shape
 from slabwise.geometry.regions import Box, Shape
 from slabwise.graph.buffers import item_bytes
+
+
+class Look(NamedTuple):
+    """How a file wants a channel to be shown."""
+
+    colour: str | None = None
+    """Six hexadecimal digits."""
+    limits: tuple[float, float] | None = None
+    is_visible: bool | None = None
 
 
 class Reader(ABC):
@@ -39,6 +48,9 @@ class Reader(ABC):
     fill_value: Any = 0
     request: Any = None
     """What was asked of `open`, if the reader came from there."""
+    looks: tuple[Look, ...] = ()
+    """One for each position on `channel_axis`, or one for all if that is None."""
+    channel_axis: int | None = None
     keepsake: object = None
     """Lives as long as the reader does, for files that go when it does."""
 

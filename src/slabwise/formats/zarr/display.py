@@ -11,12 +11,26 @@ from slabwise.formats.record import Json
 from slabwise.geometry.regions import Box, Shape, crop
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Values
+from slabwise.graph.reader import Look
 
 _SAMPLES = 2**18
 _PERCENTILES = (0.1, 99.9)
 _COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
 _RED_GREEN_BLUE = ("FF0000", "00FF00", "0000FF")
 _CHANNELS_SHOWN = 4
+
+
+def usual_look(channel: int, count: int, dtype: np.dtype[np.generic]) -> Look:
+    is_colour = count == 3 and dtype == np.uint8
+    colours = ("FFFFFF",) if count == 1 else _RED_GREEN_BLUE if is_colour else _COLOURS
+    return Look(colours[channel % len(colours)], None, channel < _CHANNELS_SHOWN)
+
+
+def usual_limits(samples: Values) -> tuple[float, float]:
+    """Of the finite samples, less the rare extremes. Zeros if there are none."""
+    finite = samples[np.isfinite(samples)]
+    low, high = np.percentile(finite, _PERCENTILES, method="nearest") if finite.size else (0, 0)
+    return float(low), float(high)
 
 
 class DisplayLimits:
@@ -26,7 +40,7 @@ class DisplayLimits:
         names = list(meta.names or ())
         self._axis = names.index("c") if "c" in names else None
         self._count = 1 if self._axis is None else shape[self._axis]
-        self._meta, self._is_colour = meta, self._count == 3 and dtype == np.uint8
+        self._meta, self._dtype = meta, dtype
         steps = [1] * len(shape)
 
         def lengths() -> list[int]:
@@ -65,18 +79,13 @@ class DisplayLimits:
 
     def omero(self) -> Json:
         channels = []
-        colours = (
-            ("FFFFFF",) if self._count == 1 else _RED_GREEN_BLUE if self._is_colour else _COLOURS
-        )
         for number, samples in enumerate(self._by_channel(self._samples)):
             low, high = self._ranges[number].tolist()
             low, high = (0.0, 1.0) if low > high else (low, high if high > low else low + 1)
-            finite = samples[np.isfinite(samples)]
-            start, end = (
-                np.percentile(finite, _PERCENTILES, method="nearest") if finite.size else (0, 0)
-            )
-            start, end = (float(start), float(end)) if start < end else (low, high)
-            channel = {"active": number < _CHANNELS_SHOWN, "color": colours[number % len(colours)]}
+            start, end = usual_limits(samples)
+            start, end = (start, end) if start < end else (low, high)
+            look = usual_look(number, self._count, self._dtype)
+            channel: Json = {"active": look.is_visible, "color": look.colour}
             if self._meta.channel_names:
                 channel["label"] = self._meta.channel_names[number]
             channels.append(

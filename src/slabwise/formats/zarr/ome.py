@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from slabwise.geometry.describe import described
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
 from slabwise.geometry.text import warn
+from slabwise.graph.reader import Look
 
 _NAME_OF_TYPE = {"time": "t", "channel": "c"}
 _STRUCTURE = ("ome", "multiscales", "omero", "image-label", "bioformats2raw.layout")
@@ -149,3 +152,21 @@ def _channel_names(omero: Any) -> list[str]:
         return [str(channel["label"]) for channel in omero["channels"]]
     except _MALFORMED:
         return []
+
+
+def looks(group: Entry) -> tuple[Look, ...]:
+    """Hints for display are not worth an error, so malformed ones are passed over."""
+    try:
+        return tuple(map(_look, _ome(group)["omero"]["channels"]))
+    except _MALFORMED:
+        return ()
+
+
+def _look(channel: Json) -> Look:
+    colour, window = str(channel.get("color")).removeprefix("#"), channel.get("window") or {}
+    low, high = float(window.get("start", 0)), float(window.get("end", 0))
+    return Look(
+        colour if re.fullmatch("[0-9A-Fa-f]{6}", colour) and int(colour, 16) else None,
+        (low, high) if -math.inf < low < high < math.inf else None,
+        bool(channel["active"]) if "active" in channel else None,
+    )

@@ -55,6 +55,8 @@ def open_array(entry: Entry) -> tuple[Reader, Meta]:
     meta = replace(read_meta(entry, reader.shape), fill_value=fill)
     if image := enclosing_image(entry.store, entry.key):
         meta = ome.level_meta(image, entry.key, reader.shape, meta)
+        reader.looks, names = ome.looks(image), meta.names or ()
+        reader.channel_axis = names.index("c") if "c" in names else None
     _warn_of_hidden_chunks(entry, len(reader.shape))
     return reader, meta
 

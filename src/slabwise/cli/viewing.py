@@ -1,0 +1,87 @@
+"""`slabwise view` and `slabwise snapshot`."""
+
+from typing import Annotated, Any
+
+import typer
+
+import slabwise as sw
+from slabwise.cli import parameters as p
+from slabwise.geometry.text import printable
+
+Labels = Annotated[str | None, typer.Option(help="A label image to lay over it.")]
+
+
+def _opened(source: str, key: str | None, axes: str | None, options: list[str] | None) -> Any:
+    """A plain path stays one, so that an OME-Zarr's own labels are shown with it."""
+    from slabwise.viewer.inputs import is_table_path
+
+    storage_options = p.parse_storage_options(options, source)
+    if is_table_path(source) or not (key or axes or storage_options):
+        return source
+    return sw.open(source, key, axes=axes, storage_options=storage_options)
+
+
+def _labels(source: str, options: list[str] | None) -> "sw.Array":
+    return sw.open(source, kind="labels", storage_options=p.parse_storage_options(options, source))
+
+
+def view(
+    sources: Annotated[
+        list[str], typer.Argument(help="Images, stores, URLs or tables of points, a layer each.")
+    ],
+    labels: Labels = None,
+    key: p.Key = None,
+    axes: p.Axes = None,
+    storage_option: p.StorageOption = None,
+    memory: p.Memory = None,
+    workers: p.Workers = None,
+) -> None:
+    """Open images in napari. Only what is on the screen is read.
+
+    Example: slabwise view movie.zarr spots.csv --labels nuclei.zarr
+    """
+    with sw.options(memory=memory, workers=workers):
+        shown = [_opened(source, key, axes, storage_option) for source in sources]
+        sw.view(*shown, *([_labels(labels, storage_option)] if labels else []), block=True)
+
+
+def snapshot(
+    source: p.Source,
+    picture: Annotated[str, typer.Argument(help="Where to draw; ends in .png.")],
+    labels: Labels = None,
+    at: Annotated[str | None, typer.Option(help="Where to cut, such as t=3,z=20.")] = None,
+    projection: Annotated[
+        bool, typer.Option("--projection", help="Maximum projections instead of slices.")
+    ] = False,
+    limits: Annotated[str | None, typer.Option(help="Black and white, such as 100,900.")] = None,
+    size: Annotated[int, typer.Option(help="The longest side, in pixels.")] = 512,
+    key: p.Key = None,
+    axes: p.Axes = None,
+    overwrite: p.Overwrite = False,
+    storage_option: p.StorageOption = None,
+    memory: p.Memory = None,
+    workers: p.Workers = None,
+    progress: p.Progress = None,
+) -> None:
+    """Draw three orthogonal slices as a PNG. It needs no display.
+
+    Example: slabwise snapshot scan.nii.gz scan.png --labels seg.nii.gz
+    """
+    try:
+        pairs = (part.split("=") for part in at.split(",")) if at else ()
+        place = {name.strip(): int(index) for name, index in pairs}
+    except ValueError:
+        raise ValueError(f"--at takes positions such as t=3,z=20, not {at!r}") from None
+    bounds: Any = None if limits is None else p.parse_numbers("--limits", limits)
+    with sw.options(memory=memory, workers=workers, progress=progress):
+        path = sw.snapshot(
+            _opened(source, key, axes, storage_option),
+            picture,
+            labels=_labels(labels, storage_option) if labels else None,
+            at=place,
+            projection=projection,
+            limits=bounds,
+            size=size,
+            overwrite=overwrite,
+        )
+    print(printable(f"Drew {path}"))

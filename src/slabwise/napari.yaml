@@ -1,0 +1,21 @@
+name: slabwise
+display_name: slabwise
+contributions:
+  commands:
+    - id: slabwise.get_reader
+      title: Open lazily
+      python_name: slabwise.viewer.plugin:get_reader
+    - id: slabwise.window
+      title: Window and threshold
+      python_name: slabwise.viewer.widget:WindowWidget
+  readers:
+    - command: slabwise.get_reader
+      accepts_directories: true
+      filename_patterns:
+        ["*.btf", "*.csv", "*.dcm", "*.dicom", "*.h5", "*.hdf", "*.hdf5", "*.hdr", "*.hdr.gz",
+         "*.he5", "*.ima", "*.img", "*.img.gz", "*.mha", "*.mhd", "*.n5", "*.nhdr", "*.nii",
+         "*.nii.gz", "*.npy", "*.npz", "*.nrrd", "*.ozx", "*.png", "*.tf8", "*.tif", "*.tiff",
+         "*.tsv", "*.xlsx", "*.xml", "*.zarr", "*.zip"]
+  widgets:
+    - command: slabwise.window
+      display_name: Window and threshold

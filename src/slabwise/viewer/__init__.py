@@ -1,0 +1,1 @@
+"""Looking at arrays: napari, and pictures without a display."""

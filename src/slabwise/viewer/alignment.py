@@ -1,0 +1,167 @@
+"""Puts arrays into one frame, whose axes they share by name.
+
+The frame's axes are in the order t, z, y, x, after any others. The first array that states an
+axis's unit decides it. An array with no geometry of its own takes that of the frame.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.array import rearranging
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import to_expression
+from slabwise.geometry.placing import image_roles, placed, spatial_axes
+from slabwise.geometry.space import STATED, Axis, Meta
+from slabwise.geometry.units import millimetres_in, seconds_in
+
+_ORDER = ("c", "t", "z", "y", "x")
+_SAME_PLACE_MM = 1e-3
+
+
+class Frame:
+    def __init__(self, arrays: Sequence[Expression]) -> None:
+        """`arrays` come from `with_names`."""
+        self.axes: dict[str, Axis] = {}
+        self.lengths: dict[str, int] = {}
+        for array in arrays:
+            for axis, length in zip(array.meta.axes, array.shape):
+                known = self.axes.get(name := str(axis.name))
+                if name != "c" and (
+                    known is None or _takes_after(known, self.lengths[name], axis, length)
+                ):
+                    self.axes[name], self.lengths[name] = axis, length
+        self.names = sorted(self.axes, key=lambda n: _ORDER.index(n) if n in _ORDER else -1)
+
+    def axis_for(self, axis: Axis, length: int = 0) -> Axis:
+        """An array's own axis, in the frame's unit."""
+        base = self.axes[str(axis.name)]
+        spacing, origin = axis.spacing, axis.origin
+        if axis.unit:
+            factor = _size_of(axis.unit, base.unit)
+            spacing, origin = spacing * factor, origin * factor
+        elif _takes_after(axis, length, base, self.lengths[str(axis.name)]):
+            spacing, origin = spacing * base.spacing, base.origin + origin * base.spacing
+        return Axis(axis.name, spacing, origin, base.unit)
+
+    def spanning(self, name: str) -> Axis:
+        """An axis of one voxel that reaches as far as the frame does."""
+        base, length = self.axes[name], self.lengths[name]
+        middle = base.origin + base.spacing * (length - 1) / 2
+        return Axis(name, abs(base.spacing) * length, middle, base.unit)
+
+    def anatomy(self, name: str) -> int | None:
+        """The world axis nearest to an axis: 0 is to the right, 1 to the front, and 2 upwards."""
+        step = self.axes[name].world_step
+        return None if step is None else int(np.argmax(np.abs(step)))
+
+    def is_forwards(self, name: str) -> bool:
+        """Whether coordinates are to rise down or across a picture.
+
+        A picture follows the first array's indices. A patient is shown as radiologists expect:
+        head and face up, and their left on the right.
+        """
+        axis, world = self.axes[name], self.anatomy(name)
+        is_reversed = axis.world_step is not None and axis.world_step[world or 0] > 0
+        return (axis.spacing > 0) != is_reversed
+
+    def names_from(self, own: Sequence[str | None]) -> list[str]:
+        """napari repeats a layer along the leading axes that it lacks, but along no others."""
+        return self.names[min(self.names.index(name) for name in own if name in self.names) :]
+
+    def aligned(self, array: Expression) -> Expression:
+        """An array without channels, with the frame's axes in the frame's order."""
+        own = list(array.meta.names or ())
+        names = self.names_from(own)
+        result = rearranging.transpose(array, [own.index(name) for name in names if name in own])
+        result = rearranging.expand_dims(result, [i for i, n in enumerate(names) if n not in own])
+        axes = [
+            self.axis_for(axis, length) if name in own else self.spanning(name)
+            for name, axis, length in zip(names, result.meta.axes, result.shape)
+        ]
+        return replace(result, meta=Meta(tuple(axes), array.meta.kind))
+
+
+def _takes_after(axis: Axis, length: int, other: Axis, other_length: int) -> bool:
+    """Whether an axis states nothing, so that its positions count the other's voxels."""
+    if axis.unit or (axis.authority == STATED and axis.is_calibrated):
+        return False
+    is_twin = other.authority == STATED and not axis.is_calibrated and length == other_length
+    return bool(other.unit) or is_twin
+
+
+def _size_of(unit: str, other: str | None) -> float:
+    for measure in (millimetres_in, seconds_in):
+        if (mine := measure(unit)) and (theirs := measure(other)):
+            return mine / theirs
+    if unit != other:
+        raise ValueError(f"one axis is in both {unit} and {other}; use .with_meta(units=...)")
+    return 1.0
+
+
+def with_names(arrays: Sequence[Expression]) -> list[Expression]:
+    """Names every axis, and resamples what lies turned against the first array that has a place."""
+    model = next((a for a in arrays if all(a.meta.names or [None])), None)
+    named = [_named(_measured(array), model) for array in arrays]
+    located = [array for array in named if array.meta.world_corner is not None]
+    return [_turned_like(a, located[0]) if a.meta.world_corner is not None else a for a in named]
+
+
+def _measured(array: Expression) -> Expression:
+    """An affine that was stated alone gives the spacing too."""
+    meta = array.meta
+    if (affine := meta.affine) is None or any(a.unit for a in meta.axes if a.world_step):
+        return array
+    axes = (replace(axis, unit="millimeter") if axis.world_step else axis for axis in meta.axes)
+    return replace(array, meta=placed(replace(meta, axes=tuple(axes)), affine))
+
+
+def _named(array: Expression, model: Expression | None) -> Expression:
+    names = [axis.name for axis in array.meta.axes]
+    if model and not any(names):
+        theirs = [a.name for a in model.meta.axes if array.ndim == model.ndim or a.name != "c"]
+        spatial = [name for name in theirs if name != "t"]
+        theirs = spatial if array.ndim <= len(spatial) else theirs
+        names = theirs[-array.ndim :] if len(theirs) >= array.ndim else names
+    if not any(names) and array.ndim > 2 and array.shape[-1] in (3, 4) and array.dtype == np.uint8:
+        names[-1] = "c" if array.meta.kind == "image" else None
+    meta = _renamed(array.meta, names)
+    roles = image_roles(meta) or [""] * array.ndim
+    for number, (name, role) in enumerate(zip(names, roles)):
+        # Names such as "variants" stay, but "Z" and "time" mean what "z" and "t" do.
+        is_role = name is None or name.lower().removesuffix("s") in (
+            role,
+            "time",
+            "frame",
+            "channel",
+        )
+        names[number] = (role if is_role else name) or name or str(number - array.ndim)
+    return replace(array, meta=_renamed(meta, names))
+
+
+def _renamed(meta: Meta, names: Sequence[str | None]) -> Meta:
+    return replace(meta, axes=tuple(replace(a, name=name) for a, name in zip(meta.axes, names)))
+
+
+def _to_world(meta: Meta) -> dict[str | None, NDArray[np.float64]]:
+    """Where a millimetre along each axis leads, and under None where the coordinates are zero."""
+    axes = [axis for axis in meta.axes if axis.world_step]
+    steps = {axis.name: np.divide(axis.world_step or (), axis.spacing) for axis in axes}
+    zero = np.array(meta.world_corner) - sum(steps[axis.name] * axis.origin for axis in axes)
+    return {a.name: steps[a.name] / (millimetres_in(a.unit) or 1) for a in axes} | {None: zero}
+
+
+def _turned_like(array: Expression, first: Expression) -> Expression:
+    mine, theirs = _to_world(array.meta), _to_world(first.meta)
+    if {len(spatial_axes(a.meta)) for a in (array, first)} != {3} or (
+        mine.keys() == theirs.keys()
+        and all(np.allclose(mine[name], theirs[name], 0, _SAME_PLACE_MM) for name in mine)
+    ):
+        return array
+    from slabwise.image.resample import resample
+
+    return to_expression(resample(array, like=first, order=0, mode="constant"))

@@ -1,0 +1,76 @@
+"""Sorts what a user wants to see into arrays and tables of points, and names them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import from_reader, to_expression
+from slabwise.formats.locations import as_text
+from slabwise.formats.paths import InStore, find, open_path
+from slabwise.formats.stores import join
+from slabwise.formats.wrapped import library_of
+from slabwise.formats.zarr import labels, ome
+from slabwise.formats.zarr.documents import read_entry
+from slabwise.graph.sources import readers_of
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xml")
+
+
+class Inputs(NamedTuple):
+    arrays: list[tuple[str, Expression]]
+    tables: list[tuple[str, Any]]
+
+
+def is_table_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and as_text(value).lower().endswith(TABLE_SUFFIXES)
+
+
+def sort_out(items: Iterable[tuple[str | None, Any]]) -> Inputs:
+    found = Inputs([], [])
+    for name, value in items:
+        if is_table_path(value):
+            from slabwise.formats.points.tables import read_points
+
+            found.tables.append((name or _stem(value), read_points(value)))
+        elif library_of(value) == "pandas" and hasattr(value, "columns"):
+            found.tables.append((name or "points", value))
+        else:
+            is_path = isinstance(value, str | os.PathLike) or (
+                isinstance(value, list | tuple)
+                and value
+                and isinstance(value[0], str | os.PathLike)
+            )
+            array = from_reader(*open_path(value, None, 0)) if is_path else to_expression(value)
+            found.arrays.append((name or _name_of(array), array))
+            found.arrays.extend(stored_labels(array) if is_path else ())
+    return found
+
+
+def _stem(path: Any) -> str:
+    name = re.split(r"[/\\]", as_text(path).partition("?")[0].rstrip("/\\"))[-1]
+    return name.removesuffix(".gz").rpartition(".")[0].removesuffix(".ome") or name
+
+
+def _name_of(array: Expression) -> str:
+    request = next((r.request for r in readers_of([array.node]) if r.request), None)
+    if array.meta.kind == "labels" and array.node.inputs:
+        return "labels"
+    return "image" if request is None else str(request.key or _stem(request.sources[0]))
+
+
+def stored_labels(array: Expression) -> Iterator[tuple[str, Expression]]:
+    """The label images that an opened OME-Zarr image holds."""
+    reader = readers_of([array.node])[0]
+    request = reader.request
+    if not reader.format.startswith("Zarr") or not isinstance(request.source, str):
+        return
+    place = find(request.source, request.key, request.options)
+    if isinstance(place, InStore):
+        group = read_entry(place.store, join(place.key, labels.FOLDER))
+        for name in ome.member_names(group) if group else ():
+            key = join(join(request.key or "", labels.FOLDER), name)
+            yield name, from_reader(*open_path(request.source, key, 0, request.options))

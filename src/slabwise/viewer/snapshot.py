@@ -1,0 +1,115 @@
+"""The public `snapshot`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from slabwise.array.expression import Expression
+from slabwise.formats.locations import PathLike, local_path
+from slabwise.graph.sources import readers_of
+from slabwise.viewer import drawing
+from slabwise.viewer.canvas import Canvas
+from slabwise.viewer.inputs import sort_out
+from slabwise.viewer.scene import compose, limits_of
+
+MAX_SIZE = 4096
+_MAKER = {"Software": "slabwise"}
+
+
+def snapshot(
+    a: Any,
+    path: PathLike,
+    *,
+    labels: Any = None,
+    at: Mapping[str, int] | None = None,
+    projection: bool = False,
+    limits: tuple[float, float] | None = None,
+    size: int = 512,
+    overwrite: bool = False,
+) -> str:
+    """Draws three orthogonal slices, or maximum projections, as a PNG, and returns its path.
+
+    The slices go through the middle of the first frame, or through `at`, such as {"t": 3, "z": 9}.
+    Only they are read. The longest side gets `size` pixels, and the others keep their proportion.
+    `labels` are tinted and outlined. `limits` are the values for black and for full brightness.
+    An earlier snapshot is replaced, and another file only with `overwrite`.
+
+    >>> import slabwise as sw
+    >>> ball = sw.balls([[8, 20, 20]], (16, 40, 40), radius=6)
+    >>> _ = sw.snapshot(ball, "ball.png", labels=sw.label(ball))
+    """
+    if not 1 <= operator.index(size) <= MAX_SIZE:
+        raise ValueError(f"size must be from 1 to {MAX_SIZE} pixels, not {size}")
+    if limits is not None and not (
+        len(limits) == 2 and -math.inf < limits[0] < limits[1] < math.inf
+    ):
+        raise ValueError(f"limits must be two rising numbers, not {limits!r}")
+    arrays = _arrays(a, labels)
+    target = _checked_target(path, [array for _, array in arrays], overwrite)
+    frame, pictures = compose(arrays)
+    canvas = Canvas(frame, at or {}, size, projection)
+    pictures = sorted((p for p in pictures if p.look.is_visible), key=lambda p: p.is_labels)
+    rows = canvas.layout()
+    planes = [plane for row in rows for plane in row]
+    pixels = {plane: np.zeros((*map(canvas.pixels, plane), 3)) for plane in planes}
+    for picture in pictures:
+        cuts = canvas.cut(picture, planes)
+        stored = None if projection else picture.look.limits
+        own = limits or stored or limits_of(np.concatenate([cut.ravel() for cut in cuts]))
+        for plane, cut in zip(planes, cuts):
+            if picture.is_labels:
+                drawing.add_labels(pixels[plane], cut)
+            else:
+                drawing.add_channel(pixels[plane], cut, own, str(picture.look.colour))
+    panels = [[drawing.Panel(pixels[plane], canvas.sides(plane)) for plane in row] for row in rows]
+    caption = f"{arrays[0][0]}: {canvas.caption()}".removesuffix(": ")
+    _write(drawing.sheet(panels, canvas.pixel_size, canvas.unit, caption), target)
+    return target
+
+
+def _arrays(a: Any, labels: Any) -> list[tuple[str, Expression]]:
+    given = [sort_out([(None, value)]) for value in (a, labels) if value is not None]
+    if not given or any(found.tables for found in given):
+        raise TypeError("a snapshot shows arrays; draw a table of points with sw.balls")
+    if labels is None:
+        return given[0].arrays
+    name, overlay = given[1].arrays[0]
+    return [given[0].arrays[0], (name, replace(overlay, meta=replace(overlay.meta, kind="labels")))]
+
+
+def _checked_target(path: PathLike, arrays: list[Expression], overwrite: bool) -> str:
+    target = local_path(path)
+    if not target.lower().endswith(".png"):
+        raise ValueError(f"a snapshot is a PNG, so {target} must end in .png")
+    readers = readers_of([array.node for array in arrays])
+    if any(os.path.realpath(target) in reader.paths for reader in readers):
+        raise ValueError(f"{target} is what the snapshot shows; choose another name")
+    if os.path.exists(target) and os.path.getsize(target) and not overwrite:
+        with contextlib.suppress(OSError), Image.open(target) as old:
+            if _MAKER.items() <= old.info.items():
+                return target
+        raise FileExistsError(f"{target} exists and is not a snapshot; pass overwrite=True")
+    return target
+
+
+def _write(picture: Image.Image, target: str) -> None:
+    text = PngImagePlugin.PngInfo()
+    for key, value in _MAKER.items():
+        text.add_text(key, value)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    draft = f"{target}.{os.urandom(4).hex()}.partial"
+    try:
+        picture.save(draft, "PNG", pnginfo=text)
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
