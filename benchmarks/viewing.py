@@ -1,7 +1,8 @@
 """The first picture, and slider steps, in napari on slabwise and on Dask.
 
-Needs a display; `xvfb-run` will do. A step is timed from moving the slider until the layer holds
-its new plane, without drawing. Both viewers get their contrast limits, and Dask gets napari's cache.
+Needs a display; `xvfb-run` will do. The first picture is timed with all imports. A step's fetch is
+napari's slice request, and the whole step adds napari's own events, but no drawing. Dask is given
+its contrast limits, and has napari's cache.
 """
 
 import hashlib
@@ -10,6 +11,7 @@ import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -46,37 +48,50 @@ def unchanged(array):
     return array
 
 
+def time_fetches(times):
+    from napari.layers._scalar_field._slice import _ScalarFieldSliceRequest as Request
+
+    def timed(request, fetch=Request.__call__):
+        started = time.perf_counter()
+        response = fetch(request)
+        times[-1] += time.perf_counter() - started
+        return response
+
+    Request.__call__ = timed
+
+
 def session(viewer_of, path, change, pause_s):
-    import dask.array  # noqa: F401
-    import napari
-    import zarr  # noqa: F401
-
-    import slabwise.viewer.layers  # noqa: F401
-
-    napari.Viewer().close()
+    for file in Path(path).rglob("*"):
+        # Into the system's page cache.
+        file.is_file() and file.read_bytes()
     started = time.perf_counter()
     viewer = viewer_of(path, change)
     viewer.screenshot(flash=False)
-    first, seen, times = time.perf_counter() - started, hashlib.sha256(), ([], [])
+    first, seen = time.perf_counter() - started, hashlib.sha256()
     frames, middle = viewer.dims.nsteps[0], viewer.dims.current_step[1]
     steps = [(1, middle + 1 + n) for n in range(Z_STEPS)] + [(0, t) for t in range(1, frames)]
+    time_fetches(fetches := [])
+    wholes = []
     for axis, index in steps:
+        fetches.append(0)
         started = time.perf_counter()
         viewer.dims.set_current_step(axis, index)
-        times[axis].append(time.perf_counter() - started)
+        wholes.append(time.perf_counter() - started)
         seen.update(np.ascontiguousarray(viewer.layers[0]._slice.image.raw))
         time.sleep(pause_s)
     viewer.close()
-    return first, [np.percentile(own, (50, 95)) * 1000 for own in times[::-1]], seen.hexdigest()
+    figures = [np.percentile(part, (50, 95)) for part in np.split(np.array(fetches), [Z_STEPS])]
+    return first, np.append(figures, np.median(wholes[:Z_STEPS])) * 1000, seen.hexdigest()
 
 
 def compare(title, contestants, path, change, pause_s=0.0):
-    print(f"\n{title}\n{'':<24}{'first s':>9}" + "   z median    z 95%   t median    t 95% (ms)")
+    columns = ("first, s", "z median", "z 95%", "t median", "t 95%", "whole z")
+    print(f"\n{title}; steps in ms\n{'':<14}" + "".join(f"{name:>10}" for name in columns))
     digests = set()
     for name, viewer_of in contestants.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             first, steps, digest = pool.submit(session, viewer_of, path, change, pause_s).result()
-        print(f"{name:<24}{first:>9.2f}" + "".join(f"{ms:>10.1f}" for ms in np.ravel(steps)))
+        print(f"{name:<14}" + "".join(f"{figure:>10.1f}" for figure in (first, *steps)))
         digests.add(digest)
     if len(digests) > 1:
         sys.exit("the viewers showed different planes")
@@ -95,7 +110,8 @@ def main():
         )
     compare("The same, 10 steps a second", everyone, movie, windowed, 0.1)
     saved = os.path.join(folder, "shown.zarr")
-    windowed(sw.open(movie, axes="tzyx")).save(saved, overwrite=True)
+    if not os.path.exists(saved):
+        windowed(sw.open(movie, axes="tzyx")).save(saved)
     compare("That, saved in our layout, steps without pause", both, saved, unchanged)
     compare("The same, 10 steps a second", both, saved, unchanged, 0.1)
 

@@ -24,12 +24,15 @@ _SMALLEST_SCATTERED_AXIS = 2**10
 """Shorter shuffles, such as of a cohort's columns, cost less to do within each region."""
 
 
-def compute_nodes(nodes: Sequence[Node]) -> list[Values]:
+def compute_nodes(nodes: Sequence[Node], *, is_passing: bool = False) -> list[Values]:
     """The values of each node, from as few passes as can be."""
     check_fit(sum(node.nbytes for node in nodes))
     # Large zeros cost nothing until they are written, and sparse nodes write few of them.
     results = [np.zeros(node.shape, node.dtype) for node in nodes]
-    Job(list(map(output_into, nodes, results))).run("computing")
+    needs = Needs(is_passing=is_passing)
+    Job([output._replace(needs=needs) for output in map(output_into, nodes, results)]).run(
+        "computing"
+    )
     return results
 
 

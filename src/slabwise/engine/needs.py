@@ -30,6 +30,8 @@ class Needs:
     """For each root, whether its receiver has a place for the values. By default none has."""
     keeps_chunks: bool = False
     """Whether a later pass will read the same chunks."""
+    is_passing: bool = False
+    """Whether the rest of the chunks that it glimpses is unlikely to be wanted soon."""
 
     def buffer_bytes(self, shape: Shape) -> int:
         """What the receivers hold for a region of this shape."""
@@ -50,4 +52,5 @@ def combined(needs: Sequence[Needs]) -> Needs:
         max(n.region_bytes for n in needs),
         tuple(partial for n in needs for partial in n.partials),
         max((n.inner_axes for n in needs), key=len),
+        is_passing=all(n.is_passing for n in needs),
     )

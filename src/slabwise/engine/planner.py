@@ -169,6 +169,9 @@ class _Search:
         if not self.total.readers and self.needs.placed == (True,) and not self.roots[0].inputs:
             # Values that go straight to their place gain nothing from the processor's cache.
             goal *= 4
+        if self.total.is_glimpse:
+            # Its chunks may well be cached, and then little is left to hide a region's overhead.
+            goal *= 8
         if workers > 1:
             goal = min(goal, max(int(per_worker), _SMALLEST_SHARED_BYTES))
         # Joining less keeps the cuts between chunks, where halving would cut through them.
@@ -255,11 +258,11 @@ class _Search:
         schedule_bytes = sampled + min(spare, max(sampled // 4, share_bytes // 64))
         working_bytes = workers * (outside + schedule_bytes)
         is_small = total.distinct.bytes <= _ALWAYS_CACHED_BYTES
-        is_glimpse = total.used_bytes * 8 <= total.distinct.bytes
         # A chunk that is being decoded into the cache is counted there, and not twice.
         credit = max((r.chunk_bytes for r in total.readers if not r.reads_parts), default=0)
         capacity_bytes = max(self.room_bytes - working_bytes + credit, 0)
-        is_wanted_again = is_small or is_glimpse or self.needs.keeps_chunks
+        is_browsed = total.is_glimpse and not self.needs.is_passing
+        is_wanted_again = is_small or is_browsed or self.needs.keeps_chunks
         inner = self.needs.inner_axes
         if not total.readers or (total.distinct.cached_bytes <= capacity_bytes and is_wanted_again):
             # The next request, such as a viewer's next plane, is likely to want these again.

@@ -69,6 +69,11 @@ class Footprint:
     stream_bytes: int = 0
     """Where the wanted chunks begin in sources that are streams, and how far they are spread."""
 
+    @property
+    def is_glimpse(self) -> bool:
+        """Whether only a small part of each chunk is used, as of a volume by a plane."""
+        return 0 < self.used_bytes * 8 <= self.distinct.bytes
+
 
 def footprint(roots: Sequence[Node], region: Region) -> Footprint:
     requests: dict[Reader, list[Region]] = {}

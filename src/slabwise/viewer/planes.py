@@ -103,16 +103,19 @@ class _Level:
     def __init__(self, array: Expression, owner: object) -> None:
         self.array, self._owner, self._number = array, owner, next(_numbers)
         self._last: Ranges | None = None
+        self._chunks = Array(array).chunks
 
-    def _compute(self, ranges: Ranges) -> Values:
+    def _compute(self, ranges: Ranges, along: int | None) -> Values:
         selections = dict(enumerate(map(Selection.of_range, ranges)))
-        return compute_nodes([view(self.array.node, IndexMap.along(self.array.shape, selections))])[
-            0
-        ]
+        node = view(self.array.node, IndexMap.along(self.array.shape, selections))
+        # Playing a movie uses no chunk twice, and filling the cache with them only costs time.
+        is_passing = along is not None and self._chunks[along] == 1
+        return compute_nodes([node], is_passing=is_passing)[0]
 
-    def _kept(self, ranges: Ranges) -> Values:
+    def _kept(self, ranges: Ranges, along: int | None) -> Values:
+        """`along` is the axis of the step that leads there."""
         key = "plane", self._number, source_state(self.array.node), ranges
-        values = chunk_cache.get(key, lambda: self._compute(ranges), self._bytes(ranges))
+        values = chunk_cache.get(key, lambda: self._compute(ranges, along), self._bytes(ranges))
         assert values is not None
         return values
 
@@ -122,16 +125,16 @@ class _Level:
     def fetch(self, ranges: Ranges) -> Values:
         ledger.rebalance()
         read_ahead.wish(self._owner, [], (self._number, ranges))
-        values = self._kept(ranges)
-        last, self._last = self._last, ranges
-        is_plane = sum(len(steps) > 1 for steps in ranges) > 1
-        if is_plane and self._bytes(ranges) * _BUDGET_PART <= setting("memory"):
-            read_ahead.wish(self._owner, self._wishes(ranges, last or ranges))
-        return values
-
-    def _wishes(self, ranges: Ranges, last: Ranges) -> list[_Wish]:
+        last, self._last = self._last or ranges, ranges
         sliders = [axis for axis, steps in enumerate(ranges) if len(steps) == len(last[axis]) == 1]
         moved = {i: ranges[i][0] - last[i][0] for i in sliders if ranges[i] != last[i]}
+        values = self._kept(ranges, next(iter(moved), None))
+        is_plane = sum(len(steps) > 1 for steps in ranges) > 1
+        if is_plane and self._bytes(ranges) * _BUDGET_PART <= setting("memory"):
+            read_ahead.wish(self._owner, self._wishes(ranges, sliders, moved))
+        return values
+
+    def _wishes(self, ranges: Ranges, sliders: list[int], moved: dict[int, int]) -> list[_Wish]:
         moves = []
         if len(moved) == 1:
             ((axis, step),) = moved.items()
@@ -144,7 +147,9 @@ class _Level:
             if 0 <= (place := ranges[axis][0] + step) < self.array.shape[axis]:
                 near = (*ranges[:axis], range(place, place + 1), *ranges[axis + 1 :])
                 wishes.append(
-                    _Wish(now + delay, (self._number, near), functools.partial(self._kept, near))
+                    _Wish(
+                        now + delay, (self._number, near), functools.partial(self._kept, near, axis)
+                    )
                 )
         return wishes
 
