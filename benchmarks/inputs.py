@@ -89,6 +89,14 @@ def tiffs(path, scale):
         tifffile.imwrite(path / f"z{number:05}.tif", source[number])
 
 
+@functools.partial(_made_once, suffix="")
+def frames(path, scale):
+    """A time-lapse of 0.4 GB per unit of scale, as a TIFF stack for each frame."""
+    path.mkdir(exist_ok=True)
+    for t in range(8 * scale):
+        tifffile.imwrite(path / f"t{t:03}.tif", tissue((96, 512, 512), 20 + t))
+
+
 @functools.partial(_made_once, suffix=".nii.gz")
 def head(path, scale):
     nibabel.Nifti1Image(tissue((181, 217, 181), 10).astype("i2"), np.eye(4)).to_filename(path)

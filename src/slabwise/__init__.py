@@ -16,9 +16,36 @@ if TYPE_CHECKING:
     from slabwise.cache.core import Cache
     from slabwise.formats.points.tables import read_points
     from slabwise.image.balls import balls
+    from slabwise.image.filtering.binary import (
+        binary_closing,
+        binary_dilation,
+        binary_erosion,
+        binary_fill_holes,
+        binary_opening,
+    )
+    from slabwise.image.filtering.grey import (
+        grey_closing,
+        grey_dilation,
+        grey_erosion,
+        grey_opening,
+        maximum_filter,
+        median_filter,
+        minimum_filter,
+        white_tophat,
+    )
+    from slabwise.image.filtering.linear import (
+        convolve,
+        correlate,
+        gaussian_filter,
+        gaussian_gradient_magnitude,
+        gaussian_laplace,
+        uniform_filter,
+    )
+    from slabwise.image.filtering.mapping import map_frames, map_overlap
     from slabwise.image.keep import keep_labels
     from slabwise.image.label import label
     from slabwise.image.measure import measure
+    from slabwise.image.predict import predict
     from slabwise.image.resample import reorient, resample
     from slabwise.image.threshold import threshold_otsu
     from slabwise.image.window import window
@@ -40,25 +67,47 @@ __all__ = [
     "WeightedSampler",
     "asarray",
     "balls",
+    "binary_closing",
+    "binary_dilation",
+    "binary_erosion",
+    "binary_fill_holes",
+    "binary_opening",
     "clear_cache",
     "compute",
+    "convolve",
+    "correlate",
     "counters",
     "from_monai",
     "from_torchio",
+    "gaussian_filter",
+    "gaussian_gradient_magnitude",
+    "gaussian_laplace",
+    "grey_closing",
+    "grey_dilation",
+    "grey_erosion",
+    "grey_opening",
     "histogram",
     "keep_labels",
     "label",
+    "map_frames",
+    "map_overlap",
+    "maximum_filter",
     "measure",
+    "median_filter",
+    "minimum_filter",
     "open",
     "open_group",
     "options",
     "percentile",
+    "predict",
     "read_points",
     "reorient",
     "resample",
     "snapshot",
     "threshold_otsu",
+    "uniform_filter",
     "view",
+    "white_tophat",
     "window",
     "zoom",
 ]
@@ -82,6 +131,28 @@ _MODULES = {
     "threshold_otsu": "image.threshold",
     "window": "image.window",
     "zoom": "image.zoom",
+    "convolve": "image.filtering.linear",
+    "correlate": "image.filtering.linear",
+    "gaussian_filter": "image.filtering.linear",
+    "gaussian_gradient_magnitude": "image.filtering.linear",
+    "gaussian_laplace": "image.filtering.linear",
+    "uniform_filter": "image.filtering.linear",
+    "grey_closing": "image.filtering.grey",
+    "grey_dilation": "image.filtering.grey",
+    "grey_erosion": "image.filtering.grey",
+    "grey_opening": "image.filtering.grey",
+    "maximum_filter": "image.filtering.grey",
+    "median_filter": "image.filtering.grey",
+    "minimum_filter": "image.filtering.grey",
+    "white_tophat": "image.filtering.grey",
+    "binary_closing": "image.filtering.binary",
+    "binary_dilation": "image.filtering.binary",
+    "binary_erosion": "image.filtering.binary",
+    "binary_fill_holes": "image.filtering.binary",
+    "binary_opening": "image.filtering.binary",
+    "map_frames": "image.filtering.mapping",
+    "map_overlap": "image.filtering.mapping",
+    "predict": "image.predict",
     "snapshot": "viewer.snapshot",
     "view": "viewer.window",
 }

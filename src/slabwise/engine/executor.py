@@ -38,6 +38,7 @@ def execute(plan: Plan, receivers: Receivers, label: str) -> None:
         reader.has_changed()
     job = _Pass(plan, receivers)
     with ledger.reserve(plan.working_bytes, plan.cache_bytes), contextlib.ExitStack() as files:
+        files.enter_context(job.closing)
         for reader in plan.total.readers:
             files.enter_context(reader.reading())
         if cell_count(plan.grid) == 1:
@@ -53,6 +54,7 @@ class _Pass:
     def __init__(self, plan: Plan, receivers: Receivers) -> None:
         self._plan, self._receivers = plan, receivers
         self._run = plan.start()
+        self.closing = self._run.closing
         self._run.zeros = [sink.zeros for sink, _ in receivers if sink.zeros is not None]
         self._regions = regions_of(plan.grid, plan.forecast.axis_order)
         self._lock = threading.Lock()

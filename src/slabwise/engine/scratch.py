@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from slabwise.engine.options import setting
@@ -48,3 +50,15 @@ class Scratch:
 def _remove(path: str, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def naming_scratch_failures() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"cannot write to scratch space: {error.strerror}; choose a folder with more room "
+            "with sw.options(scratch=...), or raise sw.options(memory=...)",
+        ) from None

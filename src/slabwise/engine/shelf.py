@@ -7,13 +7,12 @@ import math
 import mmap
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from slabwise.engine.scratch import Scratch
+from slabwise.engine.scratch import Scratch, naming_scratch_failures
 from slabwise.formats.files import Damaged, read_exactly
 from slabwise.graph.counters import count
 from slabwise.graph.node import Values
@@ -46,7 +45,7 @@ class Shelf:
         """Takes over a contiguous row."""
         if self._hold(values.nbytes) or not values.size:
             return values if values.base is None else values.copy()
-        with self._lock, self._naming_failures():
+        with self._lock, naming_scratch_failures():
             if not self._path:
                 open(path := self._scratch.new_path(), "xb").close()
                 self._path = path
@@ -59,7 +58,7 @@ class Shelf:
         if isinstance(item, np.ndarray):
             item[...] = values
             return
-        with self._naming_failures(), open(self._path, "r+b") as file:
+        with naming_scratch_failures(), open(self._path, "r+b") as file:
             file.seek(item.start)
             count(bytes_spilled=file.write(np.ascontiguousarray(values, item.dtype).data))
 
@@ -80,7 +79,7 @@ class Shelf:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size <= room_bytes:
             return Workspace(np.zeros(shape, dtype), None)
-        with self._naming_failures(), open(path := self._scratch.new_path(), "x+b") as file:
+        with naming_scratch_failures(), open(path := self._scratch.new_path(), "x+b") as file:
             # Writing to a mapping on a full disk would kill the process, so the room is taken now.
             for start in range(0, size, 2**20):
                 file.write(bytes(min(2**20, size - start)))
@@ -89,17 +88,6 @@ class Shelf:
         with contextlib.suppress(OSError):
             os.remove(path)
         return Workspace(np.frombuffer(memory, dtype).reshape(shape), memory)
-
-    @contextlib.contextmanager
-    def _naming_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"cannot write to scratch space: {error.strerror}; choose a folder with more room "
-                "with sw.options(scratch=...), or raise sw.options(memory=...)",
-            ) from None
 
 
 class Workspace(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from slabwise.geometry.indices import Indices, IntArray, Stride, is_contiguous
+from slabwise.geometry.indices import Indices, IntArray, Stride, is_contiguous, listed
 
 Shape = tuple[int, ...]
 Region = tuple[Indices, ...]
@@ -59,17 +59,34 @@ def crop(values: NDArray[Any], box: Box) -> NDArray[Any]:
     return values[index]
 
 
-def position_in(outer: Region, inner: Region) -> Box:
-    """Where `inner` lies in an array that holds `outer`. Both are contiguous."""
-    return tuple(slice(i.first - o.first, i.last + 1 - o.first) for o, i in zip(outer, inner))
-
-
 def merged(a: Region, b: Region) -> Region | None:
     """One region that holds both, where it is less work than the two apart."""
     if not all(map(is_contiguous, a + b)):
-        return None
+        return a if holds(a, b) else b if holds(b, a) else None
     both = tuple(Stride(min(i.first, j.first), max(i.last, j.last) + 1) for i, j in zip(a, b))
     return both if size_of(both) < size_of(a) + size_of(b) else None
+
+
+def holds(outer: Region, inner: Region) -> bool:
+    """Whether all of a non-empty region lies in another."""
+    for mine, theirs in zip(outer, inner):
+        if theirs.first < mine.first or theirs.last > mine.last or len(theirs) > len(mine):
+            return False
+        if mine != theirs and not is_contiguous(mine):
+            wanted = theirs.to_array()
+            if (mine.rank(wanted + 1) == mine.rank(wanted)).any():
+                return False
+    return True
+
+
+def places_in(outer: Region, inner: Region) -> list[slice | IntArray]:
+    """An index for `select`, where `outer` holds `inner`."""
+    return [
+        slice(None)
+        if o == i
+        else (i.shifted(-o.first) if is_contiguous(o) else listed(o.rank(i.to_array()))).as_index()
+        for o, i in zip(outer, inner)
+    ]
 
 
 def halves(region: Region) -> list[tuple[Region, Box]]:

@@ -5,12 +5,15 @@ Nothing here recurses, so an expression may be as deep as a loop can build it.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +23,7 @@ from slabwise.geometry.regions import Region, Shape, check_shape, size_of
 from slabwise.graph.buffers import expect_few_writes, item_bytes
 
 Values = NDArray[Any]
+T = TypeVar("T")
 
 _MAX_COST = 2**20
 
@@ -41,6 +45,17 @@ class Run:
     zeros: Sequence[Values] = ()
     """Results that begin as zeros. Each part of them is given to one node, once."""
     _advised: set[int] = field(default_factory=set)
+    closing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """Is closed when the job ends."""
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def shared(self, key: Hashable, make: Callable[[], AbstractContextManager[T]]) -> T:
+        """One thing for all workers, which lasts as long as the job."""
+        with self._lock:
+            if key not in self._shared:
+                self._shared[key] = self.closing.enter_context(make())
+        return cast(T, self._shared[key])
 
     def is_zeroed(self, out: Values, writes: int | None = None) -> bool:
         """`writes` is about how many short stretches the node will write in the whole job."""

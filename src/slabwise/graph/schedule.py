@@ -11,7 +11,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from slabwise.geometry.regions import Region, crop, merged, position_in
+from slabwise.geometry.regions import Region, merged, places_in, select
 from slabwise.graph.node import Node, Run, Values, deliver
 
 _MERGE_WINDOW = 8
@@ -41,7 +41,7 @@ class Request:
     def served_from(self, values: Values) -> Values:
         if self.region == self.step.region:
             return values
-        return crop(values, position_in(self.step.region, self.region))
+        return select(values, places_in(self.step.region, self.region))
 
 
 class Schedule:

@@ -1,0 +1,164 @@
+"""Filters that work along one axis after another.
+
+As in SciPy, each pass computes in float64 and stores in the result's dtype, truncating integers.
+A pass leaves out the halo along its own axis, so that later ones have less to do.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabwise.geometry.regions import Box, Shape, box_shape, crop, even_edge, slab_shape, tiles
+from slabwise.graph.buffers import allocate
+from slabwise.graph.neighbourhood import Stencil, extended
+from slabwise.graph.node import Run, Values
+from slabwise.kernels import jit, windows
+
+FLOAT = np.dtype(np.float64)
+_TILE_BYTES = 2**20
+_LONGEST_LINE = 2**12
+_WORK_PER_TERM = 2
+"""What NumPy takes for one term of a sum, in the unit of `jit.is_worth_starting`."""
+
+
+def holding(dtype: np.dtype[Any], cval: float, modes: Sequence[str]) -> np.dtype[Any]:
+    """The dtype in which to compare values with the border's constant."""
+    with np.errstate(all="ignore"):
+        fits = "constant" not in modes or float(np.array(cval).astype(dtype)) == cval
+    return dtype if fits else FLOAT
+
+
+def store(values: Values, out: Values, is_signed: bool = True) -> None:
+    """As SciPy's C does: floats are truncated, and what an integer cannot hold wraps round."""
+    if values.dtype.kind == "f" and (out.dtype == bool or (is_signed and out.dtype.kind == "u")):
+        values = (
+            np.where(
+                values < 0, values.astype(np.int64).astype(np.uint64), values.astype(np.uint64)
+            )
+            if out.itemsize == 8
+            else values.astype(np.int64)
+        )
+    np.copyto(out, values, casting="unsafe")
+
+
+@dataclass(frozen=True, eq=False)
+class Pass(ABC):
+    axis: int
+    size: int
+    before: int
+    """How many of a window's positions come before its output's."""
+    mode: str
+
+    @property
+    def halo(self) -> int:
+        return max(self.before, self.size - 1 - self.before)
+
+    @property
+    def makes_negatives(self) -> bool:
+        return False
+
+    def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
+        return FLOAT
+
+    @abstractmethod
+    def slide(self, line: Values, step: int, run: Run) -> Values: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Correlation(Pass):
+    weights: Values
+    """From the centre backwards."""
+    sign: float
+
+    @property
+    def makes_negatives(self) -> bool:
+        return self.sign < 0 or bool(self.weights.min() < 0)
+
+    def slide(self, line: Values, step: int, run: Run) -> Values:
+        out = allocate((len(line) - (self.size - 1) * step,), FLOAT)
+        compiles = jit.is_worth_starting(run.size * self.size * _WORK_PER_TERM)
+        windows.correlate(line, step, self.weights, self.sign, out, compiles)
+        return out
+
+
+class Mean(Pass):
+    def slide(self, line: Values, step: int, run: Run) -> Values:
+        return windows.sums(line, step, self.size) / self.size
+
+
+@dataclass(frozen=True, eq=False)
+class Extreme(Pass):
+    pick: np.ufunc
+
+    def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
+        return holding(dtype, cval, [self.mode])
+
+    def slide(self, line: Values, step: int, run: Run) -> Values:
+        return windows.widen_extremes(line, step, 1, self.size, self.pick)
+
+
+class Passes(Stencil):
+    def __init__(
+        self, name: str, rank: int, passes: Sequence[Pass], cval: float, dtype: np.dtype[Any]
+    ) -> None:
+        by_axis = {own.axis: own for own in passes}
+        self.name, self._passes, self._cval, self._itemsize = (
+            name,
+            tuple(passes),
+            cval,
+            dtype.itemsize,
+        )
+        self.halos = tuple(by_axis[i].halo if i in by_axis else 0 for i in range(rank))
+        self.modes = tuple(by_axis[i].mode if i in by_axis else "nearest" for i in range(rank))
+
+    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
+        between = min(len(self._passes) - 1, 2) * math.prod(block) * self._itemsize
+        line = max(
+            min(block[own.axis], _LONGEST_LINE + own.size) + own.size for own in self._passes
+        )
+        tile = min(max(_tile_size(run, FLOAT), line), self.padded_size(block))
+        return between + 5 * FLOAT.itemsize * tile
+
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+        block = blocks[0]
+        for own in self._passes:
+            shape = list(block.shape)
+            shape[own.axis] = out.shape[own.axis]
+            result = out if own is self._passes[-1] else allocate(tuple(shape), out.dtype)
+            with np.errstate(all="ignore"):
+                self._along(own, block, box[own.axis].start, result, run)
+            block = result
+
+    def _along(self, own: Pass, block: Values, start: int, out: Values, run: Run) -> None:
+        axis, dtype = own.axis, own.working_dtype(block.dtype, self._cval)
+        is_signed = own.makes_negatives or block.dtype.kind in "if" or self._cval < 0
+        length = even_edge(out.shape[axis], _LONGEST_LINE + own.size)
+        others = (*out.shape[:axis], 1, *out.shape[axis + 1 :])
+        edges = list(slab_shape(others, _tile_size(run, dtype) // (length + own.size - 1)))
+        edges[axis] = length
+        for box in tiles(out.shape, tuple(edges)):
+            run.check()
+            first = start + box[axis].start - own.before
+            lines = slice(first, first + box_shape(box)[axis] + own.size - 1)
+            tile = extended(
+                block, (*box[:axis], lines, *box[axis + 1 :]), self.modes, self._cval, dtype
+            )
+            # The tile is slid over as one long line. What straddles two of its own is not used.
+            slid = own.slide(tile.reshape(-1), math.prod(tile.shape[axis + 1 :]), run)
+            store(laid_out(slid, box_shape(box), tile), crop(out, box), is_signed)
+
+
+def laid_out(flat: Values, shape: Shape, tile: Values) -> Values:
+    """The first `shape` values of a flat result whose positions are those of a contiguous tile."""
+    strides = [math.prod(tile.shape[i + 1 :]) * flat.itemsize for i in range(tile.ndim)]
+    return np.ndarray(shape, flat.dtype, flat, strides=strides)
+
+
+def _tile_size(run: Run, dtype: np.dtype[Any]) -> int:
+    return min(run.tile_size * FLOAT.itemsize, _TILE_BYTES) // dtype.itemsize

@@ -1,0 +1,130 @@
+"""Reads the arguments that SciPy's filters share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import is_lazy, to_expression
+from slabwise.geometry.halos import MAX_HALO
+from slabwise.geometry.placing import spatial_axes
+from slabwise.geometry.regions import Shape
+from slabwise.graph.node import Node, Values
+from slabwise.graph.reader import native
+from slabwise.image.arguments import per_axis
+
+MAX_FOOTPRINT_SIZE = 2**24
+_MODES = {name: name for name in ("reflect", "constant", "nearest", "mirror", "wrap")}
+_MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
+
+
+def numbers(name: str, value: Any, kinds: str = "biuf") -> Expression:
+    array = to_expression(value)
+    if array.dtype.kind not in kinds:
+        raise TypeError(f"{name} needs {'' if 'c' in kinds else 'real '}numbers, not {array.dtype}")
+    if not array.ndim:
+        raise ValueError(f"{name} needs an array that has axes")
+    return array
+
+
+def averageable(name: str, value: Any) -> Expression:
+    array = numbers(name, value, "biufc")
+    if array.meta.kind == "labels":
+        raise ValueError(
+            f"labels are never averaged; to apply {name} to the numbers anyway, use "
+            '.with_meta(kind="image")'
+        )
+    return array
+
+
+def output_dtype(output: Any, usual: np.dtype[Any]) -> np.dtype[Any]:
+    if isinstance(output, np.ndarray) or (is_lazy(output) and not isinstance(output, type)):
+        raise TypeError("arrays are immutable, so output can only be a dtype; use the result")
+    dtype = usual if output is None else native(np.dtype(output))
+    if dtype.kind not in ("c" if usual.kind == "c" else "biuf"):
+        raise TypeError(
+            f"output must be a {'complex' if usual.kind == 'c' else 'real'} dtype, not {dtype}"
+        )
+    return dtype
+
+
+def border_mode(mode: Any) -> str:
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
+    return _MODES[mode]
+
+
+def constant_of(cval: Any) -> float:
+    if np.ndim(cval) or np.asarray(cval).dtype.kind not in "biuf":
+        raise TypeError(f"cval must be a real number, not {cval!r}")
+    return float(cval)
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be whole numbers, not {value!r}") from None
+    if not least <= number <= MAX_HALO:
+        raise ValueError(f"{name} must be from {least:,} to {MAX_HALO:,}, not {number:,}")
+    return number
+
+
+def spread(array: Expression, name: str, value: Any, acted: Sequence[int]) -> dict[int, Any]:
+    """A further argument, for the axes that the main one chose."""
+    if not isinstance(value, Mapping) and np.ndim(value) == 0:
+        return dict.fromkeys(acted, value)
+    if not isinstance(value, Mapping) and len(value) == len(acted):
+        return dict(zip(acted, value))
+    found = per_axis(array, name, value)
+    if missing := [axis for axis in acted if axis not in found]:
+        raise ValueError(f"{name} has no entry for axis {missing[0]}")
+    return found
+
+
+def origin_in(origin: Any, size: int) -> int:
+    shift = whole_number("origin", origin, -MAX_HALO)
+    if not -(size // 2) <= shift <= (size - 1) // 2:
+        raise ValueError(f"origin must be from {-(size // 2)} to {(size - 1) // 2}, not {origin}")
+    return shift
+
+
+def acted_axes(array: Expression, axes: Any) -> list[int]:
+    return list(spatial_axes(array.meta) if axes is None else array.axis_numbers(axes))
+
+
+def expanded(
+    array: Expression, name: str, kernel: Any, origin: Any, axes: Any
+) -> tuple[Values, Shape]:
+    """A copy of a small array with an axis for each of the array's, and its origins."""
+    if (size := getattr(kernel, "size", 0)) > MAX_FOOTPRINT_SIZE:
+        raise ValueError(f"{name} has {size:,} values, and the limit is {MAX_FOOTPRINT_SIZE:,}")
+    kernel, acted = np.array(kernel), acted_axes(array, axes)
+    if axes is None and kernel.ndim == array.ndim:
+        acted = list(range(array.ndim))
+    if kernel.ndim != len(acted) or not kernel.size:
+        raise ValueError(
+            f"{name} has the shape {kernel.shape}, and is to act on {len(acted)} axes; choose "
+            "those with axes="
+        )
+    if acted != sorted(acted):
+        # SciPy pairs them now in the one order, and now in the other.
+        raise ValueError(f"with {name}, give axes in the array's order, not as {tuple(acted)}")
+    kernel = np.expand_dims(kernel, [axis for axis in range(array.ndim) if axis not in acted])
+    origins = spread(array, "origin", origin, acted)
+    return kernel, tuple(origin_in(origins.get(i, 0), n) for i, n in enumerate(kernel.shape))
+
+
+def mirrored(origins: Shape, shape: Shape) -> Shape:
+    """The origins of a kernel once it is flipped along all its axes."""
+    return tuple(-origin - (1 - length % 2) for origin, length in zip(origins, shape))
+
+
+def in_place_of(array: Expression, node: Node, kind: str | None = None) -> Expression:
+    meta = replace(array.meta, kind=kind or array.meta.kind, fill_value=None)
+    return Expression(node, meta)
