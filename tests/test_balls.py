@@ -144,3 +144,16 @@ def test_frames_count_also_in_the_index_and_when_there_is_only_one():
     with pytest.raises(ValueError, match="frames 0 to 7"):
         sw.balls(TABLE.set_index("Frame"), (9, 9))
     assert sw.balls(TABLE[3:], (9, 9, 9)).axes == tuple("tyx")
+
+
+def test_measured_centroids_come_back_to_their_place_in_any_axis_order():
+    like = sw.asarray(np.zeros((20, 14, 9), bool), axes="xyz", spacing=2, units="mm")
+    ball = sw.balls([[15, 4, 3]], like=like, radius=2)
+    table = sw.measure(labels := sw.label(ball))
+    table.to_csv("centroids.csv")
+    for points in (table, "centroids.csv"):
+        assert_same(sw.balls(points, like=like, radius=2), ball)
+    physical = sw.measure(labels, physical=True)
+    assert_same(sw.balls(physical, like=like, radius=4, coords="world"), ball)
+    with pytest.raises(ValueError, match="not in voxels"):
+        sw.balls(physical, like=like)

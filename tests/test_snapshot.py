@@ -95,6 +95,35 @@ def test_a_large_image_is_drawn_from_its_pyramid():
     assert reads_of(lambda: picture(saved + 1, size=64)) == 1
 
 
+def test_a_projection_of_a_pyramid_is_of_its_full_resolution():
+    values = np.zeros((4, 128, 128), "u1")
+    values[1, ::40, ::40] = 255
+    saved = sw.asarray(values, axes="zyx").save("a.ome.zarr", levels=3)
+    found = picture(saved, projection=True, size=32, limits=(0, 255))
+    assert (panels(found[..., 0], 1, 32, 32)[0] == 255).sum() == 16
+
+
+@pytest.mark.parametrize("units", [None, "um"])
+@pytest.mark.parametrize("part", [np.s_[10:, 20:], np.s_[::2, ::2], np.s_[::-1]])
+def test_labels_of_the_same_shape_lie_on_a_crop(part, units):
+    values = VALUES[0, 0] // 128
+    image = sw.asarray(values, axes="yx", units=units, spacing=2 if units else None)[part]
+    expected = picture(values[part], labels=values[part], size=60)[:40]
+    for labels in (values[part].astype(float), sw.asarray(values)[part]):
+        assert_same(picture(image, labels=labels, size=60)[:40], expected)
+
+
+def test_colours_keep_their_hues_and_one_channel_can_be_chosen():
+    values = np.zeros((8, 8, 3), "u1")
+    values[:4] = 200, 100, 20
+    packed = values.view([(name, "u1") for name in "RGB"])[..., 0]
+    for image in (values, packed):
+        assert_same(picture(image, size=8)[GAP:, GAP:][:8, :8], values)
+    wide = sw.asarray(values * np.uint16(9), axes="yxc")
+    assert picture(wide)[GAP, GAP].tolist() == [255, 128, 26]
+    assert picture(values, at={"c": 1})[GAP, GAP].tolist() == [100] * 3
+
+
 def test_no_other_file_is_replaced():
     Image.fromarray(VALUES[0, 0]).save("a.png")
     with pytest.raises(FileExistsError, match="overwrite=True"):
@@ -113,7 +142,7 @@ def test_no_other_file_is_replaced():
         (np.ones(5), {}, ValueError, "two axes"),
         (np.ones((0, 5)), {}, ValueError, "two axes"),
         (np.ones((5, 5), complex), {}, TypeError, "real numbers"),
-        (np.ones((5, 5)), {"labels": np.ones((5, 5))}, TypeError, "astype"),
+        (np.ones((5, 5)), {"labels": np.ones((5, 4))}, ValueError, "labels have the shape"),
         (sw.asarray(Untouchable((99, 5, 5)), axes="cyx"), {}, ValueError, "99 channels"),
         (VALUES, {"at": {"q": 1}}, ValueError, "the axes are t, z, y, x"),
         (VALUES, {"at": {"t": 3}}, IndexError, "t=3"),

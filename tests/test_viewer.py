@@ -203,7 +203,70 @@ def test_dropped_files_open_lazily_through_the_plugin():
     assert work.chunks_read <= 7
     assert tuple(layer.scale) == SPACE["spacing"]
     assert_shows(viewer, layer, MOVIE[viewer.dims.current_step[:2]])
-    assert napari.Viewer().open("spots.csv", plugin="slabwise")[0].data.tolist() == [[0, 1, 2, 3]]
+    (points,) = viewer.open("spots.csv", plugin="slabwise")
+    assert (points.data.tolist(), tuple(points.scale)) == ([[0, 1, 2, 3]], SPACE["spacing"])
+
+
+@pytest.mark.parametrize("way", ["view", "slices", "plugin"])
+@pytest.mark.parametrize("orientation", ["RAS", "ALS"])
+def test_scans_masks_and_centroids_meet_in_the_patient(way, orientation):
+    import napari
+
+    values = np.zeros((20, 30, 9), "u1")
+    values[14:17, 22:25, 3:6] = 200
+    scan = sw.asarray(values, axes="xyz").with_meta(affine=np.diag([1, 1, 2, 1]))
+    sw.reorient(scan, orientation).save("scan.nii")
+    sw.reorient(scan, "LPS").save("mask.nii")
+    scan, mask = sw.open("scan.nii"), sw.open("mask.nii")
+    if way == "plugin":
+        viewer = napari.Viewer()
+        viewer.open("scan.nii", plugin="slabwise"), viewer.open("mask.nii", plugin="slabwise")
+    elif way == "slices":
+        viewer = view(scan[..., 4], mask[..., 4])
+    else:
+        table = sw.measure(sw.label(scan), physical=orientation == "RAS")
+        viewer = view(scan, mask, table)
+        viewer.layers[2].face_color, viewer.layers[2].size = "white", 3
+    viewer.canvas.overlays.scale_bar.visible, centres = False, []
+    viewer.reset_view()
+    for shown in viewer.layers:
+        for layer in viewer.layers:
+            layer.visible = layer is shown
+        is_lit = viewer.screenshot(flash=False)[..., 0] > 100
+        middle = np.argwhere(is_lit).mean(0) - np.divide(is_lit.shape, 2)
+        centres.append(middle / viewer.scene.camera.zoom)
+    # In front and on the patient's right, which is up and on the left.
+    np.testing.assert_allclose(centres, [(-8.5, -5.5)] * len(centres), atol=0.2)
+
+
+def test_a_coarse_level_shows_the_block_that_holds_the_plane():
+    values = np.broadcast_to(np.arange(11, dtype="u1")[:, None, None] // 4 * 100, (11, 64, 64))
+    viewer = view(sw.asarray(values, axes="zyx").save("a.ome.zarr", levels=3))
+    viewer.layers[0].locked_data_level, viewer.layers[0].contrast_limits = 2, (0, 255)
+    for z in range(11):
+        viewer.dims.set_current_step(0, z)
+        assert colours_at(viewer, [(30, 30)])[0, 0] == values[z, 0, 0]
+
+
+def test_the_widget_follows_a_layer_s_data_axes_and_range():
+    import napari
+
+    viewer, values = napari.Viewer(), np.ones((5, 20, 20), "u2")
+    layer = viewer.add_image(
+        values * 2, axis_labels=tuple("tyx"), rotate=30, contrast_limits=(0, 9)
+    )
+    widget = viewer.window.add_plugin_dock_widget("slabwise")[1]
+    values[0, :5] = 4000
+    layer.data = values
+    viewer.dims.set_current_step(0, 0)
+    run_until(lambda: widget.threshold_slider.maximum() >= 4000)
+    widget.threshold_slider.setValue(2000)
+    run_until(lambda: widget.preview)
+    assert np.allclose(widget.preview.data_to_world((1, 2, 3)), layer.data_to_world((1, 2, 3)))
+    widget.save("mask.tif")
+    run_until(lambda: widget.button.text() != "Stop")
+    assert_same(sw.open("mask.tif"), (values > 2000).astype("u1"))
+    assert sw.open("mask.tif").axes == tuple("tyx")
 
 
 @pytest.mark.parametrize("is_ours", [True, False])

@@ -16,7 +16,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.formats.points.columns import column_named, unit_of
-from slabwise.formats.points.tables import read_points, standardized
+from slabwise.formats.points.tables import points_from
 from slabwise.formats.wrapped import library_of
 from slabwise.geometry.describe import described
 from slabwise.geometry.indices import IntArray
@@ -60,7 +60,7 @@ def balls(
     """
     if coords not in ("voxel", "world"):
         raise ValueError(f"coords must be 'voxel' or 'world', not {coords!r}")
-    table = _as_table(points, columns)
+    table = _as_table(points, columns, like)
     shape, meta = _grid(shape, like, table, frame)
     if spacing is not None:
         meta = described(meta, shape, spacing=spacing)
@@ -105,14 +105,16 @@ def balls(
     )
 
 
-def _as_table(points: Any, columns: Mapping[str, str | None] | None) -> Any:
-    if isinstance(points, str | os.PathLike):
-        return read_points(points, columns=columns)
+def _as_table(points: Any, columns: Mapping[str, str | None] | None, like: Any) -> Any:
     if isinstance(points, Mapping) or getattr(getattr(points, "dtype", None), "names", None):
         import pandas as pd
 
         points = pd.DataFrame(points)
-    return standardized(points, columns) if library_of(points) == "pandas" else None
+    if not isinstance(points, str | os.PathLike) and library_of(points) != "pandas":
+        return None
+    return points_from(
+        points, columns, () if like is None else to_expression(like).meta.names or ()
+    )
 
 
 def _grid(shape: Any, like: Any, table: Any, frame: int | None) -> tuple[Shape, Meta]:

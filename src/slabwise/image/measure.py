@@ -85,7 +85,13 @@ def measure(
         for name in wanted:
             for suffix, values in _columns(_OLDER_NAMES.get(name, name), sums, axes, is_numbered):
                 columns[name + suffix] = values
-    return pd.DataFrame(columns, copy=False)
+    table = pd.DataFrame(columns, copy=False)
+    # So that the centroids find their way back, as balls or in a viewer.
+    if all(order_of_centroids := [axis.name for axis in array.meta.axes[frame_rank:]]):
+        table.attrs["axes"] = order_of_centroids
+    if units := {axis.name: axis.unit for axis in axes if axis.name and axis.unit}:
+        table.attrs["units"] = units
+    return table
 
 
 def _checked(properties: Sequence[str] | None, has_image: bool) -> list[str]:

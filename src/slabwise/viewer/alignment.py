@@ -6,11 +6,11 @@ axis's unit decides it. An array with no geometry of its own takes that of the f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slabwise.array import rearranging
 from slabwise.array.expression import Expression
@@ -20,7 +20,7 @@ from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.units import millimetres_in, seconds_in
 
 _ORDER = ("c", "t", "z", "y", "x")
-_SAME_PLACE_MM = 1e-3
+_PARALLEL = 1e-5
 
 
 class Frame:
@@ -44,7 +44,9 @@ class Frame:
         if axis.unit:
             factor = _size_of(axis.unit, base.unit)
             spacing, origin = spacing * factor, origin * factor
-        elif _takes_after(axis, length, base, self.lengths[str(axis.name)]):
+        elif _takes_after(axis, length, base, base_length := self.lengths[str(axis.name)]):
+            if length == base_length:
+                return Axis(axis.name, base.spacing, base.origin, base.unit)
             spacing, origin = spacing * base.spacing, base.origin + origin * base.spacing
         return Axis(axis.name, spacing, origin, base.unit)
 
@@ -87,11 +89,11 @@ class Frame:
 
 
 def _takes_after(axis: Axis, length: int, other: Axis, other_length: int) -> bool:
-    """Whether an axis states nothing, so that its positions count the other's voxels."""
+    """Whether an axis states nothing, so that it lies on the other, or counts its voxels."""
     if axis.unit or (axis.authority == STATED and axis.is_calibrated):
         return False
-    is_twin = other.authority == STATED and not axis.is_calibrated and length == other_length
-    return bool(other.unit) or is_twin
+    is_outranked = other.authority == STATED or not axis.is_calibrated
+    return bool(other.unit) or (length == other_length and other.is_calibrated and is_outranked)
 
 
 def _size_of(unit: str, other: str | None) -> float:
@@ -104,11 +106,11 @@ def _size_of(unit: str, other: str | None) -> float:
 
 
 def with_names(arrays: Sequence[Expression]) -> list[Expression]:
-    """Names every axis, and resamples what lies turned against the first array that has a place."""
+    """Names every axis, and gives all scans the coordinates of the first."""
     model = next((a for a in arrays if all(a.meta.names or [None])), None)
     named = [_named(_measured(array), model) for array in arrays]
-    located = [array for array in named if array.meta.world_corner is not None]
-    return [_turned_like(a, located[0]) if a.meta.world_corner is not None else a for a in named]
+    located = [array for array in named if any(axis.world_step for axis in array.meta.axes)]
+    return [_turned_like(a, located[0]) if any(a is b for b in located[1:]) else a for a in named]
 
 
 def _measured(array: Expression) -> Expression:
@@ -147,21 +149,41 @@ def _renamed(meta: Meta, names: Sequence[str | None]) -> Meta:
     return replace(meta, axes=tuple(replace(a, name=name) for a, name in zip(meta.axes, names)))
 
 
-def _to_world(meta: Meta) -> dict[str | None, NDArray[np.float64]]:
-    """Where a millimetre along each axis leads, and under None where the coordinates are zero."""
-    axes = [axis for axis in meta.axes if axis.world_step]
-    steps = {axis.name: np.divide(axis.world_step or (), axis.spacing) for axis in axes}
-    zero = np.array(meta.world_corner) - sum(steps[axis.name] * axis.origin for axis in axes)
-    return {a.name: steps[a.name] / (millimetres_in(a.unit) or 1) for a in axes} | {None: zero}
-
-
 def _turned_like(array: Expression, first: Expression) -> Expression:
-    mine, theirs = _to_world(array.meta), _to_world(first.meta)
-    if {len(spatial_axes(a.meta)) for a in (array, first)} != {3} or (
-        mine.keys() == theirs.keys()
-        and all(np.allclose(mine[name], theirs[name], 0, _SAME_PLACE_MM) for name in mine)
-    ):
-        return array
+    """The array in the coordinates of `first`."""
+    theirs = [axis for axis in first.meta.axes if axis.world_step]
+    # Where one unit along each of its axes leads in the world, and where they are all zero.
+    units = np.array([np.divide(axis.world_step or (), axis.spacing) for axis in theirs])
+    zero = np.subtract(first.meta.world_corner or (), np.dot([a.origin for a in theirs], units))
+    inverse = np.linalg.pinv(units.T)
+    origins, axes = inverse @ np.subtract(array.meta.world_corner or (), zero), []
+    for axis in array.meta.axes:
+        if axis.world_step:
+            steps = inverse @ axis.world_step
+            nearest = int(np.argmax(np.abs(steps) * np.linalg.norm(units, axis=1)))
+            slack = _PARALLEL * math.hypot(*axis.world_step)
+            if math.dist(steps[nearest] * units[nearest], axis.world_step) <= slack:
+                place = float(steps[nearest]), float(origins[nearest])
+                if not (
+                    axis.unit == theirs[nearest].unit
+                    and np.allclose(place, (axis.spacing, axis.origin), 1e-9, 1e-9)
+                ):
+                    axis = replace(
+                        axis, spacing=place[0], origin=place[1], unit=theirs[nearest].unit
+                    )
+                axis = replace(axis, name=theirs[nearest].name)
+            elif np.linalg.norm(steps @ units) > slack or axis.name in (a.name for a in theirs):
+                return _resampled(array, first)
+        axes.append(axis)
+    return replace(array, meta=replace(array.meta, axes=tuple(axes)))
+
+
+def _resampled(array: Expression, first: Expression) -> Expression:
     from slabwise.image.resample import resample
 
+    if {len(spatial_axes(a.meta)) for a in (array, first)} != {3}:
+        raise ValueError(
+            "these slices lie at an angle to each other; show the volumes, or drop one's place "
+            "with .with_meta(affine=None)"
+        )
     return to_expression(resample(array, like=first, order=0, mode="constant"))

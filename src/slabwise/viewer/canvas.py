@@ -93,7 +93,9 @@ class Canvas:
         return np.asarray(np.floor(exact + 0.5 + 1e-9), np.int64)
 
     def _level(self, picture: Picture) -> Expression:
-        """The coarsest one that has a voxel for each pixel."""
+        """The coarsest one that has a voxel for each pixel. Its means would hide a maximum."""
+        if self._projects:
+            return picture.array
         full, names = picture.array, picture.array.meta.names or ()
         needed = [
             min(n, self.pixels(str(name))) if name in self._shown else n

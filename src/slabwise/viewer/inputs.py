@@ -33,9 +33,7 @@ def sort_out(items: Iterable[tuple[str | None, Any]]) -> Inputs:
     found = Inputs([], [])
     for name, value in items:
         if is_table_path(value):
-            from slabwise.formats.points.tables import read_points
-
-            found.tables.append((name or _stem(value), read_points(value)))
+            found.tables.append((name or _stem(value), value))
         elif library_of(value) == "pandas" and hasattr(value, "columns"):
             found.tables.append((name or "points", value))
         else:

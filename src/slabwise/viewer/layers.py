@@ -13,14 +13,13 @@ from napari.utils import Colormap
 
 from slabwise.array.elementwise import astype
 from slabwise.array.expression import Expression
-from slabwise.formats.points.columns import roles_in
-from slabwise.geometry.space import STATED, Axis, Meta
-from slabwise.geometry.units import symbol, unit_name
-from slabwise.graph.sources import InMemory
+from slabwise.formats.points.tables import points_from
+from slabwise.viewer import napari_patches as patches
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs
 from slabwise.viewer.levels import lazy_levels
 from slabwise.viewer.planes import Planes
+from slabwise.viewer.points import placement, points_layer, space_of
 from slabwise.viewer.scene import Picture, compose
 
 KEY = "slabwise"
@@ -34,33 +33,31 @@ _COLOUR_NAMES = {
     "00FFFF": "cyan",
     "FFFF00": "yellow",
 }
-_POINTS_ACROSS = 60
 
 
-def make_layers(inputs: Inputs) -> tuple[Frame, list[tuple[Any, bool]]]:
-    """The layers, labels above images and points above both, and whether each is to be shown."""
-    tables = [(name, *_coordinates(name, table)) for name, table in inputs.tables]
-    frame, pictures = compose(inputs.arrays)
-    if not pictures:
-        frame = Frame([_space_of(table, columns) for _, table, columns in tables])
+def make_layers(inputs: Inputs, beside: Sequence[Any] = ()) -> tuple[Frame, list[tuple[Any, bool]]]:
+    """The layers, labels above images and points above both, and whether each is to be shown.
+
+    They are aligned with those of the layers `beside` that were made here.
+    """
+    shown = [layer.metadata[KEY].source for layer in beside if KEY in layer.metadata]
+    frame, pictures = compose(inputs.arrays, shown)
+    model = [*shown, *(picture.source for picture in pictures)]
+    axes = (model[0].meta.names or ()) if model else ()
+    tables = [(name, points_from(table, None, axes)) for name, table in inputs.tables]
+    if not model:
+        frame = Frame([space_of(table) for _, table in tables])
     made: list[tuple[Any, bool]] = []
     for picture in sorted(pictures, key=lambda picture: picture.is_labels):
-        made.append((layer_of(picture, is_first=not made), bool(picture.look.is_visible)))
-    return frame, made + [(_points(*table, frame), True) for table in tables]
-
-
-def _placement(axes: Sequence[Axis]) -> dict[str, Any]:
-    return {
-        "scale": [axis.spacing for axis in axes],
-        "translate": [axis.origin for axis in axes],
-        "axis_labels": [axis.name or str(i) for i, axis in enumerate(axes, -len(axes))],
-        "units": [unit_name(axis.unit) if symbol(axis.unit) else None for axis in axes],
-    }
+        made.append(
+            (layer_of(picture, is_first=not (made or beside)), bool(picture.look.is_visible))
+        )
+    return frame, made + [(points_layer(*table, frame), True) for table in tables]
 
 
 def layer_of(picture: Picture, is_first: bool = False) -> Any:
     data = _data(picture, lambda level: level)
-    settings = _placement(picture.array.meta.axes)
+    settings = placement(picture.array.meta.axes)
     settings |= {"name": picture.name, "metadata": {KEY: picture}, "visible": False}
     settings |= {"multiscale": isinstance(data, list)}
     if picture.is_labels:
@@ -79,6 +76,8 @@ def layer_of(picture: Picture, is_first: bool = False) -> Any:
             **settings,
         )
         layer.contrast_limits_range = range_around(low, high, picture.array.dtype)
+    if len(picture.levels) > 1:
+        patches.slice_by_blocks(layer, len(picture.levels))
     _spare_the_thumbnail(layer, picture)
     return layer
 
@@ -132,64 +131,5 @@ def follow_display(viewer: Any, layer: Any) -> None:
 
 
 def _spare_the_thumbnail(layer: Any, picture: Picture) -> None:
-    """napari reads the coarsest level's whole plane at each step, for the icon in its layer list.
-
-    Of a lazy level that costs every chunk of the plane, however little of it is on the screen. No
-    public setting turns it off, so the icon is left blank through two private ones.
-    """
     if layer.multiscale and len(layer.data) > len(picture.levels):
-        blank = np.broadcast_to(np.zeros((), layer.dtype), layer.data[-1].shape)
-        layer._thumbnail_level, layer._level_materializer = -1, lambda level: blank
-
-
-def _coordinates(name: str, table: Any) -> tuple[Any, dict[str, Any]]:
-    """The table, and its column for each axis."""
-    roles = roles_in(list(map(str, table.columns)), None, name)
-    return table, {role.replace("frame", "t"): table.columns[i] for role, i in roles.items()}
-
-
-def _axis_of(table: Any, name: str) -> Axis:
-    return Axis(name, unit=unit_name(table.attrs.get("units", {}).get(name)))
-
-
-def _space_of(table: Any, columns: dict[str, Any]) -> Expression:
-    shape = [int(table[column].abs().max()) + 1 if len(table) else 1 for column in columns.values()]
-    axes = (dataclasses.replace(_axis_of(table, name), authority=STATED) for name in columns)
-    return Expression(InMemory(np.broadcast_to(False, shape)), Meta(tuple(axes)))
-
-
-def _points(name: str, table: Any, columns: dict[str, Any], frame: Frame) -> Any:
-    """Coordinates count the frame's voxels, unless the table states their unit."""
-    for axis, column in columns.items():
-        if axis not in frame.names and (axis in "yx" or table[column].nunique() > 1):
-            raise ValueError(
-                f"{name} has points along {axis}, and the images have the axes "
-                f"{', '.join(frame.names)}; choose some of its rows, or drop the column {column!r}"
-            )
-    names = frame.names_from(list(columns))
-    coordinates, axes = np.zeros((len(table), len(names))), []
-    for number, axis in enumerate(names):
-        axes.append(base := frame.axes[axis] if axis in columns else frame.spanning(axis))
-        if axis in columns:
-            own, values = _axis_of(table, axis), table[columns[axis]].to_numpy(float)
-            if own.unit and not base.unit:
-                raise ValueError(
-                    f"{name} is in {own.unit}, and the images state no unit along {axis}; give "
-                    "them spacing= and units="
-                )
-            if own.unit:
-                values = (values * frame.axis_for(own).spacing - base.origin) / base.spacing
-            coordinates[:, number] = values
-    return layers.Points(
-        coordinates,
-        name=name,
-        features=table.drop(columns=list(columns.values()))
-        .rename(columns=str)
-        .reset_index(drop=True),
-        size=max(max(frame.lengths[axis] for axis in names[-2:]) / _POINTS_ACROSS, 1),
-        face_color="transparent",
-        border_color="yellow",
-        border_width=0.15,
-        visible=False,
-        **_placement(axes),
-    )
+        patches.spare_the_thumbnail(layer)

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from slabwise.geometry.text import warn
+from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import sort_out
+from slabwise.viewer.window import arrange
 
 
 def get_reader(path: str | list[str]) -> Callable[[str | list[str]], list[Any]]:
@@ -19,24 +22,32 @@ def _read(path: str | list[str]) -> list[Any]:
     from slabwise.viewer.layers import follow_display, make_layers
 
     source = path[0] if isinstance(path, list) and len(path) == 1 else path
-    _, layers = make_layers(sort_out([(None, source)]))
     viewer = napari.current_viewer()
-    for layer, is_visible in layers:
-        if viewer is None:
+    beside = list(viewer.layers) if viewer else []
+    frame, layers = make_layers(sort_out([(None, source)]), beside)
+    if any(_is_displaced(layer, frame) for layer in beside):
+        warn("this image has axes that an open one lacks; to align them, open it first")
+
+    def show(event: Any = None) -> None:
+        """Once all are added the sliders can be set, and then no other plane is read."""
+        if viewer and event.value is not layers[-1][0]:
+            return
+        if viewer:
+            viewer.layers.events.inserted.disconnect(show)
+        if viewer and not beside:
+            arrange(viewer, frame)
+        for layer, is_visible in layers:
             layer.visible = is_visible
-            continue
-        follow_display(viewer, layer)
-        if is_visible:
-            _show_once_added(viewer, layer)
+            if viewer:
+                follow_display(viewer, layer)
+
+    if viewer:
+        viewer.layers.events.inserted.connect(show, position="last")
+    else:
+        show()
     return [layer for layer, _ in layers]
 
 
-def _show_once_added(viewer: Any, layer: Any) -> None:
-    """By then the sliders stand where they will stay, and no other plane is read."""
-
-    def show(event: Any) -> None:
-        if event.value is layer:
-            viewer.layers.events.inserted.disconnect(show)
-            layer.visible = True
-
-    viewer.layers.events.inserted.connect(show, position="last")
+def _is_displaced(layer: Any, frame: Frame) -> bool:
+    """napari aligns layers by their last axes."""
+    return "slabwise" in layer.metadata and list(layer.axis_labels) != frame.names[-layer.ndim :]

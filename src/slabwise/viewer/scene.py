@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from slabwise.array.elementwise import apply, astype
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
+from slabwise.array.joining import stack
 from slabwise.engine.computing import compute_nodes
 from slabwise.formats.zarr.display import usual_limits, usual_look
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import Axis
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import Look
 from slabwise.graph.sources import Source
@@ -80,14 +84,17 @@ def limits_of(sample: Values) -> tuple[float, float]:
     return (least, most) if least < most else (min(least, 0.0), most if most > 0 else most + 1)
 
 
-def compose(arrays: Sequence[tuple[str, Expression]]) -> tuple[Frame, list[Picture]]:
-    """A mask counts as labels, unless it comes first."""
-    for name, array in arrays:
-        _check(name, array)
-    named = with_names([array for _, array in arrays])
+def compose(
+    arrays: Sequence[tuple[str, Expression]], beside: Sequence[Expression] = ()
+) -> tuple[Frame, list[Picture]]:
+    """`beside` is what is shown already. A mask counts as labels, unless it comes first."""
+    given = [_showable(name, array) for name, array in arrays]
+    named = with_names([*beside, *given])
     frame, pictures = Frame(named), list[Picture]()
-    for number, ((name, given), array) in enumerate(zip(arrays, named)):
-        is_labels = array.meta.kind == "labels" or (array.dtype == bool and number > 0)
+    for (name, _), source, array in zip(arrays, given, named[len(beside) :]):
+        is_labels = array.meta.kind == "labels" or (
+            array.dtype == bool and bool(pictures or beside)
+        )
         names = array.meta.names or ()
         if array.ndim - ("c" in names) < 2:
             raise ValueError(f"{name} has the shape {array.shape}; a picture needs two axes")
@@ -99,27 +106,50 @@ def compose(arrays: Sequence[tuple[str, Expression]]) -> tuple[Frame, list[Pictu
             )
         for channel in range(count):
             index = tuple(channel if axis == "c" else slice(None) for axis in names)
-            part, title = getitem(array, index), name
-            if count > 1:
-                own = array.meta.channel_names
-                title = f"{name} {own[channel] if own else channel}"
-            stated = _stored_look(part.node)
-            usual = usual_look(channel, count, array.dtype)
-            look = Look(
-                stated.colour or usual.colour,
-                stated.limits,
-                usual.is_visible if stated.is_visible is None or count == 1 else stated.is_visible,
+            part, own = getitem(array, index), array.meta.channel_names
+            title = f"{name} {own[channel] if own else channel}" if count > 1 else name
+            look = _look(part, channel, count)
+            pictures.append(
+                Picture(title, getitem(source, index), frame.aligned(part), look, is_labels)
             )
-            source = getitem(given, index)
-            pictures.append(Picture(title, source, frame.aligned(part), look, is_labels))
+        if names[-1] == "c" and count in (3, 4) and not (array.meta.channel_names or is_labels):
+            _as_colours(pictures[-count:])
     return frame, pictures
+
+
+def _look(part: Expression, channel: int, count: int) -> Look:
+    stated, usual = _stored_look(part.node), usual_look(channel, count, part.dtype)
+    is_visible = usual.is_visible if stated.is_visible is None or count == 1 else stated.is_visible
+    return Look(stated.colour or usual.colour, stated.limits, is_visible)
+
+
+def _as_colours(channels: list[Picture]) -> None:
+    """Red, green and blue keep their hues only under common limits. Opacity is hidden."""
+    top = 255.0
+    if channels[0].array.dtype != np.uint8:
+        top = max(limits_of(channel.sample())[1] for channel in channels[:3])
+    for number, channel in enumerate(channels):
+        colour = usual_look(number, 3, np.dtype(np.uint8)).colour
+        channel.look = Look(colour, (0.0, top if top > 0 else 1.0), number < 3)
+
+
+def _showable(name: str, array: Expression) -> Expression:
+    if array.dtype.names in (tuple("RGB"), tuple("RGBA")):
+        fields = [apply("colour", operator.getitem, [array, field]) for field in "RGB"]
+        array = stack(fields, -1)
+        axes = (*array.meta.axes[:-1], Axis("c"))
+        array = Expression(array.node, replace(array.meta, axes=axes))
+    if array.meta.kind == "labels" and array.dtype.kind == "f":
+        # Masks of scans are often stored as floats.
+        whole = apply("round", np.rint, [apply("finite", np.nan_to_num, [array])])
+        array = replace(array, node=astype(whole, np.int32).node)
+    _check(name, array)
+    return array
 
 
 def _check(name: str, array: Expression) -> None:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} holds {array.dtype}, and only real numbers can be shown")
-    if array.meta.kind == "labels" and array.dtype.kind == "f":
-        raise TypeError(f"{name} holds labels as {array.dtype}; use .astype('int32')")
     if array.ndim < 2 or not array.node.size:
         raise ValueError(
             f"{name} has the shape {array.shape}; a picture needs two axes with values"

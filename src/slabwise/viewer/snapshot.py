@@ -15,11 +15,12 @@ from PIL import Image, PngImagePlugin
 
 from slabwise.array.expression import Expression
 from slabwise.formats.locations import PathLike, local_path
+from slabwise.graph.reader import Look
 from slabwise.graph.sources import readers_of
 from slabwise.viewer import drawing
 from slabwise.viewer.canvas import Canvas
 from slabwise.viewer.inputs import sort_out
-from slabwise.viewer.scene import compose, limits_of
+from slabwise.viewer.scene import Picture, compose, limits_of
 
 MAX_SIZE = 4096
 _MAKER = {"Software": "slabwise"}
@@ -56,14 +57,17 @@ def snapshot(
     arrays = _arrays(a, labels)
     target = _checked_target(path, [array for _, array in arrays], overwrite)
     frame, pictures = compose(arrays)
-    canvas = Canvas(frame, at or {}, size, projection)
+    place = dict(at or {})
+    if "c" in place:
+        pictures = _with_channel(pictures, place.pop("c"))
+    canvas = Canvas(frame, place, size, projection)
     pictures = sorted((p for p in pictures if p.look.is_visible), key=lambda p: p.is_labels)
     rows = canvas.layout()
     planes = [plane for row in rows for plane in row]
     pixels = {plane: np.zeros((*map(canvas.pixels, plane), 3)) for plane in planes}
     for picture in pictures:
         cuts = canvas.cut(picture, planes)
-        stored = None if projection else picture.look.limits
+        stored = picture.look.limits
         own = limits or stored or limits_of(np.concatenate([cut.ravel() for cut in cuts]))
         for plane, cut in zip(planes, cuts):
             if picture.is_labels:
@@ -82,8 +86,23 @@ def _arrays(a: Any, labels: Any) -> list[tuple[str, Expression]]:
         raise TypeError("a snapshot shows arrays; draw a table of points with sw.balls")
     if labels is None:
         return given[0].arrays
-    name, overlay = given[1].arrays[0]
+    (name, overlay), image = given[1].arrays[0], given[0].arrays[0][1]
+    is_bare = not any(axis.name or axis.is_calibrated for axis in overlay.meta.axes)
+    lengths = iter(image.shape)
+    if is_bare and not all(length in lengths for length in overlay.shape):
+        raise ValueError(
+            f"the labels have the shape {overlay.shape}, and the image {image.shape}; name their "
+            "axes, or give them a spacing"
+        )
     return [given[0].arrays[0], (name, replace(overlay, meta=replace(overlay.meta, kind="labels")))]
+
+
+def _with_channel(pictures: list[Picture], channel: int) -> list[Picture]:
+    images = [picture for picture in pictures if not picture.is_labels]
+    if not -len(images) <= operator.index(channel) < len(images):
+        raise IndexError(f"c={channel} is out of range for {len(images)} channels")
+    chosen = replace(images[channel], look=Look("FFFFFF", images[channel].look.limits, True))
+    return [chosen, *(picture for picture in pictures if picture.is_labels)]
 
 
 def _checked_target(path: PathLike, arrays: list[Expression], overwrite: bool) -> str:

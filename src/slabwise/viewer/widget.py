@@ -28,7 +28,8 @@ from slabwise.graph.reader import Look
 from slabwise.image.window import window
 from slabwise.viewer import layers
 from slabwise.viewer.histogram import Histogram
-from slabwise.viewer.scene import Picture, compose
+from slabwise.viewer.planes import Planes
+from slabwise.viewer.scene import Picture
 
 _SETTLE_MS = 30
 _STEPS = 1000
@@ -94,10 +95,15 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
             self._work_on(layer)
 
     def _work_on(self, layer: Any) -> None:
-        self._layer, self._picture = layer, _picture_of(layer)
+        if self._layer is not None:
+            self._layer.events.data.disconnect(self._start_again)
+        layer.events.data.connect(self._start_again)
+        self._layer, self._picture = layer, None if layer.rgb else _picture_of(layer)
         self.preview = self._change = None
-        self.title.setText(layer.name)
+        self.title.setText(layer.name + ": split its colours first" * layer.rgb)
         self.button.setEnabled(self._stop is not None)
+        if self._picture is None:
+            return
         (low, high), span = layer.contrast_limits, layer.contrast_limits_range
         is_whole = self._picture.array.dtype.kind != "f"
         decimals = 0 if is_whole else max(3 - int(np.log10(span[1] - span[0])), 0)
@@ -110,6 +116,9 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
         self._decimals = decimals
         self._count()
 
+    def _start_again(self, event: object) -> None:
+        self._work_on(self._layer)
+
     def _recount_soon(self, event: object) -> None:
         self._recount.start(10 * _SETTLE_MS)
 
@@ -117,7 +126,17 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
         if self._picture and self._layer in self._viewer.layers:
             point = self._layer.world_to_data(self._viewer.dims.point)
             sample = self._picture.middle_of_plane(point)
-            self.histogram.set_sample(sample, tuple(self._layer.contrast_limits_range))
+            finite, slider = sample[np.isfinite(sample)].astype(float), self.threshold_slider
+            # The sliders reach all that has been seen.
+            span = (
+                float(finite.min(initial=slider.minimum())),
+                float(finite.max(initial=slider.maximum())),
+            )
+            for slider in (self.window_slider, self.threshold_slider):
+                slider.blockSignals(True)
+                slider.setRange(*span)
+                slider.blockSignals(False)
+            self.histogram.set_sample(sample, span)
 
     def _window_moved(self, limits: tuple[float, float]) -> None:
         low, high = (round(limit, self._decimals or None) for limit in limits)
@@ -146,7 +165,8 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
                 self._picture, name=f"{self._picture.name} preview", look=Look("FFFFFF", (0, 1))
             )
             self.preview = layers.layer_of(picture)
-            self.preview.scale, self.preview.translate = self._layer.scale, self._layer.translate
+            for name in ("scale", "translate", "rotate", "shear", "affine", "units", "axis_labels"):
+                setattr(self.preview, name, getattr(self._layer, name))
             self.preview.corner_pixels = self._layer.corner_pixels
             if self.preview.multiscale and self._layer.multiscale:
                 self.preview.data_level = min(self._layer.data_level, len(self.preview.data) - 1)
@@ -177,6 +197,8 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
         assert self._picture
         assert self._change
         result, self._stop = Array(self._change(self._picture.source)), threading.Event()
+        if result.dtype == bool and not path.rstrip("/").endswith((".zarr", ".npy")):
+            result = result.astype(np.uint8)
         self.button.setText("Stop")
         self.progress.setValue(0)
         # Not a daemon, so that closing the window does not cut the save short.
@@ -217,13 +239,15 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
 
 def _picture_of(layer: Any) -> Picture:
     """Of any image layer, whoever made it."""
-    if isinstance(picture := layer.metadata.get(layers.KEY), Picture):
+    data = layer.data[0] if layer.multiscale else layer.data
+    if isinstance(data, Planes) and layers.KEY in layer.metadata:
+        picture: Picture = layer.metadata[layers.KEY]
         return picture
-    array = to_expression(layer.data[0] if layer.multiscale else layer.data)
+    array = to_expression(data)
     if not array.meta.names:
+        labels = [str(label) for label in layer.axis_labels]
+        names = [name if name.isalpha() and labels.count(name) == 1 else None for name in labels]
         units = [unit_name(str(unit)) if symbol(str(unit)) else None for unit in layer.units]
-        steps = zip(layer.scale.tolist(), layer.translate.tolist(), units)
-        axes = [Axis(None, *step, authority=STATED) for step in steps] + [Axis("c")] * layer.rgb
-        array = replace(array, meta=Meta(tuple(axes)))
-    first = compose([(layer.name, array)])[1][0]
-    return first if layer.rgb else replace(first, source=array, array=array)
+        steps = zip(names, layer.scale.tolist(), layer.translate.tolist(), units)
+        array = replace(array, meta=Meta(tuple(Axis(*step, authority=STATED) for step in steps)))
+    return Picture(layer.name, array, array, Look(), is_labels=False)

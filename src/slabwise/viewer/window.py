@@ -10,6 +10,7 @@ from typing import Any
 
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs, sort_out
+from slabwise.viewer.napari_patches import choose_thread
 from slabwise.viewer.scene import first_point
 
 _INSTEAD = "or draw a PNG with sw.snapshot(array, path)"
@@ -42,39 +43,33 @@ def _opened(napari: Any, inputs: Inputs) -> Any:
     viewer = napari.Viewer(title="slabwise")
     for layer, _ in layers:
         viewer.add_layer(layer)
-    _arrange(viewer, frame)
+    arrange(viewer, frame)
     # Drawing once tells each layer which level, and which part of it, is on the screen.
     QApplication.processEvents()
     viewer.reset_view()
     viewer.screenshot(flash=False)
     for layer, is_visible in layers:
         layer.visible = is_visible
-    viewer.dims.events.connect(functools.partial(_choose_thread, viewer), position="first")
     for layer, _ in layers:
         follow_display(viewer, layer)
     return viewer
 
 
-def _arrange(viewer: Any, frame: Frame) -> None:
+def arrange(viewer: Any, frame: Frame) -> None:
+    """Sets the sliders, the camera and the scale bar for a first look."""
     axes = [frame.axes[name] for name in frame.names]
     point = first_point(frame.names, tuple(frame.lengths[name] for name in frame.names))
     viewer.dims.axis_labels = frame.names
     viewer.dims.point = [axis.origin + axis.spacing * index for axis, index in zip(axes, point)]
     viewer.dims.last_used = max(len(axes) - 3, 0)
-    down, right = (frame.is_forwards(name) for name in frame.names[-2:])
+    order = list(range(len(axes)))
+    if (frame.anatomy(frame.names[-2]) or 0) < (frame.anatomy(frame.names[-1]) or 0):
+        order[-2:] = order[-1], order[-2]
+    viewer.dims.order = order
+    down, right = (frame.is_forwards(frame.names[axis]) for axis in order[-2:])
     viewer.scene.camera.orientation2d = "down" if down else "up", "right" if right else "left"
     viewer.canvas.overlays.scale_bar.visible = bool(axes[-1].unit)
-
-
-def _choose_thread(viewer: Any, event: object) -> None:
-    """A hand on a slider is never kept waiting, and napari then skips the steps that went stale.
-
-    A step made by a script is finished before its next line. napari's public switch for this would
-    be saved among the user's settings.
-    """
-    from qtpy.QtCore import QThread
-
-    viewer._layer_slicer._force_sync = not QThread.currentThread().loopLevel()
+    viewer.dims.events.connect(functools.partial(choose_thread, viewer), position="first")
 
 
 def _is_interactive() -> bool:

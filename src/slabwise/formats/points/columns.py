@@ -66,8 +66,11 @@ def listed(names: Sequence[Any]) -> str:
     return ", ".join(repr(str(name)[:40]) for name in names[:50]) + " and more" * (len(names) > 50)
 
 
-def candidates(names: Sequence[Any]) -> dict[str, list[int]]:
-    """For each role, the places of the columns that have the best name for it."""
+def candidates(names: Sequence[Any], axes: Sequence[Any] = ()) -> dict[str, list[int]]:
+    """For each role, the places of the columns that have the best name for it.
+
+    Numbered centroids count the `axes` of the array that was measured.
+    """
     plain, found = [_split(name)[0] for name in names], {}
     for role in ROLES:
         for patterns in _FRAMES if role == "frame" else _COORDINATES:
@@ -79,6 +82,8 @@ def candidates(names: Sequence[Any]) -> dict[str, list[int]]:
         rank = next(n for n in range(6) if f"{stem}{n}" not in plain or n == 5)
         if 2 <= rank <= 4 and not (rank == 4 and "frame" in found):
             roles = ("frame", "z", "y", "x")[-rank:]
+            own = tuple(axis for axis in axes if axis in ("z", "y", "x"))
+            roles = own if stem != "axis" and len(own) == rank else roles
             return found | {
                 r: [i for i, n in enumerate(plain) if n == f"{stem}{k}"]
                 for k, r in enumerate(roles)
@@ -86,9 +91,11 @@ def candidates(names: Sequence[Any]) -> dict[str, list[int]]:
     return found
 
 
-def roles_in(names: Sequence[Any], chosen: Mapping[str, Any] | None, table: str) -> dict[str, int]:
+def roles_in(
+    names: Sequence[Any], chosen: Mapping[str, Any] | None, table: str, axes: Sequence[Any] = ()
+) -> dict[str, int]:
     """The place of each role that the table has. `chosen` overrides, and None there drops one."""
-    found = candidates(names)
+    found = candidates(names, axes)
     for role, name in (chosen or {}).items():
         if role not in ROLES:
             raise ValueError(f"columns= takes the keys z, y, x and frame, not {role!r}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,13 +32,15 @@ def read_points(
     columns: Mapping[str, str | None] | None = None,
     sheet: str | None = None,
     missing: str = "raise",
+    axes: Sequence[str | None] = "zyx",
 ) -> pd.DataFrame:
     """A table of points from CSV, TSV, xlsx or TrackMate's XML.
 
     Its first columns are `z`, `y`, `x` and `frame`, as far as the file has them, and the others
     follow under their own names. `columns`, such as {"x": "XM"}, chooses where the names do not
     tell. A row without a coordinate raises, unless `missing="drop"`. Numbers are as in the file; if
-    it states physical units, they are in the result's `attrs["units"]`.
+    it states physical units, they are in the result's `attrs["units"]`. `axes` is the order that
+    `centroid-0`, `centroid-1` and so on count.
 
     >>> import pathlib, slabwise as sw
     >>> _ = pathlib.Path("spots.csv").write_text("ID;X;Y\\n7;1,5;2\\n")
@@ -61,7 +64,7 @@ def read_points(
         raise ValueError(f"{file.name} is empty")
     header = [name.strip() for name in first[1]]
     header[0] = header[0].removeprefix("#").strip() or header[0]
-    roles = naming.roles_in(header, columns, file.name)
+    roles = naming.roles_in(header, columns, file.name, axes)
     units = naming.units_in(header, roles)
     if unit := naming.length_unit(found.unit or ""):
         units = {role: unit for role in roles if role != "frame"}
@@ -187,14 +190,25 @@ def _finished(
     return table
 
 
-def standardized(table: pd.DataFrame, columns: Mapping[str, str | None] | None) -> pd.DataFrame:
+def points_from(
+    source: Any, columns: Mapping[str, str | None] | None, axes: Sequence[str | None]
+) -> pd.DataFrame:
+    """A path or a DataFrame, for an array with these `axes`."""
+    if isinstance(source, str | os.PathLike):
+        return read_points(source, columns=columns, axes=axes)
+    return standardized(source, columns, axes)
+
+
+def standardized(
+    table: pd.DataFrame, columns: Mapping[str, str | None] | None, axes: Sequence[str | None] = ()
+) -> pd.DataFrame:
     """A DataFrame under the names that `read_points` would give. Rows are named by its index."""
     import pandas as pd
 
     in_index = naming.candidates(table.index.names).keys() - naming.candidates(table.columns).keys()
     table = table.reset_index(allow_duplicates=True) if in_index else table
     names = list(table.columns)
-    roles = naming.roles_in(names, columns, "the table")
+    roles = naming.roles_in(names, columns, "the table", table.attrs.get("axes") or axes)
     found: dict[str, Any] = {}
     for role, place in roles.items():
         found[role] = pd.to_numeric(table.iloc[:, place], errors="coerce").to_numpy(

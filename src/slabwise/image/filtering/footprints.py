@@ -148,15 +148,19 @@ class BySciPy(_Tiled):
                     slice(max(w.start, 0), min(w.stop, n)) for w, n in zip(wide, block.shape)
                 )
             tile = extended(block, wide, self.modes, self.cval, _for_scipy(block.dtype))
+            arguments = self._arguments
+            if self.name == "median_filter" and tile.ndim == 1 and len(tile) < 2 * self._terms:
+                # SciPy's path for one axis reads beyond so short a line.
+                tile, arguments = tile[:, None], {**arguments, "axes": (0,)}
             result = getattr(ndimage, self.name)(
                 tile,
                 output=_for_scipy(out.dtype),
                 mode="constant",
                 cval=self.cval,
-                **self._arguments,
+                **arguments,
             )
             inner = (slice(p.start - w.start, p.stop - w.start) for p, w in zip(part, wide))
-            crop(out, place)[...] = crop(result, tuple(inner))
+            crop(out, place)[...] = crop(result.reshape(box_shape(wide)), tuple(inner))
 
 
 def _for_scipy(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -1,0 +1,81 @@
+"""Tables of points as napari layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from napari import layers
+
+from slabwise.array.expression import Expression
+from slabwise.geometry.space import STATED, Axis, Meta
+from slabwise.geometry.units import symbol, unit_name
+from slabwise.graph.sources import InMemory
+from slabwise.viewer.alignment import Frame
+
+_POINTS_ACROSS = 60
+
+
+def placement(axes: Sequence[Axis]) -> dict[str, Any]:
+    return {
+        "scale": [axis.spacing for axis in axes],
+        "translate": [axis.origin for axis in axes],
+        "axis_labels": [axis.name or str(i) for i, axis in enumerate(axes, -len(axes))],
+        "units": [unit_name(axis.unit) if symbol(axis.unit) else None for axis in axes],
+    }
+
+
+def _columns(table: Any) -> dict[str, str]:
+    """By axis, of a table as `read_points` gives it."""
+    return {role.replace("frame", "t"): role for role in ("frame", "z", "y", "x") if role in table}
+
+
+def _axis_of(table: Any, name: str) -> Axis:
+    return Axis(name, unit=unit_name(table.attrs.get("units", {}).get(name)))
+
+
+def space_of(table: Any) -> Expression:
+    """An empty array that holds the points, for a view that has no image."""
+    columns = _columns(table)
+    shape = [int(table[column].abs().max()) + 1 if len(table) else 1 for column in columns.values()]
+    axes = (Axis(name, unit=_axis_of(table, name).unit, authority=STATED) for name in columns)
+    return Expression(InMemory(np.broadcast_to(False, shape)), Meta(tuple(axes)))
+
+
+def points_layer(name: str, table: Any, frame: Frame) -> Any:
+    """Coordinates count the frame's voxels, unless the table states their unit."""
+    columns = _columns(table)
+    for axis, column in columns.items():
+        if axis not in frame.names and (axis in "yx" or table[column].nunique() > 1):
+            raise ValueError(
+                f"{name} has points along {axis}, and the images have the axes "
+                f"{', '.join(frame.names)}; choose some of its rows, or drop the column {column!r}"
+            )
+    names = frame.names_from(list(columns))
+    coordinates, axes = np.zeros((len(table), len(names))), []
+    for number, axis in enumerate(names):
+        axes.append(base := frame.axes[axis] if axis in columns else frame.spanning(axis))
+        if axis in columns:
+            own, values = _axis_of(table, axis), table[columns[axis]].to_numpy(float)
+            if own.unit and not base.unit:
+                raise ValueError(
+                    f"{name} is in {own.unit}, and the images state no unit along {axis}; give "
+                    "them spacing= and units="
+                )
+            if own.unit:
+                values = (values * frame.axis_for(own).spacing - base.origin) / base.spacing
+            coordinates[:, number] = values
+    return layers.Points(
+        coordinates,
+        name=name,
+        features=table.drop(columns=list(columns.values()))
+        .rename(columns=str)
+        .reset_index(drop=True),
+        size=max(max(frame.lengths[axis] for axis in names[-2:]) / _POINTS_ACROSS, 1),
+        face_color="transparent",
+        border_color="yellow",
+        border_width=0.15,
+        visible=False,
+        **placement(axes),
+    )
