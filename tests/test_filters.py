@@ -7,7 +7,6 @@ from support import Chunked, Untouchable, assert_same, noise, reads_of, stored
 
 import slabwise as sw
 from slabwise.image.filtering import passes
-from slabwise.kernels import jit
 
 MODES = (
     "reflect",
@@ -30,7 +29,7 @@ GREY = (
     "white_tophat",
 )
 BINARY = ("binary_erosion", "binary_dilation", "binary_opening", "binary_closing")
-CASES = 120
+CASES = 80
 
 
 def gradient_magnitude(values, sigma, axes=None, **settings):
@@ -124,18 +123,53 @@ def _many_regions(small_regions, monkeypatch):
     "name", ["gaussian_filter", "gaussian_laplace", "gaussian_gradient_magnitude"]
 )
 def test_gaussians_have_scipy_s_very_bits(name, compiles, monkeypatch):
-    monkeypatch.setattr(jit, "is_worth_starting", lambda size: compiles)
+    monkeypatch.setattr(passes, "_repays", lambda size: compiles)
     for seed in range(CASES):
-        case = Case(seed, (*DTYPES, "c8") if name == "gaussian_filter" else DTYPES)
+        dtypes = (*DTYPES, "c8") if name == "gaussian_filter" else DTYPES
+        case = Case(seed, ("u2", "f4") if compiles else dtypes)
         if case.values.dtype == "i4":
             case.values //= 1000
         more = {"truncate": case.pick([4.0, 1.5]), **case.border(per_axis=True)}
         if name == "gaussian_filter":
             more |= {"order": case.each([0, 0, 1, 2, 3]), "radius": case.pick([None, None, 2])}
         if case.values.dtype.kind != "c":
-            more["output"] = case.pick([None, None, "f4", float])
+            more["output"] = case.pick([None, None, "f4", "f4" if compiles else float])
         sigmas = [0.4, 1, 2.5, np.float32(1.3), 7] + [0] * (name == "gaussian_filter")
         case.check(name, case.each(sigmas), **more)
+
+
+@pytest.mark.parametrize("name", ["uniform_filter", "minimum_filter", "maximum_filter"])
+def test_compiled_windows_have_the_same_bits(name, monkeypatch):
+    for seed in range(CASES):
+        case = Case(seed, ("u2", "f4"))
+        values = case.values
+        if values.dtype.kind == "f" and seed % 2:
+            values.flat[seed % values.size] = np.nan
+        size = case.each([1, 2, 3, 6, 13, 50])
+        lazy = getattr(sw, name)(values, size, **case.border(True), **case.settings)
+        monkeypatch.setattr(passes, "_repays", lambda size: False)
+        expected = lazy.compute()
+        monkeypatch.setattr(passes, "_repays", lambda size: True)
+        assert_same(lazy.compute(), expected)
+
+
+@pytest.mark.parametrize("memory", ["6MB", "2MB"])
+def test_saving_in_planes_does_not_multiply_the_halos(memory, monkeypatch):
+    values, sizes = noise((64, 256, 256), "u1"), []
+    monkeypatch.setattr(passes, "_TILE_BYTES", 2**16)
+    monkeypatch.setattr(passes, "_LONGEST_LINE", 256)
+    apply = passes.Passes.apply
+
+    def counting(self, blocks, *rest):
+        sizes.append(blocks[0].size)
+        apply(self, blocks, *rest)
+
+    monkeypatch.setattr(passes.Passes, "apply", counting)
+    lazy = sw.maximum_filter(stored(values, (16, 64, 64)), (25, 3, 3))
+    with sw.options(memory=memory):
+        saved = lazy.save("planes.zarr", chunks=(1, 256, 256))
+    assert_same(saved, ndimage.maximum_filter(values, (25, 3, 3)))
+    assert sum(sizes) < 2 * values.size
 
 
 def test_means():

@@ -48,6 +48,9 @@ class HaloSearch:
                 return grid
             grid = smaller
 
+    def total_work(self, grid: Grid) -> float:
+        return self._work(grid)[1]
+
     def _work(self, grid: Grid) -> tuple[float, float]:
         """Of a region in the middle, and of all of them."""
         key = (*map(len, grid), *largest_shape(grid))

@@ -62,6 +62,8 @@ class Plan:
     """How much of the capacity the job will fill. With none, it keeps no chunk."""
     total: Footprint
     forecast: Forecast
+    halo_work: float = 0
+    """The effort of all regions together, if the expression has halos."""
 
     @property
     def amplification(self) -> float:
@@ -71,8 +73,9 @@ class Plan:
 
     @property
     def cost_bytes(self) -> float:
-        """The time that reading and scheduling take, in bytes that could be decoded in it."""
-        return self.forecast.reads.bytes + cell_count(self.grid) * _REGION_OVERHEAD_BYTES
+        """The time that reads, regions and halos take, in bytes that could be decoded in it."""
+        overhead = cell_count(self.grid) * _REGION_OVERHEAD_BYTES
+        return self.forecast.reads.bytes + overhead + self.halo_work
 
     def start(self) -> Run:
         return Run(self.total.largest_size, self.tile_size, keeps_chunks=self.cache_bytes > 0)
@@ -285,6 +288,7 @@ class _Search:
             cache_bytes,
             total,
             expected,
+            self._halos.total_work(grid) if self._halos and 0 not in self.shape else 0,
         )
 
     def failure(self) -> MemoryError:

@@ -4,6 +4,7 @@ Where the source's chunks and the wanted regions clash, as planes do with time s
 can force each chunk to be read many times. The expression is then evaluated once in the order
 that suits its source, into scratch blocks that both orders read or write whole. Shuffled indices
 clash with every order, and a compressed stream with all but its own; both are treated likewise.
+So are regions that the target's chunks make so thin that they consist mostly of halos.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from slabwise.engine.executor import Receivers, execute
 from slabwise.engine.needs import Needs
@@ -26,11 +29,13 @@ from slabwise.geometry.regions import whole
 from slabwise.geometry.shuffles import in_two_steps, shuffled_axes, sorting
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, substituted, walk
-from slabwise.graph.sources import Source
+from slabwise.graph.sources import InMemory, Source
 from slabwise.graph.view import View, view
 
 MAX_AMPLIFICATION = 3
 MAX_SHUFFLED_AMPLIFICATION = 1.05
+_MAX_HALO_GROWTH = 1.25
+_SPILL_EFFORT = 4
 _BLOCK_BYTES = 2**18
 """Blocks are where written and read regions meet, so regions grow until blocks are this large."""
 _SPILL_REGION_BYTES = 2**24
@@ -61,7 +66,7 @@ class Stages:
 
 
 def make_stages(roots: Sequence[Node], needs: Needs) -> Stages:
-    stages = Stages((), make_plan(roots, needs))
+    stages = _with_thick_regions(roots, needs)
     for find, limit in (
         (_shuffles, MAX_SHUFFLED_AMPLIFICATION),
         (_clashes, MAX_AMPLIFICATION),
@@ -75,6 +80,26 @@ def make_stages(roots: Sequence[Node], needs: Needs) -> Stages:
     return stages
 
 
+def _with_thick_regions(roots: Sequence[Node], needs: Needs) -> Stages:
+    if needs.unit is None or len(roots) > 1 or not roots[0].has_halo:
+        return Stages((), make_plan(roots, needs))
+    try:
+        direct, refusal = make_plan(roots, needs), None
+    except MemoryError as error:
+        direct, refusal = make_plan(roots, Needs()), error
+    limit = math.inf if refusal else direct.halo_work / direct.workers / _MAX_HALO_GROWTH
+    if refusal or direct.halo_work > _MAX_HALO_GROWTH * direct.total.work:
+        own = _own_plan(roots[0], direct, math.inf)
+        if own and (own.halo_work + _SPILL_EFFORT * roots[0].size) / own.workers < limit:
+            blank = InMemory(np.broadcast_to(np.zeros((), roots[0].dtype), roots[0].shape))
+            file = _file_for(own, make_plan([blank], needs).grid, direct)
+            spill = Spill(own, file, Source(file))
+            return Stages((spill,), make_plan([spill.replacement], needs))
+    if refusal:
+        raise refusal
+    return Stages((), direct)
+
+
 def _region_bytes(node: Node) -> int:
     return max(math.isqrt(node.nbytes * _BLOCK_BYTES), _SPILL_REGION_BYTES)
 
@@ -83,7 +108,7 @@ def _block_bytes(direct: Plan) -> int:
     return min(_LARGEST_BLOCK_BYTES, int(setting("memory")) // (32 * direct.workers))
 
 
-def _own_plan(node: Node, direct: Plan) -> Plan | None:
+def _own_plan(node: Node, direct: Plan, limit: float = MAX_AMPLIFICATION) -> Plan | None:
     """A plan for spilling `node` in the order that suits its sources, if there is a good one."""
     if node.dtype.hasobject or not node.size:
         return None
@@ -92,7 +117,7 @@ def _own_plan(node: Node, direct: Plan) -> Plan | None:
         plan = make_plan([node], needs)
     except MemoryError:
         return None
-    return plan if plan.total.readers and plan.amplification <= MAX_AMPLIFICATION else None
+    return plan if (plan.total.readers or node.has_halo) and plan.amplification <= limit else None
 
 
 def _file_for(own: Plan, read_grid: Grid, direct: Plan) -> BlockFile:

@@ -204,8 +204,11 @@ class _Predicted(Node):
                 slice(i, i + n)
                 for i, n in zip((*frame, 0, *starts), (*[1] * rank, *batch.shape[1:]))
             )
+            # What the model's thread allocated and kept would break up the heap that it reuses.
+            results = [allocate((self.shape[rank], *self._size), _FLOAT) for _ in numbers]
             with noting_region("the model", box):
-                return thread.submit(self._weighted, batch, run).result()
+                thread.submit(self._weigh, batch, results, run).result()
+            return results
 
         keeper = run.shared(
             self, lambda: contextlib.closing(Keeper((self.shape[rank], *self._size)))
@@ -222,14 +225,15 @@ class _Predicted(Node):
         out /= total
         return out
 
-    def _weighted(self, batch: Values, run: Run) -> list[Values]:
+    def _weigh(self, batch: Values, outs: Sequence[Values], run: Run) -> None:
         run.check()
         results = self._model(batch)
         if results.shape[1] != self.shape[self._rank]:
             raise ValueError(
                 f"the model returned {results.shape[1]} channels, not {self.shape[self._rank]}"
             )
-        return [np.multiply(result, self._weights, dtype=_FLOAT) for result in results]
+        for result, out in zip(results, outs):
+            np.multiply(result, self._weights, out=out, dtype=_FLOAT)
 
     @staticmethod
     def _meetings(

@@ -11,47 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.kernels.jit import compiled
-
 Flat = NDArray[Any]
 
 
-def _correlate(line: Any, step: int, weights: Any, sign: float, out: Any) -> None:
-    radius = len(weights) - 1
-    # In pieces that stay in the first-level cache while all terms are added to them.
-    for start in range(0, len(out), 512):
-        place = out[start : start + 512]
-        middle, size, k = start + radius * step, len(place), radius
-        centre, weight = line[middle:], weights[0]
-        for j in range(size):
-            place[j] = centre[j] * weight
-        while sign > 0 and k >= 4:
-            a, b = line[middle - k * step :], line[middle + k * step :]
-            c, d = line[middle - (k - 1) * step :], line[middle + (k - 1) * step :]
-            e, f = line[middle - (k - 2) * step :], line[middle + (k - 2) * step :]
-            g, h = line[middle - (k - 3) * step :], line[middle + (k - 3) * step :]
-            t, u, v, w = weights[k], weights[k - 1], weights[k - 2], weights[k - 3]
-            for j in range(size):
-                total = place[j] + (a[j] + b[j]) * t + (c[j] + d[j]) * u
-                place[j] = total + (e[j] + f[j]) * v + (g[j] + h[j]) * w
-            k -= 4
-        while k >= 1:
-            a, b, t = line[middle - k * step :], line[middle + k * step :], weights[k]
-            for j in range(size):
-                place[j] += (a[j] + sign * b[j]) * t
-            k -= 1
-
-
-def correlate(line: Flat, step: int, weights: Flat, sign: float, out: Flat, compiles: bool) -> None:
+def correlate(line: Flat, step: int, weights: Flat, sign: float, out: Flat) -> None:
     """With a kernel that is even, or for `sign` -1 odd, in SciPy's order of terms.
 
     `weights` go from the centre backwards. All is float64.
     """
-    if compiles:
-        flat = ("float64", 1, "C", False)
-        kernel = compiled(_correlate, flat, "int64", flat, "float64", ("float64", 1, "C", True))
-        kernel(line, step, weights, sign, out)
-        return
     radius, pair = len(weights) - 1, np.empty_like(out)
     np.multiply(line[radius * step :][: len(out)], weights[0], out=out)
     for k in range(radius, 0, -1):

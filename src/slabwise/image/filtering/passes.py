@@ -15,14 +15,16 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.regions import Box, Shape, box_shape, crop, even_edge, slab_shape, tiles
+from slabwise.geometry.splines import Border
 from slabwise.graph.buffers import allocate
 from slabwise.graph.neighbourhood import Stencil, extended
 from slabwise.graph.node import Run, Values
-from slabwise.kernels import jit, windows
+from slabwise.kernels import jit, sliding, windows
 
 FLOAT = np.dtype(np.float64)
 _TILE_BYTES = 2**20
 _LONGEST_LINE = 2**12
+_WORK_PER_CALL = 2**26
 _WORK_PER_TERM = 2
 """What NumPy takes for one term of a sum, in the unit of `jit.is_worth_starting`."""
 
@@ -36,7 +38,9 @@ def holding(dtype: np.dtype[Any], cval: float, modes: Sequence[str]) -> np.dtype
 
 def store(values: Values, out: Values, is_signed: bool = True) -> None:
     """As SciPy's C does: floats are truncated, and what an integer cannot hold wraps round."""
-    if values.dtype.kind == "f" and (out.dtype == bool or (is_signed and out.dtype.kind == "u")):
+    if values.dtype.kind == "f" and is_signed and out.dtype.char in "BH":
+        values = values.astype(np.int32)
+    elif values.dtype.kind == "f" and (out.dtype == bool or (is_signed and out.dtype.kind == "u")):
         values = (
             np.where(
                 values < 0, values.astype(np.int64).astype(np.uint64), values.astype(np.uint64)
@@ -66,8 +70,13 @@ class Pass(ABC):
     def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
         return FLOAT
 
+    @property
     @abstractmethod
-    def slide(self, line: Values, step: int, run: Run) -> Values: ...
+    def window(self) -> sliding.Window: ...
+
+    @abstractmethod
+    def slide(self, line: Values, step: int) -> Values:
+        """With NumPy alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,15 +89,22 @@ class Correlation(Pass):
     def makes_negatives(self) -> bool:
         return self.sign < 0 or bool(self.weights.min() < 0)
 
-    def slide(self, line: Values, step: int, run: Run) -> Values:
+    @property
+    def window(self) -> sliding.Window:
+        return sliding.Window(self.size, self.weights, self.sign)
+
+    def slide(self, line: Values, step: int) -> Values:
         out = allocate((len(line) - (self.size - 1) * step,), FLOAT)
-        compiles = jit.is_worth_starting(run.size * self.size * _WORK_PER_TERM)
-        windows.correlate(line, step, self.weights, self.sign, out, compiles)
+        windows.correlate(line, step, self.weights, self.sign, out)
         return out
 
 
 class Mean(Pass):
-    def slide(self, line: Values, step: int, run: Run) -> Values:
+    @property
+    def window(self) -> sliding.Window:
+        return sliding.Window(self.size)
+
+    def slide(self, line: Values, step: int) -> Values:
         return windows.sums(line, step, self.size) / self.size
 
 
@@ -99,7 +115,11 @@ class Extreme(Pass):
     def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
         return holding(dtype, cval, [self.mode])
 
-    def slide(self, line: Values, step: int, run: Run) -> Values:
+    @property
+    def window(self) -> sliding.Window:
+        return sliding.Window(self.size, sign=1.0 if self.pick is np.maximum else -1.0)
+
+    def slide(self, line: Values, step: int) -> Values:
         return windows.widen_extremes(line, step, 1, self.size, self.pick)
 
 
@@ -140,18 +160,34 @@ class Passes(Stencil):
         is_signed = own.makes_negatives or block.dtype.kind in "if" or self._cval < 0
         length = even_edge(out.shape[axis], _LONGEST_LINE + own.size)
         others = (*out.shape[:axis], 1, *out.shape[axis + 1 :])
-        edges = list(slab_shape(others, _tile_size(run, dtype) // (length + own.size - 1)))
+        terms = own.size if isinstance(own, Correlation) else own.size.bit_length()
+        compiles = _repays(run.size * terms) and sliding.takes(own.window, block, dtype, out)
+        lines = _tile_size(run, dtype) // (length + own.size - 1)
+        if compiles:
+            lines = min(_tile_size(run, FLOAT), _WORK_PER_CALL // (length * terms))
+        edges = list(slab_shape(others, lines))
         edges[axis] = length
         for box in tiles(out.shape, tuple(edges)):
             run.check()
             first = start + box[axis].start - own.before
-            lines = slice(first, first + box_shape(box)[axis] + own.size - 1)
+            covered = slice(first, first + box_shape(box)[axis] + own.size - 1)
+            if compiles:
+                rows = Border(block.shape[axis], own.mode).fold(np.r_[covered])
+                part = block[(*box[:axis], slice(None), *box[axis + 1 :])]
+                room_bytes = _tile_size(run, FLOAT) * FLOAT.itemsize
+                sliding.slide(own.window, part, axis, rows, self._cval, crop(out, box), room_bytes)
+                continue
             tile = extended(
-                block, (*box[:axis], lines, *box[axis + 1 :]), self.modes, self._cval, dtype
+                block, (*box[:axis], covered, *box[axis + 1 :]), self.modes, self._cval, dtype
             )
             # The tile is slid over as one long line. What straddles two of its own is not used.
-            slid = own.slide(tile.reshape(-1), math.prod(tile.shape[axis + 1 :]), run)
+            slid = own.slide(tile.reshape(-1), math.prod(tile.shape[axis + 1 :]))
             store(laid_out(slid, box_shape(box), tile), crop(out, box), is_signed)
+
+
+def _repays(terms: int) -> bool:
+    """Each pair of dtypes takes seconds to compile, once, which a small job should not wait for."""
+    return terms > _WORK_PER_CALL and jit.is_worth_starting(terms * _WORK_PER_TERM)
 
 
 def laid_out(flat: Values, shape: Shape, tile: Values) -> Values:
