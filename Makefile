@@ -1,14 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRA ?= test
+GPU ?= cuda
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint benchmarks clean
+.PHONY: demo test lint benchmarks gpu clean
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
 
-test: $(VENV)/.has-test
+test: $(VENV)/.has-$(EXTRA)
 	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 $(TESTS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
@@ -28,6 +30,11 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.filters
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.viewing
+	$(BIN)/python -m benchmarks.devices
+
+gpu: $(VENV)/.has-test-formats $(VENV)/.has-$(GPU)
+	$(BIN)/pytest -q tests/test_devices.py --require-device=$(GPU)
+	$(BIN)/python -m benchmarks.devices --device $(GPU)
 
 clean:
 	rm -rf $(VENV) demo benchmark-data

@@ -38,3 +38,8 @@ def small_regions(monkeypatch):
     monkeypatch.setattr(prerequisites, "_SMALLEST_INLINE_RESULT", 6)
     with np.errstate(all="ignore"):
         yield
+
+
+def pytest_addoption(parser):
+    usual = "opencl" if os.environ.get("CI") else None
+    parser.addoption("--require-device", default=usual, help="fail if this device is absent")

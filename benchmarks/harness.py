@@ -7,6 +7,7 @@ arguments. Only the job is timed. It returns an array, or the path of what it wr
 import argparse
 import hashlib
 import importlib.metadata
+import importlib.util
 import multiprocessing
 import os
 import platform
@@ -39,7 +40,11 @@ def arguments(description, **defaults):
     given = parser.parse_args()
     os.makedirs(given.folder, exist_ok=True)
     packages = ("slabwise", "numpy", "zarr", "dask", "tensorstore")
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    versions = ", ".join(
+        f"{name} {importlib.metadata.version(name)}"
+        for name in packages
+        if importlib.util.find_spec(name)
+    )
     print(f"Python {platform.python_version()}, {versions}; {CORES} cores")
     return given
 

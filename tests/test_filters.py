@@ -313,3 +313,28 @@ def test_a_nan_stays_local_and_odd_arrays_pass():
 def test_what_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call(sw.asarray(Untouchable((9, 9))))
+
+
+def test_the_median_of_one_axis_in_another_dtype_and_beside_nans():
+    values = np.random.default_rng(0).random(5000)
+    assert_same(sw.median_filter(values, 3, output="f4"), median(values, size=3).astype("f4"))
+    values[::50] = np.nan
+    expected = np.median(np.lib.stride_tricks.sliding_window_view(values, 5), axis=1)
+    found = sw.median_filter(values, 5).compute()[2:-2]
+    assert_same(found[~np.isnan(expected)], expected[~np.isnan(expected)])
+
+
+def test_an_unused_cval_is_ignored():
+    values = noise((900,), "u1")
+    expected = ndimage.minimum_filter(values, 3, mode="wrap")
+    assert_same(sw.minimum_filter(values, 3, mode="wrap", cval=-1), expected)
+
+
+def test_an_order_or_origin_for_an_axis_that_is_not_filtered_is_refused():
+    movie = sw.asarray(values := noise((3, 8, 9), "f4"), axes="tyx")
+    with pytest.raises(ValueError, match="order is 1 for axis 0, which is not filtered"):
+        sw.gaussian_filter(movie, 1, order=(1, 0, 0))
+    with pytest.raises(ValueError, match="origin is 1 for axis 0"):
+        sw.uniform_filter(movie, 3, origin=(1, 0, 0))
+    expected = ndimage.gaussian_filter(values, (0, 1, 1), (0, 0, 1))
+    assert_same(sw.gaussian_filter(movie, 1, order={"x": 1}), expected)

@@ -206,3 +206,9 @@ def test_what_is_refused():
     ]:
         with pytest.raises(error, match=message):
             call(movie())
+
+
+def test_a_mask_never_becomes_numbers_because_the_trial_failed():
+    movie, background = sw.asarray(noise((2, 30, 30)), axes="tyx"), np.full((30, 30), 500)
+    with pytest.raises(TypeError, match="returned bool where uint16 was expected; pass dtype="):
+        sw.map_frames(lambda frame: frame > background, movie).compute()

@@ -11,7 +11,18 @@ from typing import Annotated, Any
 import typer
 
 import slabwise
-from slabwise.cli import cache, demo, info, objects, select, stats, transform, viewing, zoom
+from slabwise.cli import (
+    cache,
+    demo,
+    devices,
+    info,
+    objects,
+    select,
+    stats,
+    transform,
+    viewing,
+    zoom,
+)
 from slabwise.geometry.text import printable
 
 _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
@@ -54,6 +65,7 @@ for command in (
     select.select,
     viewing.view,
     viewing.snapshot,
+    devices.devices,
     demo.demo,
 ):
     app.command()(command)

@@ -51,6 +51,9 @@ Levels = Annotated[int | None, typer.Option(help="How many levels an .ome.zarr p
 Explain = Annotated[bool, typer.Option("--explain", help="Show the plan, and write nothing.")]
 Memory = Annotated[str | None, typer.Option(help="The memory budget, such as 512MB.")]
 Workers = Annotated[int | None, typer.Option(help="The most threads to use.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, opencl, cuda, or a name from `slabwise devices`.")
+]
 Scratch = Annotated[str | None, typer.Option(help="The folder for temporary data.")]
 Progress = Annotated[
     bool | None,

@@ -39,6 +39,7 @@ def _open_change_save(
     explain: p.Explain = False,
     memory: p.Memory = None,
     workers: p.Workers = None,
+    device: p.Device = None,
     scratch: p.Scratch = None,
     progress: p.Progress = None,
 ) -> None:
@@ -53,7 +54,9 @@ def _open_change_save(
         "storage_options": p.parse_storage_options(storage_option, target),
     }
     options = p.parse_storage_options(storage_option, source, target)
-    with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
+    with sw.options(
+        memory=memory, workers=workers, device=device, scratch=scratch, progress=progress
+    ):
         started = time.perf_counter()
         if takes == "path":
             result = change(source)

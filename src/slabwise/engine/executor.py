@@ -55,6 +55,8 @@ class _Pass:
         self._plan, self._receivers = plan, receivers
         self._run = plan.start()
         self.closing = self._run.closing
+        if plan.device:
+            self.closing.callback(plan.device.rest)
         self._run.zeros = [sink.zeros for sink, _ in receivers if sink.zeros is not None]
         self._regions = regions_of(plan.grid, plan.forecast.axis_order)
         self._lock = threading.Lock()
@@ -121,7 +123,8 @@ def _fill_within(
     """A region's values, made in parts if it needs more memory than the planner's samples did."""
     schedule = Schedule(plan.roots, region, outs)
     is_tiny = all(size_of(step.region) <= run.tile_size // 8 for step in schedule.steps)
-    if is_tiny or size_of(region) == 1 or schedule.peak_bytes(run) <= room_bytes:
+    fits = is_tiny or schedule.peak_bytes(run) <= room_bytes
+    if size_of(region) == 1 or (fits and (not run.device or schedule.fits_device(run))):
         return schedule.evaluate(run)
     values = []
     for root, out in zip(plan.roots, outs):

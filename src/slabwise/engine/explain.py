@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from slabwise.engine.jobs import Job
-from slabwise.engine.options import setting
+from slabwise.engine.options import device_in_force, setting
 from slabwise.engine.planner import Plan
 from slabwise.engine.stages import Stages
 from slabwise.geometry.grids import cell_count, largest_shape
@@ -17,6 +17,8 @@ _STEPS_SHOWN = 12
 def explain(node: Node, job: Job, layout: str, is_save: bool) -> str:
     rows = [("result", f"{node.dtype} {node.shape}, {format_bytes(node.nbytes)}")]
     rows += [("steps" if not i else "", step) for i, step in enumerate(_steps(node))]
+    if device := device_in_force():
+        rows.append(("device", f"{device.name} is {device.model}"))
     peak_bytes = 0.0
     for work in job.passes:
         if len(job.passes) > 1:
@@ -45,12 +47,14 @@ def _stage_rows(stages: Stages) -> list[tuple[str, str]]:
 
 
 def _steps(node: Node) -> list[str]:
-    steps = [
-        f"{step.describe()}, in chunks of {step.reader.chunks}"
-        if isinstance(step, Source)
-        else step.describe()
-        for step in walk([node])
-    ]
+    steps, device = [], device_in_force()
+    for step in walk([node]):
+        text = step.describe()
+        if isinstance(step, Source):
+            text += f", in chunks of {step.reader.chunks}"
+        elif device:
+            text += f", on {device.name if step.runs_on(device) else 'the CPU'}"
+        steps.append(text)
     if len(steps) > _STEPS_SHOWN:
         half = _STEPS_SHOWN // 2
         steps[half:-half] = [f"... {len(steps) - _STEPS_SHOWN:,} more ..."]

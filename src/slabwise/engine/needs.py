@@ -32,6 +32,8 @@ class Needs:
     """Whether a later pass will read the same chunks."""
     is_passing: bool = False
     """Whether the rest of the chunks that it glimpses is unlikely to be wanted soon."""
+    device_per_value: int = 0
+    """What a receiver that uses the device holds on it, in bytes."""
 
     def buffer_bytes(self, shape: Shape) -> int:
         """What the receivers hold for a region of this shape."""
@@ -53,4 +55,5 @@ def combined(needs: Sequence[Needs]) -> Needs:
         tuple(partial for n in needs for partial in n.partials),
         max((n.inner_axes for n in needs), key=len),
         is_passing=all(n.is_passing for n in needs),
+        device_per_value=max(n.device_per_value for n in needs),
     )

@@ -7,10 +7,14 @@ import operator
 import os
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from slabwise.devices import choosing
 from slabwise.engine import machine
-from slabwise.geometry.text import format_bytes, parse_bytes
+from slabwise.geometry.text import format_bytes, parse_bytes, warn
+
+if TYPE_CHECKING:
+    from slabwise.devices.device import Device
 
 MAX_DEFAULT_MEMORY_BYTES = 4 * 10**9
 MAX_WORKERS = 1024
@@ -54,6 +58,7 @@ def _default_scratch() -> str:
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "memory": (parse_bytes, _default_memory),
     "workers": (_workers, machine.usable_cores),
+    "device": (choosing.parse_name, lambda: "cpu"),
     "scratch": (_scratch, _default_scratch),
     "progress": (_progress, lambda: "auto"),
 }
@@ -74,6 +79,21 @@ def setting(name: str) -> Any:
     if text := os.environ.get(variable):
         return _parsed(name, text, variable)
     return _SETTINGS[name][1]()
+
+
+def device_in_force() -> Device | None:
+    """None for the CPU."""
+    if choosing.is_inherited(name := setting("device")):
+        _warn_of_fork(name, os.getpid())
+    return choosing.device_named(name)
+
+
+@functools.cache
+def _warn_of_fork(name: str, process: int) -> None:
+    warn(
+        f"{name} cannot be used after a fork, so this process uses the CPU; to use the device, "
+        'start processes with multiprocessing_context="spawn"'
+    )
 
 
 class Options:
@@ -101,6 +121,10 @@ class Options:
         return int(setting("workers"))
 
     @property
+    def device(self) -> str:
+        return str(setting("device"))
+
+    @property
     def scratch(self) -> str:
         return str(setting("scratch"))
 
@@ -111,7 +135,7 @@ class Options:
     def __repr__(self) -> str:
         return (
             f"options(memory={format_bytes(self.memory)!r}, workers={self.workers}, "
-            f"scratch={self.scratch!r}, progress={self.progress!r})"
+            f"device={self.device!r}, scratch={self.scratch!r}, progress={self.progress!r})"
         )
 
 
@@ -119,15 +143,18 @@ def options(
     *,
     memory: str | float | None = None,
     workers: int | None = None,
+    device: str | None = None,
     scratch: str | os.PathLike[str] | None = None,
     progress: bool | str | None = None,
 ) -> Options:
     """Changes settings for the whole process: from now on, or for a `with` block.
 
     `memory` is the working memory, caches included and `compute`'s result excluded. `workers` is
-    the most threads to use. `scratch` is the folder for spills and `persist`. `progress` is True,
-    False, or "auto" for a bar on a terminal or in a notebook only. Settings that are never set
-    come from `SLABWISE_MEMORY`, `SLABWISE_WORKERS` and so on, or suit the machine.
+    the most threads to use. `device` is "cpu", "opencl" or "cuda", or one of several such as
+    "opencl:1"; one that is absent raises. `scratch` is the folder for spills and `persist`.
+    `progress` is True, False, or "auto" for a bar on a terminal or in a notebook only. Settings
+    that are never set come from `SLABWISE_MEMORY`, `SLABWISE_WORKERS` and so on, or suit the
+    machine.
 
     >>> import slabwise as sw
     >>> with sw.options(memory="512MB", workers=2) as now:
@@ -135,7 +162,9 @@ def options(
     512000000
     """
     given = {"memory": memory, "workers": workers, "scratch": scratch, "progress": progress}
+    given |= {"device": device}
     changes = {name: _parsed(name, v, name) for name, v in given.items() if v is not None}
+    choosing.device_named(changes.get("device", "cpu"))
     earlier = {name: _chosen.get(name) for name in changes}
     _chosen.update(changes)
     return Options(earlier)

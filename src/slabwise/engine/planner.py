@@ -9,15 +9,16 @@ the smallest region does not fit, workers are dropped, and only then does planni
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from slabwise.devices.device import Device
 from slabwise.engine import ledger
 from slabwise.engine.halos import HaloSearch
 from slabwise.engine.needs import Needs
-from slabwise.engine.options import setting
+from slabwise.engine.options import device_in_force, setting
 from slabwise.engine.reads import Footprint, Forecast, footprint, forecast, stream_steps, with_gaps
 from slabwise.geometry.grids import (
     Grid,
@@ -29,7 +30,7 @@ from slabwise.geometry.grids import (
 )
 from slabwise.geometry.regions import Shape, shape_of, whole
 from slabwise.geometry.text import format_bytes
-from slabwise.graph.node import Node, Run, natural_grid
+from slabwise.graph.node import Node, Run, natural_grid, walk
 from slabwise.graph.schedule import Schedule
 
 TILE_SIZE = 2**19
@@ -64,6 +65,7 @@ class Plan:
     forecast: Forecast
     halo_work: float = 0
     """The effort of all regions together, if the expression has halos."""
+    device: Device | None = None
 
     @property
     def amplification(self) -> float:
@@ -78,7 +80,7 @@ class Plan:
         return self.forecast.reads.bytes + overhead + self.halo_work
 
     def start(self) -> Run:
-        return Run(self.total.largest_size, self.tile_size, keeps_chunks=self.cache_bytes > 0)
+        return Run(self.total.largest_size, self.tile_size, self.cache_bytes > 0, self.device)
 
 
 def make_plan(roots: Sequence[Node], needs: Needs) -> Plan:
@@ -128,7 +130,10 @@ class _Search:
             sum(root.nbytes for root in roots), reads.bytes + reads.chunks * _CHUNK_OVERHEAD_BYTES
         )
         tile_size = self.budget_bytes // setting("workers") // 512
-        self.run = Run(self.total.largest_size, min(max(tile_size, 64), TILE_SIZE), False)
+        device = device_in_force()
+        if device and not (needs.device_per_value or any(n.runs_on(device) for n in walk(roots))):
+            device = None
+        self.run = Run(self.total.largest_size, min(max(tile_size, 64), TILE_SIZE), False, device)
         has_halo = any(root.has_halo for root in roots)
         self._halos = HaloSearch(roots, self.unit) if has_halo else None
         self._peaks: dict[Shape, int] = {}
@@ -175,6 +180,9 @@ class _Search:
         if self.total.is_glimpse:
             # Its chunks may well be cached, and then little is left to hide a region's overhead.
             goal *= 8
+        if self.run.device:
+            # Each region waits for a round trip, and the device has no cache to suit.
+            goal *= 4
         if workers > 1:
             goal = min(goal, max(int(per_worker), _SMALLEST_SHARED_BYTES))
         # Joining less keeps the cuts between chunks, where halving would cut through them.
@@ -233,22 +241,34 @@ class _Search:
 
     def _fits(self, grid: Grid, share_bytes: int) -> bool:
         room = share_bytes - self.fixed_bytes - self._buffer_bytes(grid)
-        return room >= 0 and self._schedule_bytes(grid) <= room
+        return room >= 0 and self._schedule_bytes(grid) <= room and self._fits_device(grid)
+
+    def _fits_device(self, grid: Grid) -> bool:
+        device = self.run.device
+        return not device or (
+            self._device_bytes(grid) <= device.room_bytes
+            and all(schedule.fits_device(self.run) for schedule in self._samples(grid))
+        )
+
+    def _device_bytes(self, grid: Grid) -> int:
+        return self.needs.device_per_value * math.prod(largest_shape(grid))
 
     def _buffer_bytes(self, grid: Grid) -> int:
-        return self.needs.buffer_bytes(largest_shape(grid))
+        is_shared = self.run.device is not None and self.run.device.shares_memory
+        return self.needs.buffer_bytes(largest_shape(grid)) + is_shared * self._device_bytes(grid)
+
+    def _samples(self, grid: Grid) -> Iterator[Schedule]:
+        """Of the largest region and of a few others. Workers check each region again."""
+        cells = {tuple(p.longest_cell() for p in grid), *sample_cells(grid, 2)}
+        for region in (cell_region(grid, cell) for cell in cells if 0 not in self.shape):
+            out = np.broadcast_to(np.False_, shape_of(region))
+            outs = [out if is_placed else None for is_placed in self.needs.placed]
+            yield Schedule(self.roots, region, outs)
 
     def _schedule_bytes(self, grid: Grid) -> int:
-        """The peak of the largest region and of a few others. Workers check each region again."""
         key = tuple(map(len, grid))
         if key not in self._peaks:
-            peaks = [0]
-            cells = {tuple(p.longest_cell() for p in grid), *sample_cells(grid, 2)}
-            for region in (cell_region(grid, cell) for cell in cells if 0 not in self.shape):
-                out = np.broadcast_to(np.False_, shape_of(region))
-                outs = [out if is_placed else None for is_placed in self.needs.placed]
-                peaks.append(Schedule(self.roots, region, outs).peak_bytes(self.run))
-            self._peaks[key] = max(peaks)
+            self._peaks[key] = max((s.peak_bytes(self.run) for s in self._samples(grid)), default=0)
         return self._peaks[key]
 
     def plan(self, grid: Grid, workers: int, share_bytes: int) -> Plan:
@@ -289,12 +309,18 @@ class _Search:
             total,
             expected,
             self._halos.total_work(grid) if self._halos and 0 not in self.shape else 0,
+            self.run.device,
         )
 
     def failure(self) -> MemoryError:
         smallest = tuple(map(Partition.regular, self.shape, self.unit))
         needed = self.fixed_bytes + self._buffer_bytes(smallest) + self._schedule_bytes(smallest)
         cause = f"an output chunk of {self.unit}" if self.needs.unit else "one value"
+        if self.run.device and not self._fits_device(smallest):
+            return MemoryError(
+                f"working on {cause} takes more than a region may use on {self.run.device.name}, "
+                f"which is {format_bytes(self.run.device.room_bytes)}; use the CPU"
+            )
         if self.decoding_bytes * 2 >= needed:
             reader = max(self.total.readers, key=lambda reader: reader.decoding_bytes)
             cause = f"a {format_bytes(reader.chunk_bytes)} chunk of {reader.name}"

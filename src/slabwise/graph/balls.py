@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.devices import balls as device_balls
+from slabwise.devices.device import Device
 from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Region, Shape, shape_of, size_of
 from slabwise.geometry.splines import Floats
-from slabwise.graph.buffers import allocate
+from slabwise.graph.buffers import allocate, staged
 from slabwise.graph.node import Node, Run, Values
 from slabwise.kernels import balls, jit
 
@@ -76,6 +78,12 @@ class Balls(Node):
         near = min(len(self._lows), 8 * len(self._lows) * size_of(region) // self.size + 1)
         return distances + 24 * near + 256 * min(near, _BATCH)
 
+    def runs_on(self, device: Device) -> bool:
+        return True
+
+    def device_bytes(self, region: Region) -> int:
+        return device_balls.bytes_needed(shape_of(region[1:]), self.dtype)
+
     def _near(self, region: Region) -> IntArray:
         """In the table's order, the balls whose box starts near enough to reach the region."""
         lows = np.maximum([part.first for part in region] - self._widest + 1, 0) // self._bin
@@ -102,7 +110,9 @@ class Balls(Node):
         compiles = jit.is_worth_starting(min(work, work * 8 * run.size // self.size))
         axes = zip(region[1:], self._scales, self._origins)
         positions = [part.to_array() * scale + origin for part, scale, origin in axes]
-        nearest = _NO_DISTANCES if self._ids is None else allocate(out.shape[1:], np.dtype(float))
+        nearest = _NO_DISTANCES
+        if self._ids is not None and not run.device:
+            nearest = allocate(out.shape[1:], np.dtype(float))
         frames = self._lows[near, 0]
         near = near[np.argsort(frames, kind="stable")] if len(region[0]) > 1 else near
         frames, wanted = self._lows[near, 0], region[0].to_array()
@@ -110,10 +120,17 @@ class Balls(Node):
         for frame, (begin, end) in (
             zip(out, ranges) if len(region[0]) > 1 else [(out[0], (0, len(near)))]
         ):
-            for start in range(begin, end, _BATCH):
-                run.check()
-                shapes = self._shapes(near[start : min(start + _BATCH, end)], region)
-                balls.draw(positions, self._steps, shapes, nearest, frame, compiles)
+            batches = (
+                self._shapes(near[start : min(start + _BATCH, end)], region)
+                for start in range(begin, end, _BATCH)
+            )
+            if not run.device:
+                for shapes in batches:
+                    run.check()
+                    balls.draw(positions, self._steps, shapes, nearest, frame, compiles)
+            elif begin < end:
+                with staged(frame) as stage:
+                    device_balls.draw(run.device, positions, self._steps, batches, stage, run.check)
         return out
 
     def _shapes(self, rows: IntArray, region: Region) -> balls.Shapes:

@@ -15,6 +15,7 @@ import mmap
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -118,6 +119,16 @@ def contiguous(values: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDAr
     out = allocate(values.shape, values.dtype if dtype is None else dtype)
     out[...] = values
     return out
+
+
+@contextlib.contextmanager
+def staged(out: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """A contiguous array to fill, whose values end up in `out`."""
+    if out.flags.c_contiguous:
+        yield out
+    else:
+        yield (stage := allocate(out.shape, out.dtype))
+        out[...] = stage
 
 
 def is_all(values: NDArray[Any], fill_value: NDArray[Any]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.devices.device import Device
 from slabwise.geometry.grids import NaturalGrid, coarsest
 from slabwise.geometry.halos import Reach
 from slabwise.geometry.indices import is_contiguous
@@ -33,6 +34,12 @@ class Stencil(ABC):
 
     @abstractmethod
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int: ...
+
+    def runs_on(self, device: Device, source: np.dtype[Any]) -> bool:
+        return False
+
+    def device_bytes(self, block: Shape, itemsize: int) -> int:
+        return 0
 
     def padded_size(self, block: Shape) -> int:
         return math.prod(length + 2 * halo for length, halo in zip(block, self.halos))
@@ -65,7 +72,8 @@ def _gathered(block: Values, box: Box, modes: Sequence[str], cval: Any, out: Val
     folded = [border.fold(np.arange(p.start, p.stop)) for border, p in zip(borders, box)]
     out[...] = block[np.ix_(*folded)]
     for axis, positions in enumerate(folded):
-        out.swapaxes(0, axis)[positions == OUTSIDE] = cval
+        if modes[axis] == "constant":
+            out.swapaxes(0, axis)[positions == OUTSIDE] = cval
     return out
 
 
@@ -103,6 +111,13 @@ class Neighbourhood(Node):
         copies = 2 * itemsize * any(reach.wraps and reach.halo for reach in self._reaches)
         copies += 2 * self.dtype.itemsize * (not all(map(is_contiguous, region)))
         return copies * math.prod(block) + self.stencil.working_bytes(block, itemsize, run)
+
+    def runs_on(self, device: Device) -> bool:
+        return self.stencil.runs_on(device, self.inputs[0].dtype)
+
+    def device_bytes(self, region: Region) -> int:
+        block = tuple(map(Reach.block_length, self._reaches, region))
+        return self.stencil.device_bytes(block, self.inputs[0].dtype.itemsize)
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run

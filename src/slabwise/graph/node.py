@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,9 @@ from numpy.typing import NDArray
 from slabwise.geometry.grids import NaturalGrid, coarsest
 from slabwise.geometry.regions import Region, Shape, check_shape, size_of
 from slabwise.graph.buffers import expect_few_writes, item_bytes
+
+if TYPE_CHECKING:
+    from slabwise.devices.device import Device
 
 Values = NDArray[Any]
 T = TypeVar("T")
@@ -41,6 +44,7 @@ class Run:
     tile_size: int
     """The most values that the budget allows in a tile."""
     keeps_chunks: bool
+    device: Device | None = None
     cancelled: bool = False
     zeros: Sequence[Values] = ()
     """Results that begin as zeros. Each part of them is given to one node, once."""
@@ -142,6 +146,17 @@ class Node(ABC):
     def working_bytes(self, region: Region, run: Run) -> int:
         """What `fill` holds beside its inputs and its result."""
         return 0
+
+    def runs_on(self, device: Device) -> bool:
+        """Whether it has a kernel for the device, and its dtypes suit that."""
+        return False
+
+    def device_bytes(self, region: Region) -> int:
+        """What `fill` holds on a device that it runs on."""
+        return 0
+
+    def device_for(self, run: Run) -> Device | None:
+        return run.device if run.device and self.runs_on(run.device) else None
 
     def result_bytes(self, region: Region) -> int:
         return size_of(region) * item_bytes(self.dtype)

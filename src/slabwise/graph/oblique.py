@@ -21,7 +21,8 @@ from slabwise.geometry.sampling import EDGE_TOLERANCE, interpolation
 from slabwise.geometry.splines import Floats, spline_polynomials
 from slabwise.graph.buffers import allocate, contiguous
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.separable import Separable, constant_in
+from slabwise.graph.separable import Separable
+from slabwise.graph.separable_tiles import constant_in
 from slabwise.kernels import lines, oblique
 
 _TILE_SIZE = 2**15

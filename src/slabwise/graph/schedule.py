@@ -81,7 +81,11 @@ class Schedule:
             made = (
                 0 if node.returns_view or step in self._targets else node.result_bytes(step.region)
             )
-            peak = max(peak, held + made + node.working_bytes(step.region, run))
+            working = node.working_bytes(step.region, run)
+            if device := node.device_for(run):
+                # The host holds contiguous copies of what crosses.
+                working += node.device_bytes(step.region) * (1 + device.shares_memory)
+            peak = max(peak, held + made + working)
             for request in step.inputs:
                 uses[request.step] -= 1
                 if not uses[request.step]:
@@ -91,6 +95,13 @@ class Schedule:
             sizes[step] = made
             held += made
         return peak
+
+    def fits_device(self, run: Run) -> bool:
+        return all(
+            step.node.device_bytes(step.region) <= device.room_bytes
+            for step in self.steps
+            if (device := step.node.device_for(run))
+        )
 
     def evaluate(self, run: Run) -> list[Values]:
         """The values of each root. Those that had no `out` may be views, and must stay as is."""

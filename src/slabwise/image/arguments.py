@@ -25,6 +25,9 @@ def per_axis(array: Expression, name: str, value: Any, axes: Any = None) -> dict
     acted = spatial_axes(array.meta) if axes is None else array.axis_numbers(axes)
     if np.ndim(value) == 0:
         return dict.fromkeys(acted, value)
+    if np.ndim(value) > 1:
+        hint = "; give an array as footprint=" * (name == "size")
+        raise TypeError(f"{name} must be a number or one per axis, not an array{hint}")
     if len(value) == len(acted):
         return dict(zip(acted, value))
     if axes is None and len(value) == array.ndim:

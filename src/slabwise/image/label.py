@@ -11,6 +11,7 @@ import numpy as np
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
+from slabwise.devices.device import Device
 from slabwise.geometry.placing import spatial_axes
 from slabwise.graph.node import Node
 from slabwise.graph.prepared import Findings, Prepared
@@ -26,6 +27,9 @@ class _Label(Prepared):
     def __init__(self, source: Node, joined: list[int], connectivity: int, by_value: bool) -> None:
         super().__init__(source, LABEL)
         self._settings = joined, connectivity, by_value
+
+    def runs_on(self, device: Device) -> bool:
+        return True
 
     def room_bytes(self, allowed_bytes: int) -> int:
         return min(allowed_bytes, 64 * self.size + 2**12)

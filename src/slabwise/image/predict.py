@@ -91,7 +91,8 @@ class _Model:
         ):
             raise ValueError(
                 f"the model was given the shape {batch.shape} and returned {tuple(result.shape)}; "
-                "it may change only the channels. To change the size of an array, use sw.zoom"
+                "it may change only the number of channels, so keep that axis and pad "
+                "convolutions. To change the size of an array, use sw.zoom"
             )
         return np.asarray(result)
 
@@ -282,13 +283,25 @@ def predict(
     batch_size, run = read.whole_number("batch_size", batch_size, 1), _Model(model)
     check_fit(4 * batch_size * array.shape[rank] * math.prod(sizes), "batch")
     if channels is None:
-        channels = run(np.zeros((1, array.shape[rank], *sizes), _FLOAT)).shape[1]
+        channels = _count_channels(run, (1, array.shape[rank], *sizes))
     node = _Predicted(
         array.node, run, windows, read.whole_number("channels", channels, 1), batch_size, blend
     )
     axes = (*array.meta.axes[:rank], Axis("c"), *array.meta.axes[rank + 1 :])
     meta = replace(array.meta, axes=axes, kind="image", channel_names=None, fill_value=None)
     return Array(Expression(node, meta))
+
+
+def _count_channels(model: _Model, shape: Shape) -> int:
+    try:
+        return int(model(np.zeros(shape, _FLOAT)).shape[1])
+    except Exception as error:
+        error.add_note(
+            f"The model was tried on zeros of (batch, channel, *size) = {shape}. Only a "
+            "torch.nn.Module gets a tensor. An unnamed axis before the window's holds channels; "
+            "if it does not, name it with .with_meta(axes=...)."
+        )
+        raise
 
 
 def _windows(length: int, size: int, overlap: float) -> _Windows:
@@ -301,6 +314,8 @@ def _channel_first(array: Expression, size: Any) -> tuple[Expression, list[int]]
     """The array with frames, channels and the windows' axes in that order, and the window."""
     names, spatial = [axis.name for axis in array.meta.axes], spatial_axes(array.meta)
     count = min(len(spatial), 3) if np.ndim(size) == 0 else len(size)
+    if count > len(spatial) and not isinstance(size, dict):
+        raise ValueError(f"size has {count} entries, and the array {len(spatial)} spatial axes")
     channel = names.index("c") if "c" in names else None
     if channel is None and len(spatial) > count > 0 and not names[spatial[-count - 1]]:
         channel = spatial[-count - 1]

@@ -149,8 +149,9 @@ class BySciPy(_Tiled):
                 )
             tile = extended(block, wide, self.modes, self.cval, _for_scipy(block.dtype))
             arguments = self._arguments
-            if self.name == "median_filter" and tile.ndim == 1 and len(tile) < 2 * self._terms:
-                # SciPy's path for one axis reads beyond so short a line.
+            if self.name == "median_filter" and tile.ndim == 1:
+                # SciPy's path for one axis reads beyond a short line, writes in the input's dtype
+                # whatever the output's, and lets a NaN spoil later windows.
                 tile, arguments = tile[:, None], {**arguments, "axes": (0,)}
             result = getattr(ndimage, self.name)(
                 tile,

@@ -44,18 +44,20 @@ class _Function:
         probes: Sequence[tuple[Shape, np.dtype[Any]]],
     ) -> None:
         self._function, self._casts = function, dtype is not None
-        self.dtype = native(np.dtype(self._tried(probes) if dtype is None else dtype))
+        found = self._tried(probes) if dtype is None else dtype
+        self._is_guess = found is None
+        self.dtype = native(np.dtype(probes[0][1] if found is None else found))
         self.name = getattr(function, "__name__", type(function).__name__)
 
-    def _tried(self, probes: Sequence[tuple[Shape, np.dtype[Any]]]) -> np.dtype[Any]:
-        """The dtype that it gives for small made-up blocks, or else its first argument's."""
+    def _tried(self, probes: Sequence[tuple[Shape, np.dtype[Any]]]) -> np.dtype[Any] | None:
+        """The dtype that it gives for small made-up blocks, if it accepts those."""
         rng = np.random.default_rng(0)
         if math.prod(probes[0][0]) <= _LARGEST_PROBE_SIZE:
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 blocks = (rng.integers(0, 3, shape).astype(dtype) for shape, dtype in probes)
                 if (found := np.asarray(self._function(*blocks)).dtype).kind in "biufc":
                     return found
-        return probes[0][1]
+        return None
 
     def __call__(self, blocks: Sequence[Values]) -> Values:
         shape, returned = blocks[0].shape, self._function(*blocks)
@@ -67,7 +69,8 @@ class _Function:
                 f"{self.name} was given the shape {shape} and returned {result.shape}; it must "
                 "keep the shape. To change the size of an array, use sw.zoom"
             )
-        if not (self._casts or _loses_nothing(result, self.dtype)):
+        is_harmless = not self._is_guess and _loses_nothing(result, self.dtype)
+        if not (self._casts or is_harmless or native(result.dtype) == self.dtype):
             raise TypeError(
                 f"{self.name} returned {result.dtype} where {self.dtype} was expected; pass dtype="
             )
@@ -77,7 +80,8 @@ class _Function:
 def _loses_nothing(values: Values, dtype: np.dtype[Any]) -> bool:
     # NumPy deems it safe to turn any integer into float64.
     is_wide = values.dtype.kind in "iu" and values.itemsize == 8 and dtype.kind in "fc"
-    return bool(np.can_cast(values.dtype, dtype)) and not is_wide
+    # A mask as numbers would have another inverse.
+    return bool(np.can_cast(values.dtype, dtype)) and not is_wide and values.dtype != bool
 
 
 def _operands(name: str, function: Any, arrays: Sequence[Any]) -> list[Expression]:

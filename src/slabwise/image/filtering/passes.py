@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.devices.device import Device
+from slabwise.devices.lines import Line, can_compute_with, real_type, run_passes
 from slabwise.geometry.regions import Box, Shape, box_shape, crop, even_edge, slab_shape, tiles
 from slabwise.geometry.splines import Border
-from slabwise.graph.buffers import allocate
+from slabwise.graph.buffers import allocate, contiguous, staged
 from slabwise.graph.neighbourhood import Stencil, extended
 from slabwise.graph.node import Run, Values
 from slabwise.kernels import jit, sliding, windows
@@ -69,6 +71,12 @@ class Pass(ABC):
 
     def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
         return FLOAT
+
+    @property
+    def operation(self) -> str:
+        """As a device's kernel names it."""
+        _, weights, sign = self.window
+        return ("MEAN", "MAXIMUM", "MINIMUM")[int(sign)] if weights is None else "INWARDS"
 
     @property
     @abstractmethod
@@ -128,25 +136,51 @@ class Passes(Stencil):
         self, name: str, rank: int, passes: Sequence[Pass], cval: float, dtype: np.dtype[Any]
     ) -> None:
         by_axis = {own.axis: own for own in passes}
-        self.name, self._passes, self._cval, self._itemsize = (
-            name,
-            tuple(passes),
-            cval,
-            dtype.itemsize,
-        )
+        self.name, self._passes, self._cval, self._dtype = name, tuple(passes), cval, dtype
         self.halos = tuple(by_axis[i].halo if i in by_axis else 0 for i in range(rank))
         self.modes = tuple(by_axis[i].mode if i in by_axis else "nearest" for i in range(rank))
 
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
-        between = min(len(self._passes) - 1, 2) * math.prod(block) * self._itemsize
+        between = min(len(self._passes) - 1, 2) * math.prod(block) * self._dtype.itemsize
         line = max(
             min(block[own.axis], _LONGEST_LINE + own.size) + own.size for own in self._passes
         )
         tile = min(max(_tile_size(run, FLOAT), line), self.padded_size(block))
         return between + 5 * FLOAT.itemsize * tile
 
+    def runs_on(self, device: Device, source: np.dtype[Any]) -> bool:
+        dtype = self._dtype
+        if isinstance(self._passes[0], Extreme):
+            is_kept = source == dtype == holding(dtype, self._cval, self.modes)
+            return is_kept and (dtype.kind in "biu" or can_compute_with(device, dtype))
+        # A truncated integer can turn on the last bit of a float64.
+        results = "bBhHifd" if device.has_float64 else "f"
+        return can_compute_with(device, source) and dtype.char in results
+
+    def device_bytes(self, block: Shape, itemsize: int) -> int:
+        tables = sum(4 * block[own.axis] + 12 * own.size for own in self._passes)
+        return math.prod(block) * (itemsize + len(self._passes) * self._dtype.itemsize) + tables
+
+    def _apply_on(self, device: Device, block: Values, box: Box, out: Values) -> None:
+        lines = []
+        for own in self._passes:
+            first, length = box[own.axis].start - own.before, out.shape[own.axis]
+            covered = np.arange(first, first + length + own.size - 1)
+            rows = Border(block.shape[own.axis], own.mode).fold(covered)
+            _, weights, sign = own.window
+            given = () if weights is None else weights
+            lines.append(Line(own.operation, own.axis, rows, own.size, out.dtype, given, sign))
+        work = out.dtype if isinstance(self._passes[0], Extreme) else real_type(device)
+        with np.errstate(all="ignore"):
+            constant = np.array(self._cval).astype(work)
+        with staged(out) as stage:
+            run_passes(device, lines, contiguous(block), constant, stage)
+
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
         block = blocks[0]
+        if run.device and self.runs_on(run.device, block.dtype):
+            self._apply_on(run.device, block, box, out)
+            return
         for own in self._passes:
             shape = list(block.shape)
             shape[own.axis] = out.shape[own.axis]

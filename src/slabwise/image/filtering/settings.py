@@ -82,6 +82,13 @@ def spread(array: Expression, name: str, value: Any, acted: Sequence[int]) -> di
     if not isinstance(value, Mapping) and len(value) == len(acted):
         return dict(zip(acted, value))
     found = per_axis(array, name, value)
+    if name in ("order", "origin"):
+        if odd := [axis for axis, own in found.items() if own and axis not in acted]:
+            raise ValueError(
+                f"{name} is {found[odd[0]]} for axis {odd[0]}, which is not filtered; give that "
+                "axis a sigma or a size too"
+            )
+        found = dict.fromkeys(acted, 0) | found
     if missing := [axis for axis in acted if axis not in found]:
         raise ValueError(f"{name} has no entry for axis {missing[0]}")
     return found
@@ -107,6 +114,8 @@ def expanded(
     kernel, acted = np.array(kernel), acted_axes(array, axes)
     if axes is None and kernel.ndim == array.ndim:
         acted = list(range(array.ndim))
+    if not kernel.ndim:
+        raise ValueError(f"{name} must be an array, such as np.ones({(3,) * len(acted)})")
     if kernel.ndim != len(acted) or not kernel.size:
         raise ValueError(
             f"{name} has the shape {kernel.shape}, and is to act on {len(acted)} axes; choose "

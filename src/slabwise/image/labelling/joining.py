@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import threading
@@ -18,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.devices import runs as device_runs
 from slabwise.engine.jobs import Job
 from slabwise.engine.needs import Needs
 from slabwise.engine.shelf import Shelf, Workspace
@@ -59,7 +61,8 @@ class Labelling:
         self._earlier = np.ascontiguousarray(self._steps[: len(self._steps) // 2])
         self._is_along = len(source.shape) - 1 in joined
         per_value = (48 if by_value else 8 if self._is_along else 16) + 32 // source.shape[-1]
-        needs = Needs(bytes_per_value=per_value, region_bytes=_BLOCK_BYTES)
+        there = device_runs.bytes_per_value(by_value, self._is_along, source.shape[-1])
+        needs = Needs(bytes_per_value=per_value, region_bytes=_BLOCK_BYTES, device_per_value=there)
         self._job = Job([Output((source,), needs, Streamed(self._label_block))])
         plan = self._job.passes[-1].stages.final
         self._found = Components(Shelf(room_bytes // 2), plan.grid)
@@ -101,7 +104,8 @@ class Labelling:
         own = runs.find_runs(values[0], self._by_value, self._is_along)
         if not len(own.firsts):
             return
-        labels, begun = runs.connect(own, shape[:-1], self._earlier)
+        connect = functools.partial(device_runs.connect, run.device) if run.device else runs.connect
+        labels, begun = connect(own, shape[:-1], self._earlier)
         begun = np.ascontiguousarray(begun[:: math.prod(shape[self._split : -1])])
         cell = tuple(p.cuts.count_below(part.first + 1) for p, part in zip(found.grid, region))
         self._segments(cell)[...] = np.diff(begun).reshape(shape[: self._split])

@@ -1,0 +1,46 @@
+/* All that differs between OpenCL C and CUDA. Neither may fuse a multiplication with an addition,
+   or the bits would differ from the CPU's; CUDA is told so by a compiler option. */
+
+#ifdef __OPENCL_VERSION__
+#pragma OPENCL FP_CONTRACT OFF
+#if HAS_FLOAT64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#define KERNEL __kernel void
+#define GLOBAL __global
+#define HELPER static inline
+#define GROUP_ID ((int)get_group_id(0))
+#define LOCAL_ID ((int)get_local_id(0))
+#define COMPARE_AND_SWAP atomic_cmpxchg
+#define BITS_TO_DOUBLE as_double
+#define DOUBLE_TO_BITS as_ulong
+typedef long i64;
+typedef ulong u64;
+#else
+#define KERNEL extern "C" __global__ void
+#define GLOBAL
+#define HELPER static __device__ inline
+#define GROUP_ID ((int)blockIdx.x)
+#define LOCAL_ID ((int)threadIdx.x)
+#define COMPARE_AND_SWAP(place, old, value) atomicCAS((int *)(place), old, value)
+#define BITS_TO_DOUBLE(bits) __longlong_as_double((long long)(bits))
+#define DOUBLE_TO_BITS(value) ((unsigned long long)__double_as_longlong(value))
+typedef long long i64;
+typedef unsigned long long u64;
+#endif
+
+#define GLOBAL_ID (GROUP_ID * GROUP_SIZE + LOCAL_ID)
+
+/* A dtype's kind and bits. NumPy's own names would be OpenCL's vectors. */
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+typedef float f32;
+#if HAS_FLOAT64
+typedef double f64;
+#else
+#define double this_device_has_no_float64
+#endif
