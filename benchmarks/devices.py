@@ -1,11 +1,15 @@
 """Balls, labels, zoom and a Gaussian on a device, beside the peers that can use it.
 
-Every contestant starts from the host's memory and ends there.
+Every contestant starts from the host's memory and ends there. Labels join by corners, since
+pyclesperanto 0.25 does so whichever connectivity it is given.
 """
 
 import functools
+import glob
 import importlib.util
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -46,7 +50,7 @@ def with_slabwise(job, given, device):
         return lambda: sw.balls(points, SHAPE, RADIUS).compute()
     values = loaded(given, bool if job == "label" else "f4")
     if job == "label":
-        return lambda: sw.label(values).compute()
+        return lambda: sw.label(values, 3).compute()
     if job == "zoom":
         return lambda: sw.zoom(values, 2, order=1, mode="nearest", grid_mode=True).compute()
     return lambda: sw.gaussian_filter(values, 2, mode="nearest").compute()
@@ -78,8 +82,10 @@ def with_clesperanto(job, path, device):
     import pyopencl
 
     # It brings its own loader, which must be told of a driver that came with pyopencl.
-    if os.path.exists(f"{(libraries := f'{pyopencl.__path__[0]}/.libs')}/pocl.icd"):
-        os.environ.setdefault("OCL_ICD_VENDORS", libraries)
+    if drivers := glob.glob(f"{pyopencl.__path__[0]}/.libs/libpocl*.so"):
+        folder = tempfile.TemporaryDirectory()
+        Path(folder.name, "pocl.icd").write_text(drivers[0])
+        os.environ.setdefault("OCL_ICD_VENDORS", folder.name)
     import pyclesperanto as cle
 
     from slabwise.devices.choosing import device_named
@@ -87,7 +93,7 @@ def with_clesperanto(job, path, device):
     cle.select_device(device_named(device).model.split(",")[0])
     values = loaded(path, "u1" if job == "label" else "f4")
     if job == "label":
-        return lambda: cle.pull(cle.connected_component_labeling(values, connectivity="diamond"))
+        return lambda: cle.pull(cle.connected_component_labeling(values, connectivity="box"))
     if job == "zoom":
         return lambda: cle.pull(
             cle.scale(values, None, 2, 2, 2, centered=False, interpolate=True, resize=True)
@@ -104,7 +110,7 @@ def with_cupy(job, path, device):
     cupy.cuda.Device(int(device_named(device).name.split(":")[1].split(",")[0])).use()
     values = loaded(path, bool if job == "label" else "f4")
     work = {
-        "label": lambda there: ndimage.label(there)[0],
+        "label": lambda there: ndimage.label(there, cupy.ones((3, 3, 3)))[0],
         "zoom": lambda there: ndimage.zoom(there, 2, order=1, mode="nearest", grid_mode=True),
         "gaussian": lambda there: ndimage.gaussian_filter(there, 2, mode="nearest"),
     }[job]
