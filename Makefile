@@ -31,6 +31,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.viewing
 	$(BIN)/python -m benchmarks.devices
+	$(BIN)/python -m benchmarks.cluster
 
 gpu: $(VENV)/.has-test-formats $(VENV)/.has-$(GPU)
 	$(BIN)/pytest -q tests/test_devices.py --require-device=$(GPU)

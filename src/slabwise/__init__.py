@@ -14,6 +14,7 @@ from slabwise.graph.counters import counters
 
 if TYPE_CHECKING:
     from slabwise.cache.core import Cache
+    from slabwise.formats.leftovers import clean
     from slabwise.formats.points.tables import read_points
     from slabwise.image.balls import balls
     from slabwise.image.filtering.binary import (
@@ -72,6 +73,7 @@ __all__ = [
     "binary_erosion",
     "binary_fill_holes",
     "binary_opening",
+    "clean",
     "clear_cache",
     "compute",
     "convolve",
@@ -121,6 +123,7 @@ _MODULES = {
     "WeightedSampler": "training.samplers",
     "from_monai": "training.adapters",
     "from_torchio": "training.adapters",
+    "clean": "formats.leftovers",
     "read_points": "formats.points.tables",
     "balls": "image.balls",
     "keep_labels": "image.keep",

@@ -215,6 +215,7 @@ class Array(Protocols):
         key: str | None = None,
         *,
         overwrite: bool = False,
+        resume: bool | str = False,
         chunks: Any = None,
         shards: Any = None,
         access: str = "auto",
@@ -233,6 +234,9 @@ class Array(Protocols):
         `compression` is "auto", "gzip", None, or for Zarr "zstd" or "lz4". The target appears, or
         with `overwrite` is replaced, only once it is complete.
 
+        With `resume`, a save to Zarr records what it has finished, and goes on from an earlier
+        record. It refuses if the expression or its files have changed, unless it is "anyway".
+
         >>> import numpy as np, slabwise as sw
         >>> movie = sw.asarray(np.ones((3, 4, 500, 500), "u2"), axes="tzyx")
         >>> movie.save("movie.zarr").chunks
@@ -243,6 +247,7 @@ class Array(Protocols):
             target,
             key,
             overwrite=overwrite,
+            resume=resume,
             chunks=chunks,
             shards=shards,
             access=access,

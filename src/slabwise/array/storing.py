@@ -41,7 +41,7 @@ def _writer(
 
 def save(array: Expression, target: PathLike, key: str | None, **settings: Any) -> Expression:
     writer = _writer(array, target, key, **settings)
-    save_node(array.node, writer)
+    save_node(array.node, writer, resume=settings.get("resume", False))
     reader, meta = writer.reopen()
     if reader.format.startswith("Zarr"):
         # A viewer finds the coarser levels through it.

@@ -13,6 +13,7 @@ import typer
 import slabwise
 from slabwise.cli import (
     cache,
+    clean,
     demo,
     devices,
     info,
@@ -29,6 +30,8 @@ _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, Arithmeti
 # The library's remedies are written for Python; here the same remedies are flags.
 _AS_FLAGS = {
     "pass overwrite=True": "pass --overwrite",
+    'pass resume="anyway"': "pass --resume-anyway",
+    "pass resume=True": "pass --resume",
     "sw.options(memory=...)": "--memory",
     "sw.options(scratch=...)": "--scratch",
     "so give a key": "so give --key",
@@ -65,6 +68,7 @@ for command in (
     select.select,
     viewing.view,
     viewing.snapshot,
+    clean.clean,
     devices.devices,
     demo.demo,
 ):

@@ -115,6 +115,7 @@ def measure(
     storage_option: p.StorageOption = None,
     memory: p.Memory = None,
     workers: p.Workers = None,
+    cluster: p.Cluster = None,
     scratch: p.Scratch = None,
     progress: p.Progress = None,
 ) -> None:
@@ -128,7 +129,9 @@ def measure(
     if points and os.path.exists(target) and os.path.samefile(points, target):
         raise ValueError(f"cannot save to {target}, because it is the table of points")
     own: Any = points and _table(points, column, drop_missing)
-    with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
+    with sw.options(
+        memory=memory, workers=workers, cluster=cluster, scratch=scratch, progress=progress
+    ):
         labels = sw.open(
             source, key, axes=axes, storage_options=p.parse_storage_options(storage_option, source)
         )

@@ -54,6 +54,15 @@ Workers = Annotated[int | None, typer.Option(help="The most threads to use.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, opencl, cuda, or a name from `slabwise devices`.")
 ]
+Cluster = Annotated[
+    str | None, typer.Option(help="A Dask scheduler's address, or its scheduler.json.")
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Record what is finished, and go on from an earlier run.")
+]
+ResumeAnyway = Annotated[
+    bool, typer.Option("--resume-anyway", help="Resume although the job or its sources changed.")
+]
 Scratch = Annotated[str | None, typer.Option(help="The folder for temporary data.")]
 Progress = Annotated[
     bool | None,

@@ -6,6 +6,7 @@ the same everywhere.
 
 import functools
 import inspect
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,8 @@ def _open_change_save(
     axes: p.Axes = None,
     target_key: p.TargetKey = None,
     overwrite: p.Overwrite = False,
+    resume: p.Resume = False,
+    resume_anyway: p.ResumeAnyway = False,
     access: p.Access = "auto",
     chunks: p.Chunks = None,
     shards: p.Shards = None,
@@ -40,11 +43,13 @@ def _open_change_save(
     memory: p.Memory = None,
     workers: p.Workers = None,
     device: p.Device = None,
+    cluster: p.Cluster = None,
     scratch: p.Scratch = None,
     progress: p.Progress = None,
 ) -> None:
     settings: dict[str, Any] = {
         "overwrite": overwrite,
+        "resume": "anyway" if resume_anyway else resume,
         "access": access,
         "chunks": p.parse_shape("--chunks", chunks),
         "shards": False if shards == "none" else p.parse_shape("--shards", shards),
@@ -55,7 +60,12 @@ def _open_change_save(
     }
     options = p.parse_storage_options(storage_option, source, target)
     with sw.options(
-        memory=memory, workers=workers, device=device, scratch=scratch, progress=progress
+        memory=memory,
+        workers=workers,
+        device=device,
+        cluster=cluster,
+        scratch=scratch,
+        progress=progress,
     ):
         started = time.perf_counter()
         if takes == "path":
@@ -66,6 +76,8 @@ def _open_change_save(
                     "--explain, --level, --levels, --axes, --access, --chunks and --shards are for "
                     "one array, and the source is a group; choose an array with --key"
                 )
+            if settings["resume"]:
+                raise ValueError("a group cannot be resumed; save its large arrays with --key")
             result = change(sw.open_group(source, key, storage_options=options))
             settings = {name: settings[name] for name in _FOR_GROUPS}
         else:
@@ -75,10 +87,11 @@ def _open_change_save(
             return
         with sw.counters() as work:
             saved = result.save(target, target_key, **settings)
-    print(
-        f"Saved {printable(target)}: {_summary(saved)} stored as "
-        f"{format_bytes(work.bytes_written)}, in {time.perf_counter() - started:.1f} s."
-    )
+    # Only this process's writes were counted.
+    is_counted = not (settings.get("resume") or cluster or os.environ.get("SLABWISE_CLUSTER"))
+    stored = f" stored as {format_bytes(work.bytes_written)}" * is_counted
+    seconds = time.perf_counter() - started
+    print(f"Saved {printable(target)}: {_summary(saved)}{stored}, in {seconds:.1f} s.")
 
 
 def _summary(saved: sw.Array | sw.Group) -> str:

@@ -27,6 +27,7 @@ def stats(
     storage_option: p.StorageOption = None,
     memory: p.Memory = None,
     workers: p.Workers = None,
+    cluster: p.Cluster = None,
     scratch: p.Scratch = None,
     progress: p.Progress = None,
 ) -> None:
@@ -37,7 +38,9 @@ def stats(
     q = () if percentiles == "none" else p.parse_numbers("--percentiles", percentiles)
     if not all(0 <= share <= 100 for share in q):
         raise ValueError(f"--percentiles must lie between 0 and 100, not {percentiles}")
-    with sw.options(memory=memory, workers=workers, scratch=scratch, progress=progress):
+    with sw.options(
+        memory=memory, workers=workers, cluster=cluster, scratch=scratch, progress=progress
+    ):
         options = p.parse_storage_options(storage_option, source)
         array = sw.open(source, key, level=level, axes=axes, storage_options=options)
         rows = _rows(array, p.parse_axes(per), q)

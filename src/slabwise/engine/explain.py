@@ -62,18 +62,16 @@ def _steps(node: Node) -> list[str]:
 
 
 def _pass_rows(plan: Plan) -> list[tuple[str, str]]:
-    reads = plan.forecast.reads
+    reads, place = plan.forecast.reads, counted(plan.workers, "worker")
+    if plan.cluster:
+        place = f"a cluster of {counted(plan.cluster.threads, 'thread')}"
     return [
         (
             "reads",
             f"{counted(round(reads.chunks), 'chunk')}, {format_bytes(reads.bytes)} decoded, "
             f"read amplification {plan.amplification:.2f}",
         ),
-        (
-            "regions",
-            f"{cell_count(plan.grid):,} of up to {largest_shape(plan.grid)}, "
-            f"on {counted(plan.workers, 'worker')}",
-        ),
+        ("regions", f"{cell_count(plan.grid):,} of up to {largest_shape(plan.grid)}, on {place}"),
     ]
 
 

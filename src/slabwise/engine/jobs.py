@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,7 +18,7 @@ from slabwise.engine.needs import Needs, combined
 from slabwise.engine.options import setting
 from slabwise.engine.reducing import Reducing
 from slabwise.engine.scratch import Scratch
-from slabwise.engine.sinks import Output
+from slabwise.engine.sinks import Output, Sink
 from slabwise.engine.stages import Stages, make_stages
 from slabwise.formats.blockfile import BlockFile
 from slabwise.geometry.regions import Region, Shape, box_of, crop, shape_of, size_of
@@ -52,6 +52,9 @@ class Job:
         self._states: dict[object, Hashable] = {}
         while self._add_prerequisites():
             pass
+        self._add_last_passes()
+
+    def _add_last_passes(self) -> None:
         groups = _by_shape(self._outputs)
         readers = [set(readers_of(_roots(group))) for group in groups] if len(groups) > 1 else []
         are_shared = sum(map(len, readers)) > len(set().union(*readers))
@@ -59,14 +62,22 @@ class Job:
             self._add_pass("", group, are_shared)
 
     def run(self, label: str) -> None:
+        with self.running(label):
+            pass
+
+    @contextlib.contextmanager
+    def running(self, label: str) -> Iterator[None]:
+        """Runs the passes, and keeps their scratch files until the block ends."""
         with contextlib.closing(Scratch()) as scratch:
             for work in self.passes:
                 for file in work.files:
                     file.create(scratch.new_path())
                 with ledger.reserve(work.held_bytes, 0):
                     work.work(f"{label} ({work.purpose})" if work.purpose else label, scratch)
-        for node, key, values in self._results:
-            node.memo.put(key, values)
+            for node, key, values in self._results:
+                node.memo.put(key, values)
+            with ledger.reserve(self._held_bytes, 0):
+                yield
 
     def _add_prerequisites(self) -> bool:
         """Plans the summaries whose inputs are ready, and says whether there were any."""
@@ -182,6 +193,20 @@ class Job:
         work = functools.partial(stages.run, [(o.sink, len(o.nodes)) for o in outputs])
         self.passes.append(Pass(purpose, stages, self._held_bytes, work))
         return self.passes[-1]
+
+
+class Prerequisites(Job):
+    """Only the passes that must come first. `root` is the node with their results in place."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__([Output((node,), Needs(), Sink())])
+        self.root = self._outputs[0].nodes[0]
+
+    def _add_last_passes(self) -> None:
+        pass
+
+    def _take_outputs(self, shape: Shape) -> list[Output]:
+        return []
 
 
 def _roots(outputs: Sequence[Output]) -> list[Node]:

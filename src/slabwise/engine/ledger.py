@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from slabwise.engine.options import setting
+from slabwise.engine.options import setting, sharers
 from slabwise.graph.buffers import pool
 from slabwise.graph.cache import chunk_cache
 
@@ -24,6 +24,11 @@ def slack_bytes(budget_bytes: int) -> int:
 
 
 def reserved_bytes() -> int:
+    """Of this job's budget. What a cluster's other tasks hold comes out of theirs first."""
+    return max(_held_bytes() - (sharers() - 1) * int(setting("memory")), 0)
+
+
+def _held_bytes() -> int:
     return sum(working for working, _ in list(_jobs.values()))
 
 
@@ -41,10 +46,10 @@ def reserve(working_bytes: int, cache_bytes: int) -> Iterator[None]:
 
 
 def rebalance() -> None:
-    budget_bytes = setting("memory")
+    budget_bytes = setting("memory") * sharers()
     pool.slack_bytes = slack_bytes(budget_bytes)
-    room = budget_bytes - pool.slack_bytes - reserved_bytes()
+    room = budget_bytes - pool.slack_bytes - _held_bytes()
     # A streaming job fills only as much of the cache as it can use, and keeps what is there.
     wanted = max((wanted for _, wanted in list(_jobs.values())), default=room)
-    chunk_cache.resize(min(room, max(wanted, chunk_cache.held_bytes)))
+    chunk_cache.resize(min(room, max(wanted * sharers(), chunk_cache.held_bytes)))
     pool.trim(pool.slack_bytes)

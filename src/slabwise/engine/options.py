@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import operator
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from slabwise.devices import choosing
@@ -42,6 +44,17 @@ def _scratch(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
 
 
+def _cluster(value: Any) -> Any:
+    """False for none."""
+    if value is False or (isinstance(value, str) and value.strip().lower() == "none"):
+        return False
+    if not (isinstance(value, str) or hasattr(value, "submit")):
+        if address := getattr(value, "scheduler_address", None):
+            return address
+        raise ValueError(f"{value!r} is neither a distributed.Client nor a scheduler's address")
+    return value
+
+
 def _default_memory() -> int:
     return min(machine.total_memory_bytes() // 4, MAX_DEFAULT_MEMORY_BYTES)
 
@@ -59,10 +72,21 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Callable[[], Any]]] = {
     "memory": (parse_bytes, _default_memory),
     "workers": (_workers, machine.usable_cores),
     "device": (choosing.parse_name, lambda: "cpu"),
+    "cluster": (_cluster, lambda: False),
     "scratch": (_scratch, _default_scratch),
     "progress": (_progress, lambda: "auto"),
 }
 _chosen: dict[str, Any] = {}
+_overrides = contextvars.ContextVar[Mapping[str, Any] | None]("overrides", default=None)
+
+
+def _leave_cluster() -> None:
+    """A forked child has a copy of the client, but not the thread that serves it."""
+    _chosen["cluster"] = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_cluster)
 
 
 def _parsed(name: str, value: Any, origin: str) -> Any:
@@ -72,7 +96,28 @@ def _parsed(name: str, value: Any, origin: str) -> Any:
         raise ValueError(f"{origin}: {error}") from None
 
 
+@contextlib.contextmanager
+def overriding(settings: Mapping[str, Any]) -> Iterator[None]:
+    """For this thread and its jobs only."""
+    token = _overrides.set({**(_overrides.get() or {}), **settings})
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def sharers() -> int:
+    """On a cluster's worker, how many tasks each have the budget that `setting` gives."""
+    return int((_overrides.get() or {}).get("sharers", 1))
+
+
+def is_chosen(name: str) -> bool:
+    return name in _chosen or bool(os.environ.get(f"SLABWISE_{name.upper()}"))
+
+
 def setting(name: str) -> Any:
+    if (own := _overrides.get()) and name in own:
+        return own[name]
     if name in _chosen:
         return _chosen[name]
     variable = f"SLABWISE_{name.upper()}"
@@ -125,6 +170,10 @@ class Options:
         return str(setting("device"))
 
     @property
+    def cluster(self) -> Any:
+        return setting("cluster") or None
+
+    @property
     def scratch(self) -> str:
         return str(setting("scratch"))
 
@@ -135,7 +184,8 @@ class Options:
     def __repr__(self) -> str:
         return (
             f"options(memory={format_bytes(self.memory)!r}, workers={self.workers}, "
-            f"device={self.device!r}, scratch={self.scratch!r}, progress={self.progress!r})"
+            f"device={self.device!r}, cluster={self.cluster!r}, "
+            f"scratch={self.scratch!r}, progress={self.progress!r})"
         )
 
 
@@ -144,6 +194,7 @@ def options(
     memory: str | float | None = None,
     workers: int | None = None,
     device: str | None = None,
+    cluster: Any = None,
     scratch: str | os.PathLike[str] | None = None,
     progress: bool | str | None = None,
 ) -> Options:
@@ -151,10 +202,10 @@ def options(
 
     `memory` is the working memory, caches included and `compute`'s result excluded. `workers` is
     the most threads to use. `device` is "cpu", "opencl" or "cuda", or one of several such as
-    "opencl:1"; one that is absent raises. `scratch` is the folder for spills and `persist`.
-    `progress` is True, False, or "auto" for a bar on a terminal or in a notebook only. Settings
-    that are never set come from `SLABWISE_MEMORY`, `SLABWISE_WORKERS` and so on, or suit the
-    machine.
+    "opencl:1"; one that is absent raises. `cluster` is a `distributed.Client`, a scheduler's
+    address, or False. `scratch` is the folder for spills and `persist`. `progress` is True, False,
+    or "auto" for a bar on a terminal or in a notebook only. Settings that are never set come from
+    `SLABWISE_MEMORY`, `SLABWISE_WORKERS` and so on, or suit the machine.
 
     >>> import slabwise as sw
     >>> with sw.options(memory="512MB", workers=2) as now:
@@ -162,7 +213,7 @@ def options(
     512000000
     """
     given = {"memory": memory, "workers": workers, "scratch": scratch, "progress": progress}
-    given |= {"device": device}
+    given |= {"device": device, "cluster": cluster}
     changes = {name: _parsed(name, v, name) for name, v in given.items() if v is not None}
     choosing.device_named(changes.get("device", "cpu"))
     earlier = {name: _chosen.get(name) for name in changes}

@@ -16,9 +16,10 @@ import numpy as np
 
 from slabwise.devices.device import Device
 from slabwise.engine import ledger
+from slabwise.engine.cluster import Cluster, cluster_in_force
 from slabwise.engine.halos import HaloSearch
 from slabwise.engine.needs import Needs
-from slabwise.engine.options import device_in_force, setting
+from slabwise.engine.options import device_in_force, overriding, setting
 from slabwise.engine.reads import Footprint, Forecast, footprint, forecast, stream_steps, with_gaps
 from slabwise.geometry.grids import (
     Grid,
@@ -66,6 +67,10 @@ class Plan:
     halo_work: float = 0
     """The effort of all regions together, if the expression has halos."""
     device: Device | None = None
+    cluster: Cluster | None = None
+    """With one, `workers` and the bytes are those of a single task."""
+    returned_bytes: int = 0
+    """About what a task sends back for a region, beside any values."""
 
     @property
     def amplification(self) -> float:
@@ -85,6 +90,12 @@ class Plan:
 
 def make_plan(roots: Sequence[Node], needs: Needs) -> Plan:
     """A plan for nodes of one shape, under the settings in force."""
+    if cluster := cluster_in_force():
+        with overriding(cluster.settings):
+            task = make_plan(roots, needs)
+        if task.total.readers or cell_count(task.grid) > 1:
+            returned = replace(needs, bytes_per_value=0).buffer_bytes(largest_shape(task.grid))
+            return replace(task, cluster=cluster, returned_bytes=returned)
     search = _Search(tuple(roots), needs)
     workers = setting("workers")
     widest = None

@@ -49,10 +49,11 @@ def observed(observer: Observer) -> Iterator[None]:
 class Progress:
     """Draws nothing, and imports nothing, until `DELAY_S` has passed."""
 
-    def __init__(self, label: str, total_bytes: int) -> None:
-        self._label, self._total_bytes = printable(label), total_bytes
+    def __init__(self, label: str, total_bytes: int, done: float = 0) -> None:
+        """`done` is the fraction that an earlier run did, which says nothing of the rate."""
+        self._label, self._total_bytes, self._done = printable(label), total_bytes, done
         self._started = time.monotonic()
-        self._is_due = not _is_quiet.get()
+        self._is_due, self._observer = not _is_quiet.get(), _observer.get()
         self._display: _Terminal | _Notebook | _Log | None = None
 
     def __enter__(self) -> Progress:
@@ -63,21 +64,21 @@ class Progress:
             self._display.close()
 
     def update(self, fraction: float) -> None:
-        if observer := _observer.get():
-            observer(self._label, fraction)
+        if self._observer:
+            self._observer(self._label, fraction)
         elapsed = time.monotonic() - self._started
         if self._is_due and elapsed >= DELAY_S:
             self._is_due = False
             self._display = _choose_display(self._label)
         if self._display:
-            self._display.show(fraction, _figures(fraction, self._total_bytes, elapsed))
+            self._display.show(fraction, _figures(fraction, self._total_bytes, elapsed, self._done))
 
 
-def _figures(fraction: float, total_bytes: int, elapsed_s: float) -> str:
-    left = "?"
-    if fraction:
-        left = str(datetime.timedelta(seconds=round(elapsed_s * (1 - fraction) / fraction)))
-    rate = format_bytes(fraction * total_bytes / elapsed_s)
+def _figures(fraction: float, total_bytes: int, elapsed_s: float, done: float = 0) -> str:
+    left, gained = "?", max(fraction - done, 0)
+    if gained:
+        left = str(datetime.timedelta(seconds=round(elapsed_s * (1 - fraction) / gained)))
+    rate = format_bytes(gained * total_bytes / elapsed_s)
     return f"{fraction:.0%} of {format_bytes(total_bytes)}, {rate}/s, {left} left"
 
 

@@ -6,12 +6,13 @@ thread finishes first, so that the same plan always rounds in the same way.
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
 
 from slabwise.engine.planner import Plan
-from slabwise.engine.sinks import Sink
+from slabwise.engine.sinks import Digested
 from slabwise.geometry.grids import Grid, Partition
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, Shape
@@ -33,12 +34,13 @@ class _Total:
         self.turn = threading.Condition()
 
 
-class Reducing(Sink):
+class Reducing(Digested):
     """Hands each region of the result to `deliver` as soon as it is complete."""
 
     deliver: Callable[[Region, Values, Run], None]
 
     def __init__(self, reducer: Reducer, axes: Shape) -> None:
+        super().__init__(functools.partial(_partial, reducer, axes), self._merge)
         self._reducer, self._axes = reducer, axes
         self._totals: dict[Region, _Total] = {}
 
@@ -49,8 +51,7 @@ class Reducing(Sink):
         self._count = math.prod(len(plan.grid[axis]) for axis in self._axes)
         return tuple(Partition(1) if i in self._axes else p for i, p in enumerate(plan.grid))
 
-    def accept(self, region: Region, values: Sequence[Values], run: Run) -> None:
-        state = self._reducer.partial(values, self._axes, region, run)
+    def _merge(self, region: Region, state: State, run: Run) -> None:
         number = 0
         for axis in self._order:
             partition = self._grid[axis]
@@ -73,3 +74,9 @@ class Reducing(Sink):
         if finished is not None:
             del self._totals[target]
             self.deliver(target, self._reducer.finish(finished), run)
+
+
+def _partial(
+    reducer: Reducer, axes: Shape, region: Region, values: Sequence[Values], run: Run
+) -> list[State]:
+    return [reducer.partial(values, axes, region, run)]

@@ -2,41 +2,83 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from slabwise.engine.batches import save_batches
 from slabwise.engine.jobs import Job
 from slabwise.engine.needs import Needs
+from slabwise.engine.options import setting
 from slabwise.engine.sinks import Output, Streamed
-from slabwise.formats.writer import Writer
+from slabwise.formats.writer import Receipt, Writer
 from slabwise.geometry.layouts import FILE_CHUNK_BYTES
 from slabwise.geometry.regions import box_of
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
 
+if TYPE_CHECKING:
+    from slabwise.engine.resuming import Record
+
 _GRACE_CHUNKS = 8
 
 
-def job_of_save(node: Node, writer: Writer) -> Job:
+def _needs_of(writer: Writer) -> Needs:
     # The layout never depends on the budget, so a tiny budget must not forbid our own layouts.
     grace_bytes = min(_GRACE_CHUNKS * writer.encoding_bytes // 2, _GRACE_CHUNKS * FILE_CHUNK_BYTES)
-    needs = Needs(writer.chunks, writer.bytes_per_value, writer.encoding_bytes, grace_bytes)
+    return Needs(writer.chunks, writer.bytes_per_value, writer.encoding_bytes, grace_bytes)
+
+
+def job_of_save(node: Node, writer: Writer) -> Job:
     sink = Streamed(lambda region, values, run: writer.write(box_of(region), values[0], run))
-    return Job([Output((node,), needs, sink)])
+    return Job([Output((node,), _needs_of(writer), sink)])
 
 
-def save_node(node: Node, writer: Writer, label: str | None = None) -> None:
+def save_node(
+    node: Node, writer: Writer, label: str | None = None, resume: bool | str = False
+) -> None:
     refuse_own_source([node], writer.path)
     label = label or f"saving {os.path.basename(writer.path)}"
     try:
         writer.begin()
-        job_of_save(node, writer).run(label)
-        for sequel in writer.sequels():
-            save_node(sequel.node, sequel.writer, f"{label}, {sequel.name}")
+        record = None
+        if resume:
+            from slabwise.engine.resuming import Record
+
+            record = Record(node, writer, resume)
+        _write(node, writer, label, record, "0")
+        for number, sequel in enumerate(writer.sequels(), 1):
+            sequel.writer.begin()
+            _write(sequel.node, sequel.writer, f"{label}, {sequel.name}", record, str(number))
+            sequel.writer.commit()
         writer.commit()
     finally:
         writer.abort()
+
+
+def _write(node: Node, writer: Writer, label: str, record: Record | None, name: str) -> None:
+    batches = writer.in_batches() if record or setting("cluster") else None
+    if batches is None:
+        job_of_save(node, writer).run(label)
+        return
+
+    def receive(receipt: Receipt) -> None:
+        writer.receive(receipt)
+        if record:
+            record.add(name, receipt)
+
+    done = record.finished(name, batches) if record else []
+    for receipt in done:
+        writer.receive(receipt)
+    try:
+        save_batches(node, batches, _needs_of(writer), label, done, receive)
+    finally:
+        # On a full disk, the first error is the one to report.
+        with contextlib.suppress(OSError):
+            if record:
+                record.write()
 
 
 def refuse_own_source(nodes: Sequence[Node], target_path: str) -> None:

@@ -35,6 +35,10 @@ class Shelf:
         self._scratch, self._lock = Scratch(), threading.Lock()
         self._path, self._size = "", 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy can `get`, for as long as the original lives."""
+        return {"_path": self._path}
+
     def _hold(self, size_bytes: int) -> bool:
         with self._lock:
             fits = self.held_bytes + size_bytes <= self._room_bytes

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from slabwise.engine.needs import Needs
 from slabwise.geometry.regions import Region, box_of, crop
@@ -49,3 +49,21 @@ class Streamed(Sink):
 
     def accept(self, region: Region, values: Sequence[Values], run: Run) -> None:
         self._receive(region, values, run)
+
+
+Digest = Callable[[Region, Sequence[Values], Run], Iterable[Any]]
+
+
+class Digested(Sink):
+    """Needs less than the values. On a cluster `digest` runs where they are, so it must pickle."""
+
+    def __init__(self, digest: Digest, take: Callable[[Region, Any, Run], None]) -> None:
+        self.digest, self.take = digest, take
+
+    def accept(self, region: Region, values: Sequence[Values], run: Run) -> None:
+        for part in self.digest(region, values, run):
+            self.take(region, part, run)
+
+
+Receivers = Sequence[tuple[Sink, int]]
+"""Each sink, and how many of a plan's roots it takes, in their order."""

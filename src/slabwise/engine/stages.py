@@ -15,13 +15,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slabwise.engine.executor import Receivers, execute
+from slabwise.engine.executor import execute
 from slabwise.engine.needs import Needs
 from slabwise.engine.options import setting
 from slabwise.engine.planner import Plan, make_plan
 from slabwise.engine.reads import footprint, forecast
 from slabwise.engine.scratch import Scratch
-from slabwise.engine.sinks import Streamed
+from slabwise.engine.sinks import Digested, Receivers
 from slabwise.formats.blockfile import BlockFile
 from slabwise.geometry.grids import Grid, Partition
 from slabwise.geometry.index_map import IndexMap, Selection
@@ -49,8 +49,7 @@ class Spill:
     replacement: Node
 
     def write(self, label: str) -> None:
-        sink = Streamed(lambda region, values, run: self.file.write(region, values[0], run))
-        execute(self.plan, [(sink, 1)], label)
+        execute(self.plan, [(Digested(self.file.append, self.file.note), 1)], label)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from slabwise.engine import ledger
 from slabwise.engine.jobs import Job
 from slabwise.engine.needs import Needs
 from slabwise.engine.options import setting
-from slabwise.engine.sinks import Output, Streamed
+from slabwise.engine.sinks import Digested, Output
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Box, Region, Shape, crop, slab_shape, tiles
 from slabwise.graph.node import Node, Run, Values
@@ -106,7 +106,7 @@ def _one_pass(
     tile_size = min(4 * state_room_bytes() // _TILE_BYTES_PER_VALUE, _LARGEST_TILE)
     tile_size = min(tile_size, math.prod(nodes[0].shape[axis] for axis in axes))
 
-    def accept(region: Region, values: Sequence[Values], run: Run) -> None:
+    def digest(region: Region, values: Sequence[Values], run: Run) -> Iterator[tuple[Shape, Any]]:
         positions = (
             [0] if i in axes else part.to_array().tolist() for i, part in enumerate(region)
         )
@@ -122,9 +122,14 @@ def _one_pass(
                 run.check()
                 more = tally.part(*(crop(block, tile).ravel() for block in blocks))
                 total = more if total is None else tally.merge(total, more)
-            with lock:
-                totals[frame] = tally.merge(totals[frame], total) if frame in totals else total
+            yield frame, total
+
+    def take(region: Region, part: tuple[Shape, Any], run: Run) -> None:
+        frame, total = part
+        with lock:
+            is_first = frame not in totals
+            totals[frame] = total if is_first else tallies[frame].merge(totals[frame], total)
 
     needs = Needs(fixed_bytes=tile_size * _TILE_BYTES_PER_VALUE + 2 * state_bytes)
-    Job([Output(nodes, needs, Streamed(accept))]).run(label)
+    Job([Output(nodes, needs, Digested(digest, take))]).run(label)
     return totals

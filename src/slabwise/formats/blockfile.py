@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 import os
+import secrets
 import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,13 @@ _LZ4_LEVEL = 5
 _BYTE_SHUFFLE = 1
 
 
+Place = tuple[Shape, int, int, int]
+"""A block, and its file, start and length."""
+
+
 class BlockFile(Reader):
+    _salt = 0
+
     def __init__(self, dtype: np.dtype[Any], grid: Grid, block_bytes: int) -> None:
         """Cells of `grid` that are larger than `block_bytes` are cut further."""
         super().__init__("the spill", dtype, subdivided(grid, block_bytes // item_bytes(dtype)))
@@ -38,10 +46,18 @@ class BlockFile(Reader):
         self.path, self._store = folder, FolderStore(folder)
         self._places = np.zeros((*map(len, self.grid), 3), np.int64)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Threads on other machines may have the same numbers.
+        self.__dict__.update(state, _salt=secrets.randbits(31) << 32)
+
     def write(self, region: Region, values: Values, run: Run) -> None:
-        """Stores a region of whole blocks."""
+        for place in self.append(region, [values], run):
+            self.note(region, place, run)
+
+    def append(self, region: Region, values: Sequence[Values], run: Run) -> list[Place]:
+        """Any process may. The blocks can be read once their places are noted."""
         try:
-            self._append(region, values, run)
+            return list(self._append(region, values[0], run))
         except OSError as error:
             raise OSError(
                 error.errno,
@@ -49,9 +65,12 @@ class BlockFile(Reader):
                 "room with sw.options(scratch=...), or raise sw.options(memory=...)",
             ) from None
 
-    def _append(self, region: Region, values: Values, run: Run) -> None:
+    def note(self, region: Region, place: Place, run: Run) -> None:
+        self._places[place[0]] = place[1:]
+
+    def _append(self, region: Region, values: Values, run: Run) -> Iterator[Place]:
         # A file for each thread, since the system lets only one at a time append to a file.
-        number = threading.get_native_id()
+        number = self._salt + threading.get_native_id()
         with open(self._store.locate(str(number)), "ab") as file:
             start = file.tell()
             for block, in_region, in_block in overlaps(self.grid, region):
@@ -60,7 +79,7 @@ class BlockFile(Reader):
                 piece[...] = crop(values, in_region)
                 words = piece.reshape(-1).view(self._word)
                 data = compressors.encode_blosc(words, "lz4", _LZ4_LEVEL, _BYTE_SHUFFLE)
-                self._places[block] = number, start, len(data)
+                yield block, number, start, len(data)
                 start += file.write(data)
                 count(bytes_spilled=len(data))
 

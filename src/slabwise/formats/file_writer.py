@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from slabwise.formats.claims import claim
 from slabwise.formats.files import File
 from slabwise.formats.staging import hidden_beside, naming_failures, replace_file
 from slabwise.formats.writer import SaveRequest, Writer
@@ -54,6 +55,7 @@ class FileWriter(Writer):
             raise FileExistsError(f"{self.path} exists; pass overwrite=True to replace it")
 
     def begin(self) -> None:
+        self._cleanup.enter_context(claim(self.path))
         self._check()
         with naming_failures(self.path):
             open(self._draft, "xb").close()
@@ -107,8 +109,7 @@ class FileWriter(Writer):
             replace_file(self._draft, self.path)
 
     def abort(self) -> None:
-        self._cleanup.close()
-        with contextlib.suppress(OSError):
+        with self._cleanup, contextlib.suppress(OSError):
             os.remove(self._draft)
 
     def _saved_file(self) -> File:

@@ -4,25 +4,48 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 
 _AT_CURRENT_FOLDER = -100
 _RENAME_EXCHANGE = 2
 
 
+HIDDEN = re.compile(
+    r"(\.(.*)\.[0-9a-f]{8})\.(lock|(?:[0-9a-f]{8}|resume)\.partial(?:\.old)?)", re.S
+)
+"""Its groups are what all hidden files of one target start with, that one's name, and the rest."""
+RESUMABLE = "resume.partial"
+
+
+def stems(target: str) -> Iterator[str]:
+    """How the paths of a target's hidden files begin, in each folder above it that exists.
+
+    New ones go in the nearest, since the final rename must stay on one file system. Older ones may
+    be further up, from before the folders between were made.
+    """
+    folder = target
+    while folder != (folder := os.path.dirname(folder)):
+        if os.path.exists(folder):
+            route = zlib.crc32(os.fsencode(os.path.relpath(target, folder)))
+            yield os.path.join(folder, f".{os.path.basename(target)[:50]}.{route:08x}")
+
+
 def hidden_beside(target: str) -> str:
-    # Staying on the target's file system is what makes the final rename possible.
-    parent = os.path.dirname(target)
-    while not os.path.exists(parent):
-        parent = os.path.dirname(parent)
-    return os.path.join(parent, f".{os.path.basename(target)[:50]}.{os.urandom(4).hex()}.partial")
+    return f"{next(stems(target))}.{os.urandom(4).hex()}.partial"
+
+
+def resumable_beside(target: str) -> str:
+    paths = [f"{stem}.{RESUMABLE}" for stem in stems(target)]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 class StagedFolder:
-    def __init__(self, target: str) -> None:
-        self.target, self.path = target, hidden_beside(target)
+    def __init__(self, target: str, path: str | None = None) -> None:
+        self.target, self.path = target, path or hidden_beside(target)
 
     def create(self) -> None:
         os.mkdir(self.path)
@@ -35,35 +58,40 @@ class StagedFolder:
         # The old data is about to go, so the new must outlast a power cut.
         self._flush()
         if not _exchange(self.path, self.target):
-            aside = f"{self.path}.old"
+            aside = f"{hidden_beside(self.target)}.old"
             os.rename(self.target, aside)
             try:
                 os.rename(self.path, self.target)
             except BaseException:
                 os.rename(aside, self.target)
                 raise
-            self.path = aside
+            self.path = aside.removesuffix(".old")
+            os.rename(aside, self.path)
         self.discard()
 
     def discard(self) -> None:
+        # Metadata and record go first, so that what a kill leaves of this opens as nothing.
+        for name in ("zarr.json", ".zarray", ".zgroup", ".slabwise-unfinished"):
+            with contextlib.suppress(OSError):
+                os.remove(os.path.join(self.path, name))
         shutil.rmtree(self.path, ignore_errors=True)
 
     def _flush(self) -> None:
         for folder, _, names in os.walk(self.path):
             for name in names:
-                _flush(os.path.join(folder, name))
+                flush(os.path.join(folder, name))
 
 
 def replace_file(path: str, target: str) -> None:
     if os.path.exists(target):
-        _flush(path)
+        flush(path)
         with contextlib.suppress(OSError):
             shutil.copymode(target, path)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     os.replace(path, target)
 
 
-def _flush(path: str) -> None:
+def flush(path: str) -> None:
     with open(path, "r+b") as file:
         os.fsync(file.fileno())
 

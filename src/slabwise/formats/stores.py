@@ -47,6 +47,13 @@ class Store(ABC):
         """In one step, since others may be reading the value at the same moment."""
         raise PermissionError(f"{self.path} cannot be written to")
 
+    def sizes(self, key: str) -> dict[str, int]:
+        """Of all values below `key`, by their keys from there."""
+        raise PermissionError(f"{self.path} cannot be listed")
+
+    def remove(self, key: str) -> None:
+        raise PermissionError(f"{self.path} cannot be written to")
+
     @abstractmethod
     def guarded_path(self, key: str) -> str:
         """What on disk must stay as it is while `key` is being read."""
@@ -81,12 +88,18 @@ class FolderStore(Store):
     def stamp(self, key: str) -> Hashable:
         return stamp_of(f"{self.path}/{key}")
 
+    def sizes(self, key: str) -> dict[str, int]:
+        top, sizes = self.locate(key), dict[str, int]()
+        for folder, _, names in os.walk(top):
+            start = os.path.join(folder, "")[len(os.path.join(top, "")) :].replace(os.sep, "/")
+            sizes |= {start + name: os.path.getsize(os.path.join(folder, name)) for name in names}
+        return sizes
+
+    def remove(self, key: str) -> None:
+        os.remove(self.locate(key))
+
     def usage(self, key: str) -> tuple[int, int]:
-        sizes = [
-            os.path.getsize(os.path.join(folder, name))
-            for folder, _, names in os.walk(self.locate(key))
-            for name in names
-        ]
+        sizes = self.sizes(key).values()
         return len(sizes), sum(sizes)
 
     def put(self, key: str, data: bytes) -> None:

@@ -43,7 +43,7 @@ def writer_for(
     kind = kinds.kind_by_name(name)
     if kind not in (kinds.HDF5, kinds.TIFF) and not name.endswith((".nii", ".nii.gz", ".npy")):
         return _zarr_writer(target, key, request, options, scratch)
-    request.refuse(name, "levels")
+    request.refuse(name, "levels", "resume")
     if is_url(target):
         raise ValueError(f"only Zarr can be saved to a URL; save {name} locally, and upload it")
     refuse_options(target, options)
@@ -78,7 +78,7 @@ def _zarr_writer(
             f"{store.locate(inner)} would be labels of no image; save that first"
         )
     formats, holds = (request.zarr_format, 3), "image" if is_ome else "array"
-    place = _place(store, inner, formats, holds, request.overwrite, scratch)
+    place = _place(store, inner, formats, holds, request.overwrite, scratch, bool(request.resume))
     if is_ome:
         from slabwise.formats.zarr.ome_writer import OmeWriter
 
@@ -133,15 +133,20 @@ def _place(
     holds: str,
     overwrite: bool,
     scratch: str,
+    resumes: bool = False,
 ) -> Place:
     if formats[0] not in (None, 2, 3):
         raise ValueError(f"zarr_format must be 2 or 3, not {formats[0]!r}")
     if isinstance(store, RemoteStore):
         from slabwise.formats.zarr.uploading import RemotePlace, RemoteTarget
 
-        return RemotePlace(RemoteTarget(store, key, *formats, holds=holds), overwrite, scratch)
+        return RemotePlace(
+            RemoteTarget(store, key, *formats, holds=holds), overwrite, scratch, resumes
+        )
     if store.path.lower().endswith(".zip") and not os.path.isdir(store.path):
         if key:
             raise ValueError(f"a zip file is written whole, so {store.path} cannot take a key")
+        if resumes:
+            raise ValueError(f"a zip file is written whole, so {store.path} cannot be resumed")
         return ZipPlace(store.path, formats[0] or formats[1], overwrite)
-    return FolderPlace(Target(store, key, *formats, holds=holds), overwrite)
+    return FolderPlace(Target(store, key, *formats, holds=holds), overwrite, resumes)

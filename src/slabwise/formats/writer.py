@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from slabwise.formats.stores import Store
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.space import Meta
@@ -32,6 +33,11 @@ class SaveRequest:
     compression: str | None = "auto"
     zarr_format: int | None = None
     levels: int | None = None
+    resume: bool | str = False
+
+    def __post_init__(self) -> None:
+        if self.resume not in (True, False, "anyway"):
+            raise ValueError(f"resume must be True, False or 'anyway', not {self.resume!r}")
 
     def refuse(self, format: str, *names: str) -> None:
         """Raises if the user gave any of these options, which mean nothing to `format`."""
@@ -65,6 +71,38 @@ class Sequel(NamedTuple):
     name: str
 
 
+Write = Callable[[Box, Values, Run], None]
+
+
+class Receipt(NamedTuple):
+    """Of a batch whose files all stand in the draft. It holds only what JSON can."""
+
+    bounds: Sequence[Sequence[int]]
+    files: int
+    size_bytes: int
+    note: Any = None
+
+    @property
+    def box(self) -> Box:
+        return tuple(slice(*pair) for pair in self.bounds)
+
+
+class BatchWriter(ABC):
+    """Writes boxes of whole files from any process. It pickles, and may repeat a box harmlessly."""
+
+    @property
+    @abstractmethod
+    def file_shape(self) -> Shape: ...
+
+    @abstractmethod
+    def write(self, box: Box, produce: Callable[[Write], None]) -> Receipt:
+        """`produce(write)` must pass it all of the box."""
+
+    @abstractmethod
+    def keep_only(self, receipts: Sequence[Receipt]) -> list[Receipt]:
+        """Returns the receipts whose files are still there, and removes all other files."""
+
+
 class Writer(ABC):
     """Takes an array in boxes of whole chunks, from several threads and in any order.
 
@@ -92,6 +130,17 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, box: Box, values: Values, run: Run) -> None: ...
+
+    def in_batches(self) -> BatchWriter | None:
+        """Asked after `begin`, to be used instead of `write`, where the format allows."""
+        return None
+
+    def receive(self, receipt: Receipt) -> None:  # noqa: B027
+        """Learns of each batch, whichever run wrote it."""
+
+    def record(self) -> tuple[Store, str, Any]:
+        """To resume: the store and key of the record, and all that shapes the files."""
+        raise AssertionError("the format has refused to resume")
 
     def sequels(self) -> Iterator[Sequel]:
         """Asked after the last `write`. Each is saved before the next is asked for."""

@@ -197,10 +197,12 @@ def bounded_grid(natural: NaturalGrid, shape: Shape, size: int) -> Grid:
     )
 
 
-def regions_of(grid: Grid, axis_order: Sequence[int]) -> Iterator[Region]:
+def regions_of(
+    grid: Grid, axis_order: Sequence[int], numbers: range | None = None
+) -> Iterator[Region]:
     """Every cell, one at a time, with the last axis of `axis_order` varying fastest."""
     cell = [0] * len(grid)
-    for number in range(cell_count(grid)):
+    for number in range(cell_count(grid)) if numbers is None else numbers:
         for axis in reversed(axis_order):
             number, cell[axis] = divmod(number, len(grid[axis]))
         yield cell_region(grid, cell)

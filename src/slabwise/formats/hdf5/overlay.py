@@ -8,12 +8,23 @@ straight to the file, where no reader looks at them. Rewritten blocks are held i
 from __future__ import annotations
 
 import io
+import marshal
 import os
+import subprocess
+import sys
 from typing import Any
 
 from slabwise.formats.files import read_into
 
 PAGE_BYTES = 2**12
+_HELPER = """
+import marshal, os, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+runs, file = marshal.load(sys.stdin.buffer), int(sys.argv[1])
+os.write(1, b"?")
+if sys.stdin.buffer.read(1) and all([os.pwrite(file, data, at) == len(data) for at, data in runs]):
+    os.write(1, b".")
+"""
 
 
 class Overlay(io.RawIOBase):
@@ -105,9 +116,37 @@ class Overlay(io.RawIOBase):
 
     def apply(self, runs: list[tuple[int, bytearray]]) -> None:
         """The first run holds the superblock, whose new size makes the appended bytes valid."""
+        if len(runs) > 1 and _written_by_a_helper(self._file.fileno(), runs):
+            return
         try:
             for start, data in runs:
                 self._write_at(start, memoryview(data))
         except KeyboardInterrupt:
             self.apply(runs)
             raise
+
+
+def _written_by_a_helper(descriptor: int, runs: list[tuple[int, bytearray]]) -> bool:
+    """Between two of the writes the file is damaged, so a process that outlives us makes them.
+
+    It is told to begin only once it is ready, so that it cannot write long after our death.
+    """
+    if os.name != "posix" or getattr(sys, "frozen", False):
+        return False
+    command = [sys.executable, "-I", "-S", "-c", _HELPER, str(descriptor)]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    try:
+        with subprocess.Popen(
+            command,
+            **pipes,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[descriptor],
+            start_new_session=True,
+        ) as helper:
+            assert helper.stdin
+            assert helper.stdout
+            helper.stdin.write(marshal.dumps([(start, bytes(data)) for start, data in runs]))
+            helper.stdin.flush()
+            return bool(helper.stdout.read(1) and helper.communicate(b"!")[0])
+    except OSError:
+        return False

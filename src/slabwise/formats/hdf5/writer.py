@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.claims import claim
 from slabwise.formats.compressors import DEFLATE_LEVEL, check_chunk, deflate
 from slabwise.formats.container import Opened
 from slabwise.formats.files import File
@@ -104,7 +105,7 @@ class Hdf5Writer(Writer):
     def begin(self) -> None:
         import h5py
 
-        self._take_turn()
+        self._cleanup.enter_context(claim(self._file_path))
         self._adds = self._adds_to_file()
         self._first_seen = File(self._file_path) if os.path.exists(self._file_path) else None
         with naming_failures(self.path):
@@ -131,20 +132,6 @@ class Hdf5Writer(Writer):
         self._dataset = self._root.create_dataset(
             None, self._request.shape, self._dtype, **settings
         )
-
-    def _take_turn(self) -> None:
-        import filelock
-
-        folder = os.path.dirname(hidden_beside(self._file_path))
-        path = os.path.join(folder, f".{os.path.basename(self._file_path)[:200]}.lock")
-        try:
-            self._cleanup.enter_context(filelock.FileLock(path, 0, thread_local=False))
-        except filelock.Timeout:
-            raise OSError(f"another save is writing to {self._file_path}; wait for it") from None
-        except OSError:
-            with naming_failures(self.path):
-                raise
-        self._cleanup.callback(_remove, path)
 
     def _new_file(self) -> Overlay:
         self._draft = hidden_beside(self._file_path)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import math
 import threading
+import zlib
 
 import numpy as np
 
@@ -56,11 +58,8 @@ class DisplayLimits:
         self._ranges = np.tile([np.inf, -np.inf], (self._count, 1))
 
     def see(self, box: Box, values: Values) -> None:
-        pairs = list(zip(box, self._steps))
-        picked = crop(values, tuple(slice(-b.start % step, None, step) for b, step in pairs))
-        crop(self._samples, tuple(slice(-(-b.start // s), -(-b.stop // s)) for b, s in pairs))[
-            ...
-        ] = picked
+        on_lattice = (slice(-b.start % step, None, step) for b, step in zip(box, self._steps))
+        self._samples_in(box)[...] = crop(values, tuple(on_lattice))
         first = 0 if self._axis is None else box[self._axis].start
         for channel, part in enumerate(self._by_channel(values), first):
             low, high = part.min(), part.max()
@@ -73,6 +72,27 @@ class DisplayLimits:
             with self._lock:
                 known = self._ranges[channel]
                 known[:] = min(known[0], float(low)), max(known[1], float(high))
+
+    def _samples_in(self, box: Box) -> Values:
+        pairs = zip(box, self._steps)
+        return crop(
+            self._samples, tuple(slice(-(-b.start // s), -(-b.stop // s)) for b, s in pairs)
+        )
+
+    def note(self, box: Box) -> list[str]:
+        """What it has seen of a box, for another to `add`."""
+        parts = self._ranges, self._samples_in(box)
+        return [
+            base64.b64encode(zlib.compress(part.astype("<f8").tobytes(), 1)).decode()
+            for part in parts
+        ]
+
+    def add(self, box: Box, note: list[str]) -> None:
+        ranges, samples = (np.frombuffer(zlib.decompress(base64.b64decode(t)), "<f8") for t in note)
+        place = self._samples_in(box)
+        place[...] = samples.reshape(place.shape)
+        self._ranges[:, 0] = np.minimum(self._ranges[:, 0], ranges[::2])
+        self._ranges[:, 1] = np.maximum(self._ranges[:, 1], ranges[1::2])
 
     def _by_channel(self, values: Values) -> Values:
         return values[None] if self._axis is None else np.moveaxis(values, self._axis, 0)

@@ -6,24 +6,27 @@ that was just written.
 
 from __future__ import annotations
 
+import functools
 import operator
 import posixpath
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from slabwise.formats.container import Opened
 from slabwise.formats.record import Json
 from slabwise.formats.staging import naming_failures
-from slabwise.formats.stores import FolderStore
-from slabwise.formats.writer import SaveRequest, Sequel, Writer, edges
+from slabwise.formats.stores import FolderStore, Store, join
+from slabwise.formats.writer import BatchWriter, Receipt, SaveRequest, Sequel, Writer, edges
 from slabwise.formats.zarr import labels
 from slabwise.formats.zarr.attributes import storable
 from slabwise.formats.zarr.display import DisplayLimits
 from slabwise.formats.zarr.documents import Entry, write_group
 from slabwise.formats.zarr.opening import open_zarr
 from slabwise.formats.zarr.places import InnerPlace, Place
+from slabwise.formats.zarr.target import MARKER
 from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.placing import image_roles
 from slabwise.geometry.pyramids import MAX_LEVELS, Level, pyramid
@@ -57,7 +60,8 @@ class OmeWriter(Writer):
         meta = replace(meta, axes=tuple(axes), attrs={}, kind="labels" if image else meta.kind)
         self._levels = self._choose_levels(shape, meta, request.levels, parent)
         self._is_discrete = meta.kind == "labels" or dtype.kind == "b"
-        self._limits = None if meta.kind == "labels" else DisplayLimits(shape, meta, dtype)
+        self._new_limits = functools.partial(DisplayLimits, shape, meta, dtype)
+        self._limits = None if meta.kind == "labels" else self._new_limits()
         self._writers: list[ZarrWriter] = []
         grid = tuple(request.source_grid[i] for i in order)
         for number, level in enumerate(self._levels):
@@ -104,6 +108,26 @@ class OmeWriter(Writer):
         if self._limits:
             self._limits.see(box, values)
         self._writers[0].write(box, values, run)
+
+    def in_batches(self) -> BatchWriter | None:
+        found, new_limits = (
+            self._writers[0].in_batches(),
+            self._new_limits if self._limits else None,
+        )
+        return found and replace(found, order=self._order, new_limits=new_limits)
+
+    def receive(self, receipt: Receipt) -> None:
+        if self._limits:
+            self._limits.add(tuple(receipt.box[axis] for axis in self._order), receipt.note)
+
+    def record(self) -> tuple[Store, str, Any]:
+        store, key = self._place.draft()
+        levels = [(w.bare_document(), v.factors) for w, v in zip(self._writers, self._levels)]
+        return (
+            store,
+            join(key, MARKER),
+            [self._order, self._levels[0].meta.names, self._is_discrete, levels],
+        )
 
     def sequels(self) -> Iterator[Sequel]:
         self._writers[0].commit()

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
+import shutil
 import zipfile
 from abc import ABC, abstractmethod
 
+from slabwise.formats.claims import claim
 from slabwise.formats.files import File
-from slabwise.formats.staging import StagedFolder, naming_failures, replace_file
+from slabwise.formats.staging import StagedFolder, naming_failures, replace_file, resumable_beside
 from slabwise.formats.stores import FolderStore, Store, join
 from slabwise.formats.zarr.documents import read_entry
-from slabwise.formats.zarr.target import Target
+from slabwise.formats.zarr.drops import Drop, FolderDrop
+from slabwise.formats.zarr.target import MARKER, Target
 from slabwise.formats.zips import ZipStore
 
 
@@ -34,12 +38,16 @@ class Place(ABC):
         """Where the files that were finished so far can be read."""
         return FolderStore(self.folder), ""
 
+    def drop(self) -> tuple[Drop, str] | None:
+        """A way into the draft for other processes, and the draft's key in its store."""
+        return None
+
     @abstractmethod
     def commit(self) -> None: ...
 
     @abstractmethod
     def abort(self) -> None:
-        """Removes whatever is unfinished. Does nothing after `commit`."""
+        """Removes what is unfinished and cannot be resumed. Does nothing after `commit`."""
 
     @abstractmethod
     def saved(self) -> tuple[Store, str]: ...
@@ -48,27 +56,57 @@ class Place(ABC):
 class FolderPlace(Place):
     """A hidden folder beside the target, which is renamed."""
 
-    def __init__(self, target: Target, overwrite: bool) -> None:
-        self._target, self._overwrite = target, overwrite
+    def __init__(self, target: Target, overwrite: bool, resumes: bool = False) -> None:
+        self._target, self._overwrite, self._resumes = target, overwrite, resumes
         self.path, self.zarr_format = target.path, target.zarr_format
-        self._staged = StagedFolder(self.path)
-        self.folder = self._staged.path
+        self._staged = StagedFolder(self.path, resumable_beside(self.path) if resumes else None)
+        self.folder, self._cleanup = self._staged.path, contextlib.ExitStack()
+        self._workshop = os.path.join(self.folder, f"{MARKER}.{os.urandom(4).hex()}")
 
     def begin(self) -> None:
+        self._cleanup.enter_context(claim(self.path, self._resumes))
         self._target.check(self._overwrite)
+        self._cleanup.callback(self._leave)
         with naming_failures(self.path):
-            self._staged.create()
+            self._leave()
+            os.makedirs(self.folder, exist_ok=True)
+
+    def _leave(self) -> None:
+        """Keeps only what can be resumed."""
+        if self._resumes and os.path.exists(os.path.join(self.folder, MARKER)):
+            self._tidy()
+        else:
+            self._staged.discard()
+
+    def _tidy(self) -> None:
+        for path in glob.glob(os.path.join(glob.escape(self.folder), f"{MARKER}.*")):
+            if os.path.isdir(path):
+                # Renamed first, since a straggler may still be adding to it.
+                os.rename(path, aside := f"{path[:-8]}{os.urandom(4).hex()}")
+                shutil.rmtree(aside, ignore_errors=True)
+            else:
+                os.remove(path)
+
+    def drop(self) -> tuple[Drop, str]:
+        with naming_failures(self.path):
+            os.makedirs(self._workshop, exist_ok=True)
+        return FolderDrop(self.folder, self._workshop, self._resumes), ""
 
     def commit(self) -> None:
         # The save may have taken hours, and something else may stand there now.
         self._target.check(self._overwrite)
         with naming_failures(self.path):
+            self._tidy()
             self._target.create_groups()
             self._staged.commit(replace=self._overwrite)
+        # The record goes last, so that no moment's kill loses the work.
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(os.path.join(self.path, MARKER))
         self._target.update_summaries()
 
     def abort(self) -> None:
-        self._staged.discard()
+        with contextlib.suppress(OSError):
+            self._cleanup.close()
 
     def saved(self) -> tuple[Store, str]:
         return self._target.store, self._target.key
@@ -79,8 +117,10 @@ class ZipPlace(Place):
         self.path, self.zarr_format, self._overwrite = path, zarr_format, overwrite
         self._staged = StagedFolder(path)
         self.folder = os.path.join(self._staged.path, "files")
+        self._cleanup = contextlib.ExitStack()
 
     def begin(self) -> None:
+        self._cleanup.enter_context(claim(self.path))
         self._check()
         with naming_failures(self.path):
             self._staged.create()
@@ -115,7 +155,8 @@ class ZipPlace(Place):
             replace_file(path, self.path)
 
     def abort(self) -> None:
-        self._staged.discard()
+        with self._cleanup:
+            self._staged.discard()
 
     def saved(self) -> tuple[Store, str]:
         return ZipStore(File(self.path)), ""
@@ -139,6 +180,10 @@ class InnerPlace(Place):
     def draft(self) -> tuple[Store, str]:
         store, key = self._group.draft()
         return store, join(key, self._key)
+
+    def drop(self) -> tuple[Drop, str] | None:
+        found = self._group.drop()
+        return found and (found[0], join(found[1], self._key))
 
     def commit(self) -> None:
         pass

@@ -6,13 +6,16 @@ import os
 import re
 from collections.abc import Iterator
 
+from slabwise.formats.staging import HIDDEN
 from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
 from slabwise.formats.zarr.opening import descendants
 
-_LITTER = r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
+MARKER = ".slabwise-unfinished"
+"""In a draft. It is empty, or the record of a save that can be resumed."""
+_LITTER = r"\.slabwise-(unfinished|lease)|\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
 PART_OF_AN_ARRAY = re.compile(rf"zarr\.json|\.z(array|attrs)|c|(c\.)?\d+(\.\d+)*|{_LITTER}")
 PART_OF_A_GROUP = re.compile(rf"zarr\.json|\.z(group|attrs|metadata)|{_LITTER}")
 
@@ -118,4 +121,4 @@ def _foreign_files(entry: Entry) -> Iterator[str]:
 
 def _entries(path: str) -> list[str]:
     names = sorted(os.listdir(path)) if os.path.isdir(path) else []
-    return [name for name in names if not (name.startswith(".") and name.endswith(".partial"))]
+    return [name for name in names if not HIDDEN.fullmatch(name)]

@@ -11,21 +11,24 @@ from __future__ import annotations
 import contextlib
 import os
 import posixpath
+import re
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from slabwise.formats.remote.lease import LEASE, Lease
 from slabwise.formats.remote.store import RemoteStore
-from slabwise.formats.staging import naming_failures
+from slabwise.formats.staging import RESUMABLE, naming_failures
 from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr.documents import Entry, read_entry
+from slabwise.formats.zarr.drops import Drop, RemoteDrop
 from slabwise.formats.zarr.opening import descendants
 from slabwise.formats.zarr.places import Place
-from slabwise.formats.zarr.target import PART_OF_A_GROUP, PART_OF_AN_ARRAY, Target
+from slabwise.formats.zarr.target import MARKER, PART_OF_A_GROUP, PART_OF_AN_ARRAY, Target
 from slabwise.graph.waiting import for_each
 
-MARKER = ".slabwise-unfinished"
+ASIDE = re.compile(r"\.(.*)\.(?:[0-9a-f]{8}|resume)\.partial", re.S)
 _DOCUMENTS = (".zattrs", ".zmetadata", ".zarray", ".zgroup", "zarr.json")
 """In the order of writing."""
 _UPLOADS = 8
@@ -41,14 +44,14 @@ class RemoteTarget(Target):
             present = self.store.folders("") + self.store.file_names("")
             if set(present) - {self.key.partition("/")[0]}:
                 raise self._not_a_group(self.store.path)
-        names = self.store.sizes(self.key)
+        names = _names(self.store, self.key)
         if names and not (MARKER in names and not read_entry(self.store, self.key)):
             self._check_existing(overwrite, is_file="" in names, is_empty=False)
 
     def _foreign_files(self, entry: Entry) -> Iterator[str]:
         members = [entry] if entry.is_array else [entry, *descendants(entry)]
         is_array = {member.key: member.is_array for member in members}
-        for name in self.store.sizes(self.key):
+        for name in _names(self.store, self.key):
             owner, parts = join(self.key, name), []
             while owner not in is_array:
                 owner, _, part = owner.rpartition("/")
@@ -59,7 +62,7 @@ class RemoteTarget(Target):
 
 
 class RemotePlace(Place):
-    def __init__(self, target: RemoteTarget, overwrite: bool, scratch: str) -> None:
+    def __init__(self, target: RemoteTarget, overwrite: bool, scratch: str, resumes: bool) -> None:
         self._target, self._store, self._overwrite = target, target.store, overwrite
         self.path, self.zarr_format = target.path, target.zarr_format
         self.folder = os.path.join(scratch, f"slabwise-{os.urandom(8).hex()}")
@@ -68,23 +71,39 @@ class RemotePlace(Place):
         self._uploading: dict[Future[None], int] = {}
         self._errors: list[BaseException] = []
         self._draft: tuple[RemoteStore, str] | None = None
-        self._is_aside = False
+        self._is_aside, self._resumes, self._scratch = False, resumes, scratch
+        self._lease, self._cleanup = Lease(target.store, target.key), contextlib.ExitStack()
 
     def begin(self) -> None:
         self._target.check(self._overwrite)
+        self._cleanup.enter_context(self._lease)
         store, key = self._store, self._target.key
-        if read_entry(store, key):
-            parent, name = posixpath.split(store.url(key))
-            if parent.endswith(":"):
+        parent, name = posixpath.split(store.url(key))
+        ending = RESUMABLE if self._resumes else f"{os.urandom(4).hex()}.partial"
+        aside, has_parent = (
+            RemoteStore(f"{parent}/.{name}.{ending}", store.connection),
+            parent[-1] != ":",
+        )
+        if read_entry(store, key) or (self._resumes and has_parent and _has_record(aside, "")):
+            if not has_parent:
                 raise ValueError(f"cannot replace {self.path}, which is a whole bucket")
-            store = RemoteStore(f"{parent}/.{name}.{os.urandom(4).hex()}.partial", store.connection)
-            key, self._is_aside = "", True
-        else:
-            _clear(store, key)
+            store, key, self._is_aside = aside, "", True
+        has_record = _has_record(store, key)
+        if has_record and not (self._resumes or self._overwrite):
+            raise FileExistsError(
+                f"{self.path} is an unfinished save; pass resume=True to go on with it, or pass "
+                "overwrite=True to start afresh"
+            )
         with naming_failures(self.path):
             os.makedirs(self.folder, mode=0o700)
-        store.put(join(key, MARKER), b"")
+        if not (has_record and self._resumes):
+            clear(store, key)
+            store.put(join(key, MARKER), b"")
         self._draft = store, key
+
+    def drop(self) -> tuple[Drop, str]:
+        assert self._draft
+        return RemoteDrop(self._draft[0], self._lease, self._scratch), self._draft[1]
 
     def finished(self, path: str) -> None:
         size = max(os.path.getsize(path), _UPLOADING_BYTES // (2 * _UPLOADS))
@@ -99,6 +118,7 @@ class RemotePlace(Place):
     def _upload(self, path: str) -> None:
         assert self._draft
         store, key = self._draft
+        self._lease.check()
         store.upload(path, join(key, os.path.relpath(path, self.folder).replace(os.sep, "/")))
         os.remove(path)
 
@@ -137,21 +157,31 @@ class RemotePlace(Place):
         # From here on the draft is the only whole array, and must outlive a failure.
         self._draft = None
         try:
-            _clear(store, key, keeps_marker=True)
+            clear(store, key, keeps_marker=True)
             _documents_last(lambda name: store.copy(draft.url(name), join(key, name)), names)
         except OSError as error:
             raise OSError(f"{error}; the new array is whole in {draft.path}") from None
-        _clear(draft, "")
+        clear(draft, "")
 
     def abort(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         shutil.rmtree(self.folder, ignore_errors=True)
-        if self._draft:
-            with contextlib.suppress(OSError):
-                _clear(*self._draft)
+        with self._cleanup, contextlib.suppress(OSError):
+            if self._draft and not (self._resumes and _has_record(*self._draft)):
+                self._lease.check()
+                clear(*self._draft)
 
     def saved(self) -> tuple[Store, str]:
         return self._store, self._target.key
+
+
+def _names(store: RemoteStore, key: str) -> list[str]:
+    return [name for name in store.sizes(key) if name != LEASE]
+
+
+def _has_record(store: RemoteStore, key: str) -> bool:
+    status = store.connection.status(store.url(join(key, MARKER)))
+    return bool(status and status[0])
 
 
 def _ranked(names: Iterable[str]) -> list[list[str]]:
@@ -169,9 +199,9 @@ def _documents_last(function: Callable[[str], None], names: Iterable[str]) -> No
         for_each(function, batch, min(len(batch), RemoteStore.concurrency))
 
 
-def _clear(store: RemoteStore, key: str, keeps_marker: bool = False) -> None:
+def clear(store: RemoteStore, key: str, keeps_marker: bool = False) -> None:
     """The documents go first and the marker last."""
-    names = store.sizes(key)
+    names = _names(store, key)
     for batch in reversed(_ranked(name for name in names if name != MARKER)):
         for_each(lambda name: store.remove(join(key, name)), batch, store.concurrency)
     if MARKER in names and not keeps_marker:

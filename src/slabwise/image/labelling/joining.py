@@ -23,19 +23,22 @@ from slabwise.devices import runs as device_runs
 from slabwise.engine.jobs import Job
 from slabwise.engine.needs import Needs
 from slabwise.engine.shelf import Shelf, Workspace
-from slabwise.engine.sinks import Output, Streamed
+from slabwise.engine.sinks import Digested, Output
 from slabwise.geometry.grids import cell_box
 from slabwise.geometry.indices import IntArray, Stride
-from slabwise.geometry.regions import Region, Shape
+from slabwise.geometry.regions import Region, Shape, shape_of
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.waiting import for_each
 from slabwise.image.labelling.blocks import Block, Components
 from slabwise.kernels import runs
+from slabwise.kernels.runs import Ints, Runs
 
 MAX_LABELS = 2**31 - 1
 _MAX_PIECES = 2**32 - 2
 _BLOCK_BYTES = 2**23
 _STEP = 2**20
+_SENT_BYTES = 2**22
+"""Of runs, to each of a cluster's workers. They read the rest from scratch space."""
 
 
 def neighbours(rank: int, joined: Sequence[int], connectivity: int) -> IntArray:
@@ -63,9 +66,11 @@ class Labelling:
         per_value = (48 if by_value else 8 if self._is_along else 16) + 32 // source.shape[-1]
         there = device_runs.bytes_per_value(by_value, self._is_along, source.shape[-1])
         needs = Needs(bytes_per_value=per_value, region_bytes=_BLOCK_BYTES, device_per_value=there)
-        self._job = Job([Output((source,), needs, Streamed(self._label_block))])
+        digest = functools.partial(_label_block, by_value, self._is_along, self._earlier)
+        self._job = Job([Output((source,), needs, Digested(digest, self._shelve))])
         plan = self._job.passes[-1].stages.final
-        self._found = Components(Shelf(room_bytes // 2), plan.grid)
+        held_bytes = min(room_bytes // 2, _SENT_BYTES) if plan.cluster else room_bytes // 2
+        self._found = Components(Shelf(held_bytes), plan.grid)
         self._workers, self._room_bytes, self._lock = (
             plan.workers,
             room_bytes // 4,
@@ -99,13 +104,8 @@ class Labelling:
         index: Any = (*cell_box(self._found.grid, cell)[: self._split], cell[self._split], ...)
         return np.asarray(self._before.values[index])
 
-    def _label_block(self, region: Region, values: Sequence[Values], run: Run) -> None:
-        found, shape = self._found, values[0].shape
-        own = runs.find_runs(values[0], self._by_value, self._is_along)
-        if not len(own.firsts):
-            return
-        connect = functools.partial(device_runs.connect, run.device) if run.device else runs.connect
-        labels, begun = connect(own, shape[:-1], self._earlier)
+    def _shelve(self, region: Region, block: tuple[Runs, Ints, Ints], run: Run) -> None:
+        found, shape, (own, labels, begun) = self._found, shape_of(region), block
         begun = np.ascontiguousarray(begun[:: math.prod(shape[self._split : -1])])
         cell = tuple(p.cuts.count_below(part.first + 1) for p, part in zip(found.grid, region))
         self._segments(cell)[...] = np.diff(begun).reshape(shape[: self._split])
@@ -160,6 +160,20 @@ class Labelling:
         shelf.replace(block.labels, final.take(shelf.get(block.labels)))
         self._parents.release()
         self._before.release()
+
+
+def _label_block(
+    by_value: bool,
+    is_along: bool,
+    earlier: IntArray,
+    region: Region,
+    values: Sequence[Values],
+    run: Run,
+) -> Iterator[tuple[Runs, Ints, Ints]]:
+    own = runs.find_runs(values[0], by_value, is_along)
+    if len(own.firsts):
+        connect = functools.partial(device_runs.connect, run.device) if run.device else runs.connect
+        yield own, *connect(own, values[0].shape[:-1], earlier)
 
 
 def _facing(mine: Block, theirs: Block, way: Shape, step: list[int]) -> IntArray | None:

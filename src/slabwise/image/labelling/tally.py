@@ -6,14 +6,14 @@ threads' timing does not change a bit.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from slabwise.engine.jobs import Job
 from slabwise.engine.needs import Needs
-from slabwise.engine.sinks import Output, Streamed
+from slabwise.engine.sinks import Digested, Output
 from slabwise.geometry.regions import Region, Shape
 from slabwise.graph.buffers import contiguous
 from slabwise.graph.node import Node, Run, Values
@@ -37,18 +37,21 @@ def tally(labels: Node, images: Sequence[Node], frame_rank: int) -> Sums:
     """The first `frame_rank` axes are frames. Rows come sorted by frame and then by label."""
     parts: dict[Shape, list[Sums]] = {}
 
-    def receive(region: Region, values: Sequence[Values], run: Run) -> None:
-        corner, found = tuple(part.first for part in region), []
+    def digest(region: Region, values: Sequence[Values], run: Run) -> Iterator[Sums]:
+        corner = tuple(part.first for part in region)
         for frame in np.ndindex(values[0].shape[:frame_rank]):
             run.check()
             start = np.add(corner[:frame_rank], frame, dtype=np.int64, casting="unsafe")
-            found.append(_of_block(start, corner[frame_rank:], [v[frame] for v in values]))
-        parts[corner] = [sums for sums in found if sums]
+            if sums := _of_block(start, corner[frame_rank:], [v[frame] for v in values]):
+                yield sums
+
+    def take(region: Region, sums: Sums, run: Run) -> None:
+        parts.setdefault(tuple(part.first for part in region), []).append(sums)
 
     needs = Needs(
         bytes_per_value=_BYTES_PER_VALUE + 8 * bool(images) + 64 // max(labels.shape[-1], 1)
     )
-    Job([Output((labels, *images), needs, Streamed(receive))]).run("measuring")
+    Job([Output((labels, *images), needs, Digested(digest, take))]).run("measuring")
     rank = len(labels.shape) - frame_rank
     empty = Sums(
         np.empty((0, frame_rank), np.int64),

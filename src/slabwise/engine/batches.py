@@ -1,0 +1,174 @@
+"""Saves in batches of whole files: the unit that is recorded, and that is a cluster's task.
+
+Each batch is planned on its own, wherever it runs, so the driver's work does not grow with the
+number of chunks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from slabwise.engine.cluster import cluster_in_force
+from slabwise.engine.executor import unchanged
+from slabwise.engine.jobs import Job, Prerequisites
+from slabwise.engine.needs import Needs
+from slabwise.engine.progress import Progress, observed
+from slabwise.engine.reads import footprint, stream_steps
+from slabwise.engine.sinks import Output, Streamed
+from slabwise.formats.writer import BatchWriter, Receipt, Write
+from slabwise.geometry.grids import (
+    Grid,
+    Partition,
+    cell_count,
+    cell_region,
+    largest_shape,
+    regions_of,
+    regular_grid,
+)
+from slabwise.geometry.index_map import IndexMap, Selection
+from slabwise.geometry.regions import Box, Region, Shape, box_of, crop, size_of, whole
+from slabwise.graph.node import Node, Run, Values, natural_grid
+from slabwise.graph.sources import readers_of
+from slabwise.graph.view import view
+
+BATCH_BYTES = 2**28
+_LARGEST_BATCH_BYTES = 2**32
+_SMALLEST_BATCH_BYTES = 2**20
+_RECORDED_BATCHES = 32
+"""How many to make of a small array, whose values may be slow to compute."""
+_BATCHES_PER_THREAD = 4
+_CHUNK_OVERHEAD_BYTES = 2**13
+_WORTHWHILE_SAVING = 0.8
+
+
+def batch_grid(root: Node, file_shape: Shape, count: int) -> Grid:
+    """Joins files, each time along the axis that saves the most work, into about `count` batches.
+
+    Batches grow beyond that where it saves much, as when they would share their sources' chunks.
+    """
+    grid = regular_grid(root.shape, file_shape)
+    total = max(root.nbytes, footprint([root], whole(root.shape)).distinct.bytes)
+    goal = max(min(total / count, BATCH_BYTES), _SMALLEST_BATCH_BYTES)
+    natural = natural_grid([root])
+    while choices := [
+        (round(_work(root, joined) / _work(root, grid), 2), -axis, joined)
+        for axis, cuts in enumerate(grid)
+        if len(cuts) > 1
+        for joined in [(*grid[:axis], _joined(cuts, natural[axis]), *grid[axis + 1 :])]
+    ]:
+        saving, _, joined = min(choices)
+        size = total * math.prod(largest_shape(joined)) / root.size
+        is_worthwhile = (
+            saving < _WORTHWHILE_SAVING and cell_count(joined) >= count // _BATCHES_PER_THREAD
+        )
+        if size > (_LARGEST_BATCH_BYTES if is_worthwhile else goal):
+            break
+        grid = joined
+    return grid
+
+
+def _joined(cuts: Partition, natural: Partition | None) -> Partition:
+    """Twice as long, or a little more if that ends where the source's chunks do."""
+    edge = cuts.longest
+    common = edge if natural is None else math.lcm(edge, natural.longest)
+    return Partition.regular(cuts.length, common if edge < common <= 5 * edge else 2 * edge)
+
+
+def _work(root: Node, grid: Grid) -> float:
+    """Per value, of a batch in the middle."""
+    region = cell_region(grid, [(len(cuts) - 1) // 2 for cuts in grid])
+    found = footprint([root], region)
+    reading = found.distinct.bytes + found.distinct.chunks * _CHUNK_OVERHEAD_BYTES + found.gap_bytes
+    return (found.work + reading) / size_of(region)
+
+
+def save_batches(
+    node: Node,
+    writer: BatchWriter,
+    needs: Needs,
+    label: str,
+    done: Sequence[Receipt],
+    receive: Callable[[Receipt], None],
+) -> None:
+    """All that `done` does not cover."""
+    is_done = _Coverage(node.shape, writer.file_shape, done)
+    if not node.size or is_done(box_of(whole(node.shape))):
+        return
+    first, cluster = Prerequisites(node), cluster_in_force()
+    with unchanged(readers_of([node])), first.running(label):
+        count = _BATCHES_PER_THREAD * cluster.threads if cluster else _RECORDED_BATCHES
+        grid = batch_grid(first.root, writer.file_shape, count)
+        regions = regions_of(grid, _axis_order(first.root))
+        boxes = (box for box in map(box_of, regions) if not is_done(box))
+        task = functools.partial(_save_batch, first.root, writer, needs)
+        finished = is_done.fraction
+
+        def show(share: float, label: str, part: float) -> None:
+            progress.update(finished + part * share)
+
+        def here() -> Iterator[tuple[Box, Receipt]]:
+            for box in boxes:
+                with observed(functools.partial(show, is_done.missing(box))):
+                    receipt = task(box)
+                yield box, receipt
+
+        with Progress(label, node.nbytes, finished) as progress, contextlib.ExitStack() as stack:
+            results: Iterator[tuple[Box, Receipt]] = here()
+            if cluster:
+                found = cluster.results(
+                    label, [first.root], task, boxes, lambda: progress.update(finished)
+                )
+                results = stack.enter_context(contextlib.closing(found))
+            for box, receipt in results:
+                receive(receipt)
+                finished += is_done.missing(box)
+                progress.update(min(finished, 1))
+
+
+def _axis_order(root: Node) -> list[int]:
+    steps = stream_steps([root], footprint([root], whole(root.shape)))
+    return sorted(range(len(root.shape)), key=lambda axis: -abs(steps[axis]))
+
+
+class _Coverage:
+    """Which files earlier runs have finished. Their batches may have had other shapes."""
+
+    def __init__(self, shape: Shape, file_shape: Shape, done: Sequence[Receipt]) -> None:
+        self._file_shape = file_shape
+        counts = tuple(map(len, regular_grid(shape, file_shape)))
+        self._flags = np.zeros(counts, bool) if done else np.broadcast_to(False, counts)
+        for receipt in done:
+            self._of(receipt.box)[...] = True
+        self.fraction = float(self._flags.mean()) if done else 0.0
+
+    def _of(self, box: Box) -> Values:
+        pairs = zip(box, self._file_shape)
+        return crop(self._flags, tuple(slice(b.start // n, -(-b.stop // n)) for b, n in pairs))
+
+    def __call__(self, box: Box) -> bool:
+        return bool(self.fraction and self._of(box).all())
+
+    def missing(self, box: Box) -> float:
+        """The fraction of all files that are in the box and not finished."""
+        flags = self._of(box)
+        return (flags.size - int(self.fraction and flags.sum())) / self._flags.size
+
+
+def _save_batch(root: Node, writer: BatchWriter, needs: Needs, box: Box) -> Receipt:
+    chosen = {axis: Selection.of_range(range(b.start, b.stop)) for axis, b in enumerate(box)}
+    part = view(root, IndexMap.along(root.shape, chosen))
+
+    def produce(write: Write) -> None:
+        def accept(region: Region, values: Sequence[Values], run: Run) -> None:
+            moved = tuple(own.shifted(b.start) for own, b in zip(region, box))
+            write(box_of(moved), values[0], run)
+
+        Job([Output((part,), replace(needs, is_passing=True), Streamed(accept))]).run("saving")
+
+    return writer.write(box, produce)

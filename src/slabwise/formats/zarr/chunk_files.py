@@ -1,0 +1,126 @@
+"""Encodes a Zarr array's chunks into the files of a folder.
+
+Chunks are appended to their shard as they are encoded, and a shard gets its index when its last
+chunk arrives, so no shard is ever held in memory.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabwise.formats.compressors import checksum
+from slabwise.formats.staging import naming_failures
+from slabwise.formats.zarr.drops import make_folders
+from slabwise.formats.zarr.encoding import Encoding
+from slabwise.formats.zarr.reader import ABSENT
+from slabwise.formats.zarr.spec import chunk_key
+from slabwise.geometry.grids import (
+    Grid,
+    cell_region,
+    overlaps,
+    regular_grid,
+    touched_cells,
+)
+from slabwise.geometry.regions import Box, Shape, crop, region_of, size_of
+from slabwise.graph.buffers import allocate
+from slabwise.graph.counters import count
+from slabwise.graph.node import Run, Values
+
+
+class Layout(NamedTuple):
+    path: str
+    """For messages."""
+    zarr_format: int
+    shape: Shape
+    chunks: Shape
+    shards: Shape | None
+    encoding: Encoding
+
+    @property
+    def file_grid(self) -> Grid:
+        return regular_grid(self.shape, self.shards or self.chunks)
+
+    def key(self, file: Shape) -> str:
+        return chunk_key(("c",) if self.zarr_format == 3 else (), "/", file)
+
+
+class _Shard:
+    def __init__(self, counts: Shape, missing: int) -> None:
+        self.index = np.full((*counts, 2), ABSENT, "<u8")
+        self.missing = missing
+        self.size = 0
+
+
+class ChunkFiles:
+    def __init__(self, layout: Layout, folder: str, finished: Callable[[str], None]) -> None:
+        """`finished` is given each file that nothing will write to again."""
+        self._layout, self._folder, self._finished = layout, folder, finished
+        self._chunk_grid = regular_grid(layout.shape, layout.chunks)
+        self._open_shards: dict[Shape, _Shard] = {}
+        self._folders: set[str] = set()
+        self._lock = threading.Lock()
+
+    def write(self, box: Box, values: Values, run: Run) -> None:
+        encoding, chunks = self._layout.encoding, self._layout.chunks
+        buffer = allocate(chunks, encoding.dtype)
+        region = region_of(box)
+        for cell, in_region, _ in overlaps(self._chunk_grid, region):
+            run.check()
+            chunk = crop(values, in_region)
+            if not (chunk.shape == chunks and chunk.flags.c_contiguous) or (
+                chunk.dtype != encoding.dtype
+            ):
+                if chunk.shape != chunks:
+                    buffer[...] = encoding.fill_value
+                crop(buffer, tuple(map(slice, chunk.shape)))[...] = chunk
+                chunk = buffer
+            pieces = [] if encoding.is_empty(chunk) else encoding.encode(chunk)
+            run.check()
+            if self._layout.shards:
+                self._add_to_shard(cell, self._layout.shards, pieces)
+            elif pieces:
+                self._finished(self._write_at(cell, 0, pieces))
+            count(chunks_written=bool(pieces))
+
+    def _add_to_shard(self, cell: Shape, shards: Shape, pieces: list[Any]) -> None:
+        counts = tuple(map(operator.floordiv, shards, self._layout.chunks))
+        file, within = zip(*map(divmod, cell, counts))
+        length = sum(map(len, pieces))
+        with self._lock:
+            if file not in self._open_shards:
+                chunks = touched_cells(self._chunk_grid, cell_region(self._layout.file_grid, file))
+                self._open_shards[file] = _Shard(counts, size_of(chunks))
+            shard = self._open_shards[file]
+            start = shard.size
+            if pieces:
+                shard.index[within] = start, length
+            shard.size += length
+        if pieces:
+            self._write_at(file, start, pieces)
+        with self._lock:
+            shard.missing -= 1
+            if shard.missing:
+                return
+            del self._open_shards[file]
+        if shard.size:
+            index = shard.index.tobytes()
+            self._finished(self._write_at(file, shard.size, [index, checksum(index)]))
+
+    def _write_at(self, file: Shape, start: int, pieces: list[Any]) -> str:
+        *folders, name = self._layout.key(file).split("/")
+        with naming_failures(self._layout.path):
+            if (folder := os.path.join(self._folder, *folders)) not in self._folders:
+                make_folders(self._folder, folders)
+                self._folders.add(folder)
+            flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+            with open(os.open(path := os.path.join(folder, name), flags, 0o666), "wb") as output:
+                output.seek(start)
+                output.writelines(pieces)
+        count(bytes_written=sum(map(len, pieces)))
+        return path
