@@ -85,9 +85,8 @@ def planning(client, folder):
         seconds = plan()
         tracemalloc.start()
         plan()
-    print(
-        f"\nPlanning a save of 10,000,000 chunks: {seconds:.2f} s, {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB"
-    )
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    print(f"\nPlanning a save of 10,000,000 chunks: {seconds:.2f} s, {peak:.1f} MB")
     tracemalloc.stop()
     del client.submit
 
@@ -112,9 +111,7 @@ def per_task(client, folder, count=2000):
     with sw.options(cluster=client):
         sw.open(source).save(target, resume=True, chunks=(1, 8), shards=False)
     driver, worker = 1000 * (seconds() - before) / count
-    print(
-        f"A task's overhead: {driver:.1f} ms of the driver and scheduler, {worker:.1f} ms of a worker"
-    )
+    print(f"Per task: {driver:.1f} ms of the driver and scheduler, {worker:.1f} ms of a worker")
     shutil.rmtree(target)
 
 

@@ -106,7 +106,12 @@ def save_batches(
         grid = batch_grid(first.root, writer.file_shape, count)
         regions = regions_of(grid, _axis_order(first.root))
         boxes = (box for box in map(box_of, regions) if not is_done(box))
-        task = functools.partial(_save_batch, first.root, writer, needs)
+        task = functools.partial(
+            _save_batch,
+            first.root,
+            writer,
+            replace(needs, repeats=cell_count(grid), is_passing=True),
+        )
         finished = is_done.fraction
 
         def show(share: float, label: str, part: float) -> None:
@@ -169,6 +174,6 @@ def _save_batch(root: Node, writer: BatchWriter, needs: Needs, box: Box) -> Rece
             moved = tuple(own.shifted(b.start) for own, b in zip(region, box))
             write(box_of(moved), values[0], run)
 
-        Job([Output((part,), replace(needs, is_passing=True), Streamed(accept))]).run("saving")
+        Job([Output((part,), needs, Streamed(accept))]).run("saving")
 
     return writer.write(box, produce)

@@ -32,6 +32,8 @@ class Needs:
     """Whether a later pass will read the same chunks."""
     is_passing: bool = False
     """Whether the rest of the chunks that it glimpses is unlikely to be wanted soon."""
+    repeats: int = 1
+    """How many such jobs are to come, among which starting the compiler is shared."""
     device_per_value: int = 0
     """What a receiver that uses the device holds on it, in bytes."""
 
@@ -55,5 +57,6 @@ def combined(needs: Sequence[Needs]) -> Needs:
         tuple(partial for n in needs for partial in n.partials),
         max((n.inner_axes for n in needs), key=len),
         is_passing=all(n.is_passing for n in needs),
+        repeats=max(n.repeats for n in needs),
         device_per_value=max(n.device_per_value for n in needs),
     )

@@ -64,6 +64,7 @@ class Plan:
     """How much of the capacity the job will fill. With none, it keeps no chunk."""
     total: Footprint
     forecast: Forecast
+    run_size: int
     halo_work: float = 0
     """The effort of all regions together, if the expression has halos."""
     device: Device | None = None
@@ -85,7 +86,7 @@ class Plan:
         return self.forecast.reads.bytes + overhead + self.halo_work
 
     def start(self) -> Run:
-        return Run(self.total.largest_size, self.tile_size, self.cache_bytes > 0, self.device)
+        return Run(self.run_size, self.tile_size, self.cache_bytes > 0, self.device)
 
 
 def make_plan(roots: Sequence[Node], needs: Needs) -> Plan:
@@ -319,6 +320,7 @@ class _Search:
             cache_bytes,
             total,
             expected,
+            total.largest_size * self.needs.repeats,
             self._halos.total_work(grid) if self._halos and 0 not in self.shape else 0,
             self.run.device,
         )
