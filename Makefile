@@ -5,7 +5,7 @@ GPU ?= cuda
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint benchmarks gpu clean
+.PHONY: demo test lint manual benchmarks gpu clean
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
@@ -18,6 +18,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+manual: $(VENV)/.has-manual
+	$(BIN)/mkdocs build --strict
 
 benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.window
@@ -38,7 +41,7 @@ gpu: $(VENV)/.has-test-formats $(VENV)/.has-$(GPU)
 	$(BIN)/python -m benchmarks.devices --device $(GPU)
 
 clean:
-	rm -rf $(VENV) demo benchmark-data
+	rm -rf $(VENV) demo site benchmark-data
 
 $(VENV)/.has-slabwise: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("slabwise needs Python 3.11 or newer; try: make PYTHON=python3.12")'

@@ -1,12 +1,16 @@
 """Clip, scale and cast a 4D movie, from badly chunked Zarr into memory."""
 
 import functools
+import importlib
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from benchmarks.harness import CORES, arguments, compare, open_with_tensorstore
+
+FUSED = "zarr.core.codec_pipeline.FusedCodecPipeline"
 
 
 def windowed(a):
@@ -50,6 +54,69 @@ def with_thread_pool(path, use_table=False):
     return job
 
 
+def with_fused_zarr(path):
+    import zarr
+
+    zarr.config.set({"codec_pipeline.path": FUSED})
+    return with_dask(path, (1, 55, 250, 500))
+
+
+def has_fused_pipeline():
+    module, _, name = FUSED.rpartition(".")
+    return hasattr(importlib.import_module(module), name)
+
+
+def with_dyna_zarr(path):
+    """Its `compute` takes the whole array at once, so a pool pulls regions as its `write` does."""
+    from dyna_zarr import io, operations
+
+    def job():
+        lazy = (operations.clip(io.read(path), 0, 1000) / 1000 * 255).astype("u1")
+        result = np.empty(lazy.shape, "u1")
+
+        def fill(box):
+            result[box] = lazy[box].compute()
+
+        with ThreadPoolExecutor(2 * CORES) as pool:
+            list(pool.map(fill, boxes(lazy.shape, (1, 55, 100, 200))))
+        return result
+
+    return job
+
+
+def with_cubed(path):
+    """Its results always pass through a store."""
+    import cubed
+    import cubed.array_api as xp
+
+    spec = cubed.Spec(allowed_mem="2GB", executor_name="threads", zarr_compressor=None)
+
+    def job():
+        movie = xp.astype(xp.clip(cubed.from_zarr(path, spec=spec), 0, 1000), xp.float64)
+        return xp.astype(movie / 1000 * 255, xp.uint8).compute()
+
+    return job
+
+
+def with_blosc2(path):
+    """It is given the movie in its own format, with the same codec and chunks of its choice."""
+    import blosc2
+
+    if not os.path.exists(own := f"{path}.b2nd"):
+        values = open_with_tensorstore(path).read().result()
+        blosc2.asarray(values, urlpath=own, cparams={"codec": blosc2.Codec.LZ4, "clevel": 5})
+        del values
+
+    def job():
+        lazy = blosc2.clip(blosc2.open(own, mode="r"), 0, 1000) / 1000.0 * 255.0
+        result, step = np.empty(lazy.shape, "u1"), lazy.chunks
+        for box in boxes(lazy.shape, step):
+            result[box] = lazy[box]
+        return result
+
+    return job
+
+
 def main():
     from benchmarks import inputs
 
@@ -62,7 +129,12 @@ def main():
         "the same, with a hand-made lookup table": functools.partial(
             with_thread_pool, use_table=True
         ),
+        "dyna-zarr": with_dyna_zarr,
+        "python-blosc2, from its own format": (with_blosc2, 2),
+        "cubed": (with_cubed, 1),
     }
+    if has_fused_pipeline():
+        contestants["Dask with those chunks, zarr's fused pipeline"] = with_fused_zarr
     path = inputs.movie(given.folder, given.scale)
     compare("Windowing the movie into memory", contestants, (path,), given.runs)
 

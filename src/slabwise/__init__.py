@@ -168,4 +168,4 @@ if not TYPE_CHECKING:
         return getattr(importlib.import_module(f"slabwise.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_MODULES})
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -34,7 +34,7 @@ class _Device(Device):
         self._cupy, self._number = cupy, number
         facts = cupy.cuda.runtime.getDeviceProperties(number)
         self.name, self.model = f"cuda:{number}", facts["name"].decode(errors="replace")
-        self.is_gpu = self.has_float64 = True
+        self.has_float64 = True
         self.shares_memory = bool(facts.get("integrated"))
         self.memory_bytes = self.largest_buffer_bytes = facts["totalGlobalMem"]
         self.errors = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)

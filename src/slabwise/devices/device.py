@@ -59,7 +59,6 @@ class Device(ABC):
     name: str
     """How to ask for it, such as "opencl:0"."""
     model: str
-    is_gpu: bool
     has_float64: bool
     shares_memory: bool
     """Whether its buffers take up the host's memory."""

@@ -55,7 +55,6 @@ class _Device(Device):
         super().__init__()
         self.cl, self._device, self.errors = cl, device, (cl.Error,)
         self.name, self.model = f"opencl:{number}", f"{device.name.strip()}, {device.platform.name}"
-        self.is_gpu = bool(device.type & cl.device_type.GPU)
         self.has_float64 = "cl_khr_fp64" in device.extensions.split()
         self.shares_memory = _shares_memory(device)
         self.memory_bytes = device.global_mem_size
