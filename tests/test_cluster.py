@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 from scipy import ndimage
 from support import assert_same, noise, stored
 from test_cli import slabwise
@@ -219,3 +220,10 @@ def test_the_command_takes_an_address(movie, client):
     assert "does not exist" in slabwise("stats", path, "--cluster", "scheduler.json", status=1)
     with pytest.raises(ValueError, match="cluster: 4 is neither"):
         sw.options(cluster=4)
+
+
+def test_clearing_the_cache_reaches_the_workers(movie, remotely):
+    for _ in range(3):
+        assert_same(remotely(movie[:2].compute, "64MB"), VALUES[:2])
+    zarr.open_array(next(Path().glob("*.zarr")))[:2] = 7
+    assert (remotely(movie[:2].compute, "64MB") == 7).all()

@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import sys
 import threading
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +17,10 @@ from test_cli import slabwise
 
 import slabwise as sw
 from slabwise.engine import batches
+from slabwise.engine.fingerprint import fingerprint
 from slabwise.formats import staging
 from slabwise.formats.remote import lease
+from slabwise.formats.states import Survey
 from slabwise.formats.zarr.reader import ZarrReader
 
 VALUES = noise((8, 2, 40, 48)) % 1000
@@ -153,6 +157,43 @@ def test_a_user_s_function_counts_by_its_code_and_what_it_refers_to(disk):
     assert_same(lazy().save("a.zarr", resume=True, **LAYOUT), lazy().compute())
 
 
+def test_a_change_behind_an_attribute_is_noticed(monkeypatch):
+    import torch
+
+    def name(helper="GAIN = 2\ndef work(a): return a", setting=1, argument="1", layer="x", gain=1):
+        module = types.ModuleType("helper")
+        exec(helper, vars(module))
+        monkeypatch.setattr(sys, "argv", ["script", argument])
+        names = {"helper": module, "sys": sys, "Settings": type("Settings", (), {"value": setting})}
+        function = eval(
+            "lambda a: helper.work(a) * helper.GAIN * Settings.value * int(sys.argv[1])", names
+        )
+        block = type(
+            "Block", (torch.nn.Module,), {"forward": eval(f"lambda self, x: {layer} * self.gain")}
+        )()
+        block.gain = gain
+        lazy = sw.predict(
+            sw.map_overlap(function, VALUES[0], halo=0), torch.nn.Sequential(block), (8, 8)
+        )
+        found = fingerprint(lazy._expression.node, Survey(), reads_code=True)
+        assert not found.unknown
+        return found.name
+
+    changes = [
+        {"helper": "GAIN = 3\ndef work(a): return a"},
+        {"helper": "GAIN = 2\ndef work(a): return -a"},
+    ]
+    changes += [{"setting": 2}, {"argument": "2"}, {"layer": "-x"}, {"gain": 2}]
+    assert name() == name()
+    assert len({name(), *(name(**change) for change in changes)}) == 1 + len(changes)
+
+
+def test_a_byte_order_that_is_spelled_out_is_no_change():
+    spelled = np.dtype(">u2").newbyteorder("<")
+    nodes = (sw.asarray(VALUES.view(dtype))._expression.node for dtype in (spelled, "u2"))
+    assert len({fingerprint(node, Survey()).name for node in nodes}) == 1
+
+
 def test_what_cannot_be_checked_is_said():
     def fail(box):
         if box[0].start == 5:
@@ -268,7 +309,7 @@ def test_leftovers_are_reported_and_cleaned():
     assert listing.count("Would remove") == 2
     run_python(script, "out/c.zarr")
     with pytest.warns(
-        UserWarning, match=r"left .*\.c\.zarr\..*partial; remove it with `slabwise clean`"
+        UserWarning, match=r"left .*\.c\.zarr\..*partial; remove it with: slabwise clean"
     ):
         sw.asarray([1]).save("out/c.zarr")
     assert len(sw.clean("out/c.zarr")) == 1

@@ -37,7 +37,11 @@ class _Device(Device):
         self.has_float64 = True
         self.shares_memory = bool(facts.get("integrated"))
         self.memory_bytes = self.largest_buffer_bytes = facts["totalGlobalMem"]
-        self.errors = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+        self.errors = (
+            cupy.cuda.runtime.CUDARuntimeError,
+            cupy.cuda.driver.CUDADriverError,
+            cupy.cuda.compiler.CompileException,
+        )
 
     def build(self, source: str) -> Any:
         with self._cupy.cuda.Device(self._number):

@@ -88,24 +88,29 @@ class Device(ABC):
             with self._compiling:
                 if key not in self._programs:
                     source = source_of(file, {"HAS_FLOAT64": self.has_float64, **settings})
-                    self._programs[key] = self.build(source)
+                    with self._naming_failures():
+                        self._programs[key] = self.build(source)
         return self._programs[key]
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Session]:
-        with self._turns:
+        with self._turns, self._naming_failures():
             try:
-                try:
-                    session = self._idle.pop()
-                except IndexError:
-                    session = Session(self)
-                try:
-                    yield session
-                finally:
-                    session.release()
-            except self.errors as error:
-                raise OSError(f"{self.name} ({self.model}) failed: {error}") from error
+                session = self._idle.pop()
+            except IndexError:
+                session = Session(self)
+            try:
+                yield session
+            finally:
+                session.release()
             self._idle.append(session)
+
+    @contextlib.contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except self.errors as error:
+            raise OSError(f"{self.name} ({self.model}) failed: {error}") from error
 
     def rest(self) -> None:
         """After a job, gives back all but a few buffers."""

@@ -26,6 +26,7 @@ from slabwise.engine.options import (
 )
 from slabwise.engine.progress import quietly
 from slabwise.formats.extras import require
+from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
 
@@ -62,7 +63,7 @@ def cluster_in_force() -> Cluster | None:
 
 class Cluster:
     def __init__(self, client: Any) -> None:
-        self._client, self._surveyed = client, time.monotonic()
+        self._client, self._surveyed, self._has_said_so = client, time.monotonic(), False
         self.threads = max(sum(client.nthreads().values()), 1)
         workers = list(client.scheduler_info()["workers"].values())
         sharers = max((worker["nthreads"] for worker in workers), default=1)
@@ -79,7 +80,11 @@ class Cluster:
     def _most_in_flight(self) -> int:
         if time.monotonic() - self._surveyed > _SURVEY_S:
             self._surveyed = time.monotonic()
-            self.threads = max(sum(self._client.nthreads().values()), 1)
+            threads = sum(self._client.nthreads().values())
+            if not (threads or self._has_said_so):
+                self._has_said_so = True
+                print("slabwise: waiting for the cluster to get a worker", file=sys.stderr)
+            self.threads = max(threads, 1)
         return TASKS_PER_THREAD * self.threads
 
     def results(
@@ -122,7 +127,9 @@ class Cluster:
         paths = [path for reader in readers_of(roots) for path in reader.paths[:_CHECKED_PATHS]]
         facts = sys.modules["slabwise"].__version__, list(filter(os.path.exists, paths))
         try:
-            return pickle.dumps((*facts, self.settings, cloudpickle.dumps(function)))
+            return pickle.dumps(
+                (*facts, chunk_cache.generation, self.settings, cloudpickle.dumps(function))
+            )
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"the expression cannot be sent to the cluster ({error}); open its files with "
@@ -145,12 +152,15 @@ _unpickling = threading.Lock()
 def _unpickle(name: str, common: bytes) -> tuple[dict[str, Any], Callable[[Any], Any]]:
     with _unpickling:
         if name not in _unpickled:
-            version, paths, settings, function = pickle.loads(common)
+            version, paths, generation, settings, function = pickle.loads(common)
             if version != (own := sys.modules["slabwise"].__version__):
                 raise RuntimeError(f"the driver has slabwise {version}, and a worker has {own}")
             # A store that is not there would read as empty.
             if missing := [path for path in paths if not os.path.exists(path)]:
                 raise FileNotFoundError(f"a worker cannot see {missing[0]}")
+            if generation != chunk_cache.generation:
+                chunk_cache.clear()
+                chunk_cache.generation = generation
             for old in list(_unpickled)[:-1]:
                 del _unpickled[old]
             _unpickled[name] = settings, pickle.loads(function)

@@ -33,8 +33,11 @@ class Hasher:
         self.state.update(repr(parts).encode(errors="backslashreplace"))
 
     def add(self, value: Any) -> None:
-        if type(value) in _LITERALS or isinstance(value, np.dtype | enum.Enum):
+        if type(value) in _LITERALS or isinstance(value, enum.Enum):
             self._text(value)
+        elif isinstance(value, np.dtype):
+            # Its repr says whether the byte order was spelled out.
+            self._text(value.descr)
         elif isinstance(value, np.ndarray | np.generic):
             self._add_array(value)
         elif isinstance(value, list | tuple):
@@ -65,7 +68,7 @@ class Hasher:
         self.add([kind.__qualname__, {name: getattr(value, name) for name in names}])
 
     def _add_array(self, values: Any) -> None:
-        self._text(type(values) is np.ndarray, values.dtype, values.shape)
+        self._text(type(values) is np.ndarray, values.dtype.descr, values.shape)
         values = np.asarray(values)
         if values.dtype.hasobject:
             self.add(values.tolist())
@@ -80,9 +83,13 @@ class CodeHasher(Hasher):
     def __init__(self) -> None:
         super().__init__()
         self._inside: set[int] = set()
+        self._attributes: list[str] = []
+        """The names that the function being hashed uses."""
 
     def add(self, value: Any) -> None:
-        if id(value) not in self._inside:
+        if value is os.environ:
+            Hasher._add_other(self, value)
+        elif id(value) not in self._inside:
             self._inside.add(id(value))
             super().add(value)
             self._inside.remove(id(value))
@@ -98,24 +105,45 @@ class CodeHasher(Hasher):
     def _add_other(self, value: Any) -> None:
         torch = sys.modules.get("torch")
         if isinstance(value, types.FunctionType):
-            cells = [c.cell_contents for c in value.__closure__ or () if _is_set(c)]
+            outer, self._attributes = self._attributes, _names_in(value.__code__)
+            cells = [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
             self.add([value.__qualname__, value.__defaults__, value.__kwdefaults__, cells])
             if not _is_installed(value.__code__.co_filename):
                 self._add_code(value.__code__, value.__globals__)
+            self._attributes = outer
         elif isinstance(value, types.MethodType):
             self.add([value.__func__, value.__self__])
-        elif isinstance(value, types.ModuleType | type | types.BuiltinFunctionType):
+        elif isinstance(value, staticmethod | classmethod):
+            self.add(value.__func__)
+        elif isinstance(value, types.BuiltinFunctionType):
             self._text(value.__name__)
+        elif isinstance(value, types.ModuleType | type):
+            self._add_namespace(value)
         elif isinstance(value, set | frozenset | os.PathLike):
             self._text(
                 os.fspath(value) if isinstance(value, os.PathLike) else sorted(map(repr, value))
             )
         elif torch and isinstance(value, torch.nn.Module):
-            self.add([repr(value), type(value).forward, value.state_dict()])
+            self.add([repr(value), value.state_dict()])
+            for part in value.modules():
+                own = {k: v for k, v in vars(part).items() if k[0] != "_" and k != "training"}
+                self.add([type(part), own])
         elif torch and isinstance(value, torch.Tensor):
             self.add(value.detach().cpu().double().numpy())
         else:
             super()._add_other(value)
+
+    def _add_namespace(self, value: Any) -> None:
+        """A user's class counts whole, and a module by the attributes that the function names."""
+        self._text(value.__name__)
+        if isinstance(value, type):
+            for base in (base for base in value.__mro__ if _is_the_user_s(base.__module__)):
+                self.add({k: v for k, v in vars(base).items() if callable(v) or k[0] != "_"})
+            return
+        named = {name: vars(value)[name] for name in self._attributes if name in vars(value)}
+        if not _is_the_user_s(value.__name__):
+            named = {k: v for k, v in named.items() if v is sys.argv or v is os.environ}
+        self.add(named)
 
     def _add_code(self, code: types.CodeType, names: Mapping[str, Any]) -> None:
         used = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
@@ -125,6 +153,16 @@ class CodeHasher(Hasher):
                 self._add_code(constant, names)
             else:
                 self.add(constant)
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
+    return sorted(set(code.co_names).union(*inner))
+
+
+def _is_the_user_s(module: str) -> bool:
+    path = getattr(sys.modules.get(module), "__file__", None)
+    return module not in sys.builtin_module_names and not (path and _is_installed(path))
 
 
 def _is_set(cell: types.CellType) -> bool:

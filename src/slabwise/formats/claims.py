@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 
@@ -30,8 +31,10 @@ def claim(target: str, resumes: bool = False) -> Iterator[None]:
             if was_killed or (not resumes and os.path.exists(f"{stem}.{RESUMABLE}")):
                 left += _drafts(stem)
         if left := [path for path in left if not (resumes and path.endswith(RESUMABLE))]:
-            more = ", or pass resume=True to go on with it" * left[-1].endswith(RESUMABLE)
-            warn(f"an unfinished save left {left[-1]}; remove it with `slabwise clean`{more}")
+            remedy = f"remove it with: slabwise clean {shlex.quote(target)}"
+            if left[-1].endswith(RESUMABLE):
+                remedy = f"pass resume=True to go on with it, or {remedy} --resumable"
+            warn(f"an unfinished save left {left[-1]}; {remedy}")
         yield
 
 

@@ -43,7 +43,9 @@ def writer_for(
     kind = kinds.kind_by_name(name)
     if kind not in (kinds.HDF5, kinds.TIFF) and not name.endswith((".nii", ".nii.gz", ".npy")):
         return _zarr_writer(target, key, request, options, scratch)
-    request.refuse(name, "levels", "resume")
+    request.refuse(name, "levels")
+    if request.resume:
+        raise ValueError(f"only .zarr and .ome.zarr can resume, and not {name}")
     if is_url(target):
         raise ValueError(f"only Zarr can be saved to a URL; save {name} locally, and upload it")
     refuse_options(target, options)

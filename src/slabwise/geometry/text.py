@@ -61,6 +61,6 @@ def warn(message: str) -> None:
     """A warning that points at the user's own line."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith("slabwise."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("slabwise.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

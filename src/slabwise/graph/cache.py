@@ -27,6 +27,9 @@ class Busy(Exception):
 
 
 class ChunkCache:
+    generation = b""
+    """Changes when the user clears it, which a cluster's workers must learn of."""
+
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Chunk, int]] = OrderedDict()
         self._capacity_bytes = 0
@@ -130,4 +133,5 @@ if hasattr(os, "register_at_fork"):
 def clear_cache() -> None:
     """Drops the decoded chunks that are held in memory, and returns their memory to the system."""
     chunk_cache.clear()
+    chunk_cache.generation = os.urandom(8)
     pool.trim(0)
