@@ -1,17 +1,28 @@
-"""How long users wait: for the import, for one row of a huge store, and after Ctrl-C."""
+"""The wait for the import, for a small command, for one row of a huge store, and after Ctrl-C."""
 
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import arguments, compare, open_with_tensorstore
 
 ROW = (50_001, 70_002)
+COMMANDS = (
+    "window a.zarr b.zarr --percentiles 1,99",
+    "convert a.zarr b.ome.zarr",
+    "select a.zarr b.zarr --take z=3,9,20",
+    "zoom a.zarr b.zarr --factor 1.5",
+    "balls points.csv b.zarr --like a.zarr",
+    "label a.zarr b.zarr --threshold 400",
+    "measure labels.zarr b.csv --image a.zarr",
+)
 
 
 def with_slabwise(path):
@@ -68,12 +79,35 @@ def interrupt_seconds(source, target):
     return time.perf_counter() - started
 
 
+def commands(folder, runs):
+    """Whole processes, on 8 MB. The first has an empty cache of compiled kernels."""
+    import slabwise as sw
+    from benchmarks import inputs
+
+    with tempfile.TemporaryDirectory(dir=folder) as work:
+        sw.asarray(inputs.tissue((64, 256, 256), 0), axes="zyx").save(f"{work}/a.zarr")
+        sw.label(sw.open(f"{work}/a.zarr") > 400).save(f"{work}/labels.zarr")
+        Path(work, "points.csv").write_text(
+            "z,y,x\n" + "".join(f"{n},{3 * n},99\n" for n in range(60))
+        )
+        print(f"\n{'':<68}{'first ever':>11}{'later':>7}")
+        for number, line in enumerate(COMMANDS):
+            names, times = os.environ | {"NUMBA_CACHE_DIR": os.path.abspath(f"{work}/{number}")}, []
+            for _ in range(runs):
+                started = time.perf_counter()
+                command = [sys.executable, "-m", "slabwise", *line.split(), "--overwrite"]
+                subprocess.run(command, cwd=work, env=names, check=True, capture_output=True)
+                times.append(time.perf_counter() - started)
+            print(f"slabwise {line:<59}{times[0]:>11.2f}{min(times[1:]):>7.2f}")
+
+
 def main():
     from benchmarks import inputs
 
     given = arguments(__doc__)
     numpy, ours = (import_seconds(module, given.runs) for module in ("numpy", "slabwise"))
     print(f"\nimport numpy: {numpy:.3f} s; import slabwise: {ours - numpy:.3f} s more")
+    commands(given.folder, given.runs)
     source, target = inputs.movie(given.folder), os.path.join(given.folder, "interrupted.zarr")
     worst = max(interrupt_seconds(source, target) for _ in range(given.runs))
     print(f"Ctrl-C during a save: {worst:.3f} s at worst")
