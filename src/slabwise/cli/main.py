@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -26,6 +28,7 @@ from slabwise.cli import (
 )
 from slabwise.geometry.text import printable
 
+_ALLOCATIONS_PER_COLLECTION = 50_000
 _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
 # The library's remedies are written for Python; here the same remedies are flags.
 _AS_FLAGS = {
@@ -109,6 +112,10 @@ def _show_warning(message: Any, *details: Any, **more: Any) -> None:
 
 
 def main() -> None:
+    # Looking for garbage among numba's and pandas' objects, as they are imported and again at the
+    # exit, took a third of a small job's time.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     warnings.showwarning = _show_warning
     # A batch scheduler's SIGTERM cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
