@@ -217,3 +217,12 @@ def test_from_points_to_a_table_in_which_text_is_no_formula():
     assert [row["'=note"] for row in rows] == ["'=1+1", "'@a", "'-b"]
     assert float(rows[0]["intensity_sum"]) == VALUES[0, [2, 3, 3, 3, 4], [4, 3, 4, 5, 4]].sum()
     assert "--overwrite" in slabwise(*arguments, status=1)
+
+
+def test_balls_take_numbered_centroids_in_the_order_of_their_image():
+    labels = np.zeros((12, 9, 6), "u1")
+    labels[10, 4, 1] = 1
+    sw.asarray(labels, axes="xyz").save("a.nii")
+    slabwise("measure", "a.nii", "table.csv")
+    slabwise("balls", "table.csv", "b.npy", "--like", "a.nii", "--radius", 0.5)
+    assert_same(np.load("b.npy"), labels > 0)

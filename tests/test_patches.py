@@ -355,3 +355,11 @@ def test_mistakes_of_those_who_come_from_other_libraries():
         sw.Patches(subjects, 4, sampler=torchio.UniformSampler(4))
     with pytest.raises(TypeError, match="RandFlipd"):
         sw.from_monai(monai.transforms.Compose([monai.transforms.RandFlip()]))
+
+
+def test_an_opened_image_that_prepare_passes_on_is_fetched_again_after_eviction():
+    subjects = [{key: sw.open(path) for key, path in s.items()} for s in cohort()[0]]
+    patches = sw.Patches(subjects, 8, prepare=dict, cache=sw.Cache("c"), seed=1)
+    first = patches[1]
+    patches.cache.clear()
+    assert_same(copy.deepcopy(patches)[1]["t1"], first["t1"])

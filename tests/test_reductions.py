@@ -173,3 +173,9 @@ def test_all_nan_warns_as_numpy_does():
         assert_same(np.nanmax(a, 1), [np.nan, 1])
     with warnings.catch_warnings(action="error"):
         assert float(np.nanmean(a)) == 1
+
+
+def test_many_half_precision_extremes_warn_of_no_absent_nan():
+    values = np.ones((2, 70_000), "f2") * np.arange(2, dtype="f2")[:, None]
+    values[1, ::2] = 3
+    assert_same(np.nanmax(sw.asarray(values), axis=0), np.nanmax(values, axis=0))

@@ -18,6 +18,7 @@ from test_cli import slabwise
 import slabwise as sw
 from slabwise.engine import batches
 from slabwise.engine.fingerprint import fingerprint
+from slabwise.engine.resuming import Record
 from slabwise.formats import staging
 from slabwise.formats.remote import lease
 from slabwise.formats.states import Survey
@@ -349,3 +350,19 @@ def test_batches_follow_the_source_s_chunks_when_it_saves_reading():
     with sw.counters() as work, sw.options(memory="1MB"):
         planes.save("a.zarr", resume=True, chunks=(2, 8, 8), shards=False)
     assert work.chunks_read == 16
+
+
+def test_a_source_that_is_replaced_between_batches_is_noticed(monkeypatch):
+    def replace_once(*arguments, add=Record.add):
+        add(*arguments)
+        monkeypatch.setattr(Record, "add", add)
+        zarr.create_array("source.zarr", data=VALUES + 1, chunks=(1, 2, 40, 48), overwrite=True)
+
+    monkeypatch.setattr(Record, "add", replace_once)
+    with pytest.raises(OSError, match="was changed while it was being read"):
+        source().save("a.zarr", resume=True, **LAYOUT)
+
+
+def test_a_bound_method_counts_with_its_object():
+    nodes = (sw.map_overlap(np.full(9, n).take, [1], halo=0)._expression.node for n in (1, 1, 2))
+    assert len({fingerprint(node, Survey(), reads_code=True).name for node in nodes}) == 2

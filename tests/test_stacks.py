@@ -148,3 +148,12 @@ def test_files_that_differ_in_voxel_size_state_none():
         sw.asarray(VALUES[z], axes="yx", spacing=(1 + z, 3), units="µm").save(f"{z}.tif")
     with pytest.warns(UserWarning, match="another voxel size"):
         assert sw.open(".").units == (None, None, "µm")
+
+
+def test_a_replaced_store_in_a_stack_is_read_anew():
+    for number in range(3):
+        sw.asarray(np.full((4, 4), number)).save(f"t{number}.zarr")
+    stack = sw.open([f"t{number}.zarr" for number in range(3)])
+    assert int(stack.max()) == 2
+    sw.asarray(np.full((4, 4), 9)).save("t1.zarr", overwrite=True)
+    assert (int(stack.max()), stack[:, 0, 0].compute().tolist()) == (9, [0, 9, 2])

@@ -7,7 +7,9 @@ from pathlib import Path
 import typer
 
 import slabwise as sw
+from slabwise.cache.core import CacheInfo
 from slabwise.cli.main import app
+from slabwise.formats.leftovers import Leftover
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -41,6 +43,11 @@ def surface():
     yield from members("options()", sw.options())
     with sw.counters() as counted:
         yield from members("counters()", counted)
+    patches = sw.Patches([{"a": sw.asarray([[1]])}], 1, cache=False)
+    for made in patches, sw.LabelSampler("a"), sw.WeightedSampler("a"):
+        yield from (f"{type(made).__name__}().{n}" for n in vars(made) if not n.startswith("_"))
+    yield from (f"Cache.info().{name}" for name in CacheInfo._fields)
+    yield from (f"clean()[0].{name}" for name in Leftover._fields)
     yield from members("label()", type("Added", (), {"count": type(sw.label([1])).count}))
     for path, command in commands(typer.main.get_command(app), "slabwise"):
         yield " ".join([path, *(o for p in command.params for o in (*p.opts, *p.secondary_opts))])

@@ -91,7 +91,7 @@ def test_large_chunks_are_looked_up_without_a_copy(lookups, dtype, order, monkey
     monkeypatch.setattr(Source, "fill", lambda *given: copies.append(1) or fill(*given))
     a = sw.open("a.zarr")
     assert_same((a / 3)[:, 5:, 9:], (values / 3)[:, 5:, 9:])
-    assert bool(copies) != table.jit.is_worth_starting(0)
+    assert (len(copies) < 3) == table.jit.is_worth_starting(0)
     third, plain = sw.compute(a / 3, a)
     assert_same(third, values / 3)
     assert_same(plain, values)

@@ -206,3 +206,12 @@ def test_bad_arguments_raise_at_once(arguments, message):
 def test_labels_are_never_interpolated():
     with pytest.raises(ValueError, match="never interpolated"):
         sw.zoom(sw.asarray([1, 2], kind="labels"), 2, order=1)
+
+
+def test_a_tie_in_a_mirrored_zoom_goes_the_same_way_in_any_part():
+    for length, factor in ((1001, 1.1), (1000, 1.2), (997, 2.3), (490, 1.5)):
+        values = np.arange(length)
+        lazy = sw.zoom(values, factor, order=0, mode="mirror", grid_mode=True)
+        expected = ndimage.zoom(values, factor, order=0, mode="mirror", grid_mode=True)
+        assert_same(lazy, expected)
+        assert_same(lazy[3:-3], expected[3:-3])

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         binary_fill_holes,
         binary_opening,
     )
+    from slabwise.image.filtering.frames import map_frames
     from slabwise.image.filtering.grey import (
         grey_closing,
         grey_dilation,
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
         gaussian_laplace,
         uniform_filter,
     )
-    from slabwise.image.filtering.mapping import map_frames, map_overlap
+    from slabwise.image.filtering.mapping import map_overlap
     from slabwise.image.keep import keep_labels
     from slabwise.image.label import label
     from slabwise.image.measure import measure
@@ -153,7 +154,7 @@ _MODULES = {
     "binary_erosion": "image.filtering.binary",
     "binary_fill_holes": "image.filtering.binary",
     "binary_opening": "image.filtering.binary",
-    "map_frames": "image.filtering.mapping",
+    "map_frames": "image.filtering.frames",
     "map_overlap": "image.filtering.mapping",
     "predict": "image.predict",
     "snapshot": "viewer.snapshot",

@@ -16,6 +16,7 @@ from slabwise.array.wrapping import to_expression, to_operand
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import joined
+from slabwise.geometry.splines import Border
 from slabwise.graph import concatenate as nodes
 from slabwise.graph.node import Node, Values
 from slabwise.graph.sources import InMemory
@@ -156,16 +157,10 @@ def _border(node: Node, axis: int, outside: range, mode: str) -> Node:
         raise ValueError(
             f"a border of {len(outside):,} in mode {mode!r} is over the limit of {MAX_BORDER:,}"
         )
-    positions = np.arange(outside.start, outside.stop)
-    if mode == "edge" or length == 1:
-        positions = positions.clip(0, length - 1)
-    elif mode == "wrap":
-        positions %= length
-    else:
-        repeats_edge = mode == "symmetric"
-        period = 2 * (length - 1 + repeats_edge)
-        positions %= period
-        positions = np.minimum(positions, period - repeats_edge - positions)
+    border = Border(
+        length, {"edge": "nearest", "reflect": "mirror", "symmetric": "reflect"}.get(mode, mode)
+    )
+    positions = border.fold(np.arange(outside.start, outside.stop))
     return view(node, IndexMap.along(node.shape, {axis: Selection.of_array(positions)}))
 
 

@@ -2,7 +2,7 @@
 
 Values are mapped to unsigned keys in the same order. Each pass counts the next digit of the keys
 that share their leading digits with a wanted rank, until those are known or few enough to sort.
-That is one pass for 8 and 16 bits, two for 32, and at most four for 64.
+That is one pass for 8 and 16 bits, two for 32, and at most four for 64; more under a tight budget.
 """
 
 from __future__ import annotations

@@ -26,6 +26,7 @@ from slabwise.geometry.space import Meta
 from slabwise.graph.node import Values
 from slabwise.graph.reducers import ArgExtreme, ByUfunc, Reducer, Variance
 from slabwise.graph.summaries import Reduction
+from slabwise.graph.table import CHECKING
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
@@ -198,7 +199,7 @@ def _extreme(ufunc: np.ufunc, name: str) -> Callable[..., Expression]:
         if start is not None:
             extreme = _call(ufunc, extreme, start)
         if ufunc in (np.fmin, np.fmax) and dtype.kind in "fc":
-            extreme = each.apply("check for NaN", _warn_of_nan, [extreme])
+            extreme = each.apply(CHECKING, _warn_of_nan, [extreme])
         # A projection of labels holds the same labels.
         extreme = replace(extreme, meta=replace(extreme.meta, kind=call.array.meta.kind))
         return call.result(extreme, keepdims)
@@ -251,7 +252,7 @@ def _position(name: str, skips_nan: bool) -> Callable[..., Expression]:
             array = each.where(call.mask, array, worst)
         found = call.reduce(ArgExtreme(name, array.dtype, array.shape), array)
         if call.mask is not None:
-            found = each.apply("check for NaN", _refuse_all_nan, [found, call.counted()])
+            found = each.apply(CHECKING, _refuse_all_nan, [found, call.counted()])
         return call.result(found, keepdims)
 
     return reduction

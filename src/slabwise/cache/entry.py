@@ -18,7 +18,6 @@ from slabwise.engine.options import setting
 from slabwise.engine.progress import quietly
 from slabwise.formats.files import Damaged, File
 from slabwise.geometry.grids import cell_box, overlaps, regular_grid
-from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import (
     Box,
     Shape,
@@ -33,7 +32,7 @@ from slabwise.graph.buffers import allocate
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import Reader
 from slabwise.graph.sources import Source, readers_of
-from slabwise.graph.view import view
+from slabwise.graph.view import part_of
 from slabwise.graph.waiting import for_each
 
 SMALL_BYTES = 2**26
@@ -61,10 +60,6 @@ def streams_held(node: Node, is_for_all: bool) -> Iterator[Node]:
             if is_for_all and fits_in_memory(file):
                 stack.enter_context(file.held())
         yield node
-
-
-def part_of(node: Node, box: Box) -> Node:
-    return view(node, IndexMap.along(node.shape, dict(enumerate(map(Selection, region_of(box))))))
 
 
 class Entry:

@@ -23,10 +23,11 @@ DropMissing = Annotated[
 ]
 
 
-def _table(path: str, columns: list[str] | None, drop_missing: bool) -> Any:
+def _table(path: str, columns: list[str] | None, drop_missing: bool, image: Any) -> Any:
     pairs = (text.partition("=") for text in columns or ())
     chosen = {role.strip(): name or None for role, _, name in pairs}
-    return sw.read_points(path, columns=chosen, missing="drop" if drop_missing else "raise")
+    missing, axes = "drop" if drop_missing else "raise", getattr(image, "axes", None) or "zyx"
+    return sw.read_points(path, columns=chosen, missing=missing, axes=axes)
 
 
 @saving_command
@@ -53,11 +54,12 @@ def balls(
     Example: slabwise balls spots.csv labels.zarr --shape 20,1024,1024 --radius 5 --ids rows
     """
     is_number = radius.strip("([ ")[:1] in tuple("0123456789.-")
+    image = sw.open(like) if like else None
     return sw.balls(
-        _table(path, column, drop_missing),
+        _table(path, column, drop_missing, image),
         p.parse_shape("--shape", shape),
         p.parse_per_axis("--radius", radius) if is_number else radius,
-        like=like and sw.open(like),
+        like=image,
         frame=frame,
         ids=ids == "rows" or ids,
         id_offset=id_offset,
@@ -128,13 +130,13 @@ def measure(
         raise ValueError("--points needs the --ids and --id-offset that the labels were drawn with")
     if points and os.path.exists(target) and os.path.samefile(points, target):
         raise ValueError(f"cannot save to {target}, because it is the table of points")
-    own: Any = points and _table(points, column, drop_missing)
     with sw.options(
         memory=memory, workers=workers, cluster=cluster, scratch=scratch, progress=progress
     ):
         labels = sw.open(
             source, key, axes=axes, storage_options=p.parse_storage_options(storage_option, source)
         )
+        own: Any = points and _table(points, column, drop_missing, labels)
         values = image and sw.open(
             image, image_key, storage_options=p.parse_storage_options(storage_option, image)
         )

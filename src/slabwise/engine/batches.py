@@ -18,6 +18,7 @@ from slabwise.engine.cluster import cluster_in_force
 from slabwise.engine.executor import unchanged
 from slabwise.engine.jobs import Job, Prerequisites
 from slabwise.engine.needs import Needs
+from slabwise.engine.planner import CHUNK_OVERHEAD_BYTES
 from slabwise.engine.progress import Progress, observed
 from slabwise.engine.reads import footprint, stream_steps
 from slabwise.engine.sinks import Output, Streamed
@@ -31,11 +32,10 @@ from slabwise.geometry.grids import (
     regions_of,
     regular_grid,
 )
-from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Box, Region, Shape, box_of, crop, size_of, whole
 from slabwise.graph.node import Node, Run, Values, natural_grid
 from slabwise.graph.sources import readers_of
-from slabwise.graph.view import view
+from slabwise.graph.view import part_of
 
 BATCH_BYTES = 2**28
 _LARGEST_BATCH_BYTES = 2**32
@@ -43,7 +43,6 @@ _SMALLEST_BATCH_BYTES = 2**20
 _RECORDED_BATCHES = 32
 """How many to make of a small array, whose values may be slow to compute."""
 _BATCHES_PER_THREAD = 4
-_CHUNK_OVERHEAD_BYTES = 2**13
 _WORTHWHILE_SAVING = 0.8
 
 
@@ -84,7 +83,7 @@ def _work(root: Node, grid: Grid) -> float:
     """Per value, of a batch in the middle."""
     region = cell_region(grid, [(len(cuts) - 1) // 2 for cuts in grid])
     found = footprint([root], region)
-    reading = found.distinct.bytes + found.distinct.chunks * _CHUNK_OVERHEAD_BYTES + found.gap_bytes
+    reading = found.distinct.bytes + found.distinct.chunks * CHUNK_OVERHEAD_BYTES + found.gap_bytes
     return (found.work + reading) / size_of(region)
 
 
@@ -166,14 +165,11 @@ class _Coverage:
 
 
 def _save_batch(root: Node, writer: BatchWriter, needs: Needs, box: Box) -> Receipt:
-    chosen = {axis: Selection.of_range(range(b.start, b.stop)) for axis, b in enumerate(box)}
-    part = view(root, IndexMap.along(root.shape, chosen))
-
     def produce(write: Write) -> None:
         def accept(region: Region, values: Sequence[Values], run: Run) -> None:
             moved = tuple(own.shifted(b.start) for own, b in zip(region, box))
             write(box_of(moved), values[0], run)
 
-        Job([Output((part,), needs, Streamed(accept))]).run("saving")
+        Job([Output((part_of(root, box),), needs, Streamed(accept))]).run("saving")
 
     return writer.write(box, produce)

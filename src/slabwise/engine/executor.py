@@ -1,7 +1,8 @@
 """Runs a plan on threads.
 
-Each job starts its own threads and none outlives it, so a forked child inherits no pool. The
-calling thread only waits, draws progress and receives Ctrl-C. The first error stops all workers.
+Each pass starts its own threads, so a forked child inherits no pool. Unless there is only one
+region, the calling thread only waits, draws progress and receives Ctrl-C. The first error stops all
+workers.
 """
 
 from __future__ import annotations
@@ -44,11 +45,10 @@ def execute(plan: Plan, receivers: Receivers, label: str) -> None:
 
 @contextlib.contextmanager
 def unchanged(readers: Sequence[Reader]) -> Iterator[None]:
-    for reader in readers:
-        reader.has_changed()
+    before = [reader.replacements() for reader in readers]
     yield
-    for reader in readers:
-        if reader.has_changed():
+    for reader, count in zip(readers, before):
+        if reader.replacements() != count:
             raise OSError(f"{reader.name} was changed while it was being read; try again")
 
 

@@ -92,7 +92,7 @@ def _of_reader(reader: Reader, survey: Survey) -> Fingerprint:
             return Fingerprint(name, version_of(files, None, survey), (reader.name,))
         return Fingerprint(name, digest(), (reader.name,))
     version = version_of(reader.paths, request, survey)
-    reader.has_changed()
+    reader.replacements()
     # Chunks that were decoded earlier may be older than this version.
     reader.renew_identity()
     return Fingerprint(name, version)

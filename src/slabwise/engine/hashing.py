@@ -22,7 +22,7 @@ from slabwise.graph.reader import Reader
 _HASHED_AT_ONCE = 2**20
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType)
 _KNOWN_PACKAGES = ("slabwise", "numpy", "scipy", "builtins", "operator", "_operator", "math")
-_NOT_VALUES = ("inputs", "memo", "latest")
+_NOT_VALUES = ("inputs", "memo", "latest", "_is_touched")
 
 
 class Hasher:
@@ -116,7 +116,7 @@ class CodeHasher(Hasher):
         elif isinstance(value, staticmethod | classmethod):
             self.add(value.__func__)
         elif isinstance(value, types.BuiltinFunctionType):
-            self._text(value.__name__)
+            self.add([value.__name__, value.__self__])
         elif isinstance(value, types.ModuleType | type):
             self._add_namespace(value)
         elif isinstance(value, set | frozenset | os.PathLike):
@@ -138,7 +138,8 @@ class CodeHasher(Hasher):
         self._text(value.__name__)
         if isinstance(value, type):
             for base in (base for base in value.__mro__ if _is_the_user_s(base.__module__)):
-                self.add({k: v for k, v in vars(base).items() if callable(v) or k[0] != "_"})
+                own = vars(base).items()
+                self.add({k: v for k, v in own if callable(v) or not k.startswith(("__", "_abc_"))})
             return
         named = {name: vars(value)[name] for name in self._attributes if name in vars(value)}
         if not _is_the_user_s(value.__name__):

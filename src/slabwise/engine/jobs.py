@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from slabwise.engine import ledger, prerequisites
+from slabwise.engine.executor import unchanged
 from slabwise.engine.needs import Needs, combined
 from slabwise.engine.options import setting
 from slabwise.engine.reducing import Reducing
@@ -46,6 +47,7 @@ class Job:
     def __init__(self, outputs: Sequence[Output]) -> None:
         self.passes: list[Pass] = []
         self._outputs = [output for output in outputs if output.nodes[0].size]
+        self._given = _roots(self._outputs)
         self._held_bytes = 0
         self._budget_bytes = int(setting("memory"))
         self._results: list[tuple[Summary, Hashable, Values]] = []
@@ -68,7 +70,9 @@ class Job:
     @contextlib.contextmanager
     def running(self, label: str) -> Iterator[None]:
         """Runs the passes, and keeps their scratch files until the block ends."""
-        with contextlib.closing(Scratch()) as scratch:
+        # Each pass checks for itself.
+        watched = readers_of(self._given) if len(self.passes) > 1 else []
+        with unchanged(watched), contextlib.closing(Scratch()) as scratch:
             for work in self.passes:
                 for file in work.files:
                     file.create(scratch.new_path())

@@ -36,7 +36,7 @@ from slabwise.graph.schedule import Schedule
 
 TILE_SIZE = 2**19
 _SMALLEST_SHARED_BYTES = 2**19
-_CHUNK_OVERHEAD_BYTES = 2**13
+CHUNK_OVERHEAD_BYTES = 2**13
 """What finding and opening a chunk costs, in bytes that could be decoded meanwhile."""
 _REGION_OVERHEAD_BYTES = 2**15
 _REGIONS_PER_WORKER = 4
@@ -139,7 +139,7 @@ class _Search:
         self.fixed_bytes = self.decoding_bytes + needs.fixed_bytes
         reads = self.total.summed
         self.work_bytes = max(
-            sum(root.nbytes for root in roots), reads.bytes + reads.chunks * _CHUNK_OVERHEAD_BYTES
+            sum(root.nbytes for root in roots), reads.bytes + reads.chunks * CHUNK_OVERHEAD_BYTES
         )
         tile_size = self.budget_bytes // setting("workers") // 512
         device = device_in_force()

@@ -40,7 +40,7 @@ def source_state(node: Node) -> Hashable:
     """Changes when a store that the node reads is replaced."""
     readers = readers_of([node])
     for reader in readers:
-        reader.has_changed()
+        reader.replacements()
     return tuple(reader.identity for reader in readers)
 
 

@@ -74,7 +74,7 @@ class Progress:
             self._display.show(fraction, _figures(fraction, self._total_bytes, elapsed, self._done))
 
 
-def _figures(fraction: float, total_bytes: int, elapsed_s: float, done: float = 0) -> str:
+def _figures(fraction: float, total_bytes: int, elapsed_s: float, done: float) -> str:
     left, gained = "?", max(fraction - done, 0)
     if gained:
         left = str(datetime.timedelta(seconds=round(elapsed_s * (1 - fraction) / gained)))

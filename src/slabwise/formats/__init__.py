@@ -1,1 +1,1 @@
-"""One module per file format, each a Reader or a Writer."""
+"""Readers, writers, and what they share."""

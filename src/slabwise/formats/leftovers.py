@@ -12,10 +12,9 @@ from slabwise.formats.claims import locked
 from slabwise.formats.locations import PathLike, StorageOptions, as_text, is_url, local_path
 from slabwise.formats.remote.lease import LEASE, Lease, holder
 from slabwise.formats.remote.store import RemoteStore, remote_store
-from slabwise.formats.staging import HIDDEN, RESUMABLE, stems
+from slabwise.formats.staging import HIDDEN, MARKER, RESUMABLE, stems
 from slabwise.formats.stores import join
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, read_entry
-from slabwise.formats.zarr.target import MARKER
 from slabwise.formats.zarr.uploading import ASIDE, clear
 
 
@@ -37,8 +36,11 @@ def clean(
 ) -> list[Leftover]:
     """Removes what killed saves left of the target `path`, or anywhere in that folder.
 
-    Returns all that it found. It keeps saves that are running, an array's only whole copy, and
-    unless `resumable` is true, what `save(resume=True)` could go on with. `dry_run` keeps all.
+    Returns all that it found, each with `path`, `size_bytes`, `is_resumable`, and in `kept` the
+    reason if it must stay.
+
+    It keeps saves that are running, an array's only whole copy, and unless `resumable` is true,
+    what `save(resume=True)` could go on with. `dry_run` keeps all.
 
     >>> import slabwise as sw
     >>> sw.clean(".")

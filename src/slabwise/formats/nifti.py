@@ -62,7 +62,9 @@ def open_file(file: File, key: str | int | None, level: int) -> Opened:
         start = max(start, header.single_vox_offset)
     name = f"NIfTI-{1 if header.sizeof_hdr == _HEADER_BYTES[1] else 2}"
     # The values of a pair have no header, and may begin with any bytes.
-    is_gzip = files[-1].name.endswith(".gz") if len(files) > 1 else file.head(2) == GZIP_MAGIC
+    is_gzip = (
+        files[-1].name.lower().endswith(".gz") if len(files) > 1 else file.head(2) == GZIP_MAGIC
+    )
     make, name = (StreamReader, f"{name}, gzip") if is_gzip else (RawReader, name)
     reader = make(files, name, start, shape, dtype, True)
     if slope is None or (slope, intercept) == (1, 0) or dtype.names:

@@ -37,7 +37,7 @@ class FileReader(Reader):
         self.concurrency = files[0].concurrency
 
     def has_changed(self) -> bool:
-        # The others are checked as they are read.
+        # Local ones among the others are checked as they are read.
         self.files[0].check()
         return False
 

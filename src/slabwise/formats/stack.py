@@ -111,7 +111,12 @@ class StackReader(Reader):
         return (len(self.paths), sum(map(os.path.getsize, self.paths))) if are_files else None
 
     def has_changed(self) -> bool:
-        return self._first.has_changed()
+        # A single file raises when it is read after a change, and a store must be asked.
+        are_stores = self._first.format.startswith(("Zarr", "N5"))
+        members = {self._first, *(list(self._members.values()) if are_stores else ())}
+        if has := bool(sum(member.has_changed() for member in members)):
+            self.renew_identity()
+        return has
 
     def open_member(self, number: int) -> Meta:
         return self._opened(number)[1]

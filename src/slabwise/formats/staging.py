@@ -19,6 +19,8 @@ HIDDEN = re.compile(
 )
 """Its groups are what all hidden files of one target start with, that one's name, and the rest."""
 RESUMABLE = "resume.partial"
+MARKER = ".slabwise-unfinished"
+"""In a draft. It is empty, or the record of a save that can be resumed."""
 
 
 def stems(target: str) -> Iterator[str]:
@@ -71,7 +73,7 @@ class StagedFolder:
 
     def discard(self) -> None:
         # Metadata and record go first, so that what a kill leaves of this opens as nothing.
-        for name in ("zarr.json", ".zarray", ".zgroup", ".slabwise-unfinished"):
+        for name in ("zarr.json", ".zarray", ".zgroup", MARKER):
             with contextlib.suppress(OSError):
                 os.remove(os.path.join(self.path, name))
         shutil.rmtree(self.path, ignore_errors=True)

@@ -21,7 +21,7 @@ class Store(ABC):
         self.path = path
 
     def locate(self, key: str) -> str:
-        """The key as a path, for messages."""
+        """The key as a path, or as a URL without secrets."""
         return os.path.join(self.path, *key.split("/")) if key else self.path
 
     @abstractmethod

@@ -104,7 +104,7 @@ class Sampling:
             outside, at = (at < -reach) | (at > last + reach), np.clip(at, -reach, last + reach)
         elif self.order == 0 and self.mode == "mirror" and last:
             # Which way a tie goes depends on the side of the mirror.
-            at = last - np.abs(at % (2 * last) - last) if ((at < 0) | (at > last)).any() else at
+            at = np.where((at < 0) | (at > last), last - np.abs(at % (2 * last) - last), at)
         return at, outside if outside is not None and outside.any() else None
 
     def _knots(self, at: Floats) -> tuple[IntArray, Floats]:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from slabwise.devices.device import Device
-from slabwise.geometry.grids import NaturalGrid, coarsest
 from slabwise.geometry.halos import Reach
 from slabwise.geometry.indices import is_contiguous
 from slabwise.geometry.regions import Box, Region, Shape, box_of, box_shape, select, shape_of
@@ -97,9 +96,6 @@ class Neighbourhood(Node):
 
     def _cost(self, input_costs: Sequence[int]) -> int:
         return 4 * sum(input_costs)
-
-    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
-        return coarsest(input_grids)
 
     def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
         needed = tuple(map(Reach.request, self._reaches, region))

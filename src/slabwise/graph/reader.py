@@ -53,6 +53,7 @@ class Reader(ABC):
     channel_axis: int | None = None
     keepsake: object = None
     """Lives as long as the reader does, for files that go when it does."""
+    _replacements = 0
 
     def __init__(self, name: str, dtype: np.dtype[Any], grid: Grid) -> None:
         self.name = name
@@ -94,6 +95,11 @@ class Reader(ABC):
     def usage(self) -> tuple[int, int] | None:
         """The number of files and their stored bytes, where that can be told."""
         return None
+
+    def replacements(self) -> int:
+        """How often the store has been found replaced, by whoever asked."""
+        self._replacements += self.has_changed()
+        return self._replacements
 
     def has_changed(self) -> bool:
         """Whether the store was replaced since the last call; raises if it is now unreadable."""

@@ -30,6 +30,8 @@ _SIMPLE = {
     *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
     *("logical_and", "logical_or", "logical_xor", "logical_not"),
 }
+CHECKING = "check for NaN"
+"""The name of a step that warns by itself, and so must see only the values that are there."""
 _COMPILED_TILE_SIZE = 2**24
 _TAKEN_TILE_SIZE = 2**16
 _SPANS_KEPT = 3
@@ -45,6 +47,8 @@ def _known_tables(*key: Hashable) -> list[tuple[_Span, Values | None]]:
 def suits_table(program: Program, dtype: np.dtype[Any]) -> bool:
     """Whether looking up is possible for this input dtype, and cheaper than computing."""
     if dtype.kind not in "iuf" or dtype.itemsize > 2 or not can_look_up(program.dtype):
+        return False
+    if any(step.operation.name == CHECKING for step in program.instructions):
         return False
     cost = sum(
         max(step.operation.dtype.itemsize, dtype.itemsize)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from slabwise.geometry.grids import NaturalGrid
-from slabwise.geometry.index_map import IndexMap
-from slabwise.geometry.regions import Region
+from slabwise.geometry.index_map import IndexMap, Selection
+from slabwise.geometry.regions import Box, Region, region_of
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, deliver
 
@@ -51,6 +51,10 @@ def view(node: Node, index_map: IndexMap) -> Node:
     if isinstance(node, Elementwise) and not index_map.repeats:
         return Elementwise(node.program, [_collapsed(child, index_map) for child in node.inputs])
     return _collapsed(node, index_map)
+
+
+def part_of(node: Node, box: Box) -> Node:
+    return view(node, IndexMap.along(node.shape, dict(enumerate(map(Selection, region_of(box))))))
 
 
 def _collapsed(node: Node, index_map: IndexMap) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -22,10 +23,10 @@ def for_each(function: Callable[[Item], object], items: Iterable[Item], threads:
         try:
             while not errors:
                 with lock:
-                    item = next(pending)
-                function(item)
-        except StopIteration:
-            pass
+                    taken = list(itertools.islice(pending, 1))
+                if not taken:
+                    return
+                function(taken[0])
         except BaseException as error:
             errors.append(error)
 

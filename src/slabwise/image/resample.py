@@ -100,8 +100,6 @@ def _onto(array: Expression, like: Expression, order: int, mode: str, cval: Any)
     shape = tuple(like.shape[axis] for axis in theirs)
     matrix = _voxel_map(array, like)
     rank = len(matrix)
-    if len(mine) != len(theirs) and rank != 3:
-        raise ValueError(f"the array has {len(mine)} spatial axes, and `like` has {len(theirs)}")
     # The spatial axes go last, and a plane becomes a volume of one slice.
     others = [axis for axis in range(array.ndim) if axis not in mine]
     source = rearranging.transpose(from_node(array.node), [*others, *mine])

@@ -95,7 +95,7 @@ class _Adapter:
             raise TypeError(
                 f"expected a transform, not {type(transform).__name__}; join several with Compose"
             )
-        self.transform = transform
+        self._transform = transform
 
 
 class _FromTorchio(_Adapter):
@@ -114,7 +114,7 @@ class _FromTorchio(_Adapter):
             kind = torchio.LabelMap if name in labels else torchio.ScalarImage
             subject[name] = kind(tensor=values[..., None] if is_flat else values, affine=_affine())
         with _seeded(rng):
-            result = dict(self.transform(torchio.Subject(subject)))
+            result = dict(self._transform(torchio.Subject(subject)))
         for name, value in result.items():
             if isinstance(value, torchio.Image):
                 values = value.data.numpy()
@@ -131,9 +131,9 @@ class _FromMonai(_Adapter):
         for name, values in _images(item).items():
             given[name] = MetaTensor(torch.from_numpy(values), affine=torch.from_numpy(_affine()))
         with _seeded(rng) as seed:
-            if hasattr(self.transform, "set_random_state"):
-                self.transform.set_random_state(seed=seed)
-            result = self.transform(given)
+            if hasattr(self._transform, "set_random_state"):
+                self._transform.set_random_state(seed=seed)
+            result = self._transform(given)
         if isinstance(result, list) and len(result) == 1:
             result = result[0]
         if not isinstance(result, Mapping):

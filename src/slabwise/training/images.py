@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.rearranging import transpose
-from slabwise.cache.entry import Entry, entry_behind, part_of
+from slabwise.cache.entry import Entry, entry_behind
 from slabwise.cache.torchio_layout import tensor_dtype
 from slabwise.engine.computing import compute_nodes
 from slabwise.engine.progress import quietly
@@ -22,6 +22,7 @@ from slabwise.geometry.space import Meta
 from slabwise.geometry.units import millimetres_in
 from slabwise.graph.node import Values
 from slabwise.graph.sources import InMemory
+from slabwise.graph.view import part_of
 from slabwise.training.subjects import Opened, Subjects, file_of, naming
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

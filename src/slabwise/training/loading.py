@@ -66,7 +66,7 @@ class Tickets:
         indices = self._order(epoch, window)
         ahead = order.MOST_AHEAD if window is None else min(window // 2, order.MOST_AHEAD)
         is_fetching = patches.cache and ahead and (is_first or window)
-        coming = order.fetches_ahead(indices, patches.per_subject, ahead) if is_fetching else {}
+        coming = order.fetches_ahead(indices, patches._per_subject, ahead) if is_fetching else {}
         self._tickets = list(map(Ticket, indices.tolist()))
         for position, ticket in enumerate(self._tickets):
             ticket.epoch, ticket.threads = epoch, self._threads
@@ -82,14 +82,14 @@ class Tickets:
         if not self._shuffles:
             return share.of(np.arange(len(patches)))
         common = patches._generator(_COMMON_STREAM, epoch)
-        if patches.seed is None and share.ranks > 1:
+        if patches._seed is None and share.ranks > 1:
             # The ranks must agree without talking, since not all of them may make this loader.
             common = np.random.default_rng(epoch)
         own = patches._generator(_OWN_STREAM, epoch, share.rank)
         if epoch == 0:
             window = min(window or order.FIRST_WINDOW, order.FIRST_WINDOW)
-        subjects = len(patches) // patches.per_subject
-        return order.shuffled(subjects, patches.per_subject, window, share, common, own)
+        subjects = len(patches) // patches._per_subject
+        return order.shuffled(subjects, patches._per_subject, window, share, common, own)
 
     def _room(self, is_all_seen: bool) -> int | None:
         """How many subjects this rank's part of the cache holds, or None if it holds them all."""

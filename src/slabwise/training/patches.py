@@ -92,12 +92,12 @@ class Patches:
         cache: Cache | Literal[False] | None = None,
         seed: int | None = None,
     ) -> None:
-        self.size, self.margin = _counts("size", size, 1), _counts("margin", margin, 0)
-        self.per_subject = _count("per_subject", per_subject, 1)
-        self.seed = None if seed is None else _count("seed", seed, 0)
-        ranks = {len(given) for given in (self.size, self.margin) if isinstance(given, tuple)}
+        self._size, self._margin = _counts("size", size, 1), _counts("margin", margin, 0)
+        self._per_subject = _count("per_subject", per_subject, 1)
+        self._seed = None if seed is None else _count("seed", seed, 0)
+        ranks = {len(given) for given in (self._size, self._margin) if isinstance(given, tuple)}
         if len(ranks) > 1:
-            raise ValueError(f"size {self.size} and margin {self.margin} differ in length")
+            raise ValueError(f"size {self._size} and margin {self._margin} differ in length")
         self._rank = ranks.pop() if ranks else None
         if pad not in PAD_MODES:
             raise ValueError(f"pad must be one of {', '.join(PAD_MODES)}, not {pad!r}")
@@ -106,12 +106,12 @@ class Patches:
             raise TypeError(f"cache must be a sw.Cache(folder), None or False, not {cache!r}")
         if isinstance(subjects, Mapping) or not (subjects := list(subjects)):
             raise ValueError("subjects must be a list of dicts, with at least one in it")
-        self.sampler, self.transform, self.pad = sampler or UniformSampler(), transform, pad
-        self.labels = (labels,) if isinstance(labels, str) else tuple(labels)
+        self._sampler, self._transform, self._pad = sampler or UniformSampler(), transform, pad
+        self._labels = (labels,) if isinstance(labels, str) else tuple(labels)
         self.cache = Cache() if cache is None else cache or None
         folder = self.cache._folder if self.cache else None
         least_rank = min(self._rank or 2, 2)
-        self._subjects = Subjects(subjects, self.labels, least_rank, prepare, folder, bool(cache))
+        self._subjects = Subjects(subjects, self._labels, least_rank, prepare, folder, bool(cache))
         self._opened: dict[int, Subject] = {}
         # In shared memory, where persistent workers of any loader see it change.
         self._epoch: Any = multiprocessing.sharedctypes.RawValue(ctypes.c_int64, 0)
@@ -133,13 +133,15 @@ class Patches:
             self._epoch = multiprocessing.sharedctypes.RawValue(ctypes.c_int64, self._epoch)
 
     def __len__(self) -> int:
-        return len(self._subjects) * self.per_subject
+        return len(self._subjects) * self._per_subject
 
     def __iter__(self) -> Iterator[Item]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"Patches({len(self._subjects):,} subjects, {self.per_subject} of {self.size} each)"
+        return (
+            f"Patches({len(self._subjects):,} subjects, {self._per_subject} of {self._size} each)"
+        )
 
     @property
     def epoch(self) -> int:
@@ -182,8 +184,8 @@ class Patches:
                 with naming(number, image.name, image.file), quietly():
                     image.entry.fetch(with_pieces)
                 size += image.entry.stored_bytes()
-        if isinstance(self.sampler, LabelSampler | WeightedSampler):
-            self.sampler(subject, self.size, np.random.default_rng(0))
+        if isinstance(self._sampler, LabelSampler | WeightedSampler):
+            self._sampler(subject, self._size, np.random.default_rng(0))
         return size
 
     def _largest_subject_bytes(self, is_all_seen: bool) -> int:
@@ -214,9 +216,9 @@ class Patches:
         ]
 
     def _generator(self, *keys: int) -> np.random.Generator:
-        if self.seed is None:
+        if self._seed is None:
             return np.random.default_rng()
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=keys))
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=keys))
 
     def _draw(self, ticket: Any) -> Draw:
         index = operator.index(ticket)
@@ -224,11 +226,11 @@ class Patches:
             raise IndexError(f"index {index} is out of range for {len(self):,} patches")
         index, epoch = index % len(self), ticket.epoch if isinstance(ticket, Ticket) else self.epoch
         self._fetch_coming(ticket)
-        subject = self._subject(index // self.per_subject)
-        size = _per_axis(self.size, subject)
+        subject = self._subject(index // self._per_subject)
+        size = _per_axis(self._size, subject)
         rng = self._generator(_ITEM_STREAM, epoch, index)
         with noting("the sampler", subject.number):
-            corner = np.asarray(self.sampler(subject, size, rng))
+            corner = np.asarray(self._sampler(subject, size, rng))
         if corner.shape != (len(size),) or corner.dtype.kind not in "iu":
             raise ValueError(
                 f"the sampler must return a corner of {len(size)} whole numbers, not {corner!r}"
@@ -243,7 +245,7 @@ class Patches:
 
     def __getitem__(self, index: int) -> Item:
         subject, size, corner, rng = self._draw(index)
-        margin = _per_axis(self.margin if self.transform else 0, subject)
+        margin = _per_axis(self._margin if self._transform else 0, subject)
         wide = Draw(
             subject,
             tuple(n + 2 * m for n, m in zip(size, margin)),
@@ -253,26 +255,26 @@ class Patches:
         item = bare_item(subject, corner)
         for name, image in subject.images.items():
             item[name] = allocate((image.channels, *wide.size), image.dtype)
-            image.cut(wide.corner, item[name], self.pad)
-        return self._transformed(item, wide, margin) if self.transform else item
+            image.cut(wide.corner, item[name], self._pad)
+        return self._transformed(item, wide, margin) if self._transform else item
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
         """PyTorch asks for a whole batch here."""
         for index in indices:
             self._fetch_coming(index)
         threads = getattr(indices[0], "threads", 0) if len(indices) else 0
-        if threads and not self.transform and type(self).__getitem__ is Patches.__getitem__:
+        if threads and not self._transform and type(self).__getitem__ is Patches.__getitem__:
             from slabwise.training.batches import filled
 
-            return filled([self._draw(index) for index in indices], self.pad, threads)
+            return filled([self._draw(index) for index in indices], self._pad, threads)
         return [self[index] for index in indices]
 
     def _transformed(self, item: Item, wide: Draw, margin: Shape) -> Item:
-        assert self.transform
+        assert self._transform
         token = current_draw.set(wide)
         try:
             with noting("the transform", wide.subject.number):
-                result = self.transform(item, wide.rng)
+                result = self._transform(item, wide.rng)
         finally:
             current_draw.reset(token)
         if not isinstance(result, Mapping):

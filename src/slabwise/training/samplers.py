@@ -67,12 +67,12 @@ class LabelSampler:
     def __init__(self, key: str, probabilities: Any = None, *, foreground: float = 0.67) -> None:
         if not 0 <= foreground <= 1:
             raise ValueError(f"foreground must be from 0 to 1, not {foreground!r}")
-        self.key, self.foreground, self.probabilities = key, foreground, None
+        self._key, self._foreground, self._probabilities = key, foreground, None
         if probabilities is not None:
             is_named = isinstance(probabilities, Mapping)
             pairs = probabilities.items() if is_named else enumerate(probabilities)
-            self.probabilities = {_whole(label): float(share) for label, share in pairs}
-            shares = list(self.probabilities.values())
+            self._probabilities = {_whole(label): float(share) for label, share in pairs}
+            shares = list(self._probabilities.values())
             if min(shares, default=-1) < 0 or not 0 < math.fsum(shares) < math.inf:
                 raise ValueError(
                     f"probabilities must be finite, not negative and not all 0: {probabilities!r}"
@@ -84,12 +84,12 @@ class LabelSampler:
 
     def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
         subject, size = _placed(subject, size)
-        if self.probabilities is None:
-            index = _Index.of(subject, self.key, (_NON_ZERO,))
-            shares = [float(self.foreground > rng.random())]
+        if self._probabilities is None:
+            index = _Index.of(subject, self._key, (_NON_ZERO,))
+            shares = [float(self._foreground > rng.random())]
         else:
-            wanted = {label: p for label, p in sorted(self.probabilities.items()) if p}
-            index, shares = _Index.of(subject, self.key, tuple(wanted)), list(wanted.values())
+            wanted = {label: p for label, p in sorted(self._probabilities.items()) if p}
+            index, shares = _Index.of(subject, self._key, tuple(wanted)), list(wanted.values())
         return index.corner(shares, size, rng) or UniformSampler()(subject, size, rng)
 
 
@@ -104,11 +104,11 @@ class WeightedSampler:
     """
 
     def __init__(self, key: str) -> None:
-        self.key = key
+        self._key = key
 
     def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
         subject, size = _placed(subject, size)
-        index = _Index.of(subject, self.key, (_WEIGHTS,))
+        index = _Index.of(subject, self._key, (_WEIGHTS,))
         return index.corner([1], size, rng) or UniformSampler()(subject, size, rng)
 
 

@@ -249,12 +249,18 @@ class Subjects:
 
     @contextlib.contextmanager
     def _prepared_again(
-        self, number: int, name: str, about: Description, _: bool
+        self, number: int, name: str, about: Description, is_for_all: bool
     ) -> Iterator[Node]:
         """The `Opener` of an entry that was found in the notes, and has since been evicted."""
         raw = self._raw(number)
         subject = self._prepared(number, raw)
         array = subject.get(name)
+        entry = entry_behind(array.node) if isinstance(array, Expression) else None
+        if entry and entry.about.name == about.name:
+            # It was passed through, and reading it would wait for this very fetch.
+            with entry.opener(is_for_all) as node:
+                yield node
+            return
         if not isinstance(array, Expression) or (
             self.entry_for(array, number, name, "prepared").about.name != about.name
         ):

@@ -15,6 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from slabwise.array.expression import Expression
 from slabwise.formats.locations import PathLike, local_path
+from slabwise.formats.staging import hidden_beside
 from slabwise.graph.reader import Look
 from slabwise.graph.sources import readers_of
 from slabwise.viewer import drawing
@@ -125,7 +126,7 @@ def _write(picture: Image.Image, target: str) -> None:
     for key, value in _MAKER.items():
         text.add_text(key, value)
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    draft = f"{target}.{os.urandom(4).hex()}.partial"
+    draft = hidden_beside(target)
     try:
         picture.save(draft, "PNG", pnginfo=text)
         os.replace(draft, target)

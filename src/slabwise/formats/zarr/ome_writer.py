@@ -17,7 +17,7 @@ import numpy as np
 
 from slabwise.formats.container import Opened
 from slabwise.formats.record import Json
-from slabwise.formats.staging import naming_failures
+from slabwise.formats.staging import MARKER, naming_failures
 from slabwise.formats.stores import FolderStore, Store, join
 from slabwise.formats.writer import BatchWriter, Receipt, SaveRequest, Sequel, Writer, edges
 from slabwise.formats.zarr import labels
@@ -26,7 +26,6 @@ from slabwise.formats.zarr.display import DisplayLimits
 from slabwise.formats.zarr.documents import Entry, write_group
 from slabwise.formats.zarr.opening import open_zarr
 from slabwise.formats.zarr.places import InnerPlace, Place
-from slabwise.formats.zarr.target import MARKER
 from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.placing import image_roles
 from slabwise.geometry.pyramids import MAX_LEVELS, Level, pyramid

@@ -11,11 +11,17 @@ from abc import ABC, abstractmethod
 
 from slabwise.formats.claims import claim
 from slabwise.formats.files import File
-from slabwise.formats.staging import StagedFolder, naming_failures, replace_file, resumable_beside
+from slabwise.formats.staging import (
+    MARKER,
+    StagedFolder,
+    naming_failures,
+    replace_file,
+    resumable_beside,
+)
 from slabwise.formats.stores import FolderStore, Store, join
 from slabwise.formats.zarr.documents import read_entry
 from slabwise.formats.zarr.drops import Drop, FolderDrop
-from slabwise.formats.zarr.target import MARKER, Target
+from slabwise.formats.zarr.target import Target
 from slabwise.formats.zips import ZipStore
 
 

@@ -13,8 +13,6 @@ from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
 from slabwise.formats.zarr.opening import descendants
 
-MARKER = ".slabwise-unfinished"
-"""In a draft. It is empty, or the record of a save that can be resumed."""
 _LITTER = r"\.slabwise-(unfinished|lease)|\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
 PART_OF_AN_ARRAY = re.compile(rf"zarr\.json|\.z(array|attrs)|c|(c\.)?\d+(\.\d+)*|{_LITTER}")
 PART_OF_A_GROUP = re.compile(rf"zarr\.json|\.z(group|attrs|metadata)|{_LITTER}")

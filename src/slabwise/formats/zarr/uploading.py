@@ -19,13 +19,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from slabwise.formats.remote.lease import LEASE, Lease
 from slabwise.formats.remote.store import RemoteStore
-from slabwise.formats.staging import RESUMABLE, naming_failures
+from slabwise.formats.staging import MARKER, RESUMABLE, naming_failures
 from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.drops import Drop, RemoteDrop
 from slabwise.formats.zarr.opening import descendants
 from slabwise.formats.zarr.places import Place
-from slabwise.formats.zarr.target import MARKER, PART_OF_A_GROUP, PART_OF_AN_ARRAY, Target
+from slabwise.formats.zarr.target import PART_OF_A_GROUP, PART_OF_AN_ARRAY, Target
 from slabwise.graph.waiting import for_each
 
 ASIDE = re.compile(r"\.(.*)\.(?:[0-9a-f]{8}|resume)\.partial", re.S)

@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from slabwise.formats.record import Json
-from slabwise.formats.staging import naming_failures
+from slabwise.formats.staging import MARKER, naming_failures
 from slabwise.formats.stores import FolderStore, Store, join
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.formats.zarr.attributes import to_attributes
@@ -22,7 +22,6 @@ from slabwise.formats.zarr.opening import open_zarr
 from slabwise.formats.zarr.places import Place
 from slabwise.formats.zarr.reader import ZarrReader
 from slabwise.formats.zarr.spec import check_layout
-from slabwise.formats.zarr.target import MARKER
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_count
 from slabwise.geometry.regions import Box, Shape
