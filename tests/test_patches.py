@@ -359,7 +359,7 @@ def test_mistakes_of_those_who_come_from_other_libraries():
 
 def test_an_opened_image_that_prepare_passes_on_is_fetched_again_after_eviction():
     subjects = [{key: sw.open(path) for key, path in s.items()} for s in cohort()[0]]
-    patches = sw.Patches(subjects, 8, prepare=dict, cache=sw.Cache("c"), seed=1)
+    patches = sw.Patches(subjects, 8, prepare=copy.copy, cache=sw.Cache("c"), seed=1)
     first = patches[1]
     patches.cache.clear()
     assert_same(copy.deepcopy(patches)[1]["t1"], first["t1"])

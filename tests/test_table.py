@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-import zarr
 from support import Chunked, assert_same, noise
 
 import slabwise as sw
 from slabwise.graph import table
-from slabwise.graph.sources import Source
 
 SHAPE = (3, 300, 301)
 
@@ -79,19 +77,3 @@ def test_the_error_state_under_which_an_operation_was_written_holds(lookups):
         lazy, expected = np.log(sw.asarray(values) * 1.0), np.log(values * 1.0)
     assert_same(lazy, expected)
     assert_same(lazy[0, 0], expected[0, 0])
-
-
-@pytest.mark.parametrize(("dtype", "order"), [("u2", "C"), (">i2", "C"), ("u2", "F")])
-def test_large_chunks_are_looked_up_without_a_copy(lookups, dtype, order, monkeypatch):
-    values = noise((2, 900, 1000), dtype)
-    values[1, :600] = 7
-    layout = {"chunks": (1, 600, 600), "fill_value": 7, "order": order, "zarr_format": 2}
-    zarr.create_array("a.zarr", data=values, **layout)
-    copies, fill = [], Source.fill
-    monkeypatch.setattr(Source, "fill", lambda *given: copies.append(1) or fill(*given))
-    a = sw.open("a.zarr")
-    assert_same((a / 3)[:, 5:, 9:], (values / 3)[:, 5:, 9:])
-    assert (len(copies) < 3) == table.jit.is_worth_starting(0)
-    third, plain = sw.compute(a / 3, a)
-    assert_same(third, values / 3)
-    assert_same(plain, values)

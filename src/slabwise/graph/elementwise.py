@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, cast
 
-import numpy as np
-
-from slabwise.geometry.indices import is_contiguous
-from slabwise.geometry.regions import Box, Region, crop, shape_of, size_of
-from slabwise.graph.buffers import allocate, contiguous, item_bytes
+from slabwise.geometry.regions import Region, shape_of, size_of
+from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.program import Instruction, Operation, Program
-from slabwise.graph.sources import Source
 from slabwise.graph.table import fill_from_table, suits_table
-from slabwise.kernels import jit
 
 # Past these a new node starts, which bounds both the inputs that a region holds at once and the
 # cost of writing one more operation.
 MAX_INSTRUCTIONS = 64
 MAX_INPUTS = 8
-_SMALLEST_LOOKED_UP_BYTES = 2**18
 
 
 class Elementwise(Node):
@@ -51,37 +43,10 @@ class Elementwise(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
-        if not inputs:
-            source = cast(Source, self.inputs[0])
-            source.hand_over(region, functools.partial(self._look_up, out, run), run)
-        else:
-            self._compute(inputs, out, run)
-        return out
-
-    def reads_itself(self, region: Region, run: Run) -> bool:
-        """A chunk is looked up while it is still in the processor's cache, and never copied."""
-        source = self.inputs[0]
-        return (
-            len(self.inputs) == 1
-            and isinstance(source, Source)
-            and min(source.reader.chunk_bytes, size_of(region)) >= _SMALLEST_LOOKED_UP_BYTES
-            and source.reader.concurrency == 1
-            and all(map(is_contiguous, region))
-            and jit.is_worth_starting(run.size)
-            and suits_table(self.program, source.dtype)
-        )
-
-    def _look_up(self, out: Values, run: Run, box: Box, piece: Any) -> None:
-        place, dtype = crop(out, box), self.inputs[0].dtype
-        values = np.broadcast_to(np.require(piece, dtype, "A"), place.shape)
-        if values.strides[-1] != values.itemsize:
-            values = contiguous(values)
-        self._compute([values], place, run)
-
-    def _compute(self, inputs: Sequence[Values], out: Values, run: Run) -> None:
         varying = self._table_input(inputs, run)
         if varying is None or not fill_from_table(self.program, inputs, varying, out, run):
             self.program.run(inputs, out, run)
+        return out
 
     def _table_input(self, inputs: Sequence[Values], run: Run) -> int | None:
         """The one input that varies, if a table over it saves more than it costs to fill."""

@@ -147,10 +147,6 @@ class Node(ABC):
         """What `fill` holds beside its inputs and its result."""
         return 0
 
-    def reads_itself(self, region: Region, run: Run) -> bool:
-        """Whether `fill` is to get no inputs, if nothing else needs them, and to fetch them."""
-        return False
-
     def runs_on(self, device: Device) -> bool:
         """Whether it has a kernel for the device, and its dtypes suit that."""
         return False

@@ -107,22 +107,16 @@ class Schedule:
         """The values of each root. Those that had no `out` may be views, and must stay as is."""
         uses = {step: step.consumers for step in self.steps}
         values: dict[Step, Values] = {}
-        left_out = {
-            step.inputs[0].step
-            for step in self.steps
-            if step.node.reads_itself(step.region, run) and step.inputs[0].step.consumers == 1
-        }
-        for step in (step for step in self.steps if step not in left_out):
+        for step in self.steps:
             run.check()
-            requests = [request for request in step.inputs if request.step not in left_out]
             out, is_filled_by_inputs = self._targets.get(step, (None, False))
             if out is not None and is_filled_by_inputs:
                 values[step] = out
             else:
-                inputs = [request.served_from(values[request.step]) for request in requests]
+                inputs = [request.served_from(values[request.step]) for request in step.inputs]
                 values[step] = step.node.fill(step.region, inputs, out, run)
                 del inputs
-            for request in requests:
+            for request in step.inputs:
                 uses[request.step] -= 1
                 if not uses[request.step]:
                     del values[request.step]

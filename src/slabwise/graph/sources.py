@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps, touched_cells
 from slabwise.geometry.indices import Stride
-from slabwise.geometry.regions import Box, Region, Shape, box_of, crop, select, shape_of, size_of
+from slabwise.geometry.regions import Region, Shape, box_of, crop, select, shape_of, size_of
 from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Node, Run, Values, deliver, walk
 from slabwise.graph.reader import Reader, native
 from slabwise.graph.waiting import for_each
-
-Put = Callable[[Box, Any], None]
-
-
-def _put(out: Values, box: Box, values: Any) -> None:
-    crop(out, box)[...] = values
 
 
 class Source(Node):
@@ -62,28 +55,24 @@ class Source(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
-        self.hand_over(region, functools.partial(_put, out), run)
-        return out
-
-    def hand_over(self, region: Region, put: Put, run: Run) -> None:
-        """Calls `put` with each chunk's part of the region, and its place in that."""
         wanted: Iterable[Overlap] = overlaps(self.reader.grid, region)
         if (threads := self._threads(region)) > 1:
-            for_each(functools.partial(self._copy, put=put, run=run, wait=True), wanted, threads)
-            return
+            for_each(functools.partial(self._copy, out=out, run=run, wait=True), wanted, threads)
+            return out
         if order := self.reader.stream_order:
             wanted = sorted(wanted, key=lambda overlap: [overlap.cell[axis] for axis in order])
         # Threads that need the same chunks share out the decoding, rather than queue for each.
         postponed = []
         for overlap in wanted:
             try:
-                self._copy(overlap, put, run, wait=bool(order))
+                self._copy(overlap, out, run, wait=bool(order))
             except Busy:
                 postponed.append(overlap)
         for overlap in postponed:
-            self._copy(overlap, put, run, wait=True)
+            self._copy(overlap, out, run, wait=True)
+        return out
 
-    def _copy(self, overlap: Overlap, put: Put, run: Run, wait: bool) -> None:
+    def _copy(self, overlap: Overlap, out: Values, run: Run, wait: bool) -> None:
         run.check()
         reader, (cell, in_region, in_cell) = self.reader, overlap
         if reader.reads_parts:
@@ -94,9 +83,9 @@ class Source(Node):
                 self._catch_up(cell, run)
             values = self._chunk(cell, run, wait)
         if values is None:
-            put(in_region, reader.fill_value)
+            crop(out, in_region)[...] = reader.fill_value
         else:
-            put(in_region, select(values, [i.as_index() for i in in_cell]))
+            crop(out, in_region)[...] = select(values, [i.as_index() for i in in_cell])
 
     def _chunk(self, cell: Shape, run: Run, wait: bool) -> Values | None:
         reader = self.reader
