@@ -20,15 +20,15 @@ from slabwise.engine.jobs import Job, Prerequisites
 from slabwise.engine.needs import Needs
 from slabwise.engine.planner import CHUNK_OVERHEAD_BYTES
 from slabwise.engine.progress import Progress, observed
-from slabwise.engine.reads import footprint, stream_steps
+from slabwise.engine.reads import Footprint, axes_in_stream_order, footprint
 from slabwise.engine.sinks import Output, Streamed
 from slabwise.formats.writer import BatchWriter, Receipt, Write
 from slabwise.geometry.grids import (
     Grid,
     Partition,
     cell_count,
-    cell_region,
     largest_shape,
+    middle_region,
     regions_of,
     regular_grid,
 )
@@ -46,13 +46,13 @@ _BATCHES_PER_THREAD = 4
 _WORTHWHILE_SAVING = 0.8
 
 
-def batch_grid(root: Node, file_shape: Shape, count: int) -> Grid:
+def batch_grid(root: Node, reads: Footprint, file_shape: Shape, count: int) -> Grid:
     """Joins files, each time along the axis that saves the most work, into about `count` batches.
 
     Batches grow beyond that where it saves much, as when they would share their sources' chunks.
     """
     grid = regular_grid(root.shape, file_shape)
-    total = max(root.nbytes, footprint([root], whole(root.shape)).distinct.bytes)
+    total = max(root.nbytes, reads.distinct.bytes)
     goal = max(min(total / count, BATCH_BYTES), _SMALLEST_BATCH_BYTES)
     natural = natural_grid([root])
     while choices := [
@@ -81,7 +81,7 @@ def _joined(cuts: Partition, natural: Partition | None) -> Partition:
 
 def _work(root: Node, grid: Grid) -> float:
     """Per value, of a batch in the middle."""
-    region = cell_region(grid, [(len(cuts) - 1) // 2 for cuts in grid])
+    region = middle_region(grid)
     found = footprint([root], region)
     reading = found.distinct.bytes + found.distinct.chunks * CHUNK_OVERHEAD_BYTES + found.gap_bytes
     return (found.work + reading) / size_of(region)
@@ -102,8 +102,9 @@ def save_batches(
     first, cluster = Prerequisites(node), cluster_in_force()
     with unchanged(readers_of([node])), first.running(label):
         count = _BATCHES_PER_THREAD * cluster.threads if cluster else _RECORDED_BATCHES
-        grid = batch_grid(first.root, writer.file_shape, count)
-        regions = regions_of(grid, _axis_order(first.root))
+        reads = footprint([first.root], whole(node.shape))
+        grid = batch_grid(first.root, reads, writer.file_shape, count)
+        regions = regions_of(grid, axes_in_stream_order([first.root], reads))
         boxes = (box for box in map(box_of, regions) if not is_done(box))
         task = functools.partial(
             _save_batch,
@@ -133,11 +134,6 @@ def save_batches(
                 receive(receipt)
                 finished += is_done.missing(box)
                 progress.update(min(finished, 1))
-
-
-def _axis_order(root: Node) -> list[int]:
-    steps = stream_steps([root], footprint([root], whole(root.shape)))
-    return sorted(range(len(root.shape)), key=lambda axis: -abs(steps[axis]))
 
 
 class _Coverage:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from slabwise.engine.reads import footprint
-from slabwise.geometry.grids import Grid, Partition, cell_count, cell_region, largest_shape
+from slabwise.geometry.grids import Grid, Partition, cell_count, largest_shape, middle_region
 from slabwise.geometry.regions import Shape, size_of
 from slabwise.graph.node import Node
 
@@ -55,7 +55,7 @@ class HaloSearch:
         """Of a region in the middle, and of all of them."""
         key = (*map(len, grid), *largest_shape(grid))
         if key not in self._works:
-            region = cell_region(grid, [(len(partition) - 1) // 2 for partition in grid])
+            region = middle_region(grid)
             found = footprint(self._roots, region)
             one = found.work + _DECODING_WEIGHT * found.summed.bytes
             self._works[key] = one, one * math.prod(p.length for p in grid) / size_of(region)

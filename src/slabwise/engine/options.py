@@ -212,8 +212,14 @@ def options(
     ...     now.memory
     512000000
     """
-    given = {"memory": memory, "workers": workers, "scratch": scratch, "progress": progress}
-    given |= {"device": device, "cluster": cluster}
+    given = {
+        "memory": memory,
+        "workers": workers,
+        "scratch": scratch,
+        "progress": progress,
+        "device": device,
+        "cluster": cluster,
+    }
     changes = {name: _parsed(name, v, name) for name, v in given.items() if v is not None}
     choosing.device_named(changes.get("device", "cpu"))
     earlier = {name: _chosen.get(name) for name in changes}

@@ -20,7 +20,14 @@ from slabwise.engine.cluster import Cluster, cluster_in_force
 from slabwise.engine.halos import HaloSearch
 from slabwise.engine.needs import Needs
 from slabwise.engine.options import device_in_force, overriding, setting
-from slabwise.engine.reads import Footprint, Forecast, footprint, forecast, stream_steps, with_gaps
+from slabwise.engine.reads import (
+    Footprint,
+    Forecast,
+    axes_in_stream_order,
+    footprint,
+    forecast,
+    with_gaps,
+)
 from slabwise.geometry.grids import (
     Grid,
     Partition,
@@ -127,8 +134,7 @@ class _Search:
         # A job may always take what it must, even if jobs on other threads hold the budget.
         self.last_resort_bytes = self.budget_bytes + needs.grace_bytes
         self.total = footprint(roots, whole(self.shape))
-        steps = stream_steps(roots, self.total)
-        self.axis_order = sorted(range(len(self.shape)), key=lambda axis: -abs(steps[axis]))
+        self.axis_order = axes_in_stream_order(roots, self.total)
         self.natural = natural_grid(roots)
         if self.total.readers:
             self.natural = tuple(

@@ -146,6 +146,12 @@ def _stream_position(reader: Reader, cell: Sequence[int]) -> int:
     return position
 
 
+def axes_in_stream_order(roots: Sequence[Node], total: Footprint) -> list[int]:
+    """Those that move furthest in a stream come first."""
+    steps = stream_steps(roots, total)
+    return sorted(range(len(steps)), key=lambda axis: -abs(steps[axis]))
+
+
 def stream_steps(roots: Sequence[Node], total: Footprint) -> list[float]:
     """For each axis, how far one step along it moves in the sources that are streams."""
     shape = roots[0].shape

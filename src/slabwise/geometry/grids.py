@@ -166,6 +166,10 @@ def cell_region(grid: Grid, cell: Sequence[int]) -> Region:
     return tuple(Stride(*partition.bounds(i)) for partition, i in zip(grid, cell))
 
 
+def middle_region(grid: Grid) -> Region:
+    return cell_region(grid, [(len(partition) - 1) // 2 for partition in grid])
+
+
 def cell_box(grid: Grid, cell: Sequence[int], part: Box | None = None) -> Box:
     """Where a cell, or a part of it, lies in the array."""
     bounds = [partition.bounds(i) for partition, i in zip(grid, cell)]

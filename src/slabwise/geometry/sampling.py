@@ -86,6 +86,16 @@ class Sampling:
         return self.order + 1 + 2 * self.radius
 
     @property
+    def taps(self) -> int:
+        """How many weights one output has in its table, unless there are `coefficients`."""
+        return self.width if self.merges else self.order + 1
+
+    def span(self, outputs: Indices) -> int:
+        """A bound on the virtual positions that `outputs` need together."""
+        reach = int(abs(self.scale) * (outputs.last - outputs.first)) + self.width + 1
+        return min(len(outputs) * self.width, reach)
+
+    @property
     def only_copies(self) -> bool:
         return self.width == 1 and self.coefficients is None
 
@@ -130,7 +140,7 @@ class Sampling:
         return (_remembered_steps if self._is_small(outputs) else Sampling._steps)(self, outputs)
 
     def _is_small(self, outputs: Indices) -> bool:
-        return len(outputs) * (self.width if self.merges else self.order + 1) <= _LARGEST_REMEMBERED
+        return len(outputs) * self.taps <= _LARGEST_REMEMBERED
 
     def _request(self, outputs: Indices) -> Indices:
         size = self.border.length

@@ -76,11 +76,7 @@ class Separable(Node):
         sizes, tables, line = [0], 0, 1
         for axis in (*self._shrinking, *(i for i in self.samplings if i not in self._shrinking)):
             sampling, length = self.samplings[axis], len(region[axis])
-            span = min(
-                length * sampling.width,
-                int(abs(sampling.scale) * _extent(region[axis])) + sampling.width + 1,
-            )
-            taps = sampling.width if sampling.merges else sampling.order + 1
+            span, taps = sampling.span(region[axis]), sampling.taps
             taps = taps if sampling.coefficients is None else taps * len(sampling.coefficients)
             tables, line = tables + 40 * (length * taps + span), max(line, span)
             if axis in self._shrinking:
@@ -112,12 +108,9 @@ class Separable(Node):
         rest = [axis for axis in reversed(self.samplings) if axis not in self._shrinking]
         for axis in (*self._shrinking, *rest):
             sampling, length = self.samplings[axis], len(region[axis])
-            reach = int(abs(sampling.scale) * _extent(region[axis])) + sampling.width + 1
-            span = min(length * sampling.width, reach)
-            taps = sampling.width if sampling.merges else sampling.order + 1
-            total += (
-                12 * length * (taps if sampling.coefficients is None else shape[axis]) + 4 * span
-            )
+            span = sampling.span(region[axis])
+            taps = sampling.taps if sampling.coefficients is None else shape[axis]
+            total += 12 * length * taps + 4 * span
             if sampling.kernel is not None or sampling.border.mode == "constant":
                 shape[axis] = span - 2 * sampling.radius * (not sampling.merges)
                 total += math.prod(shape) * itemsize * (not sampling.merges)
@@ -193,7 +186,3 @@ class Separable(Node):
         lines[-1] = lines[-1]._replace(result=result, rounds=True)
         with staged(out) as stage:
             run_passes(device, lines, contiguous(block), constant, stage)
-
-
-def _extent(indices: Any) -> int:
-    return int(indices.last - indices.first)
