@@ -443,6 +443,15 @@ def test_a_changed_numpy_array_is_not_stored_under_its_old_name():
     assert_same(cache(VALUES), VALUES)
 
 
+def test_pieces_fetched_later_have_the_operand_as_it_was_when_cached(monkeypatch):
+    monkeypatch.setattr("slabwise.cache.core.SMALL_BYTES", 0)
+    source, dark = sw.asarray(VALUES).save("a.zarr"), VALUES[0].copy()
+    cached = sw.Cache("c")(source - dark)
+    dark += 1
+    assert_same(cached, VALUES - VALUES[0])
+    assert_same(sw.Cache("c")(source - VALUES[0].copy()), VALUES - VALUES[0])
+
+
 def test_warming_passes_a_missing_file_and_takes_a_folder_of_volumes_one_by_one():
     os.mkdir("scans")
     paths = [nifti(f"scans/{n}.nii.gz", VALUES[n:]) for n in range(3)]

@@ -12,7 +12,8 @@ import numpy as np
 
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import is_lazy, to_expression, to_operand
-from slabwise.geometry.space import Meta, aligned
+from slabwise.geometry.aligning import aligned
+from slabwise.geometry.space import Meta
 from slabwise.graph.elementwise import elementwise
 from slabwise.graph.node import Values
 from slabwise.graph.program import Operation

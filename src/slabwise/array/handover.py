@@ -9,7 +9,7 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.engine.computing import compute_nodes
-from slabwise.formats.extras import require
+from slabwise.extras import require
 from slabwise.geometry.grids import bounded_grid
 from slabwise.graph.buffers import item_bytes
 from slabwise.graph.node import Values, natural_grid

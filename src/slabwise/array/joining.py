@@ -13,9 +13,9 @@ from slabwise.array.elementwise import astype, refuse_out
 from slabwise.array.expression import Expression
 from slabwise.array.rearranging import expand_dims
 from slabwise.array.wrapping import to_expression, to_operand
+from slabwise.geometry.aligning import joined
 from slabwise.geometry.index_map import IndexMap, Selection
-from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import joined
+from slabwise.geometry.regions import Shape, resized
 from slabwise.geometry.splines import Border
 from slabwise.graph import concatenate as nodes
 from slabwise.graph.node import Node, Values
@@ -41,7 +41,7 @@ def concatenate(
         raise ValueError("concatenating needs an axis, and arrays that have one")
     axis, first = pieces[0].axis_number(axis), pieces[0].shape
     for number, piece in enumerate(pieces):
-        if piece.ndim != len(first) or _resized(piece.shape, axis, first[axis]) != first:
+        if piece.ndim != len(first) or resized(piece.shape, axis, first[axis]) != first:
             raise ValueError(
                 f"arrays must match except along axis {axis}, but the one at index 0 has shape "
                 f"{first} and the one at index {number} has shape {piece.shape}"
@@ -80,10 +80,6 @@ def vstack(tup: Iterable[Any], **keywords: Any) -> Expression:
 def hstack(tup: Iterable[Any], **keywords: Any) -> Expression:
     pieces = _with_rank(tup, 1)
     return concatenate(pieces, min(pieces[0].ndim - 1, 1), **keywords)
-
-
-def _resized(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def constant(value: Values, shape: Shape) -> Node:
@@ -129,8 +125,8 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **keywords: Any) -> 
             continue
         if mode in ("constant", "empty"):
             ends = np.pad(np.zeros(1, node.dtype), 1, constant_values=tuple(values[axis]))
-            first = constant(ends[0, ...], _resized(node.shape, axis, before))
-            last = constant(ends[2, ...], _resized(node.shape, axis, after))
+            first = constant(ends[0, ...], resized(node.shape, axis, before))
+            last = constant(ends[2, ...], resized(node.shape, axis, after))
         else:
             length = node.shape[axis]
             first = _border(node, axis, range(-before, 0), mode)

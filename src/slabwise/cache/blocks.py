@@ -44,8 +44,6 @@ _FOOTER_BYTES = 2**10
 _SLAB_BYTES = 2**20
 _TILE_BYTES = 2**16
 _TILE_OVERHEAD_BYTES = 64
-_LZ4_LEVEL = 5
-_BYTE_SHUFFLE = 1
 _MOST_MAPPED = 128
 """Each mapping holds a file descriptor, and some systems allow a process only 256."""
 _SWEEP_INTERVAL_S = 1.0
@@ -75,8 +73,7 @@ class _Draft:
             run.check()
             data: Any = contiguous(crop(values[0], in_region)).reshape(-1)
             if self.tiles:
-                words = data.view(f"u{math.gcd(self._dtype.itemsize, 8)}")
-                data = compressors.encode_blosc(words, "lz4", _LZ4_LEVEL, _BYTE_SHUFFLE)
+                data = compressors.encode_quickly(data)
                 data += compressors.checksum(data)
                 with self._lock:
                     start, self.end = self.end, self.end + len(data)

@@ -12,6 +12,7 @@ import json
 import os
 import pathlib
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
@@ -26,8 +27,11 @@ from slabwise.formats.files import File
 from slabwise.formats.locations import base_name, is_url
 from slabwise.formats.paths import Request, file_at, open_file, open_path
 from slabwise.formats.states import Survey, documents_above
-from slabwise.graph.node import Node, walk
+from slabwise.graph.node import Node, substituted, walk
 from slabwise.graph.sources import InMemory, Source, readers_of
+
+_copies = weakref.WeakValueDictionary[str, InMemory]()
+"""By their digests, so that many subjects share one copy of a common operand."""
 
 
 class KeyRequired(ValueError):
@@ -51,7 +55,20 @@ def entry_of_expression(
         # Pieces that were fetched later might hold other values than the name stands for.
         whole_bytes = sys.maxsize
     opener = functools.partial(_unchanged, node, memory_digest(node))
-    return Entry(folder, Description.of(array, name, version), opener, whole_bytes)
+    entry = Entry(folder, Description.of(array, name, version), opener, whole_bytes)
+    if not entry.is_whole:
+        entry.opener = functools.partial(streams_held, _with_own_operands(node))
+    return entry
+
+
+def _with_own_operands(root: Node) -> Node:
+    """With copies of its NumPy arrays, since to check them for each piece would be too slow."""
+    copies: dict[Node, Node] = {}
+    for leaf in walk([root]):
+        if isinstance(leaf, InMemory):
+            key = memory_digest(leaf)
+            copies[leaf] = _copies.get(key) or _copies.setdefault(key, InMemory(leaf.values.copy()))
+    return substituted([root], copies)[0]
 
 
 def _unchanged(node: Node, seen: str, is_for_all: bool) -> AbstractContextManager[Node]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.devices.device import Device, groups_for, type_name
+from slabwise.geometry.indices import ranges
 from slabwise.kernels.balls import Floats, Shapes
 
 _GROUPS_PER_BIN = 4
@@ -76,8 +77,7 @@ def _split(shapes: Shapes, edges: NDArray[np.int64], shape: tuple[int, ...]) -> 
 
 def _counting(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each row's number as often as its count, and beside it 0, 1, 2 and so on."""
-    rows = np.repeat(np.arange(len(counts)), counts)
-    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    return np.repeat(np.arange(len(counts)), counts), ranges(0, counts)
 
 
 def _binned(

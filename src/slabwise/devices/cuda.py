@@ -5,18 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from slabwise.devices.device import GROUP_SIZE, Device, Queue
+from slabwise.extras import require
 
 OPTIONS = ("--fmad=false",)
 
 
 def find() -> list[Device]:
-    try:
-        import cupy
-    except ImportError as error:
-        raise ModuleNotFoundError(
-            f"CUDA needs CuPy ({str(error).strip().splitlines()[0]}); install it with: "
-            "pip install 'slabwise[cuda]'"
-        ) from None
+    cupy = require("cupy", "cuda", "CUDA")
     try:
         count, cause = cupy.cuda.runtime.getDeviceCount(), ""
     except RuntimeError as error:

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from slabwise.devices.device import GROUP_SIZE, Device, Queue
+from slabwise.extras import require
 
 NO_DRIVER = (
     "no OpenCL device was found; install the OpenCL driver of your GPU's maker, or for the CPU: "
@@ -15,12 +16,7 @@ NO_DRIVER = (
 
 def find() -> list[Device]:
     """GPUs first."""
-    try:
-        import pyopencl as cl
-    except ImportError as error:
-        raise ModuleNotFoundError(
-            f"OpenCL needs pyopencl ({error}); install it with: pip install 'slabwise[opencl]'"
-        ) from None
+    cl = require("pyopencl", "opencl", "OpenCL")
     found = [
         device for platform in _listed(cl.get_platforms) for device in _listed(platform.get_devices)
     ]

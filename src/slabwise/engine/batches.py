@@ -56,7 +56,8 @@ def batch_grid(root: Node, reads: Footprint, file_shape: Shape, count: int) -> G
     goal = max(min(total / count, BATCH_BYTES), _SMALLEST_BATCH_BYTES)
     natural = natural_grid([root])
     while choices := [
-        (round(_work(root, joined) / _work(root, grid), 2), -axis, joined)
+        (round(_work(root, joined) / work, 2), -axis, joined)
+        for work in [_work(root, grid)]
         for axis, cuts in enumerate(grid)
         if len(cuts) > 1
         for joined in [(*grid[:axis], _joined(cuts, natural[axis]), *grid[axis + 1 :])]

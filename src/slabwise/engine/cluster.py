@@ -25,7 +25,7 @@ from slabwise.engine.options import (
     setting,
 )
 from slabwise.engine.progress import quietly
-from slabwise.formats.extras import require
+from slabwise.extras import require
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of

@@ -15,12 +15,11 @@ from typing import Any
 from slabwise.engine.fingerprint import digest, fingerprint
 from slabwise.formats.staging import naming_failures
 from slabwise.formats.states import Survey
-from slabwise.formats.writer import BatchWriter, Receipt, Writer
+from slabwise.formats.writer import ANYWAY, BatchWriter, Receipt, Writer
 from slabwise.geometry.text import warn
 from slabwise.graph.node import Node
 
 FORMAT = 1
-ANYWAY = "anyway"
 _LARGEST_BYTES = 2**30
 _IDLE_FACTOR = 20
 """The record is not written again until this many times as long as that last took."""

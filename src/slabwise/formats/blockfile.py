@@ -1,7 +1,6 @@
 """Scratch files of blocks on any grid, written in one order and read in another.
 
-Blocks are compressed with LZ4, which is faster than any disk, and appended as they come. Their
-places are kept in memory.
+Blocks are compressed, and appended as they come. Their places are kept in memory.
 """
 
 from __future__ import annotations
@@ -25,10 +24,6 @@ from slabwise.graph.counters import count
 from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
 
-_LZ4_LEVEL = 5
-_BYTE_SHUFFLE = 1
-
-
 Place = tuple[Shape, int, int, int]
 """A block, and its file, start and length."""
 
@@ -39,7 +34,6 @@ class BlockFile(Reader):
     def __init__(self, dtype: np.dtype[Any], grid: Grid, block_bytes: int) -> None:
         """Cells of `grid` that are larger than `block_bytes` are cut further."""
         super().__init__("the spill", dtype, subdivided(grid, block_bytes // item_bytes(dtype)))
-        self._word = f"u{math.gcd(dtype.itemsize, 8)}"
 
     def create(self, folder: str) -> None:
         os.mkdir(folder)
@@ -77,8 +71,7 @@ class BlockFile(Reader):
                 run.check()
                 piece = allocate(shape_of(in_block), self.dtype)
                 piece[...] = crop(values, in_region)
-                words = piece.reshape(-1).view(self._word)
-                data = compressors.encode_blosc(words, "lz4", _LZ4_LEVEL, _BYTE_SHUFFLE)
+                data = compressors.encode_quickly(piece)
                 yield block, number, start, len(data)
                 start += file.write(data)
                 count(bytes_spilled=len(data))

@@ -31,7 +31,9 @@ CHECKSUM_BYTES = 4
 DEFLATE_LEVEL = 1
 BLOSC_BLOCK_BYTES = 2**18
 _BLOSC_HEADER_BYTES = 16
+_BLOSC_BYTE_SHUFFLE = 1
 _BLOSC_BIT_SHUFFLE = 4
+_QUICK_LEVEL = 5
 _UNSHUFFLED_SIZES = range(2**14, 2**23)
 """Smaller chunks gain nothing, and larger ones would need too large a second buffer."""
 _UNWRITTEN_MARK = 0xA7
@@ -110,6 +112,11 @@ def _decode_lz4(data: Bytes, size: int | None) -> Bytes:
     return out
 
 
+def _decode_bare_lz4(data: Bytes, size: int | None) -> Bytes:
+    """A block without the size that numcodecs puts before it."""
+    return _decode_lz4(np.concatenate([np.array([size], "<u4").view(np.uint8), data]), size)
+
+
 def _decode_hdf5_lz4(data: Bytes, size: int | None) -> Bytes:
     """The framing of HDF5's LZ4 filter: the total, the block size, and blocks with their sizes."""
     check_size(total := int.from_bytes(data[:8].tobytes()), size)
@@ -121,8 +128,7 @@ def _decode_hdf5_lz4(data: Bytes, size: int | None) -> Bytes:
         if len(body) != length or not length:
             raise Damaged(f"it is truncated at {len(data):,} bytes")
         if length != len(place):
-            prefix = np.array([len(place)], "<u4").view(np.uint8)
-            body = _decode_lz4(np.concatenate([prefix, body]), len(place))
+            body = decode("bare-lz4", body, len(place))
         place[:] = body
     return out
 
@@ -185,6 +191,7 @@ DECODERS: dict[str, Callable[[Bytes, int | None], Bytes]] = {
 """By the names that Zarr gives them."""
 _ALL_DECODERS = DECODERS | {
     "xz": _stream_decoder(lzma.LZMADecompressor),
+    "bare-lz4": _decode_bare_lz4,
     "hdf5-lz4": _decode_hdf5_lz4,
 }
 
@@ -204,3 +211,9 @@ def encode_blosc(values: NDArray[Any], inner: str, level: int, shuffle: int) -> 
 
 def encode_strings(values: NDArray[Any]) -> Bytes:
     return np.frombuffer(_numcodecs().VLenUTF8().encode(values.astype(object)), np.uint8)
+
+
+def encode_quickly(values: NDArray[Any]) -> bytes:
+    """Contiguous values in Blosc's LZ4, which is faster than any disk."""
+    words = values.reshape(-1).view(f"u{math.gcd(values.itemsize, 8)}")
+    return encode_blosc(words, "lz4", _QUICK_LEVEL, _BLOSC_BYTE_SHUFFLE)

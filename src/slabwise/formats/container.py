@@ -57,6 +57,10 @@ def no_such_key(name: str, key: object, keys: Sequence[str]) -> KeyError:
     return KeyError(f"{name} has no key {key!r}; {listing(keys)}")
 
 
+def not_a_group(name: str) -> ValueError:
+    return ValueError(f"{name} is an array, not a group; open it with sw.open")
+
+
 def only_key(name: str, keys: Sequence[str]) -> str:
     if not keys:
         raise ValueError(f"{name} holds no array")

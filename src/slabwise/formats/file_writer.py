@@ -15,7 +15,7 @@ import numpy as np
 
 from slabwise.formats.claims import claim
 from slabwise.formats.files import File
-from slabwise.formats.staging import hidden_beside, naming_failures, replace_file
+from slabwise.formats.staging import already_there, hidden_beside, naming_failures, replace_file
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.geometry.grids import cell_box, cell_count, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, crop, region_of, slab_shape
@@ -52,7 +52,7 @@ class FileWriter(Writer):
                 f"{self.path} exists and is a folder, so it is never replaced; choose another name"
             )
         if os.path.exists(self.path) and not self._request.overwrite:
-            raise FileExistsError(f"{self.path} exists; pass overwrite=True to replace it")
+            raise already_there(self.path)
 
     def begin(self) -> None:
         self._cleanup.enter_context(claim(self.path))

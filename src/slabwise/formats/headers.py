@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.compressors import check_chunk
+from slabwise.formats.file_reader import FileReader
 from slabwise.formats.files import Damaged, File, naming_damage
-from slabwise.formats.raw import FileReader
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.regions import Box, Shape
 from slabwise.graph.counters import count

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from slabwise.formats.claims import locked
 from slabwise.formats.locations import PathLike, StorageOptions, as_text, is_url, local_path
 from slabwise.formats.remote.lease import LEASE, Lease, holder
 from slabwise.formats.remote.store import RemoteStore, remote_store
-from slabwise.formats.staging import HIDDEN, MARKER, RESUMABLE, stems
+from slabwise.formats.staging import HIDDEN, MARKER, RESUMABLE, remove_draft, stems
 from slabwise.formats.stores import join
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, read_entry
 from slabwise.formats.zarr.uploading import ASIDE, clear
@@ -54,7 +53,7 @@ def clean(
             for draft in filter(os.path.lexists, paths):
                 found.append(own := _judged(stem, draft, is_free, resumable))
                 if not (own.kept or dry_run):
-                    (shutil.rmtree if os.path.isdir(draft) else os.remove)(draft)
+                    (remove_draft if os.path.isdir(draft) else os.remove)(draft)
     return found
 
 

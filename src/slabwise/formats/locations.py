@@ -1,4 +1,4 @@
-"""Tells paths from URLs, and finds the file or the store that one names."""
+"""Tells paths from URLs, and spells each in one way."""
 
 from __future__ import annotations
 

@@ -21,6 +21,7 @@ from slabwise.formats.container import (
     Opened,
     check_level,
     no_such_key,
+    not_a_group,
     only_key,
 )
 from slabwise.formats.documents import read_json
@@ -220,8 +221,7 @@ def _from_lz4_blocks(data: Bytes, size: int) -> Bytes:
         if magic != b"LZ4Block" or len(body) != stored or not 0 < length <= size - filled:
             raise Damaged("it is truncated or corrupt")
         if method & 0xF0 != _LZ4_STORED:
-            prefix = np.array([length], "<u4").view(np.uint8)
-            body = compressors.decode("lz4", np.concatenate([prefix, body]), length)
+            body = compressors.decode("bare-lz4", body, length)
         pieces.append(body)
         filled += length
     return np.concatenate([np.empty(0, np.uint8), *pieces])
@@ -233,7 +233,7 @@ class N5Group(Container):
     def __init__(self, store: Store, key: str) -> None:
         self._store, self._key, self.name = store, key, store.locate(key)
         if _is_array(_attributes(store, key)):
-            raise ValueError(f"{self.name} is an array, not a group; open it with sw.open")
+            raise not_a_group(self.name)
         if not _exists(store, key):
             raise no_such_key(store.path, key, _items(store, ""))
 

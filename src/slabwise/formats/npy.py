@@ -17,6 +17,7 @@ from slabwise.formats.container import (
     Opened,
     check_level,
     no_such_key,
+    not_a_group,
     only_key,
     refuse_key,
 )
@@ -114,7 +115,7 @@ class NpzFile(Container):
 
 def open_container(file: File, key: str) -> Container:
     if file.head(2) != b"PK":
-        raise ValueError(f"{file.name} is an array, not a group; open it with sw.open")
+        raise not_a_group(file.name)
     if key:
         raise ValueError(f"{file.name} has no groups, so it takes no key here")
     return NpzFile(file)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from slabwise.formats import kinds, listing, zips
-from slabwise.formats.container import Container, KeyNeeded, Opened
+from slabwise.formats.container import Container, KeyNeeded, Opened, not_a_group
 from slabwise.formats.files import File
 from slabwise.formats.listing import Listing
 from slabwise.formats.locations import (
@@ -150,10 +150,10 @@ def _find_remote(url: str, key: Key, inner: str, options: StorageOptions) -> InS
     store, outer = remote_store(url, options)
     whole = RemoteStore(url, store.connection)
     if kinds.kind_by_name(base_name(url)):
-        return _in_file(whole.file(""), key, inner)
+        return _in_file(whole.as_file(), key, inner)
     if not is_store_name(store.path) and not read_entry(store, ""):
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            if kinds.kind_by_content(file := whole.file("")):
+            if kinds.kind_by_content(file := whole.as_file()):
                 return _in_file(file, key, inner)
     is_n5 = store.path.lower().endswith(".n5")
     return InStore(store, join(outer, inner).rstrip("/"), is_n5)
@@ -244,7 +244,7 @@ def _open_files(found: InFiles, key: Key, level: int, options: StorageOptions) -
 
 
 def file_at(path: str, options: StorageOptions) -> File:
-    return RemoteStore(path, Connection(path, options)).file("") if is_url(path) else File(path)
+    return RemoteStore(path, Connection(path, options)).as_file() if is_url(path) else File(path)
 
 
 def _member(key: Key, level: int, options: StorageOptions, path: str) -> Opened:
@@ -267,7 +267,7 @@ def open_container(source: PathLike, key: str | None, options: StorageOptions = 
         return ZarrGroup(found.store, found.key)
     make: Any = isinstance(found, InFile) and getattr(found.kind.load(), "open_container", None)
     if not make or not isinstance(found, InFile):
-        raise ValueError(f"{as_text(source)} is an array, not a group; open it with sw.open")
+        raise not_a_group(as_text(source))
     container: Container = make(found.file, "" if found.key is None else clean_key(found.key))
     return container
 

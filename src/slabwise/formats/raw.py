@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.formats.file_reader import FileReader
 from slabwise.formats.files import File, naming_damage, read_into
 from slabwise.formats.inflate import Stream
-from slabwise.geometry.grids import Grid, cell_box, regular_grid
+from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
 from slabwise.geometry.text import format_bytes
 from slabwise.graph.buffers import allocate
 from slabwise.graph.counters import count
-from slabwise.graph.reader import Reader
 
 _CHUNK_BYTES = 2**22
 _SMALLEST_STREAMED_BYTES = 2**18
@@ -25,24 +25,6 @@ _WORTH_A_READ_BYTES = 2**13
 _WORTH_A_REQUEST_BYTES = 2**20
 _MAX_INFLATION = {"bzip2": 10**8}
 _DEFLATE_INFLATION = 1040
-
-
-class FileReader(Reader):
-    """A reader of files that must stay as they were when it was made."""
-
-    def __init__(self, files: list[File], dtype: np.dtype[Any], grid: Grid, format: str) -> None:
-        super().__init__(files[0].name, dtype, grid)
-        self.files, self.format = list(dict.fromkeys(files)), format
-        self.paths = tuple(file.guarded_path for file in self.files)
-        self.concurrency = files[0].concurrency
-
-    def has_changed(self) -> bool:
-        # Local ones among the others are checked as they are read.
-        self.files[0].check()
-        return False
-
-    def usage(self) -> tuple[int, int]:
-        return len(self.files), sum(file.size for file in self.files)
 
 
 class _Run(FileReader):

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from slabwise.formats.container import Opened
 from slabwise.formats.listing import Listing
+from slabwise.geometry.aligning import AFFINE_TOLERANCE_MM
 from slabwise.geometry.grids import Partition, cell_box, overlaps
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, check_shape, crop, region_of
-from slabwise.geometry.space import AFFINE_TOLERANCE_MM, Axis, Meta
+from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.text import warn
 from slabwise.graph.buffers import allocate
 from slabwise.graph.reader import Reader
@@ -111,9 +112,8 @@ class StackReader(Reader):
         return (len(self.paths), sum(map(os.path.getsize, self.paths))) if are_files else None
 
     def has_changed(self) -> bool:
-        # A single file raises when it is read after a change, and a store must be asked.
-        are_stores = self._first.format.startswith(("Zarr", "N5"))
-        members = {self._first, *(list(self._members.values()) if are_stores else ())}
+        others = () if self._first.notices_changes else list(self._members.values())
+        members = {self._first, *others}
         if has := bool(sum(member.has_changed() for member in members)):
             self.renew_identity()
         return has

@@ -72,16 +72,20 @@ class StagedFolder:
         self.discard()
 
     def discard(self) -> None:
-        # Metadata and record go first, so that what a kill leaves of this opens as nothing.
-        for name in ("zarr.json", ".zarray", ".zgroup", MARKER):
-            with contextlib.suppress(OSError):
-                os.remove(os.path.join(self.path, name))
-        shutil.rmtree(self.path, ignore_errors=True)
+        remove_draft(self.path, ignore_errors=True)
 
     def _flush(self) -> None:
         for folder, _, names in os.walk(self.path):
             for name in names:
                 flush(os.path.join(folder, name))
+
+
+def remove_draft(folder: str, ignore_errors: bool = False) -> None:
+    # Metadata and record go first, so that what a kill leaves of this opens as nothing.
+    for name in () if os.path.islink(folder) else ("zarr.json", ".zarray", ".zgroup", MARKER):
+        with contextlib.suppress(OSError):
+            os.remove(os.path.join(folder, name))
+    shutil.rmtree(folder, ignore_errors=ignore_errors)
 
 
 def replace_file(path: str, target: str) -> None:
@@ -91,6 +95,23 @@ def replace_file(path: str, target: str) -> None:
             shutil.copymode(target, path)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     os.replace(path, target)
+
+
+@contextlib.contextmanager
+def drafted(target: str) -> Iterator[str]:
+    """The path at which to write a small file. It becomes `target` if the block succeeds."""
+    draft = hidden_beside(target)
+    try:
+        with naming_failures(target):
+            yield draft
+            replace_file(draft, target)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+
+
+def already_there(target: str) -> FileExistsError:
+    return FileExistsError(f"{target} exists; pass overwrite=True to replace it")
 
 
 def flush(path: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from slabwise.formats.files import Bytes, Damaged, read_exactly, stamp_of
 
@@ -88,19 +88,24 @@ class FolderStore(Store):
     def stamp(self, key: str) -> Hashable:
         return stamp_of(f"{self.path}/{key}")
 
-    def sizes(self, key: str) -> dict[str, int]:
-        top, sizes = self.locate(key), dict[str, int]()
+    def _files(self, key: str) -> Iterator[tuple[str, int]]:
+        top = self.locate(key)
         for folder, _, names in os.walk(top):
             start = os.path.join(folder, "")[len(os.path.join(top, "")) :].replace(os.sep, "/")
-            sizes |= {start + name: os.path.getsize(os.path.join(folder, name)) for name in names}
-        return sizes
+            for name in names:
+                yield start + name, os.path.getsize(os.path.join(folder, name))
+
+    def sizes(self, key: str) -> dict[str, int]:
+        return dict(self._files(key))
 
     def remove(self, key: str) -> None:
         os.remove(self.locate(key))
 
     def usage(self, key: str) -> tuple[int, int]:
-        sizes = self.sizes(key).values()
-        return len(sizes), sum(sizes)
+        count = total = 0
+        for _, size in self._files(key):
+            count, total = count + 1, total + size
+        return count, total
 
     def put(self, key: str, data: bytes) -> None:
         os.makedirs(os.path.dirname(path := self.locate(key)), exist_ok=True)

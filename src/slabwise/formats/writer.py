@@ -17,6 +17,9 @@ from slabwise.geometry.space import Meta
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.reader import Reader
 
+ANYWAY = "anyway"
+"""For `resume`: go on although the job or its sources have changed."""
+
 
 @dataclass(frozen=True)
 class SaveRequest:
@@ -36,7 +39,7 @@ class SaveRequest:
     resume: bool | str = False
 
     def __post_init__(self) -> None:
-        if self.resume not in (True, False, "anyway"):
+        if self.resume not in (True, False, ANYWAY):
             raise ValueError(f"resume must be True, False or 'anyway', not {self.resume!r}")
 
     def refuse(self, format: str, *names: str) -> None:

@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, is_contiguous, listed
+from slabwise.geometry.indices import (
+    Indices,
+    IntArray,
+    Stride,
+    distinct,
+    is_contiguous,
+    listed,
+    windows_from,
+)
 
 MAX_HALO = 2**20
 
@@ -33,10 +41,7 @@ class Reach(NamedTuple):
         if isinstance(outputs, Stride) and outputs.step <= 2 * halo + 1:
             block: Indices = Stride(outputs.first - halo, outputs.last + halo + 1)
         else:
-            starts = outputs.to_array() - halo
-            counts = np.minimum(np.diff(starts, append=starts[-1] + 2 * halo + 1), 2 * halo + 1)
-            ends = np.cumsum(counts)
-            block = listed(np.arange(ends[-1]) + np.repeat(starts - ends + counts, counts))
+            block = listed(windows_from(outputs.to_array() - halo, 2 * halo + 1))
         return (
             block
             if self.wraps

@@ -185,6 +185,22 @@ def distinct(ascending: IntArray) -> IntArray:
     return ascending[np.flatnonzero(np.diff(ascending, prepend=ascending[:1] - 1))]
 
 
+def ranges(starts: IntArray | int, counts: IntArray) -> IntArray:
+    """`range(start, start + count)` for each pair, end to end.
+
+    >>> ranges([10, 20], np.array([2, 3]))
+    array([10, 11, 20, 21, 22])
+    """
+    return np.asarray(
+        np.arange(counts.sum()) + np.repeat(starts - np.cumsum(counts) + counts, counts)
+    )
+
+
+def windows_from(starts: IntArray, width: int) -> IntArray:
+    """The distinct positions in windows that begin at the ascending `starts`."""
+    return ranges(starts, np.minimum(np.diff(starts, append=starts[-1] + width), width))
+
+
 def union(parts: list[Indices]) -> Indices:
     if all(part == parts[0] for part in parts[1:]):
         return parts[0]

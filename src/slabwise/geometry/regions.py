@@ -144,3 +144,7 @@ def tiles(shape: Shape, tile_shape: Shape) -> Iterator[Box]:
             for length, edge in zip(shape, tile_shape)
         )
     )
+
+
+def resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, listed
+from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, listed, windows_from
 from slabwise.geometry.splines import OUTSIDE, Border, Floats, prefilter_kernel, spline_weights
 
 MODES = {
@@ -125,10 +125,7 @@ class Sampling:
 
     def _virtual(self, firsts: IntArray) -> IntArray:
         """All positions in the windows, in order."""
-        starts = distinct(np.sort(firsts)) - self.radius
-        lengths = np.minimum(np.diff(starts, append=starts[-1] + self.width), self.width)
-        ends = np.cumsum(lengths)
-        return np.asarray(np.arange(ends[-1]) + np.repeat(starts - ends + lengths, lengths))
+        return windows_from(np.sort(firsts) - self.radius, self.width)
 
     def request(self, outputs: Indices) -> Indices:
         """The input's positions that `outputs` need."""

@@ -7,7 +7,6 @@ negative spacing. The affine is kept as one world step per axis, so that it foll
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +18,6 @@ from slabwise.geometry.index_map import IndexMap
 
 NON_SPATIAL = ("t", "c")
 KINDS = ("image", "labels")
-AFFINE_TOLERANCE_MM = 1e-3
 
 UNPLACED, COUNTED, STATED = range(3)
 """An axis is broadcast or a NumPy operand's; counts an array's positions; or was described."""
@@ -134,95 +132,3 @@ def _stretched(axis: Axis, factor: float) -> Axis:
         return axis
     step = axis.world_step and tuple(factor * s for s in axis.world_step)
     return replace(axis, spacing=axis.spacing * factor, world_step=step)
-
-
-def aligned(metas: Sequence[Meta]) -> Meta:
-    """The metadata of operands that lie on one grid. The first to state a thing decides it."""
-    placed = [meta for meta in metas if meta.world_corner is not None]
-    # An operand with all three steps places the result; a broadcast plane only has to fit it.
-    base = min(placed, key=lambda meta: len(meta.spare_steps), default=metas[0])
-    axes = []
-    for number, column in enumerate(zip(*(meta.axes for meta in metas))):
-        names = list(dict.fromkeys(axis.name for axis in column if axis.name))
-        if len(names) > 1:
-            raise _name_conflict(metas, f"axis {number} is both {names[0]!r} and {names[1]!r}")
-        ranked = sorted(column, key=lambda axis: (not axis.unit, -axis.authority))
-        step = base.axes[number].world_step
-        axes.append(replace(ranked[0], name=names[0] if names else None, world_step=step))
-    names = [axis.name for axis in axes if axis.name]
-    if len(set(names)) < len(names) and all(meta.names != tuple(names) for meta in metas):
-        raise _name_conflict(metas, "one name would stand on two axes")
-    for meta in placed:
-        if meta is not base and not _same_place(base, meta):
-            raise ValueError(
-                f"the operands lie at different places, with affines\n{base.affine}\nand\n"
-                f"{meta.affine}\nTo combine them by position anyway, give one of them "
-                ".with_meta(affine=None)"
-            )
-    return replace(
-        base,
-        axes=tuple(axes),
-        attrs=next((meta.attrs for meta in metas if meta.attrs), {}),
-        channel_names=next((meta.channel_names for meta in metas if meta.channel_names), None),
-    )
-
-
-def _name_conflict(metas: Sequence[Meta], problem: str) -> ValueError:
-    listing = " and ".join(dict.fromkeys(str(meta.names) for meta in metas if meta.names))
-    return ValueError(
-        f"operands align by position, and {problem} in axes {listing}; transpose one of them, "
-        "add the missing axis with None, or rename with .with_meta(axes=...)"
-    )
-
-
-def _same_place(base: Meta, other: Meta) -> bool:
-    for mine, theirs in zip(base.axes, other.axes):
-        if theirs.world_step is None:
-            continue
-        if mine.world_step is None or not np.allclose(mine.world_step, theirs.world_step, 0, 1e-5):
-            return False
-    shift = np.subtract(other.world_corner or (), base.world_corner or ())
-    if len(other.spare_steps) > len(base.spare_steps):
-        # `other` is broadcast along the steps that it lacks, so it may lie anywhere on them.
-        pairs = zip(base.axes, other.axes)
-        free = np.transpose([a.world_step for a, b in pairs if a.world_step and not b.world_step])
-        shift = shift - free @ np.linalg.lstsq(free, shift)[0]
-    return bool(math.hypot(*shift) <= AFFINE_TOLERANCE_MM)
-
-
-def joined(metas: Sequence[Meta], axis: int) -> Meta:
-    """The metadata of arrays put end to end along `axis`. The first one places the result."""
-    first = metas[0]
-    step = first.axes[axis].world_step
-    # Pieces may lie anywhere along the joined axis, and planes to be stacked on their normal.
-    slack = [step] if step else list(first.spare_steps)
-    level = [first]
-    for meta in metas[1:]:
-        if slack and first.world_corner is not None and meta.world_corner is not None:
-            free = np.transpose(slack)
-            shift = (
-                free @ np.linalg.lstsq(free, np.subtract(meta.world_corner, first.world_corner))[0]
-            )
-            meta = replace(meta, world_corner=tuple(meta.world_corner - shift))
-        level.append(meta)
-    result = aligned(level)
-    if first.world_corner is None or (not step and len(metas) > 1 and _is_spatial(result, axis)):
-        result = result.without_affine()
-    along = replace(first.axes[axis], name=result.axes[axis].name)
-    channel_names = result.channel_names
-    if along.name == "c":
-        named = all(meta.channel_names for meta in metas)
-        channel_names = sum((meta.channel_names or () for meta in metas), ()) if named else None
-    return replace(
-        result,
-        axes=(*result.axes[:axis], along, *result.axes[axis + 1 :]),
-        channel_names=channel_names,
-        kind="labels" if all(meta.kind == "labels" for meta in metas) else "image",
-        fill_value=first.fill_value,
-    )
-
-
-def _is_spatial(meta: Meta, axis: int) -> bool:
-    """Whether a new axis would take one of the affine's spare columns, whose length is a guess."""
-    spatial = sum(a.name not in NON_SPATIAL for a in meta.axes)
-    return meta.axes[axis].name not in NON_SPATIAL and spatial <= 3

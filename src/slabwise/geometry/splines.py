@@ -18,6 +18,8 @@ MAX_ORDER = 5
 OUTSIDE = -1
 """In place of a position: the constant beyond the border."""
 _PREFILTER_TAIL = 1e-10
+_GAUSSIAN_REACH = 4.0
+"""In sigmas, as SciPy's `truncate` is by default."""
 
 
 def spline_weights(fractions: Floats, order: int) -> Floats:
@@ -57,8 +59,8 @@ def prefilter_kernel(order: int) -> Floats:
     return np.asarray((kernel + kernel[::-1]) / (2 * kernel.sum()))
 
 
-def gaussian_kernel(sigma: float, truncate: float = 4.0) -> Floats:
-    radius = int(truncate * sigma + 0.5)
+def gaussian_kernel(sigma: float) -> Floats:
+    radius = int(_GAUSSIAN_REACH * sigma + 0.5)
     kernel = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
     return np.asarray(kernel / kernel.sum())
 

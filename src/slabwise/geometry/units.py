@@ -53,3 +53,11 @@ def millimetres_in(unit: str | None) -> float | None:
 def seconds_in(unit: str | None) -> float | None:
     known = _TIMES.get(unit_name(unit) or "")
     return known[0] if known else None
+
+
+def conversion(unit: str | None, into: str | None) -> float | None:
+    """What a number in `unit` is multiplied by. None unless both are lengths, or both times."""
+    for measure in (millimetres_in, seconds_in):
+        if (given := measure(unit)) and (wanted := measure(into)):
+            return given / wanted
+    return None

@@ -11,7 +11,7 @@ import numpy as np
 from slabwise.devices import balls as device_balls
 from slabwise.devices.device import Device
 from slabwise.geometry.grids import NaturalGrid, Partition
-from slabwise.geometry.indices import IntArray
+from slabwise.geometry.indices import IntArray, ranges
 from slabwise.geometry.regions import Region, Shape, shape_of, size_of
 from slabwise.geometry.splines import Floats
 from slabwise.graph.buffers import allocate, staged
@@ -93,9 +93,7 @@ class Balls(Node):
         rows = np.ix_(*map(np.arange, lows[:-1], stops[:-1]), [lows[-1]])
         keys = np.ravel_multi_index(rows, self._bins).reshape(-1)
         begins, ends = np.searchsorted(self._keys, [keys, keys + stops[-1] - lows[-1]])
-        counts = ends - begins
-        found = np.arange(counts.sum()) + np.repeat(begins - np.cumsum(counts) + counts, counts)
-        return np.sort(self._by_bin[found])
+        return np.sort(self._by_bin[ranges(begins, ends - begins)])
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run

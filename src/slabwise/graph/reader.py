@@ -40,6 +40,8 @@ class Reader(ABC):
     """The real paths of the files and folders that are read, which no save may replace."""
     stream_order: Shape | None = None
     """If chunks can only be decoded one after another: the axes in that order, slowest first."""
+    notices_changes = False
+    """Whether reading raises after a change, so that `has_changed` need not be asked."""
     concurrency = 1
     """How many reads one worker should have under way at once, because they mostly wait."""
     format = ""

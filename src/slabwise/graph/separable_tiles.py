@@ -14,6 +14,7 @@ from slabwise.geometry.regions import (
     Shape,
     crop,
     even_edge,
+    resized,
     select,
     slab_shape,
     tiles,
@@ -43,10 +44,6 @@ def constant_in(value: Any, dtype: np.dtype[Any]) -> Values:
     return out
 
 
-def _resized(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
-
-
 class Work:
     def __init__(self, is_exact: bool, cval: Any, compiles: bool, run: Run) -> None:
         self._is_exact, self._cval, self._compiles, self._run = is_exact, cval, compiles, run
@@ -57,10 +54,10 @@ class Work:
         length = longest = block.shape[axis] if extension is None else len(extension)
         length -= 0 if kernel is None else len(kernel) - 1
         if out is None:
-            shape = _resized(block.shape, axis, length if table is None else len(table.rows))
+            shape = resized(block.shape, axis, length if table is None else len(table.rows))
             out = allocate(shape, block.dtype if self._is_exact else _FLOAT)
         copies = [] if extension is None else _copies(extension)
-        others = _resized(block.shape, axis, 1)
+        others = resized(block.shape, axis, 1)
         size = min(self._run.tile_size, _LINES_TILE_SIZE) // max(longest, block.shape[axis])
         for box in tiles(others, slab_shape(others, size)):
             self._run.check()
@@ -68,7 +65,7 @@ class Work:
             tile, place = self._extended(crop(block, box), axis, copies, longest), crop(out, box)
             if kernel is not None:
                 is_direct = table is None and place.flags.c_contiguous and place.dtype == _FLOAT
-                slid = place if is_direct else allocate(_resized(tile.shape, axis, length), _FLOAT)
+                slid = place if is_direct else allocate(resized(tile.shape, axis, length), _FLOAT)
                 lines.slide(tile, axis, kernel, slid, self._compiles)
                 tile = slid
             if tile is not place:
@@ -81,7 +78,7 @@ class Work:
         dtype = tile.dtype if self._is_exact else _FLOAT
         if not copies:
             return contiguous(tile, dtype)
-        out = allocate(_resized(tile.shape, axis, length), dtype)
+        out = allocate(resized(tile.shape, axis, length), dtype)
         source, place = tile.swapaxes(0, axis), out.swapaxes(0, axis)
         for where, rows in copies:
             place[where] = constant_in(self._cval, dtype) if rows is None else source[rows]
@@ -89,7 +86,7 @@ class Work:
 
     def _applied(self, tile: Values, axis: int, table: Table, out: Values | None = None) -> Values:
         if out is None:
-            out = allocate(_resized(tile.shape, axis, len(table.rows)), tile.dtype)
+            out = allocate(resized(tile.shape, axis, len(table.rows)), tile.dtype)
         if not self._is_exact:
             lines.combine(tile, axis, *table, out, self._compiles)
         elif out.flags.c_contiguous:

@@ -24,7 +24,7 @@ from slabwise.geometry.placing import spatial_axes
 from slabwise.geometry.regions import Shape, check_shape
 from slabwise.geometry.space import Meta
 from slabwise.geometry.splines import Floats
-from slabwise.geometry.units import millimetres_in
+from slabwise.geometry.units import conversion
 from slabwise.graph.balls import Balls
 
 
@@ -77,12 +77,11 @@ def balls(
     axes, ones = [meta.axes[i] for i in spatial], np.ones(len(spatial))
     steps = np.array([axis.spacing for axis in axes])
     # Distances are in the last axis's unit.
-    sizes = np.array([millimetres_in(axis.unit) or np.nan for axis in axes])
-    factors = np.nan_to_num(sizes / sizes[-1], nan=1)
+    factors = np.array([conversion(axis.unit, axes[-1].unit) or 1.0 for axis in axes])
     if unit := isinstance(radius, str) and unit_of(radius):
         if spacing is None and coords == "voxel":
             raise ValueError(f"the radius {radius!r} is not in voxels; give a spacing")
-        radii = radii * np.nan_to_num((millimetres_in(unit) or np.nan) / sizes[-1], nan=1)
+        radii = radii * (conversion(unit, axes[-1].unit) or 1.0)
     grid = ones, 0 * ones, np.abs(steps) * factors if spacing is not None else ones
     if coords == "world":
         if spacing is None and not any(axis.is_calibrated for axis in axes):
@@ -178,15 +177,13 @@ def _from_table(table: Any, meta: Meta, frame: int | None, coords: str) -> tuple
         )
     units, centres = table.attrs.get("units", {}), []
     for axis in (axis for axis in meta.axes if axis.name != "t"):
-        unit, factor = units.get(axis.name), 1.0
+        unit = units.get(axis.name)
         if unit and coords == "voxel":
             raise ValueError(
                 f'the table\'s {axis.name} is in {unit}, not in voxels; pass coords="world", with '
                 "a spacing or a `like` that has one"
             )
-        if (theirs := millimetres_in(unit)) and (mine := millimetres_in(axis.unit)):
-            factor = theirs / mine
-        centres.append(table[axis.name].to_numpy() * factor)
+        centres.append(table[axis.name].to_numpy() * (conversion(unit, axis.unit) or 1.0))
     return frames, np.stack(centres, axis=1)
 
 

@@ -11,8 +11,9 @@ from slabwise.array import rearranging
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.array.wrapping import to_expression
+from slabwise.geometry.aligning import aligned
 from slabwise.geometry.placing import spatial_axes
-from slabwise.geometry.space import Axis, aligned
+from slabwise.geometry.space import Axis
 from slabwise.graph.node import Values
 from slabwise.image.labelling.tally import Sums, tally
 

@@ -12,12 +12,13 @@ from slabwise.array import rearranging
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_node, to_expression
+from slabwise.geometry.aligning import AFFINE_TOLERANCE_MM
 from slabwise.geometry.placing import placed, spatial_axes
 from slabwise.geometry.regions import Shape, check_shape
 from slabwise.geometry.sampling import interpolation
-from slabwise.geometry.space import AFFINE_TOLERANCE_MM, STATED, Axis, Meta
+from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.splines import Floats
-from slabwise.geometry.units import millimetres_in
+from slabwise.geometry.units import conversion
 from slabwise.graph.node import Node
 from slabwise.graph.oblique import Oblique
 from slabwise.image.arguments import check_mode, per_axis, positive, spline_order
@@ -175,10 +176,9 @@ def _voxel_map(array: Expression, like: Expression) -> Floats:
 def _unit_factor(axis: Axis, other: Axis) -> float:
     if axis.unit == other.unit or not (axis.unit and other.unit):
         return 1.0
-    mine, theirs = millimetres_in(axis.unit), millimetres_in(other.unit)
-    if not (mine and theirs):
+    if (factor := conversion(other.unit, axis.unit)) is None:
         raise ValueError(f"cannot convert from {other.unit!r} to {axis.unit!r}")
-    return theirs / mine
+    return factor
 
 
 def reorient(a: Any, to: str = "RAS") -> Array:

@@ -80,7 +80,7 @@ def _images(item: Item) -> dict[str, NDArray[Any]]:
 def _affine() -> NDArray[np.float64]:
     if (draw := current_draw.get()) is None:
         return np.eye(4)
-    first, missing = draw.subject.first, (0,) * (3 - len(draw.corner))
+    first, missing = draw.subject._first, (0,) * (3 - len(draw.corner))
     affine = first.affine()
     if affine is None:
         steps = [*np.nan_to_num(first.spacing(), nan=1), 1, 1][:3]
@@ -107,7 +107,7 @@ class _FromTorchio(_Adapter):
         import torchio
 
         draw, images, subject = current_draw.get(), _images(item), dict(item)
-        known = draw.subject.images.items() if draw else ()
+        known = draw.subject._images.items() if draw else ()
         labels = self._labels | {name for name, image in known if image.is_label}
         is_flat = any(values.ndim == 3 for values in images.values())
         for name, values in images.items():

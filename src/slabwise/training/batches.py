@@ -57,15 +57,15 @@ def filled(draws: Sequence[Draw], pad: str, threads: int) -> Batch:
     items = [bare_item(draw.subject, draw.corner) for draw in draws]
     _check_keys(items)
     layouts = {}
-    for name in dict.fromkeys(name for draw in draws for name in draw.subject.images):
-        images = [draw.subject.images.get(name) for draw in draws]
+    for name in dict.fromkeys(name for draw in draws for name in draw.subject._images):
+        images = [draw.subject._images.get(name) for draw in draws]
         shapes = [(i.channels, *d.size) if i else () for i, d in zip(images, draws)]
         _check_alike(items, name, shapes)
         layouts[name] = (len(draws), *shapes[0]), np.result_type(*{i.dtype for i in images if i})
     batch = Batch(items, layouts)
 
     def cut(number: int) -> None:
-        for name, image in draws[number].subject.images.items():
+        for name, image in draws[number].subject._images.items():
             image.cut(draws[number].corner, batch.arrays[name][number], pad)
 
     size = sum(out.nbytes for out in batch.arrays.values())

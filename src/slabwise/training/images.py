@@ -148,30 +148,30 @@ class Subject(dict[str, Any]):
         is_guessed = rank is None
         if rank is None:
             rank = max(min(len(spatial_axes(array.meta)) for array in arrays.values()), 1)
-        self.number, self.images = number, dict[str, Image]()
-        self.indexes: dict[Any, Any] = {}
+        self._number, self._images = number, dict[str, Image]()
+        self._indexes: dict[Any, Any] = {}
         names: list[str | None] = []
         for name, array in arrays.items():
-            self.images[name] = image = Image(number, name, array, rank, names)
+            self._images[name] = image = Image(number, name, array, rank, names)
             names = names or [array.meta.axes[axis].name for axis in image.spatial]
             with naming(number, name, image.file):
                 _check(image, rank, is_guessed)
-        first, *others = self.images.values()
+        first, *others = self._images.values()
         for image in others:
             if problem := _difference(first, image):
                 raise ValueError(
                     f"subject {number}: {image} is on another grid than {first}: {problem}; put it "
                     f"there in prepare, with sw.resample(s[{image.name!r}], like=s[{first.name!r}])"
                 )
-        self.first, self.shape, self._owner = first, first.shape, owner
+        self._first, self.shape, self._owner = first, first.shape, owner
         super().__init__(opened)
-        self.update({name: Array(image.arranged()) for name, image in self.images.items()})
+        self.update({name: Array(image.arranged()) for name, image in self._images.items()})
 
-    def entry_for(self, image: Image) -> Entry | None:
+    def _entry_for(self, image: Image) -> Entry | None:
         """The entry that an uncached image would have, which names what is made from it."""
         if not (self._owner and self._owner.folder and image.file):
             return None
-        return self._owner.entry_for(image.array, self.number, image.name, "index")
+        return self._owner.entry_for(image.array, self._number, image.name, "index")
 
 
 def _check(image: Image, rank: int, is_guessed: bool) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from slabwise.cache.core import Cache
 from slabwise.cache.warming import Fetch
 from slabwise.engine.progress import quietly
-from slabwise.formats.extras import require
+from slabwise.extras import require
 from slabwise.geometry.regions import Shape
 from slabwise.graph.buffers import allocate
 from slabwise.training.ahead import ahead
@@ -179,7 +179,7 @@ class Patches:
     def _fetch(self, number: int, with_pieces: bool = False) -> int:
         """Returns the bytes of the subject's entries that are now in the cache."""
         subject, size = self._subject(number), 0
-        for image in subject.images.values():
+        for image in subject._images.values():
             if image.entry and (image.entry.is_whole or with_pieces):
                 with naming(number, image.name, image.file), quietly():
                     image.entry.fetch(with_pieces)
@@ -229,7 +229,7 @@ class Patches:
         subject = self._subject(index // self._per_subject)
         size = _per_axis(self._size, subject)
         rng = self._generator(_ITEM_STREAM, epoch, index)
-        with noting("the sampler", subject.number):
+        with noting("the sampler", subject._number):
             corner = np.asarray(self._sampler(subject, size, rng))
         if corner.shape != (len(size),) or corner.dtype.kind not in "iu":
             raise ValueError(
@@ -253,7 +253,7 @@ class Patches:
             rng,
         )
         item = bare_item(subject, corner)
-        for name, image in subject.images.items():
+        for name, image in subject._images.items():
             item[name] = allocate((image.channels, *wide.size), image.dtype)
             image.cut(wide.corner, item[name], self._pad)
         return self._transformed(item, wide, margin) if self._transform else item
@@ -273,7 +273,7 @@ class Patches:
         assert self._transform
         token = current_draw.set(wide)
         try:
-            with noting("the transform", wide.subject.number):
+            with noting("the transform", wide.subject._number):
                 result = self._transform(item, wide.rng)
         finally:
             current_draw.reset(token)
@@ -284,7 +284,7 @@ class Patches:
             shape = tuple(getattr(value, "shape", ())[-len(margin) :])
             if any(margin) and shape == wide.size:
                 value = value[(..., *(slice(m, n - m) for m, n in zip(margin, shape)))]
-            elif any(margin) and name in wide.subject.images:
+            elif any(margin) and name in wide.subject._images:
                 raise ValueError(
                     f"with a margin the transform must keep the size {wide.size}, but made "
                     f"{name!r} {shape}"
@@ -300,7 +300,7 @@ class Patches:
 def bare_item(subject: Subject, corner: Shape) -> Item:
     """An item whose images are yet to be cut. A transform may change its arrays in place."""
     item = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in subject.items()}
-    return {**item, "subject": subject.number, "corner": np.array(corner, np.int64)}
+    return {**item, "subject": subject._number, "corner": np.array(corner, np.int64)}
 
 
 def _per_axis(value: int | Shape, subject: Subject) -> Shape:

@@ -193,20 +193,20 @@ class _Index(NamedTuple):
 
     @classmethod
     def of(cls, subject: Subject, key: str, rules: tuple[Rule, ...]) -> _Index:
-        if key not in subject.images:
+        if key not in subject._images:
             raise KeyError(
-                f"subject {subject.number} has no image {key!r}; it has {list(subject.images)}"
+                f"subject {subject._number} has no image {key!r}; it has {list(subject._images)}"
             )
-        if (key, rules) not in subject.indexes:
-            subject.indexes[key, rules] = cls._new(subject, subject.images[key], rules)
-        index: _Index = subject.indexes[key, rules]
+        if (key, rules) not in subject._indexes:
+            subject._indexes[key, rules] = cls._new(subject, subject._images[key], rules)
+        index: _Index = subject._indexes[key, rules]
         return index
 
     @classmethod
     def _new(cls, subject: Subject, image: Image, rules: tuple[Rule, ...]) -> _Index:
         cell = _cell_for(image.shape)
         make = functools.partial(_running_totals, image.arranged(), cell, rules)
-        if not (source := image.entry or subject.entry_for(image)):
+        if not (source := image.entry or subject._entry_for(image)):
             return cls(image, cell, rules, functools.cache(make))
         shape = len(rules), math.prod(_counts(image.shape, cell))
         name = digest("index", source.about.name, image.spatial, cell, rules)

@@ -1,15 +1,13 @@
 """Turns the user's subjects into cached, prepared arrays.
 
 Every source is looked at once, when the dataset is made. What was seen travels to the workers, so
-that they touch a source only to fetch it. What `prepare` returned is noted for the other workers,
-so that it runs about once for each subject.
+that they touch a source only to fetch it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,13 +23,12 @@ from slabwise.cache.description import Description
 from slabwise.cache.entry import LARGE_BYTES, Entry, entry_behind
 from slabwise.cache.folder import Folder
 from slabwise.cache.sources import KeyRequired, SeenPath, entry_of_expression
-from slabwise.engine.scratch import ScratchFolder
 from slabwise.formats.paths import Request
-from slabwise.formats.stores import FolderStore
 from slabwise.formats.wrapped import library_of
 from slabwise.graph.node import Node, walk
 from slabwise.graph.sources import InMemory, readers_of
 from slabwise.graph.waiting import for_each
+from slabwise.training.notes import Notes
 
 RESERVED = ("subject", "corner")
 _READING_ERRORS = (FileNotFoundError, PermissionError, OSError, ValueError, TypeError, KeyError)
@@ -83,10 +80,10 @@ class Subjects:
         self.folder, self._caches_all = folder, caches_all
         self._labels, self._least_rank, self._prepare = labels, least_rank, prepare
         self._run = os.urandom(16).hex()
-        self._notes: ScratchFolder | str | None = None
+        self._notes: Notes | None = None
         if prepare and folder:
             with contextlib.suppress(OSError):
-                self._notes = ScratchFolder()
+                self._notes = Notes(folder)
         self._given = [self._sorted_out(s, n, "a subject") for n, s in enumerate(subjects)]
         for name in () if prepare else labels:
             if not any(isinstance(s.get(name), Expression | Request) for s in self._given):
@@ -206,7 +203,8 @@ class Subjects:
                 with naming(number, name, file_of(value)):
                     subject[name] = self._stored(value, number, name, raw)
         _demote(raw, subject)
-        self._note(number, subject)
+        if self._notes:
+            self._notes.put(number, subject, self._given[number])
         return subject
 
     def _stored(self, array: Expression, number: int, name: str, raw: Opened) -> Expression:
@@ -270,49 +268,15 @@ class Subjects:
         yield array.node
         _demote(raw, subject)
 
-    def _note_store(self) -> FolderStore | None:
-        return FolderStore(getattr(self._notes, "path", str(self._notes))) if self._notes else None
-
-    def _note(self, number: int, subject: Opened) -> None:
-        """Nothing is noted if the subject holds what JSON cannot."""
-        given, note = self._given[number], list[Any]()
-        for name, value in subject.items():
-            entry = entry_behind(value.node) if isinstance(value, Expression) else None
-            if entry and entry.folder is self.folder:
-                about = replace(entry.about, meta=value.meta).to_json()
-                is_raw = getattr(given.get(name), "name", None) == about["name"]
-                note.append([name, "raw" if is_raw else "prepared", about])
-            elif name in given and value is given[name]:
-                note.append([name, "given", None])
-            elif type(value) in (bool, int, float, str, type(None)):
-                note.append([name, "plain", value])
-            elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-                note.append([name, "numpy", [value.tolist(), value.dtype.str]])
-            else:
-                return
-        if (store := self._note_store()) and os.path.isdir(store.path):
-            with contextlib.suppress(OSError, TypeError):
-                store.put(str(number), json.dumps(note).encode())
-
     def _noted(self, number: int) -> Opened | None:
-        if not (self.folder and (store := self._note_store())):
+        if not self._notes:
             return None
-        try:
-            with open(store.locate(str(number)), encoding="utf-8") as file:
-                note = json.load(file)
-        except (OSError, ValueError):
-            return None
-        subject: Opened = {}
-        for name, kind, value in note:
-            if kind in ("raw", "prepared"):
-                about = Description.from_json(value)
-                opener: Any = functools.partial(self._prepared_again, number, name, about)
-                opener = self._given[number][name].opener if kind == "raw" else opener
-                value = Entry(self.folder, about, opener, LARGE_BYTES).as_expression()
-            elif kind == "numpy":
-                value = np.array(*value)[()]
-            subject[name] = self._given[number][name] if kind == "given" else value
-        return subject
+
+        def opener_for(name: str, about: Description, is_raw: bool) -> Any:
+            again = functools.partial(self._prepared_again, number, name, about)
+            return self._given[number][name].opener if is_raw else again
+
+        return self._notes.get(number, self._given[number], opener_for)
 
 
 def _is_costly(node: Node) -> bool:

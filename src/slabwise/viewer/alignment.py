@@ -17,7 +17,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.placing import image_roles, placed, spatial_axes
 from slabwise.geometry.space import STATED, Axis, Meta
-from slabwise.geometry.units import millimetres_in, seconds_in
+from slabwise.geometry.units import conversion
 
 _ORDER = ("c", "t", "z", "y", "x")
 _PARALLEL = 1e-5
@@ -97,12 +97,9 @@ def _takes_after(axis: Axis, length: int, other: Axis, other_length: int) -> boo
 
 
 def _size_of(unit: str, other: str | None) -> float:
-    for measure in (millimetres_in, seconds_in):
-        if (mine := measure(unit)) and (theirs := measure(other)):
-            return mine / theirs
-    if unit != other:
+    if (factor := conversion(unit, other)) is None and unit != other:
         raise ValueError(f"one axis is in both {unit} and {other}; use .with_meta(units=...)")
-    return 1.0
+    return factor or 1.0
 
 
 def with_names(arrays: Sequence[Expression]) -> list[Expression]:

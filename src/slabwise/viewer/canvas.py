@@ -18,7 +18,7 @@ from slabwise.engine.computing import compute_nodes
 from slabwise.engine.options import setting
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.space import Axis
-from slabwise.geometry.units import millimetres_in
+from slabwise.geometry.units import conversion
 from slabwise.graph.node import Values
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.scene import Picture, first_point
@@ -53,8 +53,7 @@ class Canvas:
 
     def _extent(self, name: str) -> float:
         axis, across = self._frame.axes[name], self._frame.axes[self._shown[-1]]
-        mine, theirs = millimetres_in(axis.unit), millimetres_in(across.unit)
-        step = axis.spacing * (mine / theirs if mine and theirs else 1)
+        step = axis.spacing * (conversion(axis.unit, across.unit) or 1)
         # An axis whose step the file does not state is taken to be like the others.
         return (
             abs(across.spacing if across.unit and not axis.is_calibrated else step)

@@ -15,7 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from slabwise.array.expression import Expression
 from slabwise.formats.locations import PathLike, local_path
-from slabwise.formats.staging import hidden_beside
+from slabwise.formats.staging import drafted
 from slabwise.graph.reader import Look
 from slabwise.graph.sources import readers_of
 from slabwise.viewer import drawing
@@ -125,11 +125,5 @@ def _write(picture: Image.Image, target: str) -> None:
     text = PngImagePlugin.PngInfo()
     for key, value in _MAKER.items():
         text.add_text(key, value)
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    draft = hidden_beside(target)
-    try:
+    with drafted(target) as draft:
         picture.save(draft, "PNG", pnginfo=text)
-        os.replace(draft, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(draft)

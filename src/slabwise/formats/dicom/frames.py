@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.extras import require
 from slabwise.formats.dicom.codecs import decoder_for
-from slabwise.formats.extras import require
 from slabwise.formats.files import Damaged, File, naming_damage
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.text import warn

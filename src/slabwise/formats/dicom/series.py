@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from slabwise.formats.compressors import check_chunk
 from slabwise.formats.container import Opened, check_level, no_such_key, several_arrays
 from slabwise.formats.dicom.frames import Frame, Vector, read_frames
+from slabwise.formats.file_reader import FileReader
 from slabwise.formats.files import File
-from slabwise.formats.raw import FileReader
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.placing import LPS_TO_RAS, affine_of, placed, stated_axis
 from slabwise.geometry.regions import Box, Shape

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.extras import require
 from slabwise.formats import compressors
 from slabwise.formats.container import (
     MAX_GROUP_DEPTH,
@@ -24,9 +25,9 @@ from slabwise.formats.container import (
     Opened,
     check_level,
     no_such_key,
+    not_a_group,
     only_key,
 )
-from slabwise.formats.extras import require
 from slabwise.formats.files import Bytes, Damaged, File
 from slabwise.formats.hdf5.attributes import plain_attributes, read_meta
 from slabwise.formats.hdf5.handles import SharedDataset, opened, unreadable
@@ -111,7 +112,7 @@ class Hdf5Group(Container):
         self._file, self._key, self.name = file, key, join(file.name, key).rstrip("/")
         with _reading(file) as root:
             if not isinstance(item := _find(file, root, key), h5py.Group):
-                raise ValueError(f"{self.name} is an array, not a group; open it with sw.open")
+                raise not_a_group(self.name)
             self._contents = _contents(item)
 
     def contents(self) -> Contents:

@@ -23,7 +23,7 @@ from slabwise.formats.hdf5.attributes import to_attributes
 from slabwise.formats.hdf5.handles import opened, unreadable
 from slabwise.formats.hdf5.overlay import PAGE_BYTES, Overlay
 from slabwise.formats.hdf5.reader import open_file
-from slabwise.formats.staging import hidden_beside, naming_failures, replace_file
+from slabwise.formats.staging import already_there, hidden_beside, naming_failures, replace_file
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_box, overlaps, regular_grid
@@ -99,7 +99,7 @@ class Hdf5Writer(Writer):
             if not isinstance(item, h5py.Dataset):
                 raise FileExistsError(f"{self.path} exists and is a group, {_NEVER}")
         if not overwrite:
-            raise FileExistsError(f"{self.path} exists; pass overwrite=True to replace it")
+            raise already_there(self.path)
         return not is_alone
 
     def begin(self) -> None:

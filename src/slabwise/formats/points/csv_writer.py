@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import os
 from typing import Any
 
 from slabwise.formats.locations import base_name, local_path
-from slabwise.formats.staging import hidden_beside, naming_failures, replace_file
+from slabwise.formats.staging import (
+    already_there,
+    drafted,
+)
 
 
 def as_text(value: Any) -> Any:
@@ -23,7 +25,7 @@ def check_target(target: str, overwrite: bool) -> None:
     if not base_name(target).endswith(".csv"):
         raise ValueError(f"the table is written as CSV, so end {target!r} in .csv")
     if os.path.exists(path := local_path(target)) and not overwrite:
-        raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
+        raise already_there(path)
 
 
 def write_csv(table: Any, target: str) -> None:
@@ -31,14 +33,7 @@ def write_csv(table: Any, target: str) -> None:
     table = table.assign(**{name: table[name].map(as_text) for name in texts}).rename(
         columns=as_text
     )
-    draft = hidden_beside(path := local_path(target))
-    try:
-        with naming_failures(path):
-            # Quoted, since a spreadsheet set for semicolons would start a new cell at one.
-            table.to_csv(
-                draft, index=False, quoting=csv.QUOTE_NONNUMERIC if texts else csv.QUOTE_MINIMAL
-            )
-            replace_file(draft, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(draft)
+    # Quoted, since a spreadsheet set for semicolons would start a new cell at one.
+    quoting = csv.QUOTE_NONNUMERIC if texts else csv.QUOTE_MINIMAL
+    with drafted(local_path(target)) as draft:
+        table.to_csv(draft, index=False, quoting=quoting)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from slabwise.formats.extras import require
+from slabwise.extras import require
 from slabwise.formats.files import Damaged
 from slabwise.formats.locations import StorageOptions
 from slabwise.formats.remote import http

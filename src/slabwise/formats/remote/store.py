@@ -144,8 +144,8 @@ class RemoteStore(Store):
             getattr(self.connection.system(), method)(*arguments)
         self.forget_stamps()
 
-    def file(self, key: str) -> RemoteFile:
-        return RemoteFile(self, key)
+    def as_file(self) -> RemoteFile:
+        return RemoteFile(self, "")
 
 
 class RemoteFile(File):

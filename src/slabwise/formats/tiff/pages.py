@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.compressors import check_chunk
+from slabwise.formats.file_reader import FileReader
 from slabwise.formats.files import Damaged, File, naming_damage, read_exactly
-from slabwise.formats.raw import FileReader
 from slabwise.geometry.grids import Grid, cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, even_edge, region_of
 from slabwise.graph.buffers import allocate

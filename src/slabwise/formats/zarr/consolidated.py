@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from slabwise.formats.container import MAX_GROUP_DEPTH
 from slabwise.formats.documents import read_json
 from slabwise.formats.record import Json
-from slabwise.formats.stores import join
+from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr.documents import V2_ATTRIBUTES, Entry, read_entry, write_json
 
 _V2_SUMMARY = ".zmetadata"
@@ -32,6 +32,16 @@ def summarised_keys(group: Entry) -> list[str] | None:
     keys = summary["metadata"]
     keys = keys if group.zarr_format == 3 else {key.rpartition("/")[0] for key in keys}
     return sorted(filter(None, keys), key=lambda key: (key.count("/"), key))
+
+
+def renew_summaries(store: Store, keys: Sequence[str]) -> None:
+    """Of those groups that have one, from which other readers would get old metadata.
+
+    `keys` go from the top down.
+    """
+    for key in reversed(keys):
+        if (group := read_entry(store, key)) and is_consolidated(group):
+            consolidate(group)
 
 
 def consolidate(group: Entry) -> None:

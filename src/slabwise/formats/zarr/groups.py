@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from slabwise.formats.container import Container, Contents, Opened
+from slabwise.formats.container import Container, Contents, Opened, not_a_group
 from slabwise.formats.record import Json
 from slabwise.formats.staging import naming_failures
 from slabwise.formats.stores import FolderStore, Store, join
@@ -21,7 +21,7 @@ class ZarrGroup(Container):
     def __init__(self, store: Store, key: str) -> None:
         self._entry = entry = opening.find_entry(store, key)
         if entry.is_array:
-            raise ValueError(f"{entry.path} is an array, not a group; open it with sw.open")
+            raise not_a_group(entry.path)
         self.name, self.zarr_format = entry.path, entry.zarr_format
         self.format = f"Zarr v{entry.zarr_format}"
         self.is_consolidated = is_consolidated(entry)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr import ome
-from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
+from slabwise.formats.zarr.consolidated import renew_summaries
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
 from slabwise.formats.zarr.opening import level_entry, open_array
 from slabwise.geometry.pyramids import Level
@@ -95,6 +95,4 @@ def register(image: Entry, name: str) -> None:
         store, key, image.zarr_format, attrs | {"ome": section} if image.zarr_format == 3 else attrs
     )
     parts = image.key.split("/") if image.key else []
-    for count in reversed(range(len(parts) + 1)):
-        if (above := read_entry(store, "/".join(parts[:count]))) and is_consolidated(above):
-            consolidate(above)
+    renew_summaries(store, ["/".join(parts[:count]) for count in range(len(parts) + 1)])

@@ -14,6 +14,7 @@ from slabwise.formats.files import File
 from slabwise.formats.staging import (
     MARKER,
     StagedFolder,
+    already_there,
     naming_failures,
     replace_file,
     resumable_beside,
@@ -144,7 +145,7 @@ class ZipPlace(Place):
                 "choose another name"
             )
         if not self._overwrite:
-            raise FileExistsError(f"{self.path} exists; pass overwrite=True to replace it")
+            raise already_there(self.path)
 
     def commit(self) -> None:
         path = os.path.join(self._staged.path, "archive")

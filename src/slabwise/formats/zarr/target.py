@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Iterator
 
-from slabwise.formats.staging import HIDDEN
+from slabwise.formats.staging import HIDDEN, already_there
 from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr import ome
-from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
+from slabwise.formats.zarr.consolidated import renew_summaries
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
 from slabwise.formats.zarr.opening import descendants
 
@@ -68,7 +68,7 @@ class Target:
         if problem := self._reason_to_keep(is_file, is_empty):
             raise FileExistsError(f"{self.path} exists and {problem}")
         if not overwrite:
-            raise FileExistsError(f"{self.path} exists; pass overwrite=True to replace it")
+            raise already_there(self.path)
 
     def _reason_to_keep(self, is_file: bool, is_empty: bool) -> str | None:
         never = "so it is never replaced; choose another name"
@@ -97,10 +97,7 @@ class Target:
                 write_group(self.store, key, self.zarr_format, {})
 
     def update_summaries(self) -> None:
-        """Renews consolidated metadata, from which other readers would get the old array's."""
-        for key in reversed(self._parent_keys):
-            if (group := read_entry(self.store, key)) and is_consolidated(group):
-                consolidate(group)
+        renew_summaries(self.store, self._parent_keys)
 
 
 def _foreign_files(entry: Entry) -> Iterator[str]:

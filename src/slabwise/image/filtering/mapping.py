@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.geometry.aligning import aligned
 from slabwise.geometry.regions import Box, Shape, crop, tiles
-from slabwise.geometry.space import aligned
 from slabwise.graph.neighbourhood import Neighbourhood, Stencil, extended, with_halos
 from slabwise.graph.node import Run, Values
 from slabwise.image.arguments import per_axis

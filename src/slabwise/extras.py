@@ -10,7 +10,9 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        # Some libraries explain themselves over many lines.
+        cause = next((line for line in str(error).splitlines() if line.strip(" =")), "")
         raise ModuleNotFoundError(
-            f"{purpose} needs {module} ({error}); install it with: pip install 'slabwise[{extra}]'",
+            f"{purpose} needs {module} ({cause}); install it with: pip install 'slabwise[{extra}]'",
             name=module,
         ) from None
