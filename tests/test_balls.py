@@ -29,6 +29,7 @@ def brute_force(points, shape, radii, steps=1):
 
 
 @settings(max_examples=settings().max_examples // 2)
+@pytest.mark.filterwarnings("ignore:.*balls lie outside")
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.booleans(), st.data())
 def test_any_region_equals_the_definition(small_regions, monkeypatch, shape, compiles, data):
     monkeypatch.setattr(jit, "is_worth_starting", lambda size: compiles)

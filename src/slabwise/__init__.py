@@ -165,7 +165,9 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
-            raise AttributeError(f"module 'slabwise' has no attribute {name!r}")
+            from slabwise.array import habits
+
+            raise habits.missing("module 'slabwise'", name, habits.OF_THE_PACKAGE)
         return getattr(importlib.import_module(f"slabwise.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from slabwise.array import display, elementwise, handover, indexing, rearranging, storing
+from slabwise.array import display, elementwise, habits, handover, indexing, rearranging, storing
 from slabwise.array.expression import Expression
 from slabwise.array.protocols import Protocols
 from slabwise.engine.computing import compute_nodes
@@ -304,6 +304,10 @@ class Array(Protocols):
             raise ValueError(f"only an array of one value is a scalar, and this has {self.size:,}")
         return self.compute().item()
 
+    def tolist(self) -> Any:
+        """Computes the values, as nested Python lists."""
+        return self.compute().tolist()
+
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ValueError(f"the truth value of an array of {self.size:,} values is ambiguous")
@@ -331,7 +335,15 @@ class Array(Protocols):
         return operator.index(self._scalar())
 
     def __format__(self, spec: str) -> str:
-        return format(self._scalar(), spec) if spec else repr(self)
+        return format(self._scalar(), spec) if spec or not self.ndim else repr(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._scalar().item(), digits)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise habits.missing("a slabwise array", name, habits.OF_ARRAYS)
 
     def __repr__(self) -> str:
         return display.as_text(self._expression, self.chunks)

@@ -62,7 +62,8 @@ class Expression:
         if axes is None:
             return tuple(range(self.ndim))
         if isinstance(axes, str) and axes not in (self.meta.names or ()):
-            axes = tuple(axes)
+            # "zy" is short for two axes, and "sample" is a slip.
+            axes = tuple(axes) if set(axes) <= set(self.meta.names or ()) else [axes]
         numbers = tuple(map(self.axis_number, axes if np.ndim(axes) else [axes]))
         if len(set(numbers)) < len(numbers):
             raise ValueError(f"repeated axis in {axes}")

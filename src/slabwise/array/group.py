@@ -11,8 +11,9 @@ from typing import Any
 from slabwise.array import vcf_index
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.index_items import Item, parse_along
+from slabwise.array.index_items import Item, parse_along, warn_if_mask_like
 from slabwise.array.indexing import select_along
+from slabwise.array.names import are_names, positions_of
 from slabwise.array.storing import request_for
 from slabwise.array.wrapping import from_reader
 from slabwise.engine.options import setting
@@ -123,6 +124,7 @@ class Group(Mapping[str, Array]):
         """Selects along named dimensions, in every array that has them, as `oindex` does.
 
         Each takes an integer, a slice, a list or a mask, which may be lazy and is then read once.
+        It may also take names, where an array such as `sample_id` has them for "samples".
         """
         wanted, lengths = {**(selections or {}), **named}, self._lengths()
         self._refuse_images("select in")
@@ -136,7 +138,11 @@ class Group(Mapping[str, Array]):
                 raise ValueError(
                     f"the dimension {name!r} has the lengths {listing}; select in one inner group"
                 )
-            items[name] = parse_along(item, 0, tuple(lengths[name]), repr(name))
+            (length,) = lengths[name]
+            if are_names(item):
+                item = positions_of(item, name, self._names_along(name))
+            items[name] = parse_along(item, 0, (length,), repr(name))
+            warn_if_mask_like(items[name], length, repr(name))
         members = {key: _Lazy(_selected, lazy, items) for key, lazy in self._members.items()}
         if vcf_index.DIMENSION in items:
             for key in filter(self._is_vcf_index, self._members):
@@ -146,6 +152,15 @@ class Group(Mapping[str, Array]):
                     members[key] = _Lazy(_rebuilt_index, old, siblings)
         ordered = {key: members[key] for key in self._members if key in members}
         return Group(self._source, ordered, self._groups)
+
+    def _names_along(self, dimension: str) -> Expression:
+        """VCF Zarr calls those of "samples" sample_id, and xarray after their dimension."""
+        for key in (f"{dimension.removesuffix('s')}_id", dimension):
+            if key in self._members:
+                array = self._members[key].member.array
+                if array.meta.names == (dimension,) and array.dtype.kind in "OSTU":
+                    return array
+        raise IndexError(f"no array names the {dimension}, so select them by position or mask")
 
     def _refuse_images(self, action: str) -> None:
         for key, attrs in self._groups.items():
@@ -176,7 +191,7 @@ class Group(Mapping[str, Array]):
         if writer.zarr_format != source_format:
             self._refuse_images("change the version of")
         members = {name: lazy.member for name, lazy in self._members.items()}
-        refuse_own_source([member.array.node for member in members.values()], writer.path)
+        refuse_own_source([member.array.node for member in members.values()], writer.path, "")
         writers = {}
         for name, member in members.items():
             array, shards = member.array, member.shards if writer.zarr_format == 3 else None

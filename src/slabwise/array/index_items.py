@@ -17,7 +17,9 @@ from slabwise.geometry.index_map import Selection
 from slabwise.geometry.indices import Indices, IntArray
 from slabwise.geometry.masks import from_mask
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.text import warn
 
+_FEW = 4
 _VALID = "only integers, slices, ..., None and arrays of integers or booleans are valid indices"
 
 
@@ -86,9 +88,25 @@ def parse_along(item: Any, axis: int, shape: Shape, label: str | None = None) ->
         or len(getattr(item, "shape", (0,))) > 1
         or _axes_used(item) != 1
     ):
-        raise IndexError("outer indexing takes an integer, a slice, a list or a mask for each axis")
+        found = (
+            f", and the one for axis {label or axis} has the shape {item.shape}"
+            if getattr(item, "shape", None)
+            else ""
+        )
+        raise IndexError(
+            f"outer indexing takes an integer, a slice, a list or a mask for each axis{found}"
+        )
     checked: Item = _checked(item, axis, shape, label)
     return checked
+
+
+def warn_if_mask_like(item: Any, length: int, label: str) -> None:
+    """For a checked item. Zeros and ones are positions, as in NumPy, but seldom meant so."""
+    if isinstance(item, np.ndarray) and len(item) == length > _FEW and item.max() <= 1:
+        warn(
+            f"the selection for {label} has {length:,} zeros and ones, which repeat the first two "
+            "positions; a mask must have the dtype bool"
+        )
 
 
 def _checked(item: Any, axis: int, shape: Shape, label: str | None = None) -> Any:

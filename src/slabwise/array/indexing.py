@@ -90,6 +90,7 @@ def _index_front(array: Expression, items: list[Any], count: int) -> Expression:
         raise IndexError(
             "shape mismatch: indexing arrays could not be broadcast together with shapes "
             + " ".join(map(str, shapes))
+            + "; to let each select along its own axis, use .oindex[...]"
         ) from None
     rest = array.shape[count:]
     # The axes of the result along which each index array varies.

@@ -12,10 +12,18 @@ from slabwise.array.wrapping import from_reader, to_expression
 from slabwise.engine.computing import compute_nodes
 from slabwise.formats.locations import StorageOptions
 from slabwise.formats.paths import Sources, open_path
+from slabwise.geometry.text import warn
 
 
 def _described(expression: Expression, **stated: Any) -> Array:
-    return Array(expression).with_meta(**{k: v for k, v in stated.items() if v is not None})
+    array = Array(expression).with_meta(**{k: v for k, v in stated.items() if v is not None})
+    own = expression.meta.names
+    if own and all(own) and array.axes != own and set(array.axes or ()) == set(own):
+        warn(
+            f"the source's axes are {own}, and axes= only renames them, to {array.axes}; to "
+            "reorder them, leave it out and transpose"
+        )
+    return array
 
 
 def open(

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 import slabwise as sw
-from slabwise.cli import parameters as p
+from slabwise.cli.settings import with_settings
 from slabwise.formats import kinds
+from slabwise.formats.container import KeyNeeded
 from slabwise.formats.locations import is_url
 from slabwise.formats.paths import InFiles, find
 from slabwise.geometry.text import format_bytes, printable
@@ -58,6 +59,7 @@ def info(folder: Folder = None) -> None:
 
 
 @app.command()
+@with_settings
 def warm(
     sources: Annotated[
         list[str], typer.Argument(help="Files, stores or URLs. Each match of a glob is one entry.")
@@ -66,9 +68,6 @@ def warm(
     max_size: Annotated[str | None, typer.Option(help="The cache's limit, such as 200GB.")] = None,
     compress: Annotated[bool, typer.Option("--compress", help="Trade speed for room.")] = False,
     threads: Annotated[int, typer.Option(help="How many to fetch at once.")] = 8,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    progress: p.Progress = None,
 ) -> None:
     """Fetch images into the cache before training needs them.
 
@@ -79,9 +78,11 @@ def warm(
         is_literal = is_url(source) or os.path.exists(source)
         paths += [source] if is_literal else sorted(glob.glob(source, recursive=True)) or [source]
     paths = [member for path in paths for member in _volumes_in(path)]
-    with sw.options(memory=memory, workers=workers, progress=progress):
-        cache = sw.Cache(folder, max_size=max_size, compress=compress)
+    cache = sw.Cache(folder, max_size=max_size, compress=compress)
+    try:
         cache.warm(paths, threads=threads)
+    except KeyNeeded as error:
+        raise ValueError(str(error).replace("so give a key", "so give PATH/KEY")) from None
     print(_summary(cache))
 
 

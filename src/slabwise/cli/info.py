@@ -23,7 +23,11 @@ _WORTH_ADVICE_BYTES = 2**24
 
 
 def info(
-    source: p.Source, key: p.Key = None, level: p.Level = 0, storage_option: p.StorageOption = None
+    source: p.Source,
+    key: p.Key = None,
+    level: p.Level = 0,
+    axes: p.Axes = None,
+    storage_option: p.StorageOption = None,
 ) -> None:
     """Show an array's shape, layout and stored size, with advice if the layout is poor.
 
@@ -37,7 +41,7 @@ def info(
         _list_group(source, key, options, entry)
         return
     reader, meta = open_path(source, key, level, options)
-    array, usage = sw.Array(from_reader(reader, meta)), reader.usage()
+    array, usage = sw.asarray(from_reader(reader, meta), axes=axes), reader.usage()
     is_image = entry is not None and ome.is_image(entry)
     rows = [("format", f"{'OME-' * is_image}{reader.format}")]
     if usage:

@@ -42,8 +42,13 @@ _AS_FLAGS = {
     ", or call .persist() first": "",
     "name them with .with_meta(axes=...)": "name them with --axes",
     'storage_options={"anon": True}': "--storage-option anon=true",
-    'missing="drop"': "--drop-missing",
+    'sw.read_points(path, missing="drop")': "--drop-missing",
     'coords="world"': "--coords world",
+    'coords="ras"': "--coords ras",
+    "give one with .with_meta(spacing=...)": "record one with slabwise convert --spacing",
+    "axes= only renames": "--axes only renames",
+    "; to reorder them, leave it out and transpose": ", and reorders nothing",
+    ". If they are wrong, use .with_meta(axes=..., affine=None)": "",
     "id_offset=": "--id-offset ",
     "with frame=": "with --frame",
     "columns={'y': ..., 'x': ...}": "--column y=... --column x=...",
@@ -111,14 +116,19 @@ def _show_warning(message: Any, *details: Any, **more: Any) -> None:
     print(f"slabwise: warning: {_message(message)}", file=sys.stderr)
 
 
+def _terminate(number: int, frame: Any) -> None:
+    """Cleans up as Ctrl-C does. `timeout` signals twice, which must not cut that short."""
+    signal.signal(number, lambda number, frame: None)
+    sys.exit(128 + number)
+
+
 def main() -> None:
     # Looking for garbage among numba's and pandas' objects, as they are imported and again at the
     # exit, took a third of a small job's time.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)
     warnings.showwarning = _show_warning
-    # A batch scheduler's SIGTERM cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         app(prog_name="slabwise")
     except _EXPECTED as error:

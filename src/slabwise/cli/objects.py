@@ -8,6 +8,7 @@ import typer
 import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.cli.saving import saving_command
+from slabwise.cli.settings import with_settings
 from slabwise.formats.points.columns import column_named
 from slabwise.formats.points.csv_writer import check_target, write_csv
 from slabwise.geometry.text import counted, printable
@@ -45,7 +46,9 @@ def balls(
     spacing: Annotated[
         str | None, typer.Option(help="The voxel size, and the radius's unit.")
     ] = None,
-    coords: Annotated[str, typer.Option(help="voxel, or world for physical units.")] = "voxel",
+    coords: Annotated[
+        str, typer.Option(help="voxel; world, for physical units; or ras, by the affine.")
+    ] = "voxel",
     column: Column = None,
     drop_missing: DropMissing = False,
 ) -> sw.Array:
@@ -54,7 +57,7 @@ def balls(
     Example: slabwise balls spots.csv labels.zarr --shape 20,1024,1024 --radius 5 --ids rows
     """
     is_number = radius.strip("([ ")[:1] in tuple("0123456789.-")
-    image = sw.open(like) if like else None
+    image = p.open_other("--like", like) if like else None
     return sw.balls(
         _table(path, column, drop_missing, image),
         p.parse_shape("--shape", shape),
@@ -83,14 +86,18 @@ def label(
 
     Example: slabwise label nuclei.tif labels.zarr --threshold otsu --min-size 50
     """
-    if threshold == "otsu":
+    if threshold is not None and threshold.lower() == "otsu":
         array = array > sw.threshold_otsu(array)
     elif threshold is not None:
-        array = array > p.parse_per_axis("--threshold", threshold)
+        try:
+            array = array > float(threshold)
+        except ValueError:
+            raise ValueError(f"--threshold takes a number or otsu, not {threshold!r}") from None
     labels = sw.label(array, connectivity, by_value=by_value)
     return sw.keep_labels(labels, min_size=min_size, relabel=True) if min_size else labels
 
 
+@with_settings
 def measure(
     source: Annotated[str, typer.Argument(help="The labels.")],
     target: Annotated[str, typer.Argument(help="The CSV file to write.")],
@@ -99,6 +106,7 @@ def measure(
     ] = None,
     key: p.Key = None,
     image_key: p.Key = None,
+    level: p.Level = 0,
     axes: p.Axes = None,
     properties: Annotated[str | None, typer.Option(help="Such as area,intensity_mean.")] = None,
     physical: Annotated[bool, typer.Option("--physical", help="Use the spacing.")] = False,
@@ -115,11 +123,6 @@ def measure(
     drop_missing: DropMissing = False,
     overwrite: p.Overwrite = False,
     storage_option: p.StorageOption = None,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    cluster: p.Cluster = None,
-    scratch: p.Scratch = None,
-    progress: p.Progress = None,
 ) -> None:
     """Write each label's size, place and intensity to a CSV file.
 
@@ -130,18 +133,22 @@ def measure(
         raise ValueError("--points needs the --ids and --id-offset that the labels were drawn with")
     if points and os.path.exists(target) and os.path.samefile(points, target):
         raise ValueError(f"cannot save to {target}, because it is the table of points")
-    with sw.options(
-        memory=memory, workers=workers, cluster=cluster, scratch=scratch, progress=progress
-    ):
-        labels = sw.open(
-            source, key, axes=axes, storage_options=p.parse_storage_options(storage_option, source)
-        )
-        own: Any = points and _table(points, column, drop_missing, labels)
-        values = image and sw.open(
-            image, image_key, storage_options=p.parse_storage_options(storage_option, image)
-        )
-        names = None if properties is None else properties.replace(",", " ").split()
-        table = sw.measure(labels, values, properties=names, physical=physical)
+    labels = sw.open(
+        source,
+        key,
+        level=level,
+        axes=axes,
+        storage_options=p.parse_storage_options(storage_option, source),
+    )
+    own: Any = points and _table(points, column, drop_missing, labels)
+    values = image and sw.open(
+        image,
+        image_key,
+        level=level,
+        storage_options=p.parse_storage_options(storage_option, image),
+    )
+    names = None if properties is None else properties.replace(",", " ").split()
+    table = sw.measure(labels, values, properties=names, physical=physical)
     if points and ids:
         drawn = own if frame is None or "frame" not in own else own[own["frame"] == frame]
         table = _with_points(table, drawn, ids, id_offset)
@@ -158,6 +165,8 @@ def _with_points(table: Any, points: Any, ids: str, id_offset: int) -> Any:
     if points.duplicated(keys).any():
         raise ValueError(
             f"several points have the same {' and '.join(keys)}, so rows cannot be matched"
+            + "; if the labels are a movie, name its axes, as in --axes tyx"
+            * ("frame" not in table)
         )
     joined = table.merge(points, "inner", keys, suffixes=("", "_of_point"))
     if len(joined) < len(table):

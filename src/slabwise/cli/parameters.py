@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+import slabwise as sw
+from slabwise.formats.container import KeyNeeded
 from slabwise.formats.locations import StorageOptions, is_url
 
 _DTYPES = (
@@ -70,8 +72,17 @@ Progress = Annotated[
 ]
 
 
+def open_other(flag: str, path: str, options: list[str] | None = None, **stated: Any) -> Any:
+    """An array besides the source, to which --key does not apply."""
+    try:
+        return sw.open(path, storage_options=parse_storage_options(options, path), **stated)
+    except KeyNeeded as error:
+        remedy = f"so give {flag} {path.rstrip('/')}/KEY"
+        raise ValueError(str(error).replace("so give a key", remedy)) from None
+
+
 def parse_shape(flag: str, text: str | None) -> int | tuple[int, ...] | None:
-    if text is None:
+    if text is None or (text == "auto" and flag != "--shape"):
         return None
     try:
         edges = tuple(map(int, text.strip("()[] ").replace("x", ",").replace(",", " ").split()))
@@ -113,7 +124,10 @@ def parse_numbers(flag: str, text: str) -> tuple[float, ...]:
 
 
 def parse_per_axis(flag: str, text: str | None) -> Any:
-    """One number, or several."""
+    """One number, several, or some by axis, as in y=2,x=2."""
+    if text and "=" in text:
+        pairs = (part.partition("=") for part in text.split(","))
+        return {parse_axis(axis): parse_per_axis(flag, number) for axis, _, number in pairs}
     numbers = None if text is None else parse_numbers(flag, text)
     return numbers[0] if numbers and len(numbers) == 1 else numbers
 

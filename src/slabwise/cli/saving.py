@@ -6,16 +6,18 @@ the same everywhere.
 
 import functools
 import inspect
-import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 import slabwise as sw
 from slabwise.cli import parameters as p
+from slabwise.cli.settings import declared, with_settings
+from slabwise.engine.options import setting
 from slabwise.formats.paths import is_group
 from slabwise.geometry.text import counted, format_bytes, printable
 
+_TOLD = ("variants", "samples")
 _FOR_GROUPS = ("overwrite", "compression", "zarr_format", "storage_options")
 
 
@@ -40,12 +42,6 @@ def _open_change_save(
     levels: p.Levels = None,
     storage_option: p.StorageOption = None,
     explain: p.Explain = False,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    device: p.Device = None,
-    cluster: p.Cluster = None,
-    scratch: p.Scratch = None,
-    progress: p.Progress = None,
 ) -> None:
     settings: dict[str, Any] = {
         "overwrite": overwrite,
@@ -59,36 +55,28 @@ def _open_change_save(
         "storage_options": p.parse_storage_options(storage_option, target),
     }
     options = p.parse_storage_options(storage_option, source, target)
-    with sw.options(
-        memory=memory,
-        workers=workers,
-        device=device,
-        cluster=cluster,
-        scratch=scratch,
-        progress=progress,
-    ):
-        started = time.perf_counter()
-        if takes == "path":
-            result = change(source)
-        elif takes == "group" and is_group(source, key, options):
-            if explain or level or levels or axes or chunks or shards or access != "auto":
-                raise ValueError(
-                    "--explain, --level, --levels, --axes, --access, --chunks and --shards are for "
-                    "one array, and the source is a group; choose an array with --key"
-                )
-            if settings["resume"]:
-                raise ValueError("a group cannot be resumed; save its large arrays with --key")
-            result = change(sw.open_group(source, key, storage_options=options))
-            settings = {name: settings[name] for name in _FOR_GROUPS}
-        else:
-            result = change(sw.open(source, key, level=level, axes=axes, storage_options=options))
-        if explain:
-            print(result.explain(target, target_key, **settings))
-            return
-        with sw.counters() as work:
-            saved = result.save(target, target_key, **settings)
+    started = time.perf_counter()
+    if takes == "path":
+        result = change(source)
+    elif takes == "group" and is_group(source, key, options):
+        if explain or level or levels or axes or chunks or shards or access != "auto":
+            raise ValueError(
+                "--explain, --level, --levels, --axes, --access, --chunks and --shards are for "
+                "one array, and the source is a group; choose an array with --key"
+            )
+        if settings["resume"]:
+            raise ValueError("a group cannot be resumed; save its large arrays with --key")
+        result = change(sw.open_group(source, key, storage_options=options))
+        settings = {name: settings[name] for name in _FOR_GROUPS}
+    else:
+        result = change(sw.open(source, key, level=level, axes=axes, storage_options=options))
+    if explain:
+        print(result.explain(target, target_key, **settings))
+        return
+    with sw.counters() as work:
+        saved = result.save(target, target_key, **settings)
     # Only this process's writes were counted.
-    is_counted = not (settings.get("resume") or cluster or os.environ.get("SLABWISE_CLUSTER"))
+    is_counted = not (settings.get("resume") or setting("cluster"))
     stored = f" stored as {format_bytes(work.bytes_written)}" * is_counted
     seconds = time.perf_counter() - started
     print(f"Saved {printable(target)}: {_summary(saved)}{stored}, in {seconds:.1f} s.")
@@ -97,7 +85,9 @@ def _open_change_save(
 def _summary(saved: sw.Array | sw.Group) -> str:
     if isinstance(saved, sw.Array):
         return f"{saved.dtype} {saved.shape}, {format_bytes(saved.nbytes)}"
-    return f"{counted(len(saved), 'array')}, {format_bytes(sum(a.nbytes for a in saved.values()))}"
+    sizes = ", ".join(f"{length:,} {name}" for name, length in saved.sizes.items() if name in _TOLD)
+    size = format_bytes(sum(array.nbytes for array in saved.values()))
+    return f"{counted(len(saved), 'array')}{f' ({sizes})' if sizes else ''}, {size}"
 
 
 def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
@@ -106,12 +96,12 @@ def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
     A function with a second parameter, `open_key`, may get a group. That parameter opens another
     array of the source. A function whose first parameter is `path` opens the source itself.
     """
-    declared = inspect.signature(change).parameters
-    own = [parameter for parameter in declared.values() if parameter.kind is parameter.KEYWORD_ONLY]
+    wanted = inspect.signature(change).parameters
+    own = [parameter for parameter in wanted.values() if parameter.kind is parameter.KEYWORD_ONLY]
     shared = list(inspect.signature(_open_change_save).parameters.values())[2:]
-    takes = "path" if "path" in declared else "group" if "open_key" in declared else "array"
+    takes = "path" if "path" in wanted else "group" if "open_key" in wanted else "array"
     if takes == "path":
-        shared[0] = shared[0].replace(annotation=declared["path"].annotation)
+        shared[0] = shared[0].replace(annotation=wanted["path"].annotation)
         shared = [
             parameter for parameter in shared if parameter.name not in ("key", "level", "axes")
         ]
@@ -125,8 +115,4 @@ def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
             mine["open_key"] = functools.partial(sw.open, given["source"], storage_options=options)
         _open_change_save(functools.partial(change, **mine), takes, **given)
 
-    parameters = [*shared[:2], *own, *shared[2:]]
-    command.__name__, command.__doc__ = change.__name__, change.__doc__
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return command
+    return with_settings(declared(command, change, [*shared[:2], *own, *shared[2:]]))

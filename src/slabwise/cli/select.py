@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import slabwise as sw
+from slabwise.array.index_items import warn_if_mask_like
 from slabwise.cli import parameters as p
 from slabwise.cli.saving import saving_command
+from slabwise.geometry.text import warn
 
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?")
 _NUMBERS = re.compile(r"-?\d+(,-?\d+)*,?")
@@ -24,8 +27,9 @@ def select(
         list[str],
         typer.Option(
             metavar="AXIS=WHAT",
-            help="An axis by name or number, and what to keep: 5, 0,4,7, 10:20, a .npy file, or "
-            "the key of an array in the source, which holds a mask or indices. Repeat it.",
+            help="An axis by name or number, and what to keep: 5, 0,4,7, 10:20, a .npy file, "
+            "or the key of an array in the source, which holds a mask or indices. In a group also "
+            "names, such as HG00096,HG00097, or a .txt file with one on each line. Repeat it.",
         ),
     ],
 ) -> sw.Array | sw.Group:
@@ -44,8 +48,20 @@ def select(
         wanted[axis] = _selection(what.strip(), open_key, data)
     if isinstance(data, sw.Group):
         # Other programs expect a group to keep its dimensions, even of length 1.
-        return data.isel({k: [v] if isinstance(v, int) else v for k, v in wanted.items()})
-    return data.oindex[tuple(wanted.get(axis, slice(None)) for axis in range(data.ndim))]
+        group = data.isel({k: [v] if isinstance(v, int) else v for k, v in wanted.items()})
+        _warn_if_empty([group.sizes.get(name) for name in wanted])
+        return group
+    for axis, item in wanted.items():
+        if getattr(item, "ndim", 0) == 1 and item.dtype.kind in "iu":
+            warn_if_mask_like(np.asarray(item), data.shape[axis], f"axis {axis}")
+    array = data.oindex[tuple(wanted.get(axis, slice(None)) for axis in range(data.ndim))]
+    _warn_if_empty(array.shape)
+    return array
+
+
+def _warn_if_empty(lengths: Any) -> None:
+    if 0 in lengths:
+        warn("nothing is selected; a range such as 10:20 counts positions from 0")
 
 
 def _axis_number(array: sw.Array, name: str) -> int:
@@ -60,4 +76,19 @@ def _selection(what: str, open_key: Callable[[str], sw.Array], data: sw.Array | 
         return [int(part) for part in compact.split(",") if part] if "," in what else int(compact)
     if what.lower().endswith(".npy"):
         return np.load(what, mmap_mode="r")
-    return data[what] if isinstance(data, sw.Group) and what in data else open_key(what)
+    if isinstance(data, sw.Group) and what in data:
+        return data[what]
+    try:
+        return open_key(what)
+    except (KeyError, ValueError):
+        if not isinstance(data, sw.Group):
+            raise
+    if what.lower().endswith(".txt"):
+        return _lines_of(what)
+    return [name.strip() for name in what.split(",") if name.strip()]
+
+
+def _lines_of(path: str) -> list[str]:
+    data = Path(path).read_bytes()
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    return [line.strip() for line in text.splitlines() if line.strip()]

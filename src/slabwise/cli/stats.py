@@ -11,9 +11,11 @@ import typer
 import slabwise as sw
 from slabwise.array.percentiles import frame_axes, percentiles_along
 from slabwise.cli import parameters as p
+from slabwise.cli.settings import with_settings
 from slabwise.geometry.text import printable
 
 
+@with_settings
 def stats(
     source: p.Source,
     key: p.Key = None,
@@ -25,11 +27,6 @@ def stats(
     ] = "1,50,99",
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of records.")] = False,
     storage_option: p.StorageOption = None,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    cluster: p.Cluster = None,
-    scratch: p.Scratch = None,
-    progress: p.Progress = None,
 ) -> None:
     """Show exact statistics of the finite values, and count the others.
 
@@ -38,12 +35,9 @@ def stats(
     q = () if percentiles == "none" else p.parse_numbers("--percentiles", percentiles)
     if not all(0 <= share <= 100 for share in q):
         raise ValueError(f"--percentiles must lie between 0 and 100, not {percentiles}")
-    with sw.options(
-        memory=memory, workers=workers, cluster=cluster, scratch=scratch, progress=progress
-    ):
-        options = p.parse_storage_options(storage_option, source)
-        array = sw.open(source, key, level=level, axes=axes, storage_options=options)
-        rows = _rows(array, p.parse_axes(per), q)
+    options = p.parse_storage_options(storage_option, source)
+    array = sw.open(source, key, level=level, axes=axes, storage_options=options)
+    rows = _rows(array, p.parse_axes(per), q)
     if as_json:
         plain = [{k: v if math.isfinite(v) else None for k, v in row.items()} for row in rows]
         print(json.dumps(plain, indent=2))

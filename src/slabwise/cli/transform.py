@@ -10,12 +10,21 @@ from slabwise.cli.saving import saving_command
 
 
 @saving_command
-def convert(array: sw.Array) -> sw.Array:
+def convert(
+    array: sw.Array,
+    *,
+    spacing: Annotated[
+        str | None, typer.Option(help="The voxel size to record, such as 2,0.3,0.3 or t=30.")
+    ] = None,
+    units: Annotated[str | None, typer.Option(help="Its unit, such as um.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Cast to this type, as NumPy does.")] = None,
+) -> sw.Array:
     """Copy an array into another format, or into a layout that is fast to read.
 
-    Example: slabwise convert "scan/emb_t{t}_z{z}.tif" movie.zarr
+    Example: slabwise convert "scan/emb_t{t}_z{z}.tif" movie.zarr --spacing 2,0.3,0.3 --units um
     """
-    return array
+    array = sw.asarray(array, spacing=p.parse_per_axis("--spacing", spacing), units=units)
+    return array.astype(p.parse_dtype(dtype)) if dtype else array
 
 
 @saving_command
@@ -38,6 +47,8 @@ def window(
 
     Example: slabwise window movie.zarr shown.zarr --low 100 --high 1000
     """
+    if low is not None and low == high:
+        raise ValueError(f"--low and --high are both {low:g}, which would make all black")
     pair: Any = percentiles and p.parse_numbers("--percentiles", percentiles)
     frames = p.parse_axes(per)
     return sw.window(array, low, high, percentiles=pair, per=frames, dtype=p.parse_dtype(dtype))

@@ -6,45 +6,48 @@ import typer
 
 import slabwise as sw
 from slabwise.cli import parameters as p
+from slabwise.cli.settings import with_settings
 from slabwise.geometry.text import printable
 
 Labels = Annotated[str | None, typer.Option(help="A label image to lay over it.")]
 
 
-def _opened(source: str, key: str | None, axes: str | None, options: list[str] | None) -> Any:
+def _opened(
+    source: str, key: str | None, level: int, axes: str | None, options: list[str] | None
+) -> Any:
     """A plain path stays one, so that an OME-Zarr's own labels are shown with it."""
     from slabwise.viewer.inputs import is_table_path
 
     storage_options = p.parse_storage_options(options, source)
-    if is_table_path(source) or not (key or axes or storage_options):
+    if is_table_path(source) or not (key or level or axes or storage_options):
         return source
-    return sw.open(source, key, axes=axes, storage_options=storage_options)
+    return sw.open(source, key, level=level, axes=axes, storage_options=storage_options)
 
 
-def _labels(source: str, options: list[str] | None) -> "sw.Array":
-    return sw.open(source, kind="labels", storage_options=p.parse_storage_options(options, source))
+def _labels(source: str, options: list[str] | None) -> Any:
+    return p.open_other("--labels", source, options, kind="labels")
 
 
+@with_settings
 def view(
     sources: Annotated[
         list[str], typer.Argument(help="Images, stores, URLs or tables of points, a layer each.")
     ],
     labels: Labels = None,
     key: p.Key = None,
+    level: p.Level = 0,
     axes: p.Axes = None,
     storage_option: p.StorageOption = None,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
 ) -> None:
     """Open images in napari. Only what is on the screen is read.
 
     Example: slabwise view movie.zarr spots.csv --labels nuclei.zarr
     """
-    with sw.options(memory=memory, workers=workers):
-        shown = [_opened(source, key, axes, storage_option) for source in sources]
-        sw.view(*shown, *([_labels(labels, storage_option)] if labels else []), block=True)
+    shown = [_opened(source, key, level, axes, storage_option) for source in sources]
+    sw.view(*shown, *([_labels(labels, storage_option)] if labels else []), block=True)
 
 
+@with_settings
 def snapshot(
     source: p.Source,
     picture: Annotated[str, typer.Argument(help="Where to draw; ends in .png.")],
@@ -56,12 +59,10 @@ def snapshot(
     limits: Annotated[str | None, typer.Option(help="Black and white, such as 100,900.")] = None,
     size: Annotated[int, typer.Option(help="The longest side, in pixels.")] = 512,
     key: p.Key = None,
+    level: p.Level = 0,
     axes: p.Axes = None,
     overwrite: p.Overwrite = False,
     storage_option: p.StorageOption = None,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    progress: p.Progress = None,
 ) -> None:
     """Draw three orthogonal slices as a PNG. It needs no display.
 
@@ -73,15 +74,14 @@ def snapshot(
     except ValueError:
         raise ValueError(f"--at takes positions such as t=3,z=20, not {at!r}") from None
     bounds: Any = None if limits is None else p.parse_numbers("--limits", limits)
-    with sw.options(memory=memory, workers=workers, progress=progress):
-        path = sw.snapshot(
-            _opened(source, key, axes, storage_option),
-            picture,
-            labels=_labels(labels, storage_option) if labels else None,
-            at=place,
-            projection=projection,
-            limits=bounds,
-            size=size,
-            overwrite=overwrite,
-        )
+    path = sw.snapshot(
+        _opened(source, key, level, axes, storage_option),
+        picture,
+        labels=_labels(labels, storage_option) if labels else None,
+        at=place,
+        projection=projection,
+        limits=bounds,
+        size=size,
+        overwrite=overwrite,
+    )
     print(printable(f"Drew {path}"))

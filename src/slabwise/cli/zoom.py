@@ -7,6 +7,7 @@ import typer
 import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.cli.saving import saving_command
+from slabwise.geometry.text import warn
 
 
 @saving_command
@@ -15,7 +16,9 @@ def zoom(
     *,
     factor: Annotated[
         str | None,
-        typer.Option("--factor", "--zoom", help="One for all spatial axes, or such as 1,2,2."),
+        typer.Option(
+            "--factor", "--zoom", help="One for all spatial axes, or such as 1,2,2 or z=2."
+        ),
     ] = None,
     shape: Annotated[str | None, typer.Option(help="The new shape, such as 64,512,512.")] = None,
     spacing: Annotated[str | None, typer.Option(help="The voxel size to come near to.")] = None,
@@ -39,7 +42,7 @@ def zoom(
     """
     if [factor, shape, spacing].count(None) != 2:
         raise ValueError("give exactly one of --factor, --shape and --spacing")
-    return sw.zoom(
+    zoomed = sw.zoom(
         array.with_meta(kind="labels") if labels else array,
         p.parse_per_axis("--factor", factor),
         shape=p.parse_shape("--shape", shape),
@@ -51,3 +54,11 @@ def zoom(
         antialias=antialias,
         dtype=dtype and p.parse_dtype(dtype),
     )
+    if array.size and not zoomed.size:
+        raise ValueError(
+            f"the shape {array.shape} would become {zoomed.shape}, which is empty; give a factor "
+            "for each axis, or such as --factor y=0.5,x=0.5"
+        )
+    if not array.axes and array.ndim > 3 and len((factor or spacing or ",").split(",")) == 1:
+        warn(f"all {array.ndim} axes are zoomed; to keep frames or channels, name them with --axes")
+    return zoomed

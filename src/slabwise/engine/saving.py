@@ -81,7 +81,9 @@ def _write(node: Node, writer: Writer, label: str, record: Record | None, name: 
                 record.write()
 
 
-def refuse_own_source(nodes: Sequence[Node], target_path: str) -> None:
+def refuse_own_source(
+    nodes: Sequence[Node], target_path: str, remedy: str = ", or call .persist() first"
+) -> None:
     target = Path(target_path)
     for name in (path for reader in readers_of(nodes) for path in reader.paths):
         path = Path(name)
@@ -90,5 +92,5 @@ def refuse_own_source(nodes: Sequence[Node], target_path: str) -> None:
         if is_same or path.is_relative_to(target) or target.is_relative_to(path):
             raise ValueError(
                 f"cannot save to {target_path}, because the expression reads {name}; "
-                "save under another name, or call .persist() first"
+                f"save under another name{remedy}"
             )

@@ -76,4 +76,6 @@ def refuse_key(name: str, key: object) -> None:
 
 def check_level(name: str, level: int, levels: int = 1) -> None:
     if not -levels <= operator.index(level) < levels:
-        raise IndexError(f"level {level} is out of range: {name} has levels 0 to {levels - 1}")
+        raise IndexError(
+            f"pyramid level {level} is out of range: {name} has levels 0 to {levels - 1}"
+        )

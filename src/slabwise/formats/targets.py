@@ -18,7 +18,7 @@ from slabwise.formats.locations import (
 )
 from slabwise.formats.remote.store import RemoteStore, remote_store
 from slabwise.formats.stores import FolderStore, Store, clean_key, join
-from slabwise.formats.writer import SaveRequest, Writer
+from slabwise.formats.writer import SaveRequest, Writer, check_flag
 from slabwise.formats.zarr import labels
 from slabwise.formats.zarr.documents import split_at_root
 from slabwise.formats.zarr.places import FolderPlace, Place, ZipPlace
@@ -27,7 +27,7 @@ from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.space import Fill
 
 _ZARR_SUFFIXES = ("", ".zarr", ".zr", ".vcz", ".zip")
-_INSIDE_HDF5 = re.compile(r"(.*?\.(?:h5|hdf5))[/\\](.+)", re.IGNORECASE)
+_INSIDE_HDF5 = re.compile(r"(.*?\.(?:h5|hdf5)):?[/\\](.+)", re.IGNORECASE)
 _OME_NAME = re.compile(r"\.ome\.zarr(\.zip$|$|[/\\])", re.IGNORECASE)
 _CHOICES = ".zarr, .ome.zarr, .h5, .tif, .nii, .nii.gz or .npy"
 
@@ -101,6 +101,7 @@ def group_place(
     scratch: str,
 ) -> Place:
     """`formats` are the version that the user asked for, and the one to use otherwise."""
+    check_flag("overwrite", overwrite)
     store, inner = _located(target, key, options, ".zarr or .zip, as a group must")
     return _place(store, inner, formats, "group", overwrite, scratch)
 

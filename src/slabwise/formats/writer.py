@@ -21,6 +21,12 @@ ANYWAY = "anyway"
 """For `resume`: go on although the job or its sources have changed."""
 
 
+def check_flag(name: str, value: Any) -> None:
+    """The text "False" would be true."""
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
 @dataclass(frozen=True)
 class SaveRequest:
     """An array, and the options of `Array.save` as the user gave them."""
@@ -39,6 +45,13 @@ class SaveRequest:
     resume: bool | str = False
 
     def __post_init__(self) -> None:
+        check_flag("overwrite", self.overwrite)
+        for name in ("chunks", "shards"):
+            # That is how h5py, zarr and Dask ask for the automatic choice.
+            if (value := getattr(self, name)) is True or (
+                isinstance(value, str) and value == "auto"
+            ):
+                object.__setattr__(self, name, None)
         if self.resume not in (True, False, ANYWAY):
             raise ValueError(f"resume must be True, False or 'anyway', not {self.resume!r}")
 

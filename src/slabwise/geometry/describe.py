@@ -39,7 +39,11 @@ def _set_names(meta: Meta, shape: Shape, value: Any) -> Meta:
     if len(set(stated)) < len(stated):
         raise ValueError(f"axes={value!r} uses a name twice")
     if any(axis.world_step and name in NON_SPATIAL for axis, name in zip(meta.axes, names)):
-        raise ValueError(f"axes={value!r} makes an axis of the affine non-spatial; add affine=None")
+        raise ValueError(
+            f"axes={value!r} makes an axis of the affine non-spatial: the axes are {meta.names}, "
+            "and naming never reorders them. "
+            "If they are wrong, use .with_meta(axes=..., affine=None)"
+        )
     same_channels = all((a.name == "c") == (name == "c") for a, name in zip(meta.axes, names))
     return replace(
         meta,

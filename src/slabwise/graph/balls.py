@@ -54,6 +54,9 @@ class Balls(Node):
             np.int64
         )
         seen = np.flatnonzero((lows < stops).all(axis=1) & (frames >= 0) & (frames < shape[0]))
+        is_near = (middles + reach >= -0.5) & (middles - reach <= np.subtract(shape[1:], 0.5))
+        self.count = int((is_near.all(axis=1) & (frames >= 0) & (frames < shape[0])).sum())
+        """Of the balls that reach the image, even if they hold no voxel's centre."""
         self._lows, self._stops, self._centres = lows[seen], stops[seen], centres[seen]
         self._radii = radii if len(radii) == 1 else radii[seen]
         self._ids = None if ids is None else ids[seen]

@@ -11,6 +11,9 @@ from slabwise.array.expression import Expression
 from slabwise.geometry.placing import spatial_axes
 from slabwise.geometry.sampling import MODES
 from slabwise.geometry.splines import MAX_ORDER
+from slabwise.geometry.text import warn
+
+_SHORT_NAMES = {"time": "t", "frame": "t", "frames": "t", "channel": "c", "channels": "c"}
 
 
 def per_axis(array: Expression, name: str, value: Any, axes: Any = None) -> dict[int, Any]:
@@ -24,6 +27,9 @@ def per_axis(array: Expression, name: str, value: Any, axes: Any = None) -> dict
         return {array.axis_number(axis): item for axis, item in value.items()}
     acted = spatial_axes(array.meta) if axes is None else array.axis_numbers(axes)
     if np.ndim(value) == 0:
+        for axis in acted if axes is None else ():
+            if short := _SHORT_NAMES.get((long := array.meta.axes[axis].name or "").lower()):
+                warn(f"the axis {long!r} counts as spatial; to leave it alone, name it {short!r}")
         return dict.fromkeys(acted, value)
     if np.ndim(value) > 1:
         hint = "; give an array as footprint=" * (name == "size")

@@ -24,8 +24,14 @@ from slabwise.geometry.placing import spatial_axes
 from slabwise.geometry.regions import Shape, check_shape
 from slabwise.geometry.space import Meta
 from slabwise.geometry.splines import Floats
+from slabwise.geometry.text import warn
 from slabwise.geometry.units import conversion
 from slabwise.graph.balls import Balls
+
+_MISSED_SHARE = 0.25
+"""More balls than this outside the image point to a mistake."""
+_RIGHT_ANGLE_TOLERANCE = 1e-4
+_DECIMALS = 6
 
 
 def balls(
@@ -44,10 +50,11 @@ def balls(
     """A lazy mask that is true where a voxel's centre is within `radius` of a point, or just on it.
 
     `points` is an (n, ndim) array in axis order, a DataFrame or a table's path; `columns` is as in
-    `read_points`. They are in voxels, or with `coords="world"` in physical units. The grid is
-    `shape`, or that of `like` without its channels. A table with several frames needs `frame`, or
-    a leading time axis. `radius` is a number, one per spatial axis, or a column's name. It is in
-    physical units with `spacing` or `coords="world"`, and otherwise in voxels.
+    `read_points`. They are in voxels; with `coords="world"` in physical units along the axes; or
+    with `coords="ras"` in the millimetres of `like`'s affine. The grid is `shape`, or that of
+    `like` without its channels. A table with several frames needs `frame`, or a leading time axis.
+    `radius` is a number, one per spatial axis, a column or a column's name. It is in voxels, unless
+    there is a `spacing` or the points are not.
 
     With `ids`, True for the row's number from 1 or a column's name, the result is a label image in
     which the nearest centre wins, and then the earlier row. `id_offset` is added to each.
@@ -58,8 +65,12 @@ def balls(
            [1, 1, 1, 2, 2],
            [0, 1, 0, 2, 0]], dtype=int32)
     """
-    if coords not in ("voxel", "world"):
-        raise ValueError(f"coords must be 'voxel' or 'world', not {coords!r}")
+    if coords not in ("voxel", "world", "ras"):
+        raise ValueError(f"coords must be 'voxel', 'world' or 'ras', not {coords!r}")
+    if len(getattr(shape, "shape", ())) > 1:
+        raise TypeError("shape must be lengths; to draw on an image's grid, pass it as like=")
+    if isinstance(like, tuple):
+        raise TypeError(f"like must be an image; pass {like} as shape=")
     table = _as_table(points, columns, like)
     shape, meta = _grid(shape, like, table, frame)
     if spacing is not None:
@@ -73,7 +84,8 @@ def balls(
         frames, centres = _from_array(points, shape, spatial, frame)
     else:
         frames, centres = _from_table(table, meta, frame, coords)
-    radii, numbers = _radii(radius, table, len(spatial)), _ids(ids, id_offset, table, len(centres))
+    radii = _radii(radius, table, len(spatial), len(centres))
+    numbers = _ids(ids, id_offset, table, len(centres))
     axes, ones = [meta.axes[i] for i in spatial], np.ones(len(spatial))
     steps = np.array([axis.spacing for axis in axes])
     # Distances are in the last axis's unit.
@@ -81,12 +93,17 @@ def balls(
     if unit := isinstance(radius, str) and unit_of(radius):
         if spacing is None and coords == "voxel":
             raise ValueError(f"the radius {radius!r} is not in voxels; give a spacing")
-        radii = radii * (conversion(unit, axes[-1].unit) or 1.0)
+        radii = radii * (conversion(unit, "mm" if coords == "ras" else axes[-1].unit) or 1.0)
     grid = ones, 0 * ones, np.abs(steps) * factors if spacing is not None else ones
     if coords == "world":
         if spacing is None and not any(axis.is_calibrated for axis in axes):
             raise ValueError('coords="world" needs a spacing, or a `like` that has one')
         grid = steps, np.array([axis.origin for axis in axes]), factors
+        _warn_if_turned(meta, points)
+    if coords == "ras":
+        order = range(3) if table is None else np.argsort([str(axis.name) for axis in axes])
+        centres, steps = _from_ras(centres, order, meta)
+        grid = ones, 0 * ones, steps
     # The node always has frames and three spatial axes.
     absent, time = 3 - len(spatial), [axis for axis in range(len(shape)) if axis not in spatial]
     node = Balls(
@@ -97,11 +114,48 @@ def balls(
         numbers,
         tuple(np.r_[[usual] * absent, values] for usual, values in zip((1.0, 0.0, 1.0), grid)),
     )
+    wanted = len(centres) if frame is None else int((frames == 0).sum())
+    # A part of an image keeps its place in space, and so rightly misses most points.
+    if (missed := wanted - node.count) > wanted * _MISSED_SHARE and (
+        coords == "voxel" or not node.count
+    ):
+        names = f" with the axes {meta.names}" if meta.names else ""
+        warn(
+            f"{missed:,} of {wanted:,} balls lie outside the shape {shape}{names}; check the "
+            "order of the axes and the units"
+        )
     drawn = getitem(from_node(node), (slice(None) if time else 0, *[0] * absent))
     drawn = rearranging.moveaxis(drawn, [0] * len(time), time)
     return Array(
         Expression(drawn.node, replace(meta, kind="image" if numbers is None else "labels"))
     )
+
+
+def _warn_if_turned(meta: Meta, points: Any) -> None:
+    """`measure` marks its tables, whose centroids do go along the axes."""
+    if (affine := meta.affine) is None or "axes" in getattr(points, "attrs", ()):
+        return
+    steps = np.diag([*(meta.axes[axis].spacing for axis in spatial_axes(meta)), 1, 1][:3])
+    if not np.allclose(np.sign(affine[:3, :3].round(_DECIMALS)), np.sign(steps)):
+        warn(
+            "coords=\"world\" goes along the array's axes, and this image's affine turns or flips "
+            'those; for a scanner\'s coordinates, pass coords="ras"'
+        )
+
+
+def _from_ras(centres: Floats, order: Any, meta: Meta) -> tuple[Floats, Floats]:
+    """The centres in voxels, and the voxel's size. Columns `order` are R, A and S."""
+    if (affine := meta.affine) is None or centres.shape[1] != 3:
+        raise ValueError('coords="ras" needs a `like` with three spatial axes and an affine')
+    steps = np.linalg.norm(affine[:3, :3], axis=0)
+    directions = affine[:3, :3] / steps
+    if not np.allclose(directions.T @ directions, np.eye(3), 0, _RIGHT_ANGLE_TOLERANCE):
+        raise ValueError(
+            "the axes of `like` are not at right angles, so no ball would be round; use "
+            "sw.resample to put it on a grid whose axes are"
+        )
+    voxels = np.linalg.solve(affine[:3, :3], (centres[:, order] - affine[:3, 3]).T).T
+    return np.asarray(voxels, np.float64), steps
 
 
 def _as_table(points: Any, columns: Mapping[str, str | None] | None, like: Any) -> Any:
@@ -170,6 +224,9 @@ def _from_table(table: Any, meta: Meta, frame: int | None, coords: str) -> tuple
     frames = np.zeros(len(table), np.int64)
     if "t" in names or frame is not None:
         frames = table["frame"].to_numpy() - operator.index(frame or 0)
+        if frame is not None and len(frames) and not frames.min() <= 0 <= frames.max():
+            first, last = table["frame"].min(), table["frame"].max()
+            warn(f"frame {frame} is empty, since the table has the frames {first} to {last}")
     elif "frame" in table and table["frame"].nunique() > 1:
         raise ValueError(
             f"the table has the frames {table['frame'].min()} to {table['frame'].max()}; choose "
@@ -183,7 +240,8 @@ def _from_table(table: Any, meta: Meta, frame: int | None, coords: str) -> tuple
                 f'the table\'s {axis.name} is in {unit}, not in voxels; pass coords="world", with '
                 "a spacing or a `like` that has one"
             )
-        centres.append(table[axis.name].to_numpy() * (conversion(unit, axis.unit) or 1.0))
+        factor = conversion(unit, "mm" if coords == "ras" else axis.unit) or 1.0
+        centres.append(table[axis.name].to_numpy() * factor)
     return frames, np.stack(centres, axis=1)
 
 
@@ -217,13 +275,16 @@ def _column(table: Any, name: str, purpose: str) -> Any:
     return numbers.to_numpy()
 
 
-def _radii(radius: Any, table: Any, rank: int) -> Floats:
+def _radii(radius: Any, table: Any, rank: int, count: int) -> Floats:
     """A row for all balls, or one for each."""
     if isinstance(radius, str):
         radii = np.array(_column(table, radius, "radius"), float)[:, None]
+    elif np.shape(radius) == (count,) and (count != rank or library_of(radius) == "pandas"):
+        radii = np.array(radius, float)[:, None]
     elif np.shape(radius) not in ((), (rank,)):
         raise ValueError(
-            f"radius must be a number, {rank} of them or a column's name, not {radius!r}"
+            f"radius must be a number, {rank} of them, one for each point or a column's name, "
+            f"not {radius!r}"
         )
     else:
         radii = np.array(radius, float).reshape(1, -1)

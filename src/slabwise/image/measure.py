@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from slabwise.array.indexing import getitem
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.aligning import aligned
 from slabwise.geometry.placing import spatial_axes
-from slabwise.geometry.space import Axis
+from slabwise.geometry.space import STATED, Axis
+from slabwise.geometry.text import warn
 from slabwise.graph.node import Values
 from slabwise.image.labelling.tally import Sums, tally
 
@@ -61,7 +63,8 @@ def measure(
     The columns are those of scikit-image's `regionprops_table`: area, centroid and bbox, and with
     an `image` intensity_mean, intensity_min, intensity_max, intensity_sum and centroid_weighted.
     `properties` picks among them. An image's channels get a column each. With `physical`, areas
-    and centroids follow the labels' spacing and origin; bounding boxes stay in voxels.
+    and centroids follow the spacing and origin of the labels, or else of the image, and not an
+    affine. Bounding boxes stay in voxels.
 
     >>> import slabwise as sw
     >>> labels, image = [[1, 1, 0], [0, 0, 2]], [[4, 6, 0], [0, 0, 9]]
@@ -76,6 +79,8 @@ def measure(
     wanted = _checked(properties, image is not None)
     needs_image = any(_OLDER_NAMES.get(name, name) in INTENSITIES for name in wanted)
     channels, is_numbered = _channels(array, to_expression(image)) if needs_image else ([], False)
+    if physical:
+        array = _calibrated(array, image)
     array, *channels = (rearranging.transpose(x, order) for x in (array, *channels))
     sums = tally(array.node, [channel.node for channel in channels], frame_rank)
     axes = array.meta.axes[frame_rank:] if physical else (Axis(),) * (array.ndim - frame_rank)
@@ -93,6 +98,25 @@ def measure(
     if units := {axis.name: axis.unit for axis in axes if axis.name and axis.unit}:
         table.attrs["units"] = units
     return table
+
+
+def _calibrated(labels: Expression, image: Any) -> Expression:
+    """Labels that state no spacing take the image's."""
+
+    def is_known(array: Expression) -> bool:
+        axes = (array.meta.axes[axis] for axis in spatial_axes(array.meta))
+        return any(axis.is_calibrated or axis.authority == STATED for axis in axes)
+
+    if is_known(labels):
+        return labels
+    channels = [] if image is None else _channels(labels, to_expression(image))[0]
+    if channels and is_known(channels[0]):
+        axes = list(labels.meta.axes)
+        for axis in spatial_axes(labels.meta):
+            axes[axis] = replace(channels[0].meta.axes[axis], name=axes[axis].name)
+        return replace(labels, meta=replace(labels.meta, axes=tuple(axes)).without_affine())
+    warn("no spacing is known, so sizes are in voxels; give one with .with_meta(spacing=...)")
+    return labels
 
 
 def _checked(properties: Sequence[str] | None, has_image: bool) -> list[str]:

@@ -42,8 +42,8 @@ def window(
 
         (clip(a, low, high) - low) / (high - low) * (top - bottom) + bottom
 
-    NaN gives 0, and so does every value if `low == high`, or if a bound that was found lies beyond
-    the one that was given.
+    NaN gives 0, and so does every value if `low == high`. If a bound that was found lies beyond the
+    one that was given, the given one divides black from white.
 
     >>> import slabwise as sw
     >>> sw.window([0, 100, 150, 200, 900], 100, 200).compute()
@@ -57,6 +57,7 @@ def window(
         raise TypeError(f"window maps real numbers to real numbers, not {array.dtype} to {dtype}")
     bounds: list[Any] = [_bound("low", low), _bound("high", high)]
     axes = frame_axes(array, per)
+    only = {(True, False): "low", (False, True): "high"}.get((low is not None, high is not None))
     if None not in bounds:
         if percentiles is not None:
             raise ValueError("give low and high, or percentiles, but not both")
@@ -66,14 +67,14 @@ def window(
         found = _found_bounds(array, axes, None if percentiles is None else _pair(percentiles))
         bounds = [astype(f, float) if given is None else given for given, f in zip(bounds, found)]
     windowed = apply(
-        "window", _window, [array, *bounds], takes_out=True, inner_bytes=8, dtype=dtype
+        "window", _window, [array, *bounds], takes_out=True, inner_bytes=8, dtype=dtype, only=only
     )
     return Array(windowed).with_meta(kind="image")
 
 
 def _bound(name: str, value: Any) -> float | None:
-    if isinstance(value, str | bytes):
-        raise TypeError(f"{name} must be a number, not {value!r}")
+    if isinstance(value, str | bytes | tuple | list):
+        raise TypeError(f"{name} must be a number, as in window(a, 100, 1000), not {value!r}")
     if value is None:
         return None
     if not math.isfinite(bound := float(value)):
@@ -118,20 +119,30 @@ def _unbroadcast(bound: Any) -> Values:
 
 
 def _window(
-    values: Values, low: Any, high: Any, dtype: np.dtype[Any], out: Values | None = None
+    values: Values,
+    low: Any,
+    high: Any,
+    dtype: np.dtype[Any],
+    only: str | None,
+    out: Values | None = None,
 ) -> Values:
+    """`only` names the bound that was given, if the other was found."""
     if out is None:
         out = np.empty(values.shape, dtype)
     with np.errstate(all="ignore"):
         low, high = _unbroadcast(low), _unbroadcast(high)
+        scaled, white = values.astype(np.float64), None
+        if only and (low > high).any():
+            white = (low > high) & (scaled > low if only == "low" else scaled >= high)
         high = np.maximum(low, high)
-        scaled = values.astype(np.float64)
         np.clip(scaled, low, high, out=scaled)
         if not np.isfinite(high - low).all():
             # Halving is exact, and brings the widest windows into range.
             scaled, low, high = scaled / 2, low / 2, high / 2
         scaled -= low
         scaled /= high - low
+        if white is not None:
+            np.copyto(scaled, 1, where=white)
         if dtype.kind != "f":
             limits = np.iinfo(dtype)
             scaled *= float(limits.max - limits.min)

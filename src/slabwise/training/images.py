@@ -27,6 +27,7 @@ from slabwise.training.subjects import Opened, Subjects, file_of, naming
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 TOLERANCE_VOXELS = 0.01
+_LARGEST_MATRIX = 16
 
 
 class Image:
@@ -147,7 +148,13 @@ class Subject(dict[str, Any]):
         arrays = {name: value for name, value in opened.items() if isinstance(value, Expression)}
         is_guessed = rank is None
         if rank is None:
-            rank = max(min(len(spatial_axes(array.meta)) for array in arrays.values()), 1)
+            ranks = {name: len(spatial_axes(array.meta)) for name, array in arrays.items()}
+            rank = max(ranks[lowest := min(ranks, key=ranks.__getitem__)], 1)
+            if rank == 2 < max(ranks.values()) and arrays[lowest].node.size <= _LARGEST_MATRIX:
+                raise ValueError(
+                    f"subject {number}: {lowest!r} has the shape {arrays[lowest].shape}, and is "
+                    "taken for an image; to keep it as a plain value, give it as a list"
+                )
         self._number, self._images = number, dict[str, Image]()
         self._indexes: dict[Any, Any] = {}
         names: list[str | None] = []
@@ -159,9 +166,12 @@ class Subject(dict[str, Any]):
         first, *others = self._images.values()
         for image in others:
             if problem := _difference(first, image):
+                remedy = f"sw.resample(s[{image.name!r}], like=s[{first.name!r}])"
+                if image.affine() is None and image.shape != first.shape == image.shape[::-1]:
+                    remedy = f"s[{image.name!r}].T, if its axes are only reversed"
                 raise ValueError(
                     f"subject {number}: {image} is on another grid than {first}: {problem}; put it "
-                    f"there in prepare, with sw.resample(s[{image.name!r}], like=s[{first.name!r}])"
+                    f"there in prepare, with {remedy}"
                 )
         self._first, self.shape, self._owner = first, first.shape, owner
         super().__init__(opened)

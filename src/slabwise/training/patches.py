@@ -17,11 +17,13 @@ from slabwise.cache.core import Cache
 from slabwise.cache.warming import Fetch
 from slabwise.engine.progress import quietly
 from slabwise.extras import require
+from slabwise.formats.wrapped import library_of
 from slabwise.geometry.regions import Shape
 from slabwise.graph.buffers import allocate
 from slabwise.training.ahead import ahead
 from slabwise.training.images import PAD_MODES, Subject
 from slabwise.training.order import Ticket
+from slabwise.training.pitfalls import Pitfalls, check_plain_values
 from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
 from slabwise.training.subjects import Subjects, naming, noting
 
@@ -104,6 +106,8 @@ class Patches:
         _check_functions(sampler=sampler, prepare=prepare, transform=transform)
         if not (cache is None or cache is False or isinstance(cache, Cache)):
             raise TypeError(f"cache must be a sw.Cache(folder), None or False, not {cache!r}")
+        if library_of(subjects) == "pandas":
+            subjects = subjects.to_dict("records")  # type: ignore[attr-defined]
         if isinstance(subjects, Mapping) or not (subjects := list(subjects)):
             raise ValueError("subjects must be a list of dicts, with at least one in it")
         self._sampler, self._transform, self._pad = sampler or UniformSampler(), transform, pad
@@ -112,6 +116,13 @@ class Patches:
         folder = self.cache._folder if self.cache else None
         least_rank = min(self._rank or 2, 2)
         self._subjects = Subjects(subjects, self._labels, least_rank, prepare, folder, bool(cache))
+        if not prepare:
+            check_plain_values(self._subjects.given(0))
+        # Only TorchIO's transforms are told which images are labels.
+        told, sampled = getattr(transform, "_labels", None), None
+        if told is not None and isinstance(sampler, LabelSampler) and sampler._key not in told:
+            sampled = sampler._key
+        self._pitfalls = Pitfalls(sampled)
         self._opened: dict[int, Subject] = {}
         # In shared memory, where persistent workers of any loader see it change.
         self._epoch: Any = multiprocessing.sharedctypes.RawValue(ctypes.c_int64, 0)
@@ -171,6 +182,7 @@ class Patches:
         if (subject := self._opened.get(number)) is None:
             with quietly():
                 subject = Subject(number, self._subjects.open(number), self._rank, self._subjects)
+            self._pitfalls.check(subject, _per_axis(self._size, subject))
             if len(self._opened) >= _KEPT_OPEN:
                 self._opened = {}
             self._opened[number] = subject
@@ -311,9 +323,15 @@ def _check_functions(**functions: Any) -> None:
     for name, function in functions.items():
         if function is not None and (not callable(function) or isinstance(function, type)):
             raise TypeError(f"{name} must be a function or a callable object, not {function!r}")
-        for base in type(function).__mro__:
-            if (library := base.__module__.partition(".")[0]) not in ("torchio", "monai"):
-                continue
+        is_adapter = type(function).__module__ == "slabwise.training.adapters"
+        libraries = {base.__module__.partition(".")[0] for base in type(function).__mro__}
+        if name == "prepare" and (is_adapter or libraries & {"torchio", "monai"}):
+            raise TypeError(
+                "prepare gets a dict of whole lazy arrays, so write it with those, as in "
+                "lambda s: {**s, 'image': s['image'] / s['image'].std()}; "
+                "TorchIO's and MONAI's transforms go in transform=, and see one patch"
+            )
+        for library in libraries & {"torchio", "monai"}:
             if name == "sampler":
                 raise TypeError("use sw.UniformSampler, sw.LabelSampler or sw.WeightedSampler")
             raise TypeError(f"pass this transform as transform=sw.from_{library}(transform)")

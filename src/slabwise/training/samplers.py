@@ -65,6 +65,11 @@ class LabelSampler:
     """
 
     def __init__(self, key: str, probabilities: Any = None, *, foreground: float = 0.67) -> None:
+        if not isinstance(key, str) or isinstance(probabilities, float | int | str):
+            raise TypeError(
+                "give the label map's name, as in LabelSampler('seg', foreground=0.5) or "
+                f"LabelSampler('seg', {{0: 1, 1: 2}}), not {key!r} and {probabilities!r}"
+            )
         if not 0 <= foreground <= 1:
             raise ValueError(f"foreground must be from 0 to 1, not {foreground!r}")
         self._key, self._foreground, self._probabilities = key, foreground, None

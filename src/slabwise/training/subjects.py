@@ -93,6 +93,9 @@ class Subjects:
     def __len__(self) -> int:
         return len(self._given)
 
+    def given(self, number: int) -> Mapping[str, Any]:
+        return self._given[number]
+
     def _sorted_out(self, subject: Any, number: int, role: str) -> dict[str, Any]:
         if not isinstance(subject, Mapping):
             raise TypeError(
@@ -106,6 +109,8 @@ class Subjects:
             with naming(number, name):
                 if library_of(value) == "torchio":
                     raise TypeError("give a TorchIO image's path, and name label maps in labels=")
+                if library_of(value) in ("nibabel", "SimpleITK"):
+                    raise TypeError("give the image's path, which is then read only when needed")
                 if names_an_image(value):
                     found[name] = Request.of(value)
                 elif (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from slabwise.array.expression import Expression
@@ -43,6 +44,8 @@ def sort_out(items: Iterable[tuple[str | None, Any]]) -> Inputs:
                 and isinstance(value[0], str | os.PathLike)
             )
             array = from_reader(*open_path(value, None, 0)) if is_path else to_expression(value)
+            if name == "labels" and array.dtype.kind in "biu":
+                array = replace(array, meta=replace(array.meta, kind="labels"))
             found.arrays.append((name or _name_of(array), array))
             found.arrays.extend(stored_labels(array) if is_path else ())
     return found

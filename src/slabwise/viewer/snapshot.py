@@ -16,6 +16,7 @@ from PIL import Image, PngImagePlugin
 from slabwise.array.expression import Expression
 from slabwise.formats.locations import PathLike, local_path
 from slabwise.formats.staging import drafted
+from slabwise.formats.writer import check_flag
 from slabwise.graph.reader import Look
 from slabwise.graph.sources import readers_of
 from slabwise.viewer import drawing
@@ -55,6 +56,9 @@ def snapshot(
         len(limits) == 2 and -math.inf < limits[0] < limits[1] < math.inf
     ):
         raise ValueError(f"limits must be two rising numbers, not {limits!r}")
+    if not isinstance(at, Mapping | None):
+        raise TypeError(f"at must give positions by axis, such as {{'z': 20}}, not {at!r}")
+    check_flag("overwrite", overwrite)
     arrays = _arrays(a, labels)
     target = _checked_target(path, [array for _, array in arrays], overwrite)
     frame, pictures = compose(arrays)

@@ -8,6 +8,9 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
+
+from slabwise.formats.kinds import is_image_path
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs, sort_out
 from slabwise.viewer.napari_patches import choose_thread
@@ -15,16 +18,28 @@ from slabwise.viewer.scene import first_point
 
 _INSTEAD = "or draw a PNG with sw.snapshot(array, path)"
 
+_NAPARI_KEYWORDS = (
+    *("axes", "spacing", "key", "level", "name", "title", "colormap", "contrast_limits"),
+    *("scale", "translate", "channel_axis", "opacity", "blending", "gamma", "rgb", "ndisplay"),
+)
+
 
 def view(*arrays: Any, block: bool | None = None, **named_arrays: Any) -> Any:
     """Opens napari on arrays, paths and tables of points, and returns its viewer.
 
     Only what is on the screen is computed, and a few neighbouring planes. Layers are aligned by
-    axis name, channels are split, and a keyword names its layer. In a script this waits until the
-    window is closed; in a notebook or at a prompt it does not. `block` decides otherwise.
+    axis name, channels are split, and a keyword names its layer; integers named `labels` are
+    shown as labels. In a script this waits until the window is closed; in a notebook or at a prompt
+    it does not. `block` decides otherwise.
     """
     if not arrays and not named_arrays:
         raise TypeError("view needs an array, a path or a table of points")
+    for name, value in named_arrays.items():
+        if name in _NAPARI_KEYWORDS and np.ndim(value) < 2 and not is_image_path(value):
+            raise TypeError(
+                f"a keyword of view names a layer, so {name}= sets nothing; set axes and spacing "
+                "in sw.open, and the rest on the layers of the viewer that view returns"
+            )
     napari = _napari()
     inputs = sort_out([*((None, array) for array in arrays), *named_arrays.items()])
     waits = not _is_interactive() if block is None else block

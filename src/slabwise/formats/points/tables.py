@@ -158,7 +158,7 @@ def _bad_cell(
         )
     return ValueError(
         f"row {numbers[first]}{more} of {name} has no finite value for {column}; fill it in, or "
-        'pass missing="drop"'
+        'skip such rows with sw.read_points(path, missing="drop")'
     )
 
 
