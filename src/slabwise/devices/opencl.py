@@ -12,6 +12,11 @@ NO_DRIVER = (
     "no OpenCL device was found; install the OpenCL driver of your GPU's maker, or for the CPU: "
     "pip install 'pyopencl[pocl]'"
 )
+UNKNOWN_PROCESSOR = (
+    "the only OpenCL driver is a PoCL that is too old to know this processor; install the OpenCL "
+    "driver of your GPU's maker, or conda-forge's pocl-cpu, and set OCL_ICD_VENDORS to the folder "
+    "etc/OpenCL/vendors of its environment"
+)
 
 
 def find() -> list[Device]:
@@ -23,6 +28,8 @@ def find() -> list[Device]:
     found = [d for d in found if d.available and d.max_work_group_size >= GROUP_SIZE]
     if not found:
         raise OSError(NO_DRIVER)
+    if not (found := [device for device in found if _knows_the_processor(cl, device)]):
+        raise OSError(UNKNOWN_PROCESSOR)
     found.sort(key=lambda d: (not d.type & cl.device_type.GPU, _shares_memory(d)))
     return [_Device(cl, number, device) for number, device in enumerate(found)]
 
@@ -35,6 +42,17 @@ def _listed(function: Any) -> list[Any]:
         return list(function())
     except cl.Error:
         return []
+
+
+def _knows_the_processor(cl: Any, device: Any) -> bool:
+    """PoCL lists a processor that is newer than its compiler, and then builds nothing for it."""
+    if device.platform.name != "Portable Computing Language":
+        return True
+    try:
+        cl.Program(cl.Context([device]), "kernel void nothing(void) {}").build(["-w"])
+    except cl.Error as error:
+        return "unknown target CPU" not in str(error)
+    return True
 
 
 def _shares_memory(device: Any) -> bool:
