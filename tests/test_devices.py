@@ -20,7 +20,7 @@ from test_cli import slabwise
 
 import slabwise as sw
 from slabwise.cli import devices
-from slabwise.devices import choosing, cuda
+from slabwise.devices import choosing, cuda, opencl
 from slabwise.devices import device as base
 
 MODES = ("constant", "nearest", "mirror", "reflect", "grid-wrap", "grid-constant")
@@ -316,6 +316,21 @@ def test_a_missing_driver_says_what_to_install(monkeypatch):
     assert "install the OpenCL driver" in run_python(script).stdout
 
 
+def test_a_pocl_that_does_not_know_the_processor_says_what_to_install(monkeypatch):
+    if not any("Portable" in choosing.device_named(name).model for name in NAMES):
+        pytest.skip("no PoCL")
+    import pyopencl as cl
+
+    def refuse(*_):
+        raise cl.RuntimeError("error: unknown target CPU 'generic'")
+
+    pocl = [each for each in cl.get_platforms() if each.name.startswith("Portable")]
+    monkeypatch.setattr(cl, "get_platforms", lambda: pocl)
+    monkeypatch.setattr(cl.Program, "build", refuse)
+    with pytest.raises(OSError, match=r"too old to know this processor.*pocl-cpu"):
+        opencl.find()
+
+
 def _zoom_and_report(pipe):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -390,7 +405,7 @@ def test_the_source_compiles_for_cuda(has_float64):
         ("balls.c", {"OUT": "u8", "HAS_IDS": 0}),
         ("balls.c", {"OUT": "i64", "HAS_IDS": 1}),
     ]
-    for operation in ("COPY", "TABLE", "OUTWARDS", "INWARDS", "MEAN", "MINIMUM", "MAXIMUM"):
+    for operation in ("COPY", "TABLE", "FILTER", "MEAN", "MINIMUM", "MAXIMUM"):
         for out, rounds, truncates in (("f32", 0, 0), ("u16", 1, 0), ("i8", 0, 1)):
             types = {"IN": "u16", "OUT": out, "WORK": real}
             programs.append(

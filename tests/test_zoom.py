@@ -14,7 +14,7 @@ from support import Chunked, Untouchable, assert_close, assert_same, noise, read
 import slabwise as sw
 from slabwise.geometry import sampling
 from slabwise.geometry.sampling import MODES
-from slabwise.kernels import jit
+from slabwise.kernels import enlarging, jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(grid_mode|It is recommended)")
 
@@ -73,13 +73,36 @@ def test_any_region_equals_scipy_and_has_the_whole_s_bits(
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u2", "u4", "i8", "f2", "f4", "f8"])
-@pytest.mark.parametrize(("order", "factors"), [(1, 2), (3, (0.3, 2, 1)), (5, (1, 0.6, 1.4))])
+@pytest.mark.parametrize(
+    ("order", "factors"), [(1, 2), (3, 1.5), (3, (0.3, 2, 1)), (5, (1, 0.6, 1.4))]
+)
 def test_the_compiled_loops_give_numpy_s_bits(dtype, order, factors, monkeypatch):
     values, results = noise((30, 31, 32), dtype), []
     for compiles in (False, True):
         monkeypatch.setattr(jit, "is_worth_starting", lambda size, answer=compiles: answer)
         results.append(sw.zoom(values, factors, order=order).compute())
     assert_same(*results)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("order", "dtype", "result"), [(1, "u2", "u2"), (3, "f8", "i1")])
+def test_three_axes_at_once_give_numpy_s_bits(mode, order, dtype, result, monkeypatch):
+    """On frames that are reversed and strided, in tiles that small budgets cut on every axis."""
+    values = noise((2, 18, 21, 50), dtype)[:, ::-1, :, ::2] * 300
+    if dtype == "f8":
+        values[0, 0, 0, 0], values[1, -1, -1, -1] = np.nan, np.inf
+    options = {"order": order, "mode": mode, "grid_mode": True, "cval": 3, "dtype": result}
+    zoomed = sw.zoom(values, (1.7, 2, 3.3), axes=(1, 2, 3), **options)
+    monkeypatch.setattr(jit, "is_worth_starting", lambda size: False)
+    expected = zoomed.compute()
+    monkeypatch.setattr(jit, "is_worth_starting", lambda size: True)
+    calls, enlarge = [], enlarging.enlarge
+    monkeypatch.setattr(enlarging, "enlarge", lambda *given: calls.append(enlarge(*given)))
+    for memory in ("2MB", "1GB"):
+        with sw.options(memory=memory):
+            assert_same(zoomed.compute(), expected)
+            assert_same(zoomed[1, ::-3, 5:6, 1::7], expected[1, ::-3, 5:6, 1::7])
+    assert calls
 
 
 def test_integers_round_and_saturate_as_in_scipy():

@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,12 @@ from numpy.typing import NDArray
 _SMALLEST_MAPPED = 2**16
 _HUGE_PAGE = 2**21
 _GUESSED_OBJECT_BYTES = 64
+
+
+class _Block(NamedTuple):
+    memory: NDArray[np.uint8]
+    interface: dict[str, Any]
+    """The memory's `__array_interface__`, which takes NumPy longer than all else in `allocate`."""
 
 
 class _Pool:
@@ -34,10 +40,10 @@ class _Pool:
     def reset(self) -> None:
         # Re-entrant, since the garbage collector may return a block while we hold the lock.
         self._lock = threading.RLock()
-        self._idle: dict[int, list[NDArray[np.uint8]]] = {}
+        self._idle: dict[int, list[_Block]] = {}
         self._idle_bytes = 0
 
-    def take(self, size: int) -> NDArray[np.uint8]:
+    def take(self, size: int) -> _Block:
         # Eight size classes per doubling let buffers of similar sizes stand in for each other.
         step = 1 << (size.bit_length() - 4)
         size = -(-size // step) * step
@@ -46,12 +52,12 @@ class _Pool:
                 self._idle_bytes -= size
                 return blocks.pop()
             self.trim(max(self.slack_bytes, self._idle_bytes - size))
-        return _map(size)
+        return _Block(memory := _map(size), memory.__array_interface__)
 
-    def give_back(self, block: NDArray[np.uint8]) -> None:
+    def give_back(self, block: _Block) -> None:
         with self._lock:
-            self._idle.setdefault(block.size, []).append(block)
-            self._idle_bytes += block.size
+            self._idle.setdefault(block.memory.size, []).append(block)
+            self._idle_bytes += block.memory.size
 
     def trim(self, keep_bytes: int) -> None:
         with self._lock:
@@ -89,9 +95,9 @@ class _Lease:
 
     __slots__ = ("__array_interface__", "_block", "_pool")
 
-    def __init__(self, block: NDArray[np.uint8]) -> None:
+    def __init__(self, block: _Block) -> None:
         self._block, self._pool = block, pool
-        self.__array_interface__ = block.__array_interface__
+        self.__array_interface__ = block.interface
 
     def __del__(self) -> None:
         self._pool.give_back(self._block)
@@ -109,7 +115,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any] = BYTE) -> NDArray[Any
     size = int(math.prod(shape)) * dtype.itemsize
     if size < _SMALLEST_MAPPED or dtype.hasobject:
         return np.empty(shape, dtype)
-    return np.asarray(_Lease(pool.take(size)))[:size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, np.asarray(_Lease(pool.take(size))))
 
 
 def contiguous(values: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:

@@ -105,7 +105,7 @@ class Separable(Node):
         shape = list(shape_of(self._input_region(region)))
         total = math.prod(shape) * self.inputs[0].dtype.itemsize
         itemsize = self.dtype.itemsize if self._is_exact else _FLOAT.itemsize
-        rest = [axis for axis in reversed(self.samplings) if axis not in self._shrinking]
+        rest = [axis for axis in self.samplings if axis not in self._shrinking]
         for axis in (*self._shrinking, *rest):
             sampling, length = self.samplings[axis], len(region[axis])
             span = sampling.span(region[axis])
@@ -117,9 +117,9 @@ class Separable(Node):
             if axis in self._shrinking:
                 shape[axis] = length
                 total += math.prod(shape) * itemsize
-        for axis in rest:
+        for axis in reversed(rest):
             shape[axis] = len(region[axis])
-            total += math.prod(shape) * (self.dtype.itemsize if axis == rest[-1] else itemsize)
+            total += math.prod(shape) * (self.dtype.itemsize if axis == rest[0] else itemsize)
         return total
 
     def fill(
@@ -129,12 +129,10 @@ class Separable(Node):
             out = allocate(shape_of(region), self.dtype)
         steps = {axis: sampling.steps(region[axis]) for axis, sampling in self.samplings.items()}
         passes = [(axis, steps[axis]) for axis in self._shrinking]
-        tables: dict[int, Table] = {}
-        for axis in (i for i in reversed(steps) if i not in self._shrinking):
-            if steps[axis].extension is not None:
-                passes.append((axis, steps[axis]._replace(table=None)))
-            if (table := steps[axis].table) is not None:
-                tables[axis] = table
+        rest = [(axis, own) for axis, own in steps.items() if axis not in self._shrinking]
+        # The last axis is the slowest to filter, so it waits until the other halos are gone.
+        passes += [(i, own._replace(table=None)) for i, own in rest if own.extension is not None]
+        tables = {axis: own.table for axis, own in reversed(rest) if own.table is not None}
         if device := self.device_for(run):
             passes += [(axis, Steps(None, None, table, None)) for axis, table in tables.items()]
             self._fill_on(device, inputs[0], passes, out)
@@ -175,7 +173,7 @@ class Separable(Node):
         for axis, (extension, kernel, table, _) in passes:
             if kernel is not None and extension is not None:
                 half = kernel[len(kernel) // 2 :]
-                lines.append(Line("OUTWARDS", axis, extension, len(kernel), work, half))
+                lines.append(Line("FILTER", axis, extension, len(kernel), work, half))
                 extension = None
             if table is not None:
                 rows = table.rows if extension is None else extension[table.rows]

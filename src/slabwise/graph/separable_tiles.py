@@ -23,13 +23,19 @@ from slabwise.geometry.sampling import Steps, Table
 from slabwise.geometry.splines import OUTSIDE
 from slabwise.graph.buffers import allocate, contiguous
 from slabwise.graph.node import Run, Values
-from slabwise.kernels import lines
+from slabwise.kernels import enlarging, lines, sliding, windows
 
 _FLOAT = np.dtype(np.float64)
 _LINES_TILE_SIZE = 2**17
 ENLARGED_TILE_SIZE = 2**19
+_TILES_PER_CALL = 16
+_RING_SIZE = 2**16
+_DEEPEST_TILE = 512
 _MOST_RUNS = 6
 _LONGEST_ROW = 2**11
+
+Copies = list[tuple[Any, Any]]
+"""Where to put which rows, or for None the constant."""
 
 
 def constant_in(value: Any, dtype: np.dtype[Any]) -> Values:
@@ -58,23 +64,47 @@ class Work:
             out = allocate(shape, block.dtype if self._is_exact else _FLOAT)
         copies = [] if extension is None else _copies(extension)
         others = resized(block.shape, axis, 1)
-        size = min(self._run.tile_size, _LINES_TILE_SIZE) // max(longest, block.shape[axis])
+        size = min(self._run.tile_size, _LINES_TILE_SIZE)
+        if kernel is not None and table is None and self._slides(kernel, block, out):
+            # The compiled pass makes its own tiles, and needs only two numbers for each line.
+            size *= min(max(longest // 2, 1), _TILES_PER_CALL)
+        size //= max(longest, block.shape[axis])
         for box in tiles(others, slab_shape(others, size)):
             self._run.check()
             box = (*box[:axis], slice(None), *box[axis + 1 :])
-            tile, place = self._extended(crop(block, box), axis, copies, longest), crop(out, box)
-            if kernel is not None:
-                is_direct = table is None and place.flags.c_contiguous and place.dtype == _FLOAT
+            tile, place = crop(block, box), crop(out, box)
+            if kernel is None or extension is None:
+                tile = self._extended(tile, axis, copies, longest)
+            else:
+                is_direct = table is None and place.dtype == _FLOAT
                 slid = place if is_direct else allocate(resized(tile.shape, axis, length), _FLOAT)
-                lines.slide(tile, axis, kernel, slid, self._compiles)
+                self._slide(tile, axis, extension, copies, kernel, slid)
                 tile = slid
             if tile is not place:
                 self._finish(tile, axis, table, place)
         return out
 
-    def _extended(
-        self, tile: Values, axis: int, copies: list[tuple[Any, Any]], length: int
-    ) -> Values:
+    def _slides(self, kernel: Values, block: Values, out: Values) -> bool:
+        """Whether the compiled pass can go straight from `block` to `out`."""
+        window = sliding.Window(len(kernel), kernel, 1.0)
+        return self._compiles and out.dtype == _FLOAT and sliding.takes(window, block, _FLOAT, out)
+
+    def _slide(
+        self, tile: Values, axis: int, rows: IntArray, copies: Copies, kernel: Values, out: Values
+    ) -> None:
+        weights = kernel[len(kernel) // 2 :]
+        if self._slides(kernel, tile, out):
+            window, room_bytes = sliding.Window(len(kernel), weights, 1.0), self._run.tile_size * 8
+            sliding.slide(window, tile, axis, rows, self._cval, out, room_bytes)
+            return
+        tile = self._extended(tile, axis, copies, len(rows))
+        step = math.prod(tile.shape[axis + 1 :])
+        slid = allocate((tile.size - (len(kernel) - 1) * step,), _FLOAT)
+        with np.errstate(invalid="ignore", over="ignore"):
+            windows.correlate(tile.reshape(-1), step, weights, 1.0, slid)
+        out[...] = windows.laid_out(slid, out.shape, tile)
+
+    def _extended(self, tile: Values, axis: int, copies: Copies, length: int) -> Values:
         dtype = tile.dtype if self._is_exact else _FLOAT
         if not copies:
             return contiguous(tile, dtype)
@@ -106,6 +136,11 @@ class Work:
 
     def enlarge(self, block: Values, tables: dict[int, Table], out: Values) -> None:
         """Applies `tables`, which come innermost axis first, while rows are still few."""
+        last_three = [out.ndim - 1, out.ndim - 2, out.ndim - 3]
+        is_fused = self._compiles and list(tables) == last_three
+        if is_fused and enlarging.takes(block, [*tables.values()], out):
+            self._enlarge_at_once(block, [*tables.values()][::-1], out)
+            return
         edges = _tile_shape(out.shape, list(tables), min(self._run.tile_size, ENLARGED_TILE_SIZE))
         parts = {axis: list(_parts(table, edges[axis])) for axis, table in tables.items()}
         for box in tiles(out.shape, edges):
@@ -119,14 +154,24 @@ class Work:
             last: Any = chosen[-1] if chosen else (0, None, None)
             self._finish(tile, last[0], last[2], crop(out, box))
 
+    def _enlarge_at_once(self, block: Values, tables: list[Table], out: Values) -> None:
+        size = min(self._run.tile_size, _RING_SIZE) // tables[0].rows.shape[1]
+        width = even_edge(out.shape[-1], size // 32)
+        edges = (_DEEPEST_TILE, even_edge(out.shape[-2], size // width), width)
+        for box in tiles(out.shape, (1,) * (out.ndim - 3) + edges):
+            self._run.check()
+            outer = tuple(part.start for part in box[:-3])
+            z, y, x = (Table(t.rows[part], t.weights[part]) for t, part in zip(tables, box[-3:]))
+            enlarging.enlarge(block[outer], z, y, x, out[outer + box[-3:]])
+
     def _gathered(self, block: Values, box: Box, rows: dict[int, slice | IntArray]) -> Values:
         index = [rows.get(axis, part) for axis, part in enumerate(box)]
         return contiguous(select(block, index), block.dtype if self._is_exact else _FLOAT)
 
 
-def _copies(extension: IntArray) -> list[tuple[Any, Any]]:
-    """Where to put which rows, or for None the constant. Slices copy far faster than lists do."""
-    copies: list[tuple[Any, Any]] = []
+def _copies(extension: IntArray) -> Copies:
+    """Slices copy far faster than lists do."""
+    copies: Copies = []
     start, rows = 0, extension.tolist()
     while start < len(rows):
         if len(copies) == _MOST_RUNS:

@@ -78,6 +78,7 @@ def draw(
                 ("float64", 3, "C", True),
                 (place.dtype.name, 3, "A", True),
             ),
+            allocates=True,
         )
         kernel(*positions, steps, *shapes, nearest, place)
         return

@@ -24,8 +24,14 @@ def is_worth_starting(size: int) -> bool:
     return size > COMPILE_ABOVE_SIZE or bool(_compiled)
 
 
-def compiled(function: Callable[..., Any], *arguments: ArrayType | str) -> Callable[..., Any]:
-    """`function` compiled without the GIL for one signature; scalars go by dtype name."""
+def compiled(
+    function: Callable[..., Any], *arguments: ArrayType | str, allocates: bool = False
+) -> Callable[..., Any]:
+    """`function` compiled without the GIL for one signature; scalars go by dtype name.
+
+    Only a kernel that `allocates` arrays counts references. That takes an atomic operation for
+    every view that it makes, and was measured at a fifth of the time of one that works on rows.
+    """
     key = (function, arguments)
     if key not in _compiled:
         from numba.core.compiler_lock import global_compiler_lock
@@ -33,7 +39,7 @@ def compiled(function: Callable[..., Any], *arguments: ArrayType | str) -> Calla
         with global_compiler_lock:
             _guard_forks(global_compiler_lock)
             if key not in _compiled:
-                _compiled[key] = _compile(function, arguments)
+                _compiled[key] = _compile(function, arguments, allocates)
     return _compiled[key]
 
 
@@ -47,7 +53,9 @@ def _guard_forks(lock: Any) -> None:
         )
 
 
-def _compile(function: Callable[..., Any], arguments: tuple[ArrayType | str, ...]) -> Any:
+def _compile(
+    function: Callable[..., Any], arguments: tuple[ArrayType | str, ...], allocates: bool
+) -> Any:
     import filelock
     import numba
 
@@ -59,14 +67,15 @@ def _compile(function: Callable[..., Any], arguments: tuple[ArrayType | str, ...
         )
         for argument in arguments
     )
+    settings = {"nogil": True, "_nrt": allocates}
     try:
-        kernel = numba.njit(nogil=True, cache=True)(function)
+        kernel = numba.njit(cache=True, **settings)(function)
         # Processes that compile at the same moment can poison the disk cache.
         with filelock.FileLock(os.path.join(kernel.stats.cache_path, "lock"), _LOCK_WAIT_S):
             kernel.compile(signature)
     except Exception:
         # No writable cache folder, or a damaged cache. A real fault is raised again below.
-        kernel = numba.njit(nogil=True)(function)
+        kernel = numba.njit(**settings)(function)
         kernel.compile(signature)
     kernel.disable_compile()
     return kernel

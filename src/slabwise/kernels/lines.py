@@ -56,7 +56,9 @@ def store(values: Floats, out: NDArray[Any]) -> None:
 def _row_kernel(half: float, low: float, high: float) -> Callable[..., None]:
     """With its limits as constants, which leaves no branch in the loops."""
 
-    def combine_rows(block: Any, rows: Any, weights: Any, out: Any, starts: Any) -> None:
+    def combine_rows(
+        block: Any, rows: Any, weights: Any, out: Any, starts: Any, total: Any
+    ) -> None:
         def stored(value: float) -> Any:
             if high == np.inf:
                 return value
@@ -68,7 +70,6 @@ def _row_kernel(half: float, low: float, high: float) -> Callable[..., None]:
             return value if value < high else high
 
         size, taps = block.shape[3], rows.shape[1]
-        total = np.empty(size)
         for outer in range(block.shape[0]):
             source = block[outer]
             for line in range(block.shape[2]):
@@ -180,6 +181,7 @@ def _combined_as_rows(
         _WEIGHTS,
         (flat.dtype.name, 1, "C", True),
         _STARTS,
+        ("float64", 1, "C", True),
     )
     kernel = compiled(_row_kernel(*limits_of(out.dtype)), *types)
     kernel(
@@ -188,6 +190,7 @@ def _combined_as_rows(
         weights,
         flat,
         starts.reshape(outer, len(rows), -1),
+        np.empty(size),
     )
     return True
 
@@ -202,48 +205,3 @@ def convert(values: Floats, out: NDArray[Any], compiles: bool) -> None:
         if not _combined_as_rows(values[None], 0, *one, rounded[None]):
             store(values, rounded)
         out[...] = rounded
-
-
-def _slide(block: Any, step: int, half_kernel: Any, out: Any) -> None:
-    radius = len(half_kernel) - 1
-    for outer in range(block.shape[0]):
-        line = block[outer]
-        # In pieces that stay in the first-level cache while all terms are added to them.
-        for start in range(0, out.shape[1], 1024):
-            place = out[outer, start : start + 1024]
-            middle, size = start + radius * step, len(place)
-            centre, weight, k = line[middle:], half_kernel[0], 1
-            for j in range(size):
-                place[j] = weight * centre[j]
-            while k + 2 <= radius:
-                a, b = line[middle - k * step :], line[middle + k * step :]
-                c, d = line[middle - (k + 1) * step :], line[middle + (k + 1) * step :]
-                e, f = line[middle - (k + 2) * step :], line[middle + (k + 2) * step :]
-                u, v, w = half_kernel[k], half_kernel[k + 1], half_kernel[k + 2]
-                for j in range(size):
-                    place[j] = place[j] + u * (a[j] + b[j]) + v * (c[j] + d[j]) + w * (e[j] + f[j])
-                k += 3
-            while k <= radius:
-                a, b, u = line[middle - k * step :], line[middle + k * step :], half_kernel[k]
-                for j in range(size):
-                    place[j] += u * (a[j] + b[j])
-                k += 1
-
-
-def slide(block: Floats, axis: int, kernel: Floats, out: Floats, compiles: bool) -> None:
-    """Correlates with a symmetric kernel along `axis`, wherever it fits. `out` is contiguous."""
-    radius, step = len(kernel) // 2, math.prod(block.shape[axis + 1 :])
-    outer = math.prod(block.shape[:axis])
-    block, out = block.reshape(outer, -1), out.reshape(outer, -1)
-    if compiles:
-        types: Any = (_WEIGHTS, "int64", ("float64", 1, "C", False), ("float64", 2, "C", True))
-        compiled(_slide, *types)(block, step, kernel[radius:], out)
-        return
-
-    def shifted(k: int) -> Floats:
-        return block[:, (radius + k) * step :][:, : out.shape[1]]
-
-    with np.errstate(invalid="ignore", over="ignore"):
-        np.multiply(shifted(0), kernel[radius], out=out)
-        for k in range(1, radius + 1):
-            out += kernel[radius + k] * (shifted(-k) + shifted(k))

@@ -147,7 +147,9 @@ def sample_linearly(
         *(*[_POSITIONS] * 4, (place.dtype.name, 3, "A", True)),
     )
     ends = np.array([outside, *limits_of(out.dtype)])
-    compiled(_linear, *types)(block, corner, matrix, limits, *positions, ends, place)
+    compiled(_linear, *types, allocates=True)(
+        block, corner, matrix, limits, *positions, ends, place
+    )
     if out.dtype == np.float16:
         store(place, out)
 
@@ -199,5 +201,5 @@ def sample(
         return out
     out = np.empty(at.shape[1])
     types = [("float64", 3, "C", False), *types, "float64", _MATRIX, ("float64", 1, "C", True)]
-    compiled(_spline, *types)(block, corner, at, float(outside), polynomials, out)
+    compiled(_spline, *types, allocates=True)(block, corner, at, float(outside), polynomials, out)
     return out

@@ -14,6 +14,7 @@ Ints = NDArray[np.int32]
 _INTS, _NEW_INTS = ("int32", 1, "C", False), ("int32", 1, "C", True)
 _BITS, _LONGS = ("uint64", 1, "C", False), ("int64", 1, "C", False)
 _TABLE = ("int64", 2, "C", False)
+_NEW_LONGS = ("int64", 1, "C", True)
 _PARENTS = ("uint32", 1, "C", True)
 _DE_BRUIJN = 0x03F79D71B4CB0A89
 _BIT_NUMBERS = np.argsort([(_DE_BRUIJN << bit) % 2**64 >> 58 for bit in range(64)]).astype(np.int32)
@@ -94,9 +95,9 @@ def _connect(
     offsets: Any,
     labels: Any,
     begun: Any,
+    position: Any,
 ) -> None:
     rank, by_value = len(shape), len(values) > 0
-    position = np.zeros(rank, np.int64)
     for row in range(len(starts) - 1):
         begin, end = np.uint32(starts[row]), np.uint32(starts[row + 1])
         for i in range(begin, end):
@@ -150,8 +151,11 @@ def connect(
     Each of `offsets` leads to an earlier row, and ends in how far apart runs may be along the rows.
     """
     labels, begun = np.empty_like(runs.firsts), np.empty_like(runs.starts)
-    kernel = compiled(_connect, _INTS, _INTS, _INTS, _BITS, _LONGS, _TABLE, _NEW_INTS, _NEW_INTS)
-    kernel(*runs, np.array(row_shape, np.int64), offsets, labels, begun)
+    kernel = compiled(
+        _connect, _INTS, _INTS, _INTS, _BITS, _LONGS, _TABLE, _NEW_INTS, _NEW_INTS, _NEW_LONGS
+    )
+    shape = np.array(row_shape, np.int64)
+    kernel(*runs, shape, offsets, labels, begun, np.zeros_like(shape))
     return labels, begun
 
 

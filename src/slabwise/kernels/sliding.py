@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.kernels.jit import compiled
-from slabwise.kernels.strides import flat_rows
+from slabwise.kernels.strides import aligned_empty, flat_rows
 
 Flat = NDArray[Any]
 _TILE_BYTES = 2**18
@@ -175,7 +175,7 @@ def slide(
     strip = max(capacity // len(rows), 1)
     strip = min(strip // 32 * 32 or strip, width)
     group = max(min(room_bytes, _GROUP_BYTES) // working.itemsize // (len(rows) * strip), 1)
-    tiles = np.empty((3, group * len(rows) * strip), working)
+    tiles = aligned_empty((3, group * len(rows) * strip), working)
     # The longest stretch of consecutive rows can be copied as one.
     ends = np.flatnonzero(np.r_[True, (np.diff(rows) != 1) | (rows[:-1] < 0), True])
     inside = ends[np.argmax(np.diff(ends)) :][:2]

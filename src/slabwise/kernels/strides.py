@@ -1,4 +1,4 @@
-"""Lets a compiled loop write the rows of a strided array.
+"""Memory as compiled loops want it: rows of a strided array, and aligned room.
 
 Loops use vectors only in an array that is known to be contiguous, so they get the array's whole
 stretch of memory as one, and the place where each row starts.
@@ -6,10 +6,13 @@ stretch of memory as one, and the place where each row starts.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+_CACHE_LINE = 64
 
 
 def flat_rows(out: NDArray[Any], split: int) -> tuple[NDArray[Any], NDArray[np.int64]] | None:
@@ -26,3 +29,10 @@ def flat_rows(out: NDArray[Any], split: int) -> tuple[NDArray[Any], NDArray[np.i
         starts = np.add.outer(starts, np.arange(length) * (stride // out.itemsize))
     span = int(starts.flat[-1]) + size
     return np.lib.stride_tricks.as_strided(out, [span], [out.itemsize]), starts.reshape(-1)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> NDArray[Any]:
+    """Room that starts on a cache line: a vector that straddles two costs twice as much."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % _CACHE_LINE)

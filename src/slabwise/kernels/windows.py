@@ -6,6 +6,7 @@ array begins, so every region gives the same bits.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -47,3 +48,9 @@ def sums(line: Flat, step: int, size: int) -> Flat:
             total = part if total is None else total + part
     assert total is not None
     return total
+
+
+def laid_out(flat: Flat, shape: tuple[int, ...], tile: Flat) -> Flat:
+    """The first `shape` values of a flat result whose positions are those of a contiguous tile."""
+    strides = [math.prod(tile.shape[i + 1 :]) * flat.itemsize for i in range(tile.ndim)]
+    return np.ndarray(shape, flat.dtype, flat, strides=strides)

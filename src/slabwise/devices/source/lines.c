@@ -8,11 +8,10 @@
 
 #define COPY 0
 #define TABLE 1
-#define OUTWARDS 2
-#define INWARDS 3
-#define MEAN 4
-#define MINIMUM 5
-#define MAXIMUM 6
+#define FILTER 2
+#define MEAN 3
+#define MINIMUM 4
+#define MAXIMUM 5
 
 /* Output i uses `taps` of `rows`, from i * `row_step` on; -1 stands for the border's constant.
    `constants` are that, the sign of a pair's second term, and the range to saturate at.
@@ -37,11 +36,10 @@ KERNEL along(
 #elif OPERATION == TABLE
     WORK total = weights[i * taps] * AT(0);
     for (int k = 1; k < taps; k++) total += weights[i * taps + k] * AT(k);
-#elif OPERATION == OUTWARDS || OPERATION == INWARDS
+#elif OPERATION == FILTER
     const int radius = taps / 2;
     WORK total = weights[0] * AT(radius);
-    for (int n = 1; n <= radius; n++) {
-        const int k = OPERATION == OUTWARDS ? n : radius + 1 - n;
+    for (int k = radius; k > 0; k--) {
         total += weights[k] * (AT(radius - k) + constants[1] * AT(radius + k));
     }
 #elif OPERATION == MEAN

@@ -11,7 +11,7 @@ import numpy as np
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, tiles, whole
 from slabwise.graph.neighbourhood import Stencil, extended, with_halos
 from slabwise.graph.node import Run, Values
-from slabwise.image.filtering.passes import holding, laid_out, store
+from slabwise.image.filtering.passes import holding, store
 from slabwise.kernels import windows
 
 _TILE_BYTES = 2**20
@@ -86,7 +86,7 @@ class FlatExtreme(_Tiled):
                 )
             assert result is not None
             with np.errstate(all="ignore"):
-                store(laid_out(result, shape, tile), crop(out, place))
+                store(windows.laid_out(result, shape, tile), crop(out, place))
 
 
 class Repeated(Stencil):

@@ -76,7 +76,7 @@ class Pass(ABC):
     def operation(self) -> str:
         """As a device's kernel names it."""
         _, weights, sign = self.window
-        return ("MEAN", "MAXIMUM", "MINIMUM")[int(sign)] if weights is None else "INWARDS"
+        return ("MEAN", "MAXIMUM", "MINIMUM")[int(sign)] if weights is None else "FILTER"
 
     @property
     @abstractmethod
@@ -216,18 +216,12 @@ class Passes(Stencil):
             )
             # The tile is slid over as one long line. What straddles two of its own is not used.
             slid = own.slide(tile.reshape(-1), math.prod(tile.shape[axis + 1 :]))
-            store(laid_out(slid, box_shape(box), tile), crop(out, box), is_signed)
+            store(windows.laid_out(slid, box_shape(box), tile), crop(out, box), is_signed)
 
 
 def _repays(terms: int) -> bool:
     """Each pair of dtypes takes seconds to compile, once, which a small job should not wait for."""
     return terms > _WORK_PER_CALL and jit.is_worth_starting(terms * _WORK_PER_TERM)
-
-
-def laid_out(flat: Values, shape: Shape, tile: Values) -> Values:
-    """The first `shape` values of a flat result whose positions are those of a contiguous tile."""
-    strides = [math.prod(tile.shape[i + 1 :]) * flat.itemsize for i in range(tile.ndim)]
-    return np.ndarray(shape, flat.dtype, flat, strides=strides)
 
 
 def _tile_size(run: Run, dtype: np.dtype[Any]) -> int:
