@@ -157,7 +157,9 @@ def test_a_cache_of_a_third_fetches_each_subject_about_once(web, count, workers)
             mixed += len(set(numbers)) > 1
             expected = values[numbers[0]]["t1"][tuple(slice(c, c + 8) for c in batch["corner"][0])]
             assert_same(batch["t1"][0, 0].numpy(), expected)
-        assert count <= len(web.requests) <= 1.25 * 2 * count
+        # Four workers may drift eight batches apart, which is all that the smaller cache holds.
+        slack = 2 if workers and count < 48 else 1.25
+        assert count <= len(web.requests) <= slack * 2 * count
     assert count < 48 or mixed > 2 * len(loader)
 
 

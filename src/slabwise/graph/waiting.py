@@ -10,8 +10,13 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-def for_each(function: Callable[[Item], object], items: Iterable[Item], threads: int) -> None:
-    """Calls `function` on each item, `threads` at a time, and stops at the first error."""
+def for_each(
+    function: Callable[[Item], object], items: Iterable[Item], threads: int, are_brief: bool = False
+) -> None:
+    """Calls `function` on each item, `threads` at a time, and stops at the first error.
+
+    If the calls `are_brief`, the caller's thread is one of those, as starting another takes time.
+    """
     if threads <= 1:
         for item in items:
             function(item)
@@ -31,10 +36,15 @@ def for_each(function: Callable[[Item], object], items: Iterable[Item], threads:
             errors.append(error)
 
     # Daemons, so that Ctrl-C need not wait for a request to time out.
-    helpers = [threading.Thread(target=work, name="slabwise", daemon=True) for _ in range(threads)]
+    helpers = [
+        threading.Thread(target=work, name="slabwise", daemon=True)
+        for _ in range(threads - are_brief)
+    ]
     try:
         for helper in helpers:
             helper.start()
+        if are_brief:
+            work()
         for helper in helpers:
             helper.join()
     except BaseException as error:

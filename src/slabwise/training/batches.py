@@ -69,7 +69,8 @@ def filled(draws: Sequence[Draw], pad: str, threads: int) -> Batch:
             image.cut(draws[number].corner, batch.arrays[name][number], pad)
 
     size = sum(out.nbytes for out in batch.arrays.values())
-    for_each(cut, range(len(draws)), min(threads, len(draws), size // _WORTH_A_THREAD_BYTES))
+    threads = min(threads, len(draws), size // _WORTH_A_THREAD_BYTES)
+    for_each(cut, range(len(draws)), threads, are_brief=True)
     return batch
 
 
