@@ -36,7 +36,7 @@ from slabwise.geometry.regions import (
     shape_of,
     slab_shape,
 )
-from slabwise.graph.buffers import contiguous
+from slabwise.graph.buffers import contiguous, copy_rows
 from slabwise.graph.node import Node, Run, Values
 
 SIGNATURE = b"slabwise"
@@ -139,7 +139,7 @@ class Block:
     def read_into(self, box: Box, out: Values) -> None:
         """Raises `Damaged` if a tile does not match its checksum."""
         if self.values is not None:
-            out[...] = crop(self.values, box)
+            copy_rows(crop(self.values, box), out)
             return
         for cell, in_box, in_tile in overlaps(self._grid, region_of(box)):
             start, length = self._places[cell].tolist()

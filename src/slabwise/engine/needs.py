@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from slabwise.geometry.regions import Shape
 
-REGION_BYTES = 2**22
+REGION_BYTES = 2**23
 """Work enough to hide a region's overhead, and small enough to stay in the processor's cache."""
 
 

@@ -194,13 +194,13 @@ class _Search:
         goal = max([self.needs.region_bytes, *waited])
         if not self.total.readers and self.needs.placed == (True,) and not self.roots[0].inputs:
             # Values that go straight to their place gain nothing from the processor's cache.
-            goal *= 4
+            goal *= 2
         if self.total.is_glimpse:
             # Its chunks may well be cached, and then little is left to hide a region's overhead.
-            goal *= 8
+            goal *= 4
         if self.run.device:
             # Each region waits for a round trip, and the device has no cache to suit.
-            goal *= 4
+            goal *= 2
         if workers > 1:
             goal = min(goal, max(int(per_worker), _SMALLEST_SHARED_BYTES))
         # Joining less keeps the cuts between chunks, where halving would cut through them.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps, touched_cells
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, Shape, box_of, crop, select, shape_of, size_of
-from slabwise.graph.buffers import allocate, item_bytes
+from slabwise.graph.buffers import allocate, copy_rows, item_bytes
 from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Node, Run, Values, deliver, walk
 from slabwise.graph.reader import Reader, native
@@ -85,7 +85,7 @@ class Source(Node):
         if values is None:
             crop(out, in_region)[...] = reader.fill_value
         else:
-            crop(out, in_region)[...] = select(values, [i.as_index() for i in in_cell])
+            copy_rows(select(values, [i.as_index() for i in in_cell]), crop(out, in_region))
 
     def _chunk(self, cell: Shape, run: Run, wait: bool) -> Values | None:
         reader = self.reader

@@ -20,6 +20,7 @@ from slabwise.geometry.placing import spatial_axes
 from slabwise.geometry.regions import Box, Shape, crop
 from slabwise.geometry.space import Meta
 from slabwise.geometry.units import millimetres_in
+from slabwise.graph.buffers import copy_rows
 from slabwise.graph.node import Values
 from slabwise.graph.sources import InMemory
 from slabwise.graph.view import part_of
@@ -128,7 +129,7 @@ class Image:
             if self.entry:
                 self.entry.read_into(box, out)
             elif isinstance(node, InMemory):
-                out[...] = crop(node.values, box)
+                copy_rows(crop(node.values, box), out)
             else:
                 out[...] = compute_nodes([part_of(node, box)])[0]
         if node.dtype == np.uint64 and out.dtype == np.int64 and out.min() < 0:
