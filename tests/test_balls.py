@@ -132,6 +132,12 @@ def test_bad_input(points, arguments, message):
         sw.balls(points, **arguments)
 
 
+def test_a_spacing_of_one_that_was_given_is_a_spacing():
+    like = sw.asarray(Untouchable((20, 20)), spacing=1)
+    drawn = sw.balls([[10, 10]], like=like, radius=3.2, coords="world")
+    assert_same(drawn, brute_force([(10, 10)], (20, 20), [3.2]) > 0)
+
+
 def test_a_radius_is_converted_and_a_ball_stays_round_in_mixed_units():
     like = sw.asarray(Untouchable((20, 20)), axes="yx", spacing=(0.125, 125), units=("um", "nm"))
     table = {"x [nm]": [1250], "y [nm]": [1250], "r [um]": [0.4]}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy import ndimage
-from support import Chunked, Untouchable, assert_same, noise, reads_of, stored
+from support import Chunked, Untouchable, assert_close, assert_same, noise, reads_of, stored
 
 import slabwise as sw
 from slabwise.image.filtering import passes
@@ -170,6 +170,20 @@ def test_saving_in_planes_does_not_multiply_the_halos(memory, monkeypatch):
         saved = lazy.save("planes.zarr", chunks=(1, 256, 256))
     assert_same(saved, ndimage.maximum_filter(values, (25, 3, 3)))
     assert sum(sizes) < 2 * values.size
+
+
+def test_a_small_budget_drops_workers_rather_than_multiply_the_halos():
+    values = noise((30, 40, 50), "f8")
+    lazy = sw.zoom(values, 2, mode="mirror")
+    with sw.options(memory="1MB", workers=2):
+        assert "1 worker" in lazy.explain()
+        assert_close(lazy, ndimage.zoom(values, 2, mode="mirror"), np.ptp(values))
+
+
+def test_a_budget_that_leaves_mostly_halos_warns():
+    lazy = sw.gaussian_filter(np.zeros((200, 200, 200)), 6)
+    with sw.options(memory="4MB"), pytest.warns(UserWarning, match="mostly halo"):
+        lazy.explain()
 
 
 def test_means():

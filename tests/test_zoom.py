@@ -226,6 +226,19 @@ def test_bad_arguments_raise_at_once(arguments, message):
         sw.zoom(Untouchable((4, 4)), **arguments)
 
 
+@pytest.mark.parametrize("dtype", [np.longdouble, np.clongdouble])
+def test_extended_precision_is_refused_where_it_would_be_interpolated(dtype):
+    if np.finfo(dtype).bits == 64:
+        pytest.skip("this platform has none")
+    a = sw.asarray(np.ones((4, 4, 4), dtype)).with_meta(affine=np.eye(4))
+    turned = a.with_meta(affine=[[0.8, 0.6, 0, 0], [-0.6, 0.8, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+    with pytest.raises(TypeError, match="up to 64 bits"):
+        sw.zoom(a, 2)
+    with pytest.raises(TypeError, match="up to 64 bits"):
+        sw.resample(a, like=turned, order=0)
+    assert_same(sw.zoom(a, 2, order=0), np.ones((8, 8, 8), dtype))
+
+
 def test_labels_are_never_interpolated():
     with pytest.raises(ValueError, match="never interpolated"):
         sw.zoom(sw.asarray([1, 2], kind="labels"), 2, order=1)

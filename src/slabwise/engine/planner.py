@@ -49,6 +49,7 @@ _REGION_OVERHEAD_BYTES = 2**15
 _REGIONS_PER_WORKER = 4
 _HARMLESS_AMPLIFICATION = 1.05
 _WITH_HALOS_AMPLIFICATION = 3
+_MOSTLY_HALO = 2
 _WORKERS_PARTS = (3 / 4, 1 / 3, 1 / 8)
 """How much of the budget to try giving to the workers. The rest is cache."""
 _ALWAYS_CACHED_BYTES = 2**26
@@ -87,6 +88,11 @@ class Plan:
         return self.forecast.reads.bytes / distinct if distinct else 1.0
 
     @property
+    def halo_growth(self) -> float:
+        """How many times the whole array's work the regions take together; 0 without halos."""
+        return self.halo_work / max(self.total.work, 1)
+
+    @property
     def cost_bytes(self) -> float:
         """The time that reads, regions and halos take, in bytes that could be decoded in it."""
         overhead = cell_count(self.grid) * _REGION_OVERHEAD_BYTES
@@ -110,7 +116,7 @@ def make_plan(roots: Sequence[Node], needs: Needs) -> Plan:
     while workers:
         plan = search.best_plan(workers)
         if plan and not plan.forecast.rewinds:
-            return plan
+            return search.with_less_halo(plan)
         # Fewer workers need less of a stream in the cache.
         widest = widest or plan
         workers = min(workers - 1, workers * 3 // 4)
@@ -179,6 +185,17 @@ class _Search:
             if plan.amplification <= (_WITH_HALOS_AMPLIFICATION if self._halos else 1):
                 break
         return best
+
+    def with_less_halo(self, plan: Plan) -> Plan:
+        """Fewer workers get larger regions, and so end sooner if regions are mostly halo."""
+        while plan.workers > 1 and plan.halo_growth > _MOSTLY_HALO:
+            fewer = self.best_plan(plan.workers // 2)
+            if not fewer or fewer.forecast.rewinds:
+                break
+            if fewer.halo_work / fewer.workers >= plan.halo_work / plan.workers:
+                break
+            plan = fewer
+        return plan
 
     def grid_within(self, share_bytes: int, workers: int) -> Grid | None:
         """The best grid whose regions fit in `share_bytes`."""

@@ -27,6 +27,7 @@ from slabwise.geometry.grids import Grid, Partition
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import whole
 from slabwise.geometry.shuffles import in_two_steps, shuffled_axes, sorting
+from slabwise.geometry.text import format_bytes, warn
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, substituted, walk
 from slabwise.graph.sources import InMemory, Source
@@ -35,6 +36,8 @@ from slabwise.graph.view import View, view
 MAX_AMPLIFICATION = 3
 MAX_SHUFFLED_AMPLIFICATION = 1.05
 _MAX_HALO_GROWTH = 1.25
+_ALARMING_HALO_GROWTH = 20
+_NOTICEABLE_WORK = 2**28
 _SPILL_EFFORT = 4
 _BLOCK_BYTES = 2**18
 """Blocks are where written and read regions meet, so regions grow until blocks are this large."""
@@ -76,6 +79,13 @@ def make_stages(roots: Sequence[Node], needs: Needs) -> Stages:
             replacements = {node: spill.replacement for node, spill in spills.items()}
             final = make_plan(substituted(stages.final.roots, replacements), needs)
             stages = Stages((*stages.spills, *spills.values()), final)
+    for plan in (*(spill.plan for spill in stages.spills), stages.final):
+        if plan.halo_growth > _ALARMING_HALO_GROWTH and plan.halo_work > _NOTICEABLE_WORK:
+            warn(
+                f"the memory budget of {format_bytes(int(setting('memory')))} leaves regions that "
+                f"are mostly halo, which takes {plan.halo_growth:,.0f} times the work; raise it "
+                "with sw.options(memory=...)"
+            )
     return stages
 
 
@@ -87,7 +97,7 @@ def _with_thick_regions(roots: Sequence[Node], needs: Needs) -> Stages:
     except MemoryError as error:
         direct, refusal = make_plan(roots, Needs()), error
     limit = math.inf if refusal else direct.halo_work / direct.workers / _MAX_HALO_GROWTH
-    if refusal or direct.halo_work > _MAX_HALO_GROWTH * direct.total.work:
+    if refusal or direct.halo_growth > _MAX_HALO_GROWTH:
         own = _own_plan(roots[0], direct, math.inf)
         if own and (own.halo_work + _SPILL_EFFORT * roots[0].size) / own.workers < limit:
             blank = InMemory(np.broadcast_to(np.zeros((), roots[0].dtype), roots[0].shape))

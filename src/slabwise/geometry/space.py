@@ -45,6 +45,11 @@ class Axis:
     def is_calibrated(self) -> bool:
         return (self.spacing, self.origin, self.unit) != (1.0, 0.0, None)
 
+    @property
+    def has_spacing(self) -> bool:
+        """A spacing of 1 counts if it was given."""
+        return self.is_calibrated or self.authority == STATED
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Meta:

@@ -96,7 +96,7 @@ def balls(
         radii = radii * (conversion(unit, "mm" if coords == "ras" else axes[-1].unit) or 1.0)
     grid = ones, 0 * ones, np.abs(steps) * factors if spacing is not None else ones
     if coords == "world":
-        if spacing is None and not any(axis.is_calibrated for axis in axes):
+        if spacing is None and not any(axis.has_spacing for axis in axes):
             raise ValueError('coords="world" needs a spacing, or a `like` that has one')
         grid = steps, np.array([axis.origin for axis in axes]), factors
         _warn_if_turned(meta, points)

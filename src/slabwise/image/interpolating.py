@@ -36,9 +36,16 @@ def interpolated(
         source = each.apply("saturate", _saturated, [from_node(source)], dtype=dtype).node
     if only_copies and dtype == source.dtype:
         return Separable(name, source, samplings, dtype, cval) if samplings else source
+    refuse_extended(name, dtype)
     return by_parts(
         source, dtype, cval, lambda part, real, value: _staged(name, part, samplings, real, value)
     )
+
+
+def refuse_extended(name: str, dtype: np.dtype[Any]) -> None:
+    """Sums are in float64, and the kernels have no wider type."""
+    if dtype.kind in "fc" and np.finfo(dtype).bits > 64:
+        raise TypeError(f"{name} takes floats of up to 64 bits, not {dtype}; use .astype() first")
 
 
 def _saturated(values: Values, dtype: np.dtype[Any]) -> Values:

@@ -14,7 +14,7 @@ from slabwise.array.indexing import getitem
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.aligning import aligned
 from slabwise.geometry.placing import spatial_axes
-from slabwise.geometry.space import STATED, Axis
+from slabwise.geometry.space import Axis
 from slabwise.geometry.text import warn
 from slabwise.graph.node import Values
 from slabwise.image.labelling.tally import Sums, tally
@@ -105,7 +105,7 @@ def _calibrated(labels: Expression, image: Any) -> Expression:
 
     def is_known(array: Expression) -> bool:
         axes = (array.meta.axes[axis] for axis in spatial_axes(array.meta))
-        return any(axis.is_calibrated or axis.authority == STATED for axis in axes)
+        return any(axis.has_spacing for axis in axes)
 
     if is_known(labels):
         return labels

@@ -22,7 +22,7 @@ from slabwise.geometry.units import conversion
 from slabwise.graph.node import Node
 from slabwise.graph.oblique import Oblique
 from slabwise.image.arguments import check_mode, per_axis, positive, spline_order
-from slabwise.image.interpolating import by_parts, interpolated
+from slabwise.image.interpolating import by_parts, interpolated, refuse_extended
 
 _SNAP = 1e-5
 """In voxels, over a whole axis. Affines are often stored in single precision."""
@@ -139,6 +139,7 @@ def _mapped(
             "an oblique grid needs numbers, arrays that are not empty, and another mode than "
             "'wrap' (use 'grid-wrap')"
         )
+    refuse_extended("resample", source.dtype)
     return by_parts(
         source.node, source.dtype, cval, lambda n, _, c: Oblique(n, matrix, shape, order, mode, c)
     )

@@ -13,7 +13,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.regions import check_shape
 from slabwise.geometry.sampling import Sampling, interpolation
-from slabwise.geometry.space import NON_SPATIAL, STATED
+from slabwise.geometry.space import NON_SPATIAL
 from slabwise.geometry.splines import gaussian_kernel
 from slabwise.geometry.text import warn
 from slabwise.graph.reader import native
@@ -109,7 +109,7 @@ def _lengths(array: Expression, axes: Any, **choices: Any) -> tuple[dict[int, in
     factors = {axis: positive(name, value) for axis, value in values.items()}
     if name == "spacing":
         own = [array.meta.axes[axis] for axis in factors]
-        if not any(axis.is_calibrated or axis.authority == STATED for axis in own):
+        if not any(axis.has_spacing for axis in own):
             warn("no spacing is known, so it is taken as 1; give one with .with_meta(spacing=...)")
         factors = {i: abs(array.meta.axes[i].spacing) / step for i, step in factors.items()}
     lengths = {axis: round(array.shape[axis] * factor) for axis, factor in factors.items()}
