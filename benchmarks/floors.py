@@ -102,6 +102,30 @@ def page_floor(path):
     return decoding([Path(path, f"{row}.{half}.0") for row in np.unique(rows) for half in (0, 1)])
 
 
+def balls_floor(count):
+    return copying(np.empty(0), objects.SHAPE, "i4")
+
+
+def warm_epoch(root):
+    from benchmarks import training
+
+    loader, unpack = training.with_slabwise(training.subjects_in(root), f"{root}-cache", 0)
+    training.epoch(loader, unpack)
+    return lambda: training.epoch(loader, unpack)
+
+
+def epoch_floor(root):
+    """Every patch's bytes, an int16 and a uint8 per voxel, from one piece into a reused batch."""
+    from benchmarks import training
+
+    count = len(training.subjects_in(root)) * training.PER_SUBJECT
+    patches = np.ones((count, 3 * training.SIZE**3), "u1")
+    batch = patches[: training.BATCH].copy()
+    return lambda: on_all_cores(
+        lambda n: np.copyto(batch[n % len(batch)], patches[n]), range(count)
+    )
+
+
 def main():
     from benchmarks import inputs
 
@@ -127,6 +151,8 @@ def main():
         "Gaussian": (filters.smooth_with_slabwise, gaussian_floor, inputs.volume(given.folder, 4)),
         "Label": (objects.with_slabwise, label_floor, mask),
         "Label and save": (objects.saved_with_slabwise, saved_label_floor, mask, target),
+        "Balls and labels": (objects.balls_with_slabwise, balls_floor, 10_000),
+        "An epoch of patches": (warm_epoch, epoch_floor, inputs.subjects(given.folder)),
         "A page of genotypes": (
             genotypes.page_with_slabwise,
             page_floor,

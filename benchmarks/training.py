@@ -29,6 +29,11 @@ SIZE, PER_SUBJECT, BATCH = 96, 8, 4
 KEYS = ("t1", "seg")
 
 
+def subjects_in(root):
+    names = sorted(map(str, Path(root).glob("*_t1.nii.gz")))
+    return [{key: re.sub("t1(?=.nii.gz$)", key, name) for key in KEYS} for name in names]
+
+
 def settings(workers):
     return {"num_workers": workers, "persistent_workers": workers > 0}
 
@@ -183,8 +188,7 @@ def serve(folder, rate):
 def main():
     given = harness.arguments(__doc__, megabytes_per_second=25)
     root = inputs.subjects(given.folder)
-    names = sorted(map(str, Path(root).glob("*_t1.nii.gz")))
-    files = [{key: re.sub("t1(?=.nii.gz$)", key, name) for key in KEYS} for name in names]
+    files = subjects_in(root)
     scratch, count = os.path.join(given.folder, "training-cache"), len(files) * PER_SUBJECT
     shutil.rmtree(scratch, ignore_errors=True)
     choices = (0, harness.CORES)
