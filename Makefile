@@ -38,7 +38,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.cluster
 
 gpu: $(VENV)/.has-test-formats $(VENV)/.has-$(GPU)
-	$(BIN)/pytest -q tests/test_devices.py --require-device=$(GPU)
+	$(BIN)/pytest -q tests/kernels/test_devices.py --require-device=$(GPU)
 	$(BIN)/python -m benchmarks.devices --device $(GPU)
 
 clean:

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import slabwise as sw
-from slabwise.engine import computing, planner, prerequisites
+from slabwise.engine import computing
+from slabwise.engine.plan import planner
+from slabwise.engine.run import prerequisites
 from slabwise.geometry import masks
 from slabwise.graph import gather
 

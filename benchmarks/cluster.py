@@ -97,11 +97,11 @@ def per_task(client, folder, count=2000):
     import zarr
 
     import slabwise as sw
-    from slabwise.engine import batches
+    from slabwise.runtime.tuning import tuning
 
     source, target = (os.path.join(folder, name) for name in ("empty.zarr", "tasks.zarr"))
     zarr.create_array(source, shape=(count, 8), chunks=(1, 8), dtype="u1", overwrite=True)
-    batches.BATCH_BYTES = batches._SMALLEST_BATCH_BYTES = 1
+    tuning.task_bytes = tuning.smallest_task_bytes = 1
 
     def seconds():
         own = lambda: sum(psutil.Process().cpu_times()[:2])  # noqa: E731

@@ -59,7 +59,7 @@ def with_slabwise(job, given, device):
 def with_every_point(job, count, device):
     import pyopencl as cl
 
-    from slabwise.devices.choosing import device_named
+    from slabwise.kernels.devices.choosing import device_named
 
     context, points = device_named(device).context, points_of(count).T.copy()
     queue, draw = cl.CommandQueue(context), cl.Program(context, EVERY_POINT).build().draw
@@ -88,7 +88,7 @@ def with_clesperanto(job, path, device):
         os.environ.setdefault("OCL_ICD_VENDORS", folder.name)
     import pyclesperanto as cle
 
-    from slabwise.devices.choosing import device_named
+    from slabwise.kernels.devices.choosing import device_named
 
     cle.select_device(device_named(device).model.split(",")[0])
     values = loaded(path, "u1" if job == "label" else "f4")
@@ -105,7 +105,7 @@ def with_cupy(job, path, device):
     import cupy
     from cupyx.scipy import ndimage
 
-    from slabwise.devices.choosing import device_named
+    from slabwise.kernels.devices.choosing import device_named
 
     cupy.cuda.Device(int(device_named(device).name.split(":")[1].split(",")[0])).use()
     values = loaded(path, bool if job == "label" else "f4")

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from command import slabwise
 from support import noise, write_zarr
-from test_cli import slabwise
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = {

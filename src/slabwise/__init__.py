@@ -7,25 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from slabwise.array.core import Array
-    from slabwise.array.counting import histogram
     from slabwise.array.group import Group, open_group
     from slabwise.array.opening import asarray, compute, open
-    from slabwise.array.percentiles import percentile
+    from slabwise.array.statistics.counting import histogram
+    from slabwise.array.statistics.percentiles import percentile
     from slabwise.cache.core import Cache
     from slabwise.engine.options import options
     from slabwise.formats.leftovers import clean
     from slabwise.graph.cache import clear_cache
-    from slabwise.graph.counters import counters
-    from slabwise.image.balls import balls
-    from slabwise.image.filtering.binary import (
+    from slabwise.image.filters.binary import (
         binary_closing,
         binary_dilation,
         binary_erosion,
         binary_fill_holes,
         binary_opening,
     )
-    from slabwise.image.filtering.frames import map_frames
-    from slabwise.image.filtering.grey import (
+    from slabwise.image.filters.grey import (
         grey_closing,
         grey_dilation,
         grey_erosion,
@@ -35,7 +32,7 @@ if TYPE_CHECKING:
         minimum_filter,
         white_tophat,
     )
-    from slabwise.image.filtering.linear import (
+    from slabwise.image.filters.linear import (
         convolve,
         correlate,
         gaussian_filter,
@@ -43,16 +40,19 @@ if TYPE_CHECKING:
         gaussian_laplace,
         uniform_filter,
     )
-    from slabwise.image.filtering.mapping import map_overlap
-    from slabwise.image.keep import keep_labels
-    from slabwise.image.label import label
-    from slabwise.image.measure import measure
-    from slabwise.image.point_tables import read_points
-    from slabwise.image.predict import predict
-    from slabwise.image.resample import reorient, resample
+    from slabwise.image.objects.balls import balls
+    from slabwise.image.objects.keep import keep_labels
+    from slabwise.image.objects.label import label
+    from slabwise.image.objects.measure import measure
+    from slabwise.image.objects.point_tables import read_points
     from slabwise.image.threshold import threshold_otsu
+    from slabwise.image.tiled.frames import map_frames
+    from slabwise.image.tiled.mapping import map_overlap
+    from slabwise.image.tiled.predict import predict
+    from slabwise.image.transform.resample import reorient, resample
+    from slabwise.image.transform.zoom import zoom
     from slabwise.image.window import window
-    from slabwise.image.zoom import zoom
+    from slabwise.runtime.counters import counters
     from slabwise.training.adapters import from_monai, from_torchio
     from slabwise.training.patches import Patches
     from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
@@ -120,16 +120,16 @@ __all__ = [
 # Ctrl-C before NumPy is loaded.
 _MODULES = {
     "Array": "array.core",
-    "histogram": "array.counting",
+    "histogram": "array.statistics.counting",
     "Group": "array.group",
     "open_group": "array.group",
     "asarray": "array.opening",
     "compute": "array.opening",
     "open": "array.opening",
-    "percentile": "array.percentiles",
+    "percentile": "array.statistics.percentiles",
     "options": "engine.options",
     "clear_cache": "graph.cache",
-    "counters": "graph.counters",
+    "counters": "runtime.counters",
     "Cache": "cache.core",
     "Patches": "training.patches",
     "LabelSampler": "training.samplers",
@@ -138,38 +138,38 @@ _MODULES = {
     "from_monai": "training.adapters",
     "from_torchio": "training.adapters",
     "clean": "formats.leftovers",
-    "read_points": "image.point_tables",
-    "balls": "image.balls",
-    "keep_labels": "image.keep",
-    "label": "image.label",
-    "measure": "image.measure",
-    "reorient": "image.resample",
-    "resample": "image.resample",
+    "read_points": "image.objects.point_tables",
+    "balls": "image.objects.balls",
+    "keep_labels": "image.objects.keep",
+    "label": "image.objects.label",
+    "measure": "image.objects.measure",
+    "reorient": "image.transform.resample",
+    "resample": "image.transform.resample",
     "threshold_otsu": "image.threshold",
     "window": "image.window",
-    "zoom": "image.zoom",
-    "convolve": "image.filtering.linear",
-    "correlate": "image.filtering.linear",
-    "gaussian_filter": "image.filtering.linear",
-    "gaussian_gradient_magnitude": "image.filtering.linear",
-    "gaussian_laplace": "image.filtering.linear",
-    "uniform_filter": "image.filtering.linear",
-    "grey_closing": "image.filtering.grey",
-    "grey_dilation": "image.filtering.grey",
-    "grey_erosion": "image.filtering.grey",
-    "grey_opening": "image.filtering.grey",
-    "maximum_filter": "image.filtering.grey",
-    "median_filter": "image.filtering.grey",
-    "minimum_filter": "image.filtering.grey",
-    "white_tophat": "image.filtering.grey",
-    "binary_closing": "image.filtering.binary",
-    "binary_dilation": "image.filtering.binary",
-    "binary_erosion": "image.filtering.binary",
-    "binary_fill_holes": "image.filtering.binary",
-    "binary_opening": "image.filtering.binary",
-    "map_frames": "image.filtering.frames",
-    "map_overlap": "image.filtering.mapping",
-    "predict": "image.predict",
+    "zoom": "image.transform.zoom",
+    "convolve": "image.filters.linear",
+    "correlate": "image.filters.linear",
+    "gaussian_filter": "image.filters.linear",
+    "gaussian_gradient_magnitude": "image.filters.linear",
+    "gaussian_laplace": "image.filters.linear",
+    "uniform_filter": "image.filters.linear",
+    "grey_closing": "image.filters.grey",
+    "grey_dilation": "image.filters.grey",
+    "grey_erosion": "image.filters.grey",
+    "grey_opening": "image.filters.grey",
+    "maximum_filter": "image.filters.grey",
+    "median_filter": "image.filters.grey",
+    "minimum_filter": "image.filters.grey",
+    "white_tophat": "image.filters.grey",
+    "binary_closing": "image.filters.binary",
+    "binary_dilation": "image.filters.binary",
+    "binary_erosion": "image.filters.binary",
+    "binary_fill_holes": "image.filters.binary",
+    "binary_opening": "image.filters.binary",
+    "map_frames": "image.tiled.frames",
+    "map_overlap": "image.tiled.mapping",
+    "predict": "image.tiled.predict",
     "snapshot": "viewer.snapshot",
     "view": "viewer.window",
 }
@@ -188,7 +188,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
-            from slabwise.array import habits
+            from slabwise.array import migration_hints as habits
 
             raise habits.missing("module 'slabwise'", name, habits.OF_THE_PACKAGE)
         with _importing:

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from slabwise.array import display, elementwise, habits, handover, indexing, rearranging, storing
+from slabwise.array import display, elementwise, handover, indexing, rearranging, storing
+from slabwise.array import migration_hints as habits
 from slabwise.array.expression import Expression
-from slabwise.array.habits import explaining_keywords
+from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.protocols import Protocols
 from slabwise.engine.computing import compute_nodes
-from slabwise.formats.locations import PathLike, StorageOptions
 from slabwise.geometry.describe import restated
 from slabwise.geometry.regions import Shape
 from slabwise.graph.node import natural_grid
 from slabwise.graph.sources import Source
+from slabwise.storage.locations import PathLike, StorageOptions
 
 
 class Array(Protocols):

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import counting, elementwise, indexing, joining, rearranging
-from slabwise.array.percentiles import numpy_percentile
+from slabwise.array import elementwise, indexing, joining, rearranging
 from slabwise.array.reductions import REDUCTIONS
+from slabwise.array.statistics import counting
+from slabwise.array.statistics.percentiles import numpy_percentile
 from slabwise.array.wrapping import from_node, is_lazy, to_expression
 from slabwise.engine.computing import compute_nodes
 

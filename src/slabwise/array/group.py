@@ -13,19 +13,16 @@ import numpy as np
 from slabwise.array import vcf_index
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.habits import explaining_keywords
 from slabwise.array.index_items import Item, parse_along, warn_if_mask_like
 from slabwise.array.indexing import select_along
+from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.names import are_names, positions_of
 from slabwise.array.storing import request_for
 from slabwise.array.wrapping import from_reader, to_expression
-from slabwise.engine.options import setting
-from slabwise.engine.room import check_room
-from slabwise.engine.saving import refuse_own_source, save_node
+from slabwise.engine.save.room import check_room
+from slabwise.engine.save.saving import refuse_own_source, save_node
 from slabwise.formats.container import Container
-from slabwise.formats.locations import PathLike, StorageOptions
 from slabwise.formats.paths import open_container
-from slabwise.formats.stores import clean_key, join
 from slabwise.formats.targets import group_place
 from slabwise.formats.unapplied import warn_of_attributes
 from slabwise.formats.zarr import ome, vcf
@@ -36,6 +33,9 @@ from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import STATED
 from slabwise.geometry.text import counted, printable
 from slabwise.graph.sources import InMemory
+from slabwise.runtime.options import setting
+from slabwise.storage.locations import PathLike, StorageOptions
+from slabwise.storage.stores import clean_key, join
 
 _KEYS_SHOWN = 50
 

@@ -9,10 +9,10 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.engine.computing import compute_nodes
-from slabwise.extras import require
 from slabwise.geometry.grids import bounded_grid
-from slabwise.graph.buffers import item_bytes
 from slabwise.graph.node import Values, natural_grid
+from slabwise.runtime.buffers import item_bytes
+from slabwise.runtime.extras import require
 
 _BLOCK_BYTES = 2**26
 

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.habits import explaining_keywords
+from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_reader, to_expression
 from slabwise.engine.computing import compute_nodes
-from slabwise.formats.locations import StorageOptions
 from slabwise.formats.paths import Sources, key_for_labels, open_path
 from slabwise.geometry.adopting import adopted
 from slabwise.geometry.warning import overriding, warn
+from slabwise.storage.locations import StorageOptions
 
 
 def _given(**arguments: Any) -> dict[str, Any]:

@@ -13,16 +13,16 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_reader
 from slabwise.engine.computing import output_into
 from slabwise.engine.explain import explain as explain_job
-from slabwise.engine.jobs import Job
-from slabwise.engine.options import setting
-from slabwise.engine.saving import job_of_save, save_node
-from slabwise.engine.scratch import ScratchFolder
-from slabwise.formats.locations import PathLike, StorageOptions
+from slabwise.engine.run.jobs import Job
+from slabwise.engine.save.saving import job_of_save, save_node
 from slabwise.formats.paths import Request
 from slabwise.formats.targets import holds_only_numbers, writer_for
 from slabwise.formats.writer import OtherLayout, SaveRequest, Writer
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import natural_grid
+from slabwise.runtime.options import setting
+from slabwise.storage.locations import PathLike, StorageOptions
+from slabwise.storage.scratch import ScratchFolder
 
 
 def request_for(array: Expression, **settings: Any) -> SaveRequest:

@@ -20,10 +20,9 @@ from typing import Any
 import numpy as np
 
 from slabwise.cache.folder import FORMAT_VERSION, mark_used, storing
-from slabwise.engine.jobs import Job
-from slabwise.engine.needs import Needs
-from slabwise.engine.sinks import Output, Streamed
-from slabwise.formats import compressors
+from slabwise.engine.plan.constraints import Constraints
+from slabwise.engine.run.jobs import Job
+from slabwise.engine.run.sinks import Output, Streamed
 from slabwise.geometry.grids import cell_region, overlaps, regular_grid
 from slabwise.geometry.layouts import choose_chunks
 from slabwise.geometry.regions import (
@@ -37,8 +36,9 @@ from slabwise.geometry.regions import (
     slab_shape,
 )
 from slabwise.geometry.space import Meta
-from slabwise.graph.buffers import contiguous, copy_rows
 from slabwise.graph.node import Node, Run, Values
+from slabwise.runtime.buffers import contiguous, copy_rows
+from slabwise.storage import compressors
 
 SIGNATURE = b"slabwise"
 _FOOTER_BYTES = 2**10
@@ -97,7 +97,7 @@ def write_block(path: str, node: Node, compresses: bool) -> None:
             # So that a full disk shows before anything is fetched.
             with storing():
                 os.posix_fallocate(file.fileno(), 0, draft.end)
-        needs = Needs(draft.unit, fixed_bytes=2 * math.prod(draft.unit) * node.dtype.itemsize)
+        needs = Constraints(draft.unit, fixed_bytes=2 * math.prod(draft.unit) * node.dtype.itemsize)
         Job([Output((node,), needs, Streamed(draft.write))]).run("caching")
         fields = {"version": FORMAT_VERSION, "bytes": node.nbytes, "end": draft.end}
         footer = json.dumps({**fields, "shape": node.shape, "tiles": draft.tiles}).encode()

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slabwise.cache.folder import Folder, Unstorable, mark_used, storing
-from slabwise.engine.fingerprint import digest
-from slabwise.formats.locations import is_url
+from slabwise.engine.fingerprints.fingerprint import digest
 from slabwise.formats.paths import Request, file_at, open_path
 from slabwise.formats.states import Survey, below
+from slabwise.storage.locations import is_url
 
 _COPIED_AT_ONCE = 2**24
 _WITH_COMPANIONS = (".hdr", ".img", ".hdr.gz", ".img.gz", ".mhd", ".nhdr")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.habits import explaining_keywords
+from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.cache.blocks import mappings
 from slabwise.cache.copies import local_copy
@@ -25,11 +25,11 @@ from slabwise.cache.sources import SeenPath, entry_of_expression
 from slabwise.cache.torchio_layout import as_torchio_reads
 from slabwise.cache.warming import Fetch, run_fetches
 from slabwise.formats.kinds import is_image_path
-from slabwise.formats.locations import PathLike, local_path
 from slabwise.formats.paths import Request
 from slabwise.geometry.text import format_bytes, parse_bytes
 from slabwise.geometry.warning import warn
-from slabwise.graph.waiting import for_each
+from slabwise.runtime.threads import for_each
+from slabwise.storage.locations import PathLike, local_path
 
 LOOKED_AT_AT_ONCE = 16
 """Asking a network file system about a file is mostly waiting."""

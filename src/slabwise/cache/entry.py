@@ -15,9 +15,6 @@ from slabwise.cache.description import Description
 from slabwise.cache.earlier import EarlierItems
 from slabwise.cache.folder import ANY_RECORD, MARK, Folder, Unstorable, mark_used
 from slabwise.engine.computing import compute_nodes
-from slabwise.engine.options import setting
-from slabwise.engine.progress import quietly
-from slabwise.formats.files import Damaged, File
 from slabwise.geometry.grids import cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import (
     Box,
@@ -29,12 +26,15 @@ from slabwise.geometry.regions import (
     slab_shape,
     whole,
 )
-from slabwise.graph.buffers import allocate
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import Reader
 from slabwise.graph.sources import Source, readers_of
 from slabwise.graph.view import part_of
-from slabwise.graph.waiting import for_each
+from slabwise.runtime.buffers import allocate
+from slabwise.runtime.options import setting
+from slabwise.runtime.progress import quietly
+from slabwise.runtime.threads import for_each
+from slabwise.storage.files import Damaged, File
 
 SMALL_BYTES = 2**26
 """`cache(...)` fetches an array of up to this size at once, and a larger one as it is used."""

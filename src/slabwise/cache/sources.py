@@ -21,14 +21,20 @@ from slabwise.cache.description import Description
 from slabwise.cache.entry import Entry, fits_in_memory, streams_held
 from slabwise.cache.folder import FORMAT_VERSION, RECORD, Folder, Unstorable, mark_used, storing
 from slabwise.cache.store_files import StoreFiles, all_unchanged
-from slabwise.engine.fingerprint import digest, fingerprint, memory_digest, name_of, version_of
+from slabwise.engine.fingerprints.fingerprint import (
+    digest,
+    fingerprint,
+    memory_digest,
+    name_of,
+    version_of,
+)
 from slabwise.formats import kinds
-from slabwise.formats.files import File
-from slabwise.formats.locations import base_name, is_url
 from slabwise.formats.paths import Request, file_at, open_file, open_path
 from slabwise.formats.states import Survey, documents_above
 from slabwise.graph.node import Node, substituted, walk
 from slabwise.graph.sources import InMemory, Source, readers_of
+from slabwise.storage.files import File
+from slabwise.storage.locations import base_name, is_url
 
 _copies = weakref.WeakValueDictionary[str, InMemory]()
 """By their digests, so that many subjects share one copy of a common operand."""

@@ -11,13 +11,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from slabwise.engine.fingerprint import version_of
-from slabwise.formats.stamps import Stamp
+from slabwise.engine.fingerprints.fingerprint import version_of
 from slabwise.formats.states import Survey
 from slabwise.formats.store_reader import StoreReader
-from slabwise.formats.stores import FolderStore
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
+from slabwise.storage.stamps import Stamp
+from slabwise.storage.stores import FolderStore
 
 Listing = dict[str, tuple[int, int | str]]
 """Each file's size and modification time, by its path."""

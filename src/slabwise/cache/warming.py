@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from slabwise.engine.progress import Progress, quietly
-from slabwise.graph.waiting import for_each
+from slabwise.runtime.progress import Progress, quietly
+from slabwise.runtime.threads import for_each
 
 _TICK_S = 0.1
 

@@ -10,9 +10,9 @@ import slabwise as sw
 from slabwise.cli.settings import with_settings
 from slabwise.formats import kinds
 from slabwise.formats.container import KeyNeeded
-from slabwise.formats.locations import is_url
 from slabwise.formats.paths import InFiles, find
 from slabwise.geometry.text import format_bytes, printable
+from slabwise.storage.locations import is_url
 
 app = typer.Typer(
     help="Look at, fill or empty the cache on local disk.\n\nExample: slabwise cache info",

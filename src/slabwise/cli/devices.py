@@ -7,10 +7,10 @@ import numpy as np
 import typer
 
 import slabwise as sw
-from slabwise.devices.choosing import BACK_ENDS, devices_of
-from slabwise.devices.device import Device
-from slabwise.engine.options import setting
 from slabwise.geometry.text import counted, format_bytes, printable
+from slabwise.kernels.devices.choosing import BACK_ENDS, devices_of
+from slabwise.kernels.devices.device import Device
+from slabwise.runtime.options import setting
 
 _FLOAT32_TOLERANCE = 1e-5
 

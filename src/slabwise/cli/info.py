@@ -7,13 +7,13 @@ import slabwise as sw
 from slabwise.array.wrapping import from_reader
 from slabwise.cli import parameters as p
 from slabwise.formats.container import MAX_KEYS_SHOWN
-from slabwise.formats.locations import StorageOptions
 from slabwise.formats.paths import InStore, find, is_group, open_container, open_path
 from slabwise.formats.zarr import ome, opening
 from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.grids import cell_count
 from slabwise.geometry.layouts import plane_axes
 from slabwise.geometry.text import counted, format_bytes, printable
+from slabwise.storage.locations import StorageOptions
 
 _SMALL_CHUNK_BYTES = 2**15
 _LARGE_CHUNK_BYTES = 2**26

@@ -9,11 +9,11 @@ import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.cli.saving import saving_command
 from slabwise.cli.settings import with_settings
-from slabwise.formats.points.csv_writer import check_target, write_csv
-from slabwise.formats.points.joining import with_centroid_unit, with_points
-from slabwise.formats.points.tables import Points, read_with_texts
 from slabwise.geometry.text import counted, printable
-from slabwise.image.balls import coords_of_file
+from slabwise.image.objects.balls import coords_of_file
+from slabwise.tables.csv_writer import check_target, write_csv
+from slabwise.tables.joining import with_centroid_unit, with_points
+from slabwise.tables.tables import Points, read_with_texts
 
 Ids = Annotated[str | None, typer.Option(help="The table's column of ids, or rows to number them.")]
 IdOffset = Annotated[int, typer.Option(help="Added to each id; 1 if they start at 0.")]

@@ -9,7 +9,7 @@ import typer
 
 import slabwise as sw
 from slabwise.formats.container import KeyNeeded
-from slabwise.formats.locations import StorageOptions, is_url
+from slabwise.storage.locations import StorageOptions, is_url
 
 _DTYPES = (
     *(f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)),

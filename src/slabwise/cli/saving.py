@@ -13,9 +13,9 @@ from typing import Any
 import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.cli.settings import declared, with_settings
-from slabwise.engine.options import setting
 from slabwise.formats.paths import is_group
 from slabwise.geometry.text import counted, format_bytes, printable
+from slabwise.runtime.options import setting
 
 _TOLD = ("variants", "samples")
 _FOR_OPENING = ("key", "level", "axes", "spatial")

@@ -13,8 +13,8 @@ from slabwise.array.index_items import warn_if_mask_like
 from slabwise.array.names import positions_of
 from slabwise.cli import parameters as p
 from slabwise.cli.saving import saving_command
-from slabwise.formats.text import decoded
 from slabwise.geometry.warning import warn
+from slabwise.storage.text import decoded
 
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?")
 _NUMBERS = re.compile(r"-?\d+(,-?\d+)*,?")

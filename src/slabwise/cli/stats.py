@@ -8,7 +8,7 @@ import numpy as np
 import typer
 
 import slabwise as sw
-from slabwise.array.percentiles import frame_axes, percentiles_along
+from slabwise.array.statistics.percentiles import frame_axes, percentiles_along
 from slabwise.cli import parameters as p
 from slabwise.cli.settings import with_settings
 from slabwise.geometry.text import printable

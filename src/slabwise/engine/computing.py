@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slabwise.engine import machine
-from slabwise.engine.jobs import Job
-from slabwise.engine.needs import Needs
-from slabwise.engine.sinks import IntoArray, Output, Streamed
+from slabwise.engine.plan.constraints import Constraints
+from slabwise.engine.run.jobs import Job
+from slabwise.engine.run.sinks import IntoArray, Output, Streamed
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import EMPTY, IntArray
 from slabwise.geometry.regions import Region, box_of
@@ -18,6 +17,7 @@ from slabwise.geometry.text import format_bytes
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.view import View, view
+from slabwise.runtime import machine
 
 _SURELY_FITS_BYTES = 2**25
 _SMALLEST_SCATTERED_AXIS = 2**10
@@ -29,7 +29,7 @@ def compute_nodes(nodes: Sequence[Node], *, is_passing: bool = False) -> list[Va
     check_fit(sum(node.nbytes for node in nodes))
     # Large zeros cost nothing until they are written, and sparse nodes write few of them.
     results = [np.zeros(node.shape, node.dtype) for node in nodes]
-    needs = Needs(is_passing=is_passing)
+    needs = Constraints(is_passing=is_passing)
     Job([output._replace(needs=needs) for output in map(output_into, nodes, results)]).run(
         "computing"
     )
@@ -52,7 +52,7 @@ def output_into(node: Node, result: Values) -> Output:
             orders = shuffled_axes(source.index_map) | orders
     axis, order = max(orders.items(), key=lambda item: len(item[1]), default=(0, EMPTY.to_array()))
     if len(order) < _SMALLEST_SCATTERED_AXIS:
-        return Output((node,), Needs(), IntoArray(result))
+        return Output((node,), Constraints(), IntoArray(result))
     places = sorting(order)
 
     def scatter(region: Region, values: Sequence[Values], run: Run) -> None:
@@ -61,4 +61,4 @@ def output_into(node: Node, result: Values) -> Output:
         result[tuple(index)] = values[0]
 
     in_order = view(node, IndexMap.along(node.shape, {axis: Selection.of_array(places)}))
-    return Output((in_order,), Needs(), Streamed(scatter))
+    return Output((in_order,), Constraints(), Streamed(scatter))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from slabwise.engine.jobs import Job
-from slabwise.engine.options import device_in_force, setting
-from slabwise.engine.planner import Plan
-from slabwise.engine.stages import Stages
+from slabwise.engine.plan.planner import Plan
+from slabwise.engine.plan.spills import Stages
+from slabwise.engine.run.jobs import Job
 from slabwise.geometry.grids import cell_count, largest_shape
 from slabwise.geometry.text import counted, format_bytes, printable
 from slabwise.graph.node import Node, walk
 from slabwise.graph.sources import Source
+from slabwise.kernels.devices.choosing import device_in_force
+from slabwise.runtime.options import setting
 
 _STEPS_SHOWN = 12
 

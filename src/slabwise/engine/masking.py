@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from slabwise.engine.computing import check_fit
-from slabwise.engine.jobs import Job
-from slabwise.engine.needs import Needs
-from slabwise.engine.sinks import Output, Streamed
+from slabwise.engine.plan.constraints import Constraints
+from slabwise.engine.run.jobs import Job
+from slabwise.engine.run.sinks import Output, Streamed
 from slabwise.geometry import masks
 from slabwise.geometry.indices import Indices
 from slabwise.geometry.regions import Region, box_of, slab_shape, tiles
@@ -34,7 +34,7 @@ def compute_mask(node: Node) -> Indices:
         rows[box[:-1]][..., box[-1].start // 8 :][..., : packed.shape[-1]] = packed
 
     unit = (*(1,) * (len(node.shape) - 1), 8) if node.shape else None
-    Job([Output((node,), Needs(unit, 1), Streamed(pack))]).run("reading the mask")
+    Job([Output((node,), Constraints(unit, 1), Streamed(pack))]).run("reading the mask")
     bits, rows = masks.blank_bits(node.size), rows.reshape(-1, rows.shape[-1])
     for lines, columns in tiles(rows.shape, slab_shape(rows.shape, _REPACKED_BYTES)):
         count = min(8 * columns.stop, shape[-1]) - 8 * columns.start

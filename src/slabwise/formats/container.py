@@ -11,7 +11,6 @@ from slabwise.geometry.space import Meta
 from slabwise.graph.reader import Reader
 
 MAX_KEYS_SHOWN = 100
-MAX_GROUP_DEPTH = 32
 
 Opened = tuple[Reader, Meta]
 

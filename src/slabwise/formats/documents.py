@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from slabwise.formats.files import MAX_HEADER_BYTES, Damaged
 from slabwise.formats.record import Json, broken
-from slabwise.formats.stores import Store
+from slabwise.storage.files import MAX_HEADER_BYTES, Damaged
+from slabwise.storage.stores import Store
 
 MAX_NESTING = 100
 _TOO_DEEP = object()

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.files import File
 from slabwise.geometry.grids import Grid
 from slabwise.graph.reader import Reader
+from slabwise.storage.files import File
 
 
 class FileReader(Reader):

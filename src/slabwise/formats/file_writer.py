@@ -13,16 +13,16 @@ from typing import IO, Any
 
 import numpy as np
 
-from slabwise.formats.claims import claim
-from slabwise.formats.compressors import deflate
-from slabwise.formats.files import File
-from slabwise.formats.staging import StagedFile, already_there, naming_failures
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.geometry.grids import cell_box, cell_count, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, crop, region_of, slab_shape
-from slabwise.graph.buffers import contiguous
-from slabwise.graph.counters import count
 from slabwise.graph.node import Run, Values
+from slabwise.runtime.buffers import contiguous
+from slabwise.runtime.counters import count
+from slabwise.storage.compressors import deflate
+from slabwise.storage.files import File
+from slabwise.storage.locks import claim
+from slabwise.storage.staging import StagedFile, already_there, naming_failures
 
 SLAB_BYTES = 2**20
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.compressors import check_chunk
 from slabwise.formats.file_reader import FileReader
-from slabwise.formats.files import Damaged, File, naming_damage
-from slabwise.formats.text import decoded
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.warning import ignoring_warnings
-from slabwise.graph.counters import count
+from slabwise.runtime.counters import count
+from slabwise.storage.compressors import check_chunk
+from slabwise.storage.files import Damaged, File, naming_damage
+from slabwise.storage.text import decoded
 
 MAX_TEXT_HEADER_BYTES = 2**24
 _LAST = 16_777_213

@@ -7,9 +7,9 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from slabwise.formats.files import Damaged, File
-from slabwise.formats.inflate import GZIP_MAGIC, head_of
-from slabwise.formats.locations import as_text, is_url
+from slabwise.storage.files import Damaged, File
+from slabwise.storage.inflate import GZIP_MAGIC, head_of
+from slabwise.storage.locations import as_text, is_url
 
 CONVERT_WITH_NIBABEL = 'convert it with nibabel.save(nibabel.load(path), "copy.nii.gz")'
 

@@ -7,14 +7,14 @@ import posixpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from slabwise.formats.claims import locked
-from slabwise.formats.locations import PathLike, StorageOptions, as_text, is_url, local_path
-from slabwise.formats.remote.lease import LEASE, Lease, holder
-from slabwise.formats.remote.store import RemoteStore, remote_store
-from slabwise.formats.staging import HIDDEN, MARKER, RESUMABLE, WHOLE, remove_draft, stems
-from slabwise.formats.stores import join
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, read_entry
 from slabwise.formats.zarr.uploading import ASIDE, clear
+from slabwise.storage.locations import PathLike, StorageOptions, as_text, is_url, local_path
+from slabwise.storage.locks import locked
+from slabwise.storage.remote.lease import LEASE, Lease, holder
+from slabwise.storage.remote.store import RemoteStore, remote_store
+from slabwise.storage.staging import HIDDEN, MARKER, RESUMABLE, WHOLE, remove_draft, stems
+from slabwise.storage.stores import join
 
 
 class Leftover(NamedTuple):

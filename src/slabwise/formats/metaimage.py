@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.container import Opened, check_level, refuse_key
-from slabwise.formats.files import File, naming_damage
 from slabwise.formats.headers import TextReader, data_file, header_lines
-from slabwise.formats.inflate import GZIP_MAGIC
 from slabwise.formats.raw import RawReader, StreamReader
 from slabwise.formats.record import broken
 from slabwise.geometry import attributes
@@ -20,6 +18,8 @@ from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.units import millimetres_in
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
+from slabwise.storage.files import File, naming_damage
+from slabwise.storage.inflate import GZIP_MAGIC
 
 _TYPES = {
     "CHAR": "i1",

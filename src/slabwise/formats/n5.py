@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats import compressors
 from slabwise.formats.container import (
-    MAX_GROUP_DEPTH,
     MAX_KEYS_SHOWN,
     Container,
     Contents,
@@ -26,17 +24,19 @@ from slabwise.formats.container import (
     only_key,
 )
 from slabwise.formats.documents import read_json
-from slabwise.formats.files import Bytes, Damaged
 from slabwise.formats.record import Json, broken
-from slabwise.formats.searching import Search
 from slabwise.formats.store_reader import StoreReader
-from slabwise.formats.stores import Store, join
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.placing import stated_axis
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, crop
 from slabwise.geometry.space import Meta
 from slabwise.geometry.warning import warn
-from slabwise.graph.counters import count
+from slabwise.runtime.counters import count
+from slabwise.storage import compressors
+from slabwise.storage.files import Bytes, Damaged
+from slabwise.storage.names import MAX_GROUP_DEPTH
+from slabwise.storage.searching import Search
+from slabwise.storage.stores import Store, join
 
 DOCUMENT = "attributes.json"
 _TYPES = (*(f"{k}{n}" for k in ("int", "uint") for n in (8, 16, 32, 64)), "float32", "float64")

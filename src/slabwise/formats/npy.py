@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats import zips
 from slabwise.formats.container import (
     Container,
     Contents,
@@ -21,8 +20,6 @@ from slabwise.formats.container import (
     refuse_key,
 )
 from slabwise.formats.file_writer import FileWriter
-from slabwise.formats.files import Damaged, File, naming_damage
-from slabwise.formats.inflate import head_of
 from slabwise.formats.raw import RawReader, StreamReader
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry import attributes
@@ -31,6 +28,9 @@ from slabwise.geometry.space import STATED, Meta
 from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.graph.node import Values
 from slabwise.graph.reader import Reader
+from slabwise.storage import zips
+from slabwise.storage.files import Damaged, File, naming_damage
+from slabwise.storage.inflate import head_of
 
 MAX_NPY_HEADER_BYTES = 2**16
 _PREAMBLE_BYTES = 12

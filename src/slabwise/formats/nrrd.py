@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.container import Opened, check_level, refuse_key
-from slabwise.formats.files import Damaged, File, naming_damage
 from slabwise.formats.headers import TextReader, data_file, header_lines
 from slabwise.formats.raw import RawReader, StreamReader
 from slabwise.formats.record import broken
@@ -21,6 +20,7 @@ from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.units import millimetres_in, seconds_in
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
+from slabwise.storage.files import Damaged, File, naming_damage
 
 _TYPES = {
     "i1": ("signed char", "int8"),

@@ -9,26 +9,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from slabwise.formats import kinds, listing, zips
+from slabwise.formats import kinds
 from slabwise.formats.container import Container, KeyNeeded, Opened, not_a_group
-from slabwise.formats.files import File
-from slabwise.formats.gaps import in_checked_order
-from slabwise.formats.listing import Listing
-from slabwise.formats.locations import (
-    PathLike,
-    StorageOptions,
-    as_text,
-    base_name,
-    existing_part,
-    is_url,
-    named_path,
-    refuse_options,
-)
-from slabwise.formats.remote.connection import Connection, shown
-from slabwise.formats.remote.store import RemoteStore, is_store_name, remote_store
-from slabwise.formats.stack import open_stack
-from slabwise.formats.stamps import Stamp, Watch, local_stamp
-from slabwise.formats.stores import FolderStore, Store, clean_key, join
+from slabwise.formats.stacks import listing
+from slabwise.formats.stacks.gaps import in_checked_order
+from slabwise.formats.stacks.listing import Listing
+from slabwise.formats.stacks.stack import open_stack
 from slabwise.formats.unapplied import warn_of_attributes
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.documents import (
@@ -41,6 +27,22 @@ from slabwise.formats.zarr.documents import (
 from slabwise.formats.zarr.groups import ZarrGroup
 from slabwise.formats.zarr.objects import located
 from slabwise.formats.zarr.opening import find_entry, open_zarr
+from slabwise.storage import zips
+from slabwise.storage.files import File
+from slabwise.storage.locations import (
+    PathLike,
+    StorageOptions,
+    as_text,
+    base_name,
+    existing_part,
+    is_url,
+    named_path,
+    refuse_options,
+)
+from slabwise.storage.remote.connection import Connection, shown
+from slabwise.storage.remote.store import RemoteStore, is_store_name, remote_store
+from slabwise.storage.stamps import Stamp, Watch, local_stamp
+from slabwise.storage.stores import FolderStore, Store, clean_key, join
 
 Sources = PathLike | Sequence[PathLike]
 Key = str | int | None

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.compressors import check_chunk
 from slabwise.formats.container import Opened, check_level, refuse_key
 from slabwise.formats.file_reader import FileReader
-from slabwise.formats.files import Damaged, File, naming_damage
 from slabwise.formats.resolution import is_for_printing
 from slabwise.formats.unapplied import warn_of_orientation
 from slabwise.geometry.grids import regular_grid
@@ -22,7 +20,9 @@ from slabwise.geometry.placing import stated_axis
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.warning import ignoring_warnings, warn
-from slabwise.graph.counters import count
+from slabwise.runtime.counters import count
+from slabwise.storage.compressors import check_chunk
+from slabwise.storage.files import Damaged, File, naming_damage
 
 INDICES = "indices"
 """The key for a picture's indices into its palette. One without a palette is read as usual."""

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.file_reader import FileReader
-from slabwise.formats.files import File, naming_damage, read_into
-from slabwise.formats.inflate import Stream
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
 from slabwise.geometry.text import format_bytes
-from slabwise.graph.buffers import allocate
-from slabwise.graph.counters import count
+from slabwise.runtime.buffers import allocate
+from slabwise.runtime.counters import count
+from slabwise.storage.files import File, naming_damage, read_into
+from slabwise.storage.inflate import Stream
 
 _CHUNK_BYTES = 2**22
 _SMALLEST_STREAMED_BYTES = 2**18

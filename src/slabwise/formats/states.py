@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from slabwise.formats import kinds, listing
-from slabwise.formats.container import MAX_GROUP_DEPTH
-from slabwise.formats.locations import existing_part, is_from_macos, is_url
+from slabwise.formats import kinds
 from slabwise.formats.paths import Request
-from slabwise.formats.remote.connection import Connection, shown
-from slabwise.formats.remote.store import RemoteStore
-from slabwise.formats.searching import Visits, leads_back
+from slabwise.formats.stacks import listing
 from slabwise.geometry.regions import MAX_RANK
+from slabwise.storage.locations import existing_part, is_from_macos, is_url
+from slabwise.storage.names import MAX_GROUP_DEPTH
+from slabwise.storage.remote.connection import Connection, shown
+from slabwise.storage.remote.store import RemoteStore
+from slabwise.storage.searching import Visits, leads_back
 
 _DOCUMENTS = ("zarr.json", ".zarray", ".zattrs", ".zgroup", "attributes.json")
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.files import Bytes, changed, removed
-from slabwise.formats.stamps import Stamp, Watch, differ
-from slabwise.formats.stores import Store
 from slabwise.geometry.grids import Grid
 from slabwise.graph.reader import Reader
+from slabwise.storage.files import Bytes, changed, removed
+from slabwise.storage.stamps import Stamp, Watch, differ
+from slabwise.storage.stores import Store
 
 
 class StoreReader(Reader):

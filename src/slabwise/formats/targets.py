@@ -7,18 +7,6 @@ import re
 from dataclasses import replace
 
 from slabwise.formats import kinds
-from slabwise.formats.locations import (
-    PathLike,
-    StorageOptions,
-    as_text,
-    base_name,
-    is_url,
-    local_path,
-    refuse_options,
-)
-from slabwise.formats.names import check_path, check_zarr_key, refuse_pattern
-from slabwise.formats.remote.store import RemoteStore, remote_store
-from slabwise.formats.stores import FolderStore, Store, clean_key, join
 from slabwise.formats.writer import SaveRequest, Writer, check_flag
 from slabwise.formats.zarr import labels, vcf
 from slabwise.formats.zarr.documents import split_at_root
@@ -27,6 +15,18 @@ from slabwise.formats.zarr.target import Target
 from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.space import Fill
 from slabwise.geometry.warning import warn
+from slabwise.storage.locations import (
+    PathLike,
+    StorageOptions,
+    as_text,
+    base_name,
+    is_url,
+    local_path,
+    refuse_options,
+)
+from slabwise.storage.names import check_path, check_zarr_key, refuse_pattern
+from slabwise.storage.remote.store import RemoteStore, remote_store
+from slabwise.storage.stores import FolderStore, Store, clean_key, join
 
 _ZARR_SUFFIXES = ("", ".zarr", ".zr", ".vcz", ".zip")
 _INSIDE_HDF5 = re.compile(r"(.*?\.(?:h5|hdf5)):?[/\\](.+)", re.IGNORECASE)

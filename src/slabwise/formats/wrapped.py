@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.files import removed
 from slabwise.geometry.grids import Grid, Partition, cell_box, regular_grid
 from slabwise.geometry.indices import listed
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
-from slabwise.graph.buffers import item_bytes
-from slabwise.graph.counters import count
 from slabwise.graph.reader import Reader, native
+from slabwise.runtime.buffers import item_bytes
+from slabwise.runtime.counters import count
+from slabwise.storage.files import removed
 
 _PIECE_BYTES = 2**22
 _CONCURRENT_LIBRARIES = ("dask", "h5py", "tensorstore", "zarr")

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.formats.stores import Store
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.reader import Reader
+from slabwise.storage.stores import Store
 
 ANYWAY = "anyway"
 """For `resume`: go on although the job or its sources have changed."""
@@ -96,7 +96,7 @@ class SaveRequest:
         )
 
 
-class Sequel(NamedTuple):
+class PyramidLevel(NamedTuple):
     """An array that must be saved too, and that is made from what was written before it."""
 
     node: Node
@@ -104,10 +104,7 @@ class Sequel(NamedTuple):
     name: str
 
 
-Write = Callable[[Box, Values, Run], None]
-
-
-class Receipt(NamedTuple):
+class ManifestEntry(NamedTuple):
     """Of a batch whose files all stand in the draft. It holds only what JSON can."""
 
     bounds: Sequence[Sequence[int]]
@@ -120,6 +117,21 @@ class Receipt(NamedTuple):
         return tuple(slice(*pair) for pair in self.bounds)
 
 
+class Batch(ABC):
+    """A box of whole files that is being written, from several threads and in any order."""
+
+    @abstractmethod
+    def write(self, box: Box, values: Values, run: Run) -> None: ...
+
+    @abstractmethod
+    def commit(self) -> ManifestEntry:
+        """Called once all of the box has been written."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Removes whatever is unfinished."""
+
+
 class BatchWriter(ABC):
     """Writes boxes of whole files from any process. It pickles, and may repeat a box harmlessly."""
 
@@ -128,12 +140,11 @@ class BatchWriter(ABC):
     def file_shape(self) -> Shape: ...
 
     @abstractmethod
-    def write(self, box: Box, produce: Callable[[Write], None]) -> Receipt:
-        """`produce(write)` must pass it all of the box."""
+    def open(self, box: Box) -> Batch: ...
 
     @abstractmethod
-    def keep_only(self, receipts: Sequence[Receipt]) -> list[Receipt]:
-        """Returns the receipts whose files are still there, and removes all other files."""
+    def keep_only(self, entries: Sequence[ManifestEntry]) -> list[ManifestEntry]:
+        """Returns the entries whose files are still there, and removes all other files."""
 
 
 class Writer(ABC):
@@ -176,14 +187,14 @@ class Writer(ABC):
         """Asked after `begin`, to be used instead of `write`, where the format allows."""
         return None
 
-    def receive(self, receipt: Receipt) -> None:  # noqa: B027
+    def receive(self, entry: ManifestEntry) -> None:  # noqa: B027
         """Learns of each batch, whichever run wrote it."""
 
     def record(self) -> tuple[Store, str, Any]:
         """To resume: the store and key of the record, and all that shapes the files."""
         raise AssertionError("the format has refused to resume")
 
-    def sequels(self) -> Iterator[Sequel]:
+    def pyramid_levels(self) -> Iterator[PyramidLevel]:
         """Asked after the last `write`. Each is saved before the next is asked for."""
         return iter(())
 

@@ -12,8 +12,8 @@ import numpy as np
 from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import Indices, Stride, is_contiguous, listed
 from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of, size_of, slab_shape, tiles
-from slabwise.graph.buffers import allocate
 from slabwise.graph.node import Node, Run, Values
+from slabwise.runtime.buffers import allocate
 
 _TILE_SIZE = 2**18
 

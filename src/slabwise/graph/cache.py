@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.graph.buffers import pool
+from slabwise.runtime import budget
+from slabwise.runtime.buffers import pool
 
 Chunk = NDArray[Any] | None
 """Decoded values, or None for a chunk that the store does not hold."""
@@ -131,6 +132,7 @@ class ChunkCache:
 
 
 chunk_cache = ChunkCache()
+budget.caches.append(chunk_cache)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=chunk_cache.reset)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from slabwise.geometry.grids import NaturalGrid, Partition, coarsest
 from slabwise.geometry.regions import Region, shape_of
-from slabwise.graph.buffers import allocate
 from slabwise.graph.node import Node, Run, Values, deliver
+from slabwise.runtime.buffers import allocate
 
 
 class Concatenate(Node):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from slabwise.geometry.regions import Region, shape_of, size_of
-from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.program import Instruction, Operation, Program
 from slabwise.graph.table import fill_from_table, suits_table
+from slabwise.runtime.buffers import allocate, item_bytes
 
 # Past these a new node starts, which bounds both the inputs that a region holds at once and the
 # cost of writing one more operation.

@@ -24,9 +24,9 @@ from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, is_contiguous, listed
 from slabwise.geometry.masks import Masked
 from slabwise.geometry.regions import Region, Shape, box_of, shape_of, size_of, slab_shape, tiles
-from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.node import Node, Run, Values, deliver, natural_grid
 from slabwise.graph.view import view
+from slabwise.runtime.buffers import allocate, item_bytes
 
 _CELL_SIZE = 2**20
 """For inputs that have no chunks."""

@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 
 from slabwise.geometry.grids import NaturalGrid, coarsest
 from slabwise.geometry.regions import Region, Shape, check_shape, size_of
-from slabwise.graph.buffers import expect_few_writes, item_bytes
+from slabwise.runtime.buffers import expect_few_writes, item_bytes
 
 if TYPE_CHECKING:
-    from slabwise.devices.device import Device
+    from slabwise.kernels.devices.device import Device
 
 Values = NDArray[Any]
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.geometry.regions import crop, slab_shape, tiles
-from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.node import Run, Values
+from slabwise.runtime.buffers import allocate, item_bytes
 
 _TILE_BYTES = 2**19
 

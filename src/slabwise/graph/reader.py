@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from slabwise.geometry.grids import Grid, largest_shape
 from slabwise.geometry.regions import Box, Shape
-from slabwise.graph.buffers import item_bytes
+from slabwise.runtime.buffers import item_bytes
 
 GENERATION = 2
 """Of the readers. Raise it when a mended one describes a file otherwise, or gives other values.

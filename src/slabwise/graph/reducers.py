@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.regions import Region, Shape
-from slabwise.graph.buffers import allocate, item_bytes
 from slabwise.graph.node import Run, Values
-from slabwise.kernels import jit, sums
+from slabwise.kernels.cpu import jit, sums
+from slabwise.runtime.buffers import allocate, item_bytes
 
 State = tuple[Values, ...]
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps, touched_cells
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, Shape, box_of, crop, select, shape_of, size_of
-from slabwise.graph.buffers import allocate, copy_rows, item_bytes
 from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Node, Run, Values, deliver, walk
 from slabwise.graph.reader import Reader, native
-from slabwise.graph.waiting import for_each
+from slabwise.runtime.buffers import allocate, copy_rows, item_bytes
+from slabwise.runtime.threads import for_each
 
 
 class Source(Node):

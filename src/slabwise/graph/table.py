@@ -19,8 +19,8 @@ import numpy as np
 from slabwise.geometry.regions import crop, slab_shape, tiles
 from slabwise.graph.node import Run, Values
 from slabwise.graph.program import Program
-from slabwise.kernels import jit
-from slabwise.kernels.lookup import can_look_up, look_up
+from slabwise.kernels.cpu import jit
+from slabwise.kernels.cpu.lookup import can_look_up, look_up
 
 # A lookup costs about as much as streaming this many bytes through NumPy's simplest loops.
 _LOOKUP_COST = 16

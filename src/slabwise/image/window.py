@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 from slabwise.array.core import Array
 from slabwise.array.elementwise import apply, apply_ufunc, astype
 from slabwise.array.expression import Expression
-from slabwise.array.habits import explaining_keywords
 from slabwise.array.indexing import getitem
-from slabwise.array.percentiles import check_percentiles, frame_axes, percentiles_along
+from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.reductions import REDUCTIONS
+from slabwise.array.statistics.percentiles import check_percentiles, frame_axes, percentiles_along
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.regions import Shape, crop
 from slabwise.geometry.space import Meta

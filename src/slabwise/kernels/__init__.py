@@ -1,1 +1,1 @@
-"""Compiled loops. numba is imported on first use."""
+"""The inner loops, for the CPU and for devices."""

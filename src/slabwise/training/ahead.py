@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from slabwise.engine.progress import quietly
+from slabwise.runtime.progress import quietly
 
 
 class _Ahead:

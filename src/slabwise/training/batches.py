@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from slabwise.geometry.regions import Shape
-from slabwise.graph.buffers import allocate
 from slabwise.graph.node import Values
-from slabwise.graph.waiting import for_each
+from slabwise.runtime.buffers import allocate
+from slabwise.runtime.threads import for_each
 from slabwise.training.ids import common_dtype, exceeds
 from slabwise.training.images import Image
 from slabwise.training.patches import Draw, Item, bare_item

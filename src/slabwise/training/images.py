@@ -16,15 +16,15 @@ from slabwise.array.rearranging import transpose
 from slabwise.cache.entry import Entry, entry_behind
 from slabwise.cache.torchio_layout import check_signed, tensor_dtype
 from slabwise.engine.computing import compute_nodes
-from slabwise.engine.progress import quietly
 from slabwise.geometry.aligning import misplacement_mm
 from slabwise.geometry.regions import Box, Shape, crop
 from slabwise.geometry.space import Meta
 from slabwise.geometry.units import millimetres_in
-from slabwise.graph.buffers import allocate, copy_rows
 from slabwise.graph.node import Values
 from slabwise.graph.sources import InMemory
 from slabwise.graph.view import part_of
+from slabwise.runtime.buffers import allocate, copy_rows
+from slabwise.runtime.progress import quietly
 from slabwise.training.subjects import Opened, Subjects, file_of, naming
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from slabwise.engine.options import setting
 from slabwise.geometry.indices import IntArray
+from slabwise.runtime.options import setting
 from slabwise.training import order, sharing
 from slabwise.training.batches import collate
 from slabwise.training.order import Share, Ticket

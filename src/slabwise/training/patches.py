@@ -10,20 +10,20 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from slabwise.array.habits import explaining_keywords
+from slabwise.array.migration_hints import explaining_keywords
 from slabwise.cache.core import Cache
 from slabwise.cache.warming import Fetch
-from slabwise.engine.progress import quietly
-from slabwise.extras import require
 from slabwise.formats.wrapped import library_of
 from slabwise.geometry.regions import Shape
+from slabwise.runtime.extras import require
+from slabwise.runtime.progress import quietly
 from slabwise.training.ahead import ahead
 from slabwise.training.counts import SharedCounts, is_for_worker
 from slabwise.training.images import PAD_MODES, Subject
 from slabwise.training.margins import Margin
 from slabwise.training.order import Ticket
-from slabwise.training.pitfalls import Pitfalls, Repeats, check_plain_values
 from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
+from slabwise.training.sanity_checks import Pitfalls, Repeats, check_plain_values
 from slabwise.training.subjects import Subjects, naming, noting
 
 Item = dict[str, Any]

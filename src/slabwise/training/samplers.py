@@ -17,19 +17,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.array.expression import Expression
-from slabwise.array.habits import explaining_keywords
+from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.cache.entry import LARGE_BYTES, Entry
-from slabwise.engine.fingerprint import digest
-from slabwise.engine.jobs import Job
-from slabwise.engine.needs import Needs
-from slabwise.engine.progress import quietly
-from slabwise.engine.sinks import Output, Streamed
+from slabwise.engine.fingerprints.fingerprint import digest
+from slabwise.engine.plan.constraints import Constraints
+from slabwise.engine.run.jobs import Job
+from slabwise.engine.run.sinks import Output, Streamed
 from slabwise.geometry.regions import Region, Shape, box_of, grown, whole
 from slabwise.geometry.space import Meta
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.sources import InMemory
+from slabwise.runtime.progress import quietly
 from slabwise.training.counts import SharedCounts
 from slabwise.training.images import Image, Subject
 from slabwise.training.subjects import naming
@@ -212,7 +212,7 @@ def _running_totals(array: Expression, cell: Shape, rules: tuple[Rule, ...]) -> 
             sums[number][place] = weights
 
     with quietly():
-        Job([Output((array.node,), Needs((*lead, *cell), 10), Streamed(add))]).run("indexing")
+        Job([Output((array.node,), Constraints((*lead, *cell), 10), Streamed(add))]).run("indexing")
     return np.cumsum(sums.reshape(len(rules), -1), axis=1)
 
 

@@ -27,8 +27,8 @@ from slabwise.formats.paths import Request, key_for_labels
 from slabwise.formats.wrapped import library_of
 from slabwise.graph.node import Node, walk
 from slabwise.graph.sources import InMemory, readers_of
-from slabwise.graph.waiting import for_each
-from slabwise.training.notes import Notes
+from slabwise.runtime.threads import for_each
+from slabwise.training.prepare_cache import Notes
 
 RESERVED = ("subject", "corner")
 _READING_ERRORS = (FileNotFoundError, PermissionError, OSError, ValueError, TypeError, KeyError)

@@ -186,7 +186,7 @@ def _turned_like(array: Expression, first: Expression) -> Expression:
 
 
 def _resampled(array: Expression, first: Expression) -> Expression:
-    from slabwise.image.resample import resample
+    from slabwise.image.transform.resample import resample
 
     if {len(a.meta.affine_axes) for a in (array, first)} != {3}:
         raise ValueError(

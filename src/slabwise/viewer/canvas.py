@@ -15,11 +15,11 @@ from slabwise.array.indexing import oindex
 from slabwise.array.reductions import REDUCTIONS
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.computing import compute_nodes
-from slabwise.engine.options import setting
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.space import Axis
 from slabwise.geometry.units import conversion
 from slabwise.graph.node import Values
+from slabwise.runtime.options import setting
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.scene import Picture, first_point
 

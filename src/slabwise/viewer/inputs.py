@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_reader, to_expression
-from slabwise.formats.locations import as_text
 from slabwise.formats.paths import InStore, find, open_path
-from slabwise.formats.stores import join
 from slabwise.formats.wrapped import library_of
 from slabwise.formats.zarr import labels, ome
 from slabwise.formats.zarr.documents import read_entry
 from slabwise.graph.sources import readers_of
+from slabwise.storage.locations import as_text
+from slabwise.storage.stores import join
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xml")
 

@@ -13,7 +13,7 @@ from napari.utils import Colormap
 
 from slabwise.array.elementwise import astype
 from slabwise.array.expression import Expression
-from slabwise.formats.points.tables import points_from
+from slabwise.tables.tables import points_from
 from slabwise.viewer import napari_patches as patches
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs

@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
-from slabwise.engine.options import setting
 from slabwise.formats.paths import open_path
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape
@@ -22,6 +21,7 @@ from slabwise.graph.node import Node
 from slabwise.graph.reader import Reader
 from slabwise.graph.sources import Source
 from slabwise.graph.view import View, view
+from slabwise.runtime.options import setting
 
 TEXTURE_EDGE = 2048
 """What every graphics card takes, in 2D and in 3D."""

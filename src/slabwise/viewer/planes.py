@@ -21,16 +21,16 @@ from numpy.typing import DTypeLike
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.engine import ledger
 from slabwise.engine.computing import compute_nodes
-from slabwise.engine.options import setting
-from slabwise.engine.prerequisites import source_state
-from slabwise.engine.progress import observed
+from slabwise.engine.run.prerequisites import source_state
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Cancelled, Values
 from slabwise.graph.view import view
+from slabwise.runtime import budget as budget
+from slabwise.runtime.options import setting
+from slabwise.runtime.progress import observed
 
 STEPS_AHEAD = 2
 PAUSE_S = 0.25
@@ -123,7 +123,7 @@ class _Level:
         return math.prod(map(len, ranges)) * self.array.dtype.itemsize
 
     def fetch(self, ranges: Ranges) -> Values:
-        ledger.rebalance()
+        budget.rebalance()
         read_ahead.wish(self._owner, [], (self._number, ranges))
         last, self._last = self._last or ranges, ranges
         sliders = [axis for axis, steps in enumerate(ranges) if len(steps) == len(last[axis]) == 1]

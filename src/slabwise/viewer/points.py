@@ -9,12 +9,12 @@ import numpy as np
 from napari import layers
 
 from slabwise.array.expression import Expression
-from slabwise.formats.points.columns import column_for_axis
-from slabwise.formats.points.stated import COORDINATE_SYSTEM
 from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.units import UNKNOWN_UNIT, symbol, unit_name
 from slabwise.geometry.warning import warn
 from slabwise.graph.sources import InMemory
+from slabwise.tables.columns import column_for_axis
+from slabwise.tables.stated import COORDINATE_SYSTEM
 from slabwise.viewer.alignment import Frame
 
 _POINTS_ACROSS = 60

@@ -14,13 +14,13 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from slabwise.array.expression import Expression
-from slabwise.array.habits import explaining_keywords
-from slabwise.formats.locations import PathLike, local_path
-from slabwise.formats.staging import drafted
+from slabwise.array.migration_hints import explaining_keywords
 from slabwise.formats.writer import check_flag
 from slabwise.geometry.axis_names import usual_name
 from slabwise.graph.reader import Look
 from slabwise.graph.sources import readers_of
+from slabwise.storage.locations import PathLike, local_path
+from slabwise.storage.staging import drafted
 from slabwise.viewer import drawing
 from slabwise.viewer.canvas import Canvas
 from slabwise.viewer.inputs import sort_out

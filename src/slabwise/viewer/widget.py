@@ -20,12 +20,12 @@ from slabwise.array.core import Array
 from slabwise.array.elementwise import apply_ufunc
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
-from slabwise.engine.progress import observed
 from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.units import symbol, unit_name
 from slabwise.graph.node import Cancelled
 from slabwise.graph.reader import Look
 from slabwise.image.window import window
+from slabwise.runtime.progress import observed
 from slabwise.viewer import layers
 from slabwise.viewer.histogram import Histogram
 from slabwise.viewer.planes import Planes

@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 
 import slabwise as sw
-from slabwise.engine import batches
-from slabwise.engine.resuming import Record
 
 # In memory, since a source on disk counts by its path and its modification times.
 VALUES = (np.arange(5 * 6 * 8).reshape(5, 6, 8) * 37 % 251 + 1).astype("u2")
@@ -34,13 +32,19 @@ def save(name, **meta):
     return sw.label(smooth > smooth.mean()).save(name, **LAYOUT)
 
 
-def add_and_stop(record, name, receipt, add=Record.add):
+def add_and_stop(record, name, receipt):
     add(record, name, receipt)
     if len(record._arrays[name]) == 2:
         raise KeyboardInterrupt
 
 
 if __name__ == "__main__":
+    # The release's own modules, which later versions lack.
+    from slabwise.engine.resuming import Record
+
+    from slabwise.engine import batches
+
+    add = Record.add
     Record.add, batches._SMALLEST_BATCH_BYTES = add_and_stop, 1
     for stem in ("windowed.ome", "wells", "capitals", "functions", "labels"):
         name = f"{stem}.zarr"

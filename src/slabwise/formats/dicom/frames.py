@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.extras import require
 from slabwise.formats.dicom.fields import Fields, Vector
 from slabwise.formats.dicom.marks import Marks, advance_of, listed_marks, marks_of, private_b_value
 from slabwise.formats.dicom.meaning import Meaning, PixelSize, meaning_of, pixel_size_of
 from slabwise.formats.dicom.pixels import PYDICOM_ERRORS, Pixels, read_header
 from slabwise.formats.dicom.slides import Tiling, tiling_of
-from slabwise.formats.files import Damaged, File, naming_damage
 from slabwise.geometry.warning import ignoring_warnings
+from slabwise.runtime.extras import require
+from slabwise.storage.files import Damaged, File, naming_damage
 
 _AUXILIARY = {"LOCALIZER", "LABEL", "OVERVIEW"}
 _WITH_PIXELS = ("Dose", "Segmentation", "Parametric Map", "Volume Storage")

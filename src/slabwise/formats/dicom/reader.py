@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.compressors import check_chunk
 from slabwise.formats.dicom.frames import Frame, Mosaic
 from slabwise.formats.file_reader import FileReader
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.regions import Box, Shape, check_shape
+from slabwise.storage.compressors import check_chunk
 
 
 def _rescaled_dtype(frames: Sequence[Frame]) -> np.dtype[Any]:

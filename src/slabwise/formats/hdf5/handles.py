@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from slabwise.formats.files import File, removed
 from slabwise.formats.hdf5.links import BrokenLink, follow
+from slabwise.storage.files import File, removed
 
 
 @contextlib.contextmanager

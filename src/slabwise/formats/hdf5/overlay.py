@@ -14,7 +14,7 @@ import subprocess
 import sys
 from typing import Any
 
-from slabwise.formats.files import read_into
+from slabwise.storage.files import read_into
 
 PAGE_BYTES = 2**12
 _HELPER = """

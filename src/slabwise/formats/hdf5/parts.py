@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.files import changed, removed
 from slabwise.formats.hdf5.links import BrokenLink, follow
-from slabwise.formats.stamps import Stamp, differ, local_stamp
 from slabwise.geometry.regions import Box, Shape
+from slabwise.storage.files import changed, removed
+from slabwise.storage.stamps import Stamp, differ, local_stamp
 
 MAX_NESTING = 16
 _BLOCK_NUMBER = re.compile("%[b%]")

@@ -16,10 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.extras import require
-from slabwise.formats import compressors
 from slabwise.formats.container import (
-    MAX_GROUP_DEPTH,
     Container,
     Contents,
     Opened,
@@ -28,18 +25,21 @@ from slabwise.formats.container import (
     not_a_group,
     only_key,
 )
-from slabwise.formats.files import Bytes, Damaged, File, removed
 from slabwise.formats.hdf5.attributes import plain_attributes, read_meta, warn_of_groups_above
 from slabwise.formats.hdf5.handles import SharedDataset, opened, unreadable
 from slabwise.formats.hdf5.links import BrokenLink, follow
 from slabwise.formats.hdf5.parts import Parts
-from slabwise.formats.stores import clean_key, join
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.regions import Box, Shape, check_shape, slab_shape
 from slabwise.geometry.warning import warn
-from slabwise.graph.buffers import allocate, item_bytes
-from slabwise.graph.counters import count
 from slabwise.graph.reader import Reader
+from slabwise.runtime.buffers import allocate, item_bytes
+from slabwise.runtime.counters import count
+from slabwise.runtime.extras import require
+from slabwise.storage import compressors
+from slabwise.storage.files import Bytes, Damaged, File, removed
+from slabwise.storage.names import MAX_GROUP_DEPTH
+from slabwise.storage.stores import clean_key, join
 
 _SHUFFLE = 2
 _FLETCHER32 = 3

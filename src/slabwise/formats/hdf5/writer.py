@@ -15,24 +15,24 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.claims import claim
-from slabwise.formats.compressors import DEFLATE_LEVEL, check_chunk, deflate
 from slabwise.formats.container import Opened
-from slabwise.formats.files import File
 from slabwise.formats.hdf5.attributes import to_attributes
 from slabwise.formats.hdf5.handles import opened, unreadable
 from slabwise.formats.hdf5.overlay import PAGE_BYTES, Overlay
 from slabwise.formats.hdf5.reader import open_file
-from slabwise.formats.names import check_key
-from slabwise.formats.staging import StagedFile, already_there, naming_failures
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import Box, crop, region_of
 from slabwise.geometry.space import Fill
-from slabwise.graph.buffers import allocate, contiguous, is_all, item_bytes
-from slabwise.graph.counters import count
 from slabwise.graph.node import Cancelled, Run, Values
+from slabwise.runtime.buffers import allocate, contiguous, is_all, item_bytes
+from slabwise.runtime.counters import count
+from slabwise.storage.compressors import DEFLATE_LEVEL, check_chunk, deflate
+from slabwise.storage.files import File
+from slabwise.storage.locks import claim
+from slabwise.storage.names import check_key
+from slabwise.storage.staging import StagedFile, already_there, naming_failures
 
 DEFAULT_KEY = "data"
 _NEVER = "so it is never replaced; choose another name"

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.compressors import DEFLATE_LEVEL, isal
 from slabwise.formats.container import Opened
 from slabwise.formats.file_writer import FileWriter, bytes_of
-from slabwise.formats.inflate import GZIP_MAGIC
 from slabwise.formats.nifti.header import ROLES, new_header, roles_in_nifti
 from slabwise.formats.nifti.reader import open_file
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.grids import cell_count
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.warning import warn
-from slabwise.graph.counters import count
 from slabwise.graph.node import Values
+from slabwise.runtime.counters import count
+from slabwise.storage.compressors import DEFLATE_LEVEL, isal
+from slabwise.storage.inflate import GZIP_MAGIC
 
 _GZIP_HEADER = GZIP_MAGIC + b"\x08\0\0\0\0\0\0\xff"
 _LAST_DEFLATE_BLOCK = b"\x03\0"

@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from slabwise.formats.files import Damaged, File
 from slabwise.formats.tiff.ome import images_of
 from slabwise.geometry.warning import warn
+from slabwise.storage.files import Damaged, File
 
 MAX_ABSENT_PLANES = 2**22
 """tifffile makes a list with a place for every plane that a description claims."""

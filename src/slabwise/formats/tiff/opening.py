@@ -15,7 +15,6 @@ from xml.etree import ElementTree
 import numpy as np
 
 from slabwise.formats.container import Container, Contents, Opened, check_level
-from slabwise.formats.files import MAX_HEADER_BYTES, Damaged, File, naming_damage
 from slabwise.formats.raw import RawReader
 from slabwise.formats.tiff.checks import check_chain, check_claimed_planes, warn_if_unclosed
 from slabwise.formats.tiff.metadata import read_meta
@@ -24,6 +23,7 @@ from slabwise.formats.tiff.series import choose_series
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
+from slabwise.storage.files import MAX_HEADER_BYTES, Damaged, File, naming_damage
 
 _PARSING_ERRORS = (
     *(ValueError, LookupError, RuntimeError, ArithmeticError, TypeError, AssertionError),

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.compressors import check_chunk
 from slabwise.formats.file_reader import FileReader
-from slabwise.formats.files import Damaged, File, naming_damage, read_exactly
 from slabwise.formats.tiff import pictures
 from slabwise.geometry.grids import Grid, cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, even_edge, region_of
-from slabwise.graph.buffers import allocate
-from slabwise.graph.counters import count
+from slabwise.runtime.buffers import allocate
+from slabwise.runtime.counters import count
+from slabwise.storage.compressors import check_chunk
+from slabwise.storage.files import Damaged, File, naming_damage, read_exactly
 
 _BAND_BYTES = 2**19
 """Strips are often a few kilobytes, so a chunk is several of them."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.compressors import deflate
 from slabwise.formats.container import Opened
 from slabwise.formats.file_writer import FileWriter, bytes_of
 from slabwise.formats.record import as_json, to_record
@@ -21,8 +20,9 @@ from slabwise.geometry.placing import image_roles, in_roles
 from slabwise.geometry.regions import Shape, even_edge
 from slabwise.geometry.space import Meta
 from slabwise.geometry.units import millimetres_in
-from slabwise.graph.counters import count
 from slabwise.graph.node import Values
+from slabwise.runtime.counters import count
+from slabwise.storage.compressors import deflate
 
 _STRIP_BYTES = 2**18
 _TILE_EDGE = 512

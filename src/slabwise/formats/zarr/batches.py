@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from slabwise.formats.staging import naming_failures
-from slabwise.formats.stores import join
-from slabwise.formats.writer import BatchWriter, Receipt, Write
+from slabwise.formats.writer import Batch, BatchWriter, ManifestEntry
 from slabwise.formats.zarr.chunk_files import ChunkFiles, Layout
 from slabwise.formats.zarr.display import DisplayLimits
 from slabwise.formats.zarr.drops import Drop
 from slabwise.geometry.grids import touched_cells
 from slabwise.geometry.regions import Box, Shape, region_of
 from slabwise.graph.node import Run, Values
-from slabwise.graph.waiting import for_each
+from slabwise.runtime.threads import for_each
+from slabwise.storage.staging import naming_failures
+from slabwise.storage.stores import join
 
 
 @dataclass
@@ -40,40 +41,50 @@ class ZarrBatches(BatchWriter):
     def _stored(self, box: Box) -> Box:
         return tuple(box[axis] for axis in self._order)
 
-    def write(self, box: Box, produce: Callable[[Write], None]) -> Receipt:
-        limits, sizes = self.new_limits() if self.new_limits else None, list[int]()
+    def open(self, box: Box) -> Batch:
+        return _Batch(self, box)
 
-        def finished(path: str) -> None:
-            name = os.path.relpath(path, folder).replace(os.sep, "/")
-            with naming_failures(self.layout.path):
-                sizes.append(os.path.getsize(path))
-                self.drop.put(path, join(self.key, name))
-
-        def write(part: Box, values: Values, run: Run) -> None:
-            part, values = self._stored(part), values.transpose(self._order)
-            if limits:
-                limits.see(part, values)
-            files.write(part, values, run)
-
-        with naming_failures(self.layout.path):
-            private = self.drop.private_folder()
-        with private as folder:
-            files = ChunkFiles(self.layout, folder, finished)
-            produce(write)
-        note = limits and limits.note(self._stored(box))
-        return Receipt([[part.start, part.stop] for part in box], len(sizes), sum(sizes), note)
-
-    def keep_only(self, receipts: Sequence[Receipt]) -> list[Receipt]:
+    def keep_only(self, entries: Sequence[ManifestEntry]) -> list[ManifestEntry]:
         store, kept, grid = self.drop.store, [], self.layout.file_grid
         sizes, needed = store.sizes(self.key), set()
-        for receipt in receipts:
-            cells = touched_cells(grid, region_of(self._stored(receipt.box)))
+        for entry in entries:
+            cells = touched_cells(grid, region_of(self._stored(entry.box)))
             keys = map(self.layout.key, itertools.product(*(p.to_array().tolist() for p in cells)))
             found = [key for key in keys if key in sizes]
-            if (len(found), sum(sizes[key] for key in found)) == receipt[1:3]:
-                kept.append(receipt)
+            if (len(found), sum(sizes[key] for key in found)) == entry[1:3]:
+                kept.append(entry)
                 needed.update(found)
         unknown = sizes.keys() - needed
         others = (join(self.key, key) for key in unknown if not key.startswith(".slabwise-"))
         for_each(store.remove, others, store.concurrency)
         return kept
+
+
+class _Batch(Batch):
+    def __init__(self, owner: ZarrBatches, box: Box) -> None:
+        self._owner, self._box, self._sizes = owner, box, list[int]()
+        self._limits = owner.new_limits() if owner.new_limits else None
+        self._cleanup = contextlib.ExitStack()
+        with naming_failures(owner.layout.path):
+            self._folder = self._cleanup.enter_context(owner.drop.private_folder())
+        self._files = ChunkFiles(owner.layout, self._folder, self._finished)
+
+    def _finished(self, path: str) -> None:
+        name = os.path.relpath(path, self._folder).replace(os.sep, "/")
+        with naming_failures(self._owner.layout.path):
+            self._sizes.append(os.path.getsize(path))
+            self._owner.drop.put(path, join(self._owner.key, name))
+
+    def write(self, box: Box, values: Values, run: Run) -> None:
+        box, values = self._owner._stored(box), values.transpose(self._owner._order)
+        if self._limits:
+            self._limits.see(box, values)
+        self._files.write(box, values, run)
+
+    def commit(self) -> ManifestEntry:
+        note = self._limits and self._limits.note(self._owner._stored(self._box))
+        bounds = [[part.start, part.stop] for part in self._box]
+        return ManifestEntry(bounds, len(self._sizes), sum(self._sizes), note)
+
+    def close(self) -> None:
+        self._cleanup.close()

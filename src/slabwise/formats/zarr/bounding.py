@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slabwise.formats import compressors
-from slabwise.formats.compressors import DECODERS, Size, check_size, limit_of
-from slabwise.formats.files import Bytes, Damaged
 from slabwise.formats.record import Json
-from slabwise.graph.buffers import allocate
+from slabwise.runtime.buffers import allocate
+from slabwise.storage import compressors
+from slabwise.storage.compressors import DECODERS, Size, check_size, limit_of
+from slabwise.storage.files import Bytes, Damaged
 
 _IMAGECODECS = "imagecodecs_"
 _KEEPING_THE_SIZE = (

@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.formats.compressors import checksum
-from slabwise.formats.staging import naming_failures
 from slabwise.formats.zarr.drops import make_folders
 from slabwise.formats.zarr.encoding import Encoding
 from slabwise.formats.zarr.shards import ABSENT
@@ -28,9 +26,11 @@ from slabwise.geometry.grids import (
     touched_cells,
 )
 from slabwise.geometry.regions import Box, Shape, crop, region_of, size_of
-from slabwise.graph.buffers import allocate
-from slabwise.graph.counters import count
 from slabwise.graph.node import Run, Values
+from slabwise.runtime.buffers import allocate
+from slabwise.runtime.counters import count
+from slabwise.storage.compressors import checksum
+from slabwise.storage.staging import naming_failures
 
 
 class Layout(NamedTuple):

@@ -5,11 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from slabwise.formats.container import MAX_GROUP_DEPTH
 from slabwise.formats.documents import read_json
 from slabwise.formats.record import Json
-from slabwise.formats.searching import Search
-from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr.documents import (
     GROUP_DOCUMENT,
     V2_ATTRIBUTES,
@@ -19,6 +16,9 @@ from slabwise.formats.zarr.documents import (
     write_json,
 )
 from slabwise.geometry.warning import warn
+from slabwise.storage.names import MAX_GROUP_DEPTH
+from slabwise.storage.searching import Search
+from slabwise.storage.stores import Store, join
 
 _V2_SUMMARY = ".zmetadata"
 _V3_FIELD = "consolidated_metadata"

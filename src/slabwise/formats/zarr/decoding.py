@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats import compressors
-from slabwise.formats.compressors import CHECKSUM_BYTES, AtMost, Size, check_size
-from slabwise.formats.files import Bytes, Damaged
 from slabwise.formats.record import Json
-from slabwise.formats.stores import span
 from slabwise.formats.zarr import bounding
 from slabwise.formats.zarr.shards import ABSENT, Sharding
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.warning import ignoring_warnings
 from slabwise.graph.reader import native
+from slabwise.storage import compressors
+from slabwise.storage.compressors import CHECKSUM_BYTES, AtMost, Size, check_size
+from slabwise.storage.files import Bytes, Damaged
+from slabwise.storage.stores import span
 
 _FILTER_GROWTH = 16
 """How many times larger a filter can make a chunk, as by storing bytes as complex numbers."""

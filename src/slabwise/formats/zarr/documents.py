@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slabwise.formats.documents import encode_json, read_json
 from slabwise.formats.record import Json, broken
-from slabwise.formats.stores import Store, join
+from slabwise.storage.stores import Store, join
 
 ARRAY_DOCUMENT = {2: ".zarray", 3: "zarr.json"}
 GROUP_DOCUMENT = {2: ".zgroup", 3: "zarr.json"}

@@ -11,10 +11,10 @@ import tempfile
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 
-from slabwise.formats.remote.lease import Lease
-from slabwise.formats.remote.store import RemoteStore
-from slabwise.formats.staging import flush, rename
-from slabwise.formats.stores import FolderStore, Store
+from slabwise.storage.remote.lease import Lease
+from slabwise.storage.remote.store import RemoteStore
+from slabwise.storage.staging import flush, rename
+from slabwise.storage.stores import FolderStore, Store
 
 
 class Drop(ABC):

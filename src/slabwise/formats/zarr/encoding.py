@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.compressors import (
+from slabwise.formats.record import Json
+from slabwise.formats.zarr.documents import ARRAY_DOCUMENT
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import Fill
+from slabwise.geometry.warning import ignoring_warnings
+from slabwise.graph.node import Values
+from slabwise.runtime.buffers import is_all
+from slabwise.storage.compressors import (
     BLOSC_BLOCK_BYTES,
     DEFLATE_LEVEL,
     checksum,
@@ -17,13 +24,6 @@ from slabwise.formats.compressors import (
     encode_blosc,
     encode_strings,
 )
-from slabwise.formats.record import Json
-from slabwise.formats.zarr.documents import ARRAY_DOCUMENT
-from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Fill
-from slabwise.geometry.warning import ignoring_warnings
-from slabwise.graph.buffers import is_all
-from slabwise.graph.node import Values
 
 COMPRESSIONS = ("auto", "zstd", "lz4", "gzip", "none")
 _BLOSC_LEVELS = {"zstd": 1, "lz4": 5}

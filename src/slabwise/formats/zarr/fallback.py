@@ -8,10 +8,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from slabwise.formats.store_reader import StoreReader
-from slabwise.formats.stores import FolderStore, join
 from slabwise.formats.wrapped import WrappedReader
 from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.regions import Box, Shape
+from slabwise.storage.stores import FolderStore, join
 
 
 class FallbackReader(StoreReader):

@@ -7,10 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 
 from slabwise.formats.container import Container, Contents, Opened, not_a_group
-from slabwise.formats.names import check_zarr_key
 from slabwise.formats.record import Json
-from slabwise.formats.staging import naming_failures
-from slabwise.formats.stores import Store, join
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.formats.zarr import opening
 from slabwise.formats.zarr.attributes import storable
@@ -18,6 +15,9 @@ from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
 from slabwise.formats.zarr.documents import Entry, check_documents, group_documents, write_group
 from slabwise.formats.zarr.places import DraftStore, InnerPlace, Place
 from slabwise.formats.zarr.writer import ZarrWriter
+from slabwise.storage.names import check_zarr_key
+from slabwise.storage.staging import naming_failures
+from slabwise.storage.stores import Store, join
 
 
 class ZarrGroup(Container):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.consolidated import renew_summaries
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
@@ -13,6 +12,7 @@ from slabwise.formats.zarr.opening import level_entry, open_array
 from slabwise.geometry.pyramids import Level
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import STATED, Meta
+from slabwise.storage.stores import Store, join
 
 FOLDER = "labels"
 

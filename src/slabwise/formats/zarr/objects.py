@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.compressors import isal
-from slabwise.formats.files import Bytes, Damaged
-from slabwise.formats.locations import StorageOptions
-from slabwise.formats.stamps import Stamp
-from slabwise.formats.stores import Store, clean_key, join, span
+from slabwise.storage.compressors import isal
+from slabwise.storage.files import Bytes, Damaged
+from slabwise.storage.locations import StorageOptions
+from slabwise.storage.stamps import Stamp
+from slabwise.storage.stores import Store, clean_key, join, span
 
 _URL_PROTOCOLS = {"http", "https", "s3"}
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from slabwise.formats.record import Json, broken
-from slabwise.formats.stores import clean_key, join
 from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.attributes import gives_offset, gives_voxel_size, without
 from slabwise.geometry.axis_names import SPACE
@@ -17,6 +16,7 @@ from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Look
+from slabwise.storage.stores import clean_key, join
 
 _NAME_OF_TYPE = {"time": "t", "channel": "c"}
 _STRUCTURE = ("ome", "multiscales", "omero", "image-label", "bioformats2raw.layout")

@@ -15,9 +15,14 @@ from typing import Any
 
 from slabwise.formats.container import Opened
 from slabwise.formats.record import Json
-from slabwise.formats.staging import MARKER, naming_failures, naming_late_failures
-from slabwise.formats.stores import Store, join
-from slabwise.formats.writer import BatchWriter, Receipt, SaveRequest, Sequel, Writer, edges
+from slabwise.formats.writer import (
+    BatchWriter,
+    ManifestEntry,
+    PyramidLevel,
+    SaveRequest,
+    Writer,
+    edges,
+)
 from slabwise.formats.zarr import labels, ome_fitting
 from slabwise.formats.zarr.attributes import storable
 from slabwise.formats.zarr.display import DisplayLimits
@@ -33,6 +38,8 @@ from slabwise.geometry.warning import warn
 from slabwise.graph.binning import Binned
 from slabwise.graph.node import Run, Values
 from slabwise.graph.sources import Source
+from slabwise.storage.staging import MARKER, naming_failures, naming_late_failures
+from slabwise.storage.stores import Store, join
 
 _RESERVED = ("ome", "multiscales", "omero", "image-label")
 _RESERVED_IN_VERSION_2 = ("plate", "well", "labels")
@@ -115,9 +122,9 @@ class OmeWriter(Writer):
         )
         return found and replace(found, order=self._order, new_limits=new_limits)
 
-    def receive(self, receipt: Receipt) -> None:
+    def receive(self, entry: ManifestEntry) -> None:
         if self._limits:
-            self._limits.add(tuple(receipt.box[axis] for axis in self._order), receipt.note)
+            self._limits.add(tuple(entry.box[axis] for axis in self._order), entry.note)
 
     def record(self) -> tuple[Store, str, Any]:
         store, key = self._place.draft()
@@ -128,12 +135,14 @@ class OmeWriter(Writer):
             [self._order, self._levels[0].meta.names, self._is_discrete, levels],
         )
 
-    def sequels(self) -> Iterator[Sequel]:
+    def pyramid_levels(self) -> Iterator[PyramidLevel]:
         self._writers[0].commit()
         for number, level in enumerate(self._levels[1:], 1):
             below = Source(self._writers[number - 1].written())
             node = Binned(below, level.factors, level.shape, self._is_discrete)
-            yield Sequel(node, self._writers[number], f"level {number} of {len(self._levels) - 1}")
+            yield PyramidLevel(
+                node, self._writers[number], f"level {number} of {len(self._levels) - 1}"
+            )
 
     def _attributes(self) -> Json:
         zarr_format = self._place.zarr_format

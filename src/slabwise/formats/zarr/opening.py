@@ -9,15 +9,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from slabwise.formats.container import (
-    MAX_GROUP_DEPTH,
     MAX_KEYS_SHOWN,
     check_level,
     no_such_key,
     several_arrays,
 )
-from slabwise.formats.files import removed
-from slabwise.formats.searching import Search
-from slabwise.formats.stores import Store, clean_key, join
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.attributes import read_meta
 from slabwise.formats.zarr.consolidated import summarised_keys
@@ -28,6 +24,10 @@ from slabwise.formats.zarr.spec import UnusualLayout
 from slabwise.geometry.space import Fill, Meta
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
+from slabwise.storage.files import removed
+from slabwise.storage.names import MAX_GROUP_DEPTH
+from slabwise.storage.searching import Search
+from slabwise.storage.stores import Store, clean_key, join
 
 MAX_SERIES = 10_000
 

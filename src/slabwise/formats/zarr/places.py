@@ -9,9 +9,12 @@ import shutil
 import zipfile
 from abc import ABC, abstractmethod
 
-from slabwise.formats.claims import claim
-from slabwise.formats.files import File
-from slabwise.formats.staging import (
+from slabwise.formats.zarr.documents import read_entry
+from slabwise.formats.zarr.drops import Drop, FolderDrop
+from slabwise.formats.zarr.target import Target
+from slabwise.storage.files import File
+from slabwise.storage.locks import claim
+from slabwise.storage.staging import (
     MARKER,
     StagedFile,
     StagedFolder,
@@ -21,11 +24,8 @@ from slabwise.formats.staging import (
     rename,
     resumable_beside,
 )
-from slabwise.formats.stores import FolderStore, Store, join
-from slabwise.formats.zarr.documents import read_entry
-from slabwise.formats.zarr.drops import Drop, FolderDrop
-from slabwise.formats.zarr.target import Target
-from slabwise.formats.zips import ZipStore
+from slabwise.storage.stores import FolderStore, Store, join
+from slabwise.storage.zips import ZipStore
 
 
 class DraftStore(FolderStore):

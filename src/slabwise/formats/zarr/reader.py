@@ -9,10 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from slabwise.formats.files import Bytes, Damaged, removed
-from slabwise.formats.stamps import Stamp, differ
 from slabwise.formats.store_reader import StoreReader
-from slabwise.formats.stores import join
 from slabwise.formats.zarr.attributes import placement
 from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.shards import ABSENT, Sharding
@@ -20,7 +17,10 @@ from slabwise.formats.zarr.spec import SEPARATORS, chunk_key, parse_spec
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.regions import Box, Shape
 from slabwise.graph.cache import chunk_cache
-from slabwise.graph.counters import count
+from slabwise.runtime.counters import count
+from slabwise.storage.files import Bytes, Damaged, removed
+from slabwise.storage.stamps import Stamp, differ
+from slabwise.storage.stores import join
 
 _KEPT_INDEX_BYTES = 2**16
 _MAX_ENCODING_PROBES = 16

@@ -9,9 +9,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from slabwise.formats.compressors import CHECKSUM_BYTES, decode
-from slabwise.formats.files import Bytes, Damaged
 from slabwise.geometry.regions import Shape
+from slabwise.storage.compressors import CHECKSUM_BYTES, decode
+from slabwise.storage.files import Bytes, Damaged
 
 ABSENT = 2**64 - 1
 """In a shard's index, the offset and the length of a chunk that is not stored."""

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.compressors import DECODERS, check_chunk
 from slabwise.formats.record import Json, broken
 from slabwise.formats.zarr.bounding import can_inflate
 from slabwise.formats.zarr.decoding import (
@@ -28,6 +27,7 @@ from slabwise.formats.zarr.decoding import (
 from slabwise.formats.zarr.documents import Entry
 from slabwise.formats.zarr.shards import Sharding
 from slabwise.geometry.regions import Shape, check_shape
+from slabwise.storage.compressors import DECODERS, check_chunk
 
 MAX_CHUNKS_PER_SHARD = 2**24
 SEPARATORS = (".", "/")

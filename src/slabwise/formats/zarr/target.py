@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Iterator
 
-from slabwise.formats.staging import HIDDEN, already_there
-from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.consolidated import renew_summaries
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
 from slabwise.formats.zarr.opening import descendants
+from slabwise.storage.staging import HIDDEN, already_there
+from slabwise.storage.stores import Store, join
 
 _LITTER = r"\.slabwise-(unfinished|lease)|\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
 PART_OF_AN_ARRAY = re.compile(rf"zarr\.json|\.z(array|attrs)|c|(c\.)?\d+(\.\d+)*|{_LITTER}")

@@ -17,16 +17,16 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from slabwise.formats.remote.lease import LEASE, Lease
-from slabwise.formats.remote.store import RemoteStore
-from slabwise.formats.staging import MARKER, RESUMABLE, naming_failures
-from slabwise.formats.stores import Store, join
 from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.drops import Drop, RemoteDrop
 from slabwise.formats.zarr.opening import descendants
 from slabwise.formats.zarr.places import Place
 from slabwise.formats.zarr.target import PART_OF_A_GROUP, PART_OF_AN_ARRAY, Target
-from slabwise.graph.waiting import for_each
+from slabwise.runtime.threads import for_each
+from slabwise.storage.remote.lease import LEASE, Lease
+from slabwise.storage.remote.store import RemoteStore
+from slabwise.storage.staging import MARKER, RESUMABLE, naming_failures
+from slabwise.storage.stores import Store, join
 
 ASIDE = re.compile(r"\.(.*)\.(?:[0-9a-f]{8}|resume)\.partial", re.S)
 _DOCUMENTS = (".zattrs", ".zmetadata", ".zarray", ".zgroup", "zarr.json")

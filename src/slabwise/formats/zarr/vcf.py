@@ -9,13 +9,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from slabwise.formats.stores import Store, join
 from slabwise.formats.writer import SaveRequest, edges
 from slabwise.formats.zarr.documents import read_entry
 from slabwise.formats.zarr.opening import descendants, open_array
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
+from slabwise.storage.stores import Store, join
 
 VARIANTS, SAMPLES = "variants", "samples"
 POSITIONS, INDEX = "variant_position", "region_index"

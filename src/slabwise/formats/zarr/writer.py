@@ -10,8 +10,6 @@ import math
 from typing import Any
 
 from slabwise.formats.record import Json
-from slabwise.formats.staging import MARKER, naming_failures
-from slabwise.formats.stores import Store, join
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.formats.zarr.attributes import to_attributes
 from slabwise.formats.zarr.batches import ZarrBatches
@@ -33,9 +31,11 @@ from slabwise.geometry.grids import cell_count
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.space import Meta
 from slabwise.geometry.text import counted
-from slabwise.graph.buffers import contiguous, item_bytes
 from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
+from slabwise.runtime.buffers import contiguous, item_bytes
+from slabwise.storage.staging import MARKER, naming_failures
+from slabwise.storage.stores import Store, join
 
 
 class _DraftReader(ZarrReader):

@@ -1,0 +1,203 @@
+"""Exact percentiles in bounded memory.
+
+Values are mapped to unsigned keys in the same order. Each pass counts the next digit of the keys
+that share their leading digits with a wanted rank, until those are known or few enough to sort.
+That is one pass for 8 and 16 bits, two for 32, and at most four for 64; more under a tight budget.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from slabwise.array.expression import Expression
+from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.statistics.accumulators import count_values
+from slabwise.array.statistics.counting import fits_counters
+from slabwise.array.wrapping import is_lazy, to_expression
+from slabwise.engine.run.tallying import Procedure, Tally, run_per_frame, state_room_bytes
+from slabwise.geometry.indices import IntArray
+from slabwise.geometry.regions import Shape
+from slabwise.graph.node import Node, Values
+
+_LARGEST_STATE_BYTES = 2**22
+_DIGIT_BITS = 16
+_FILTERS: dict[str, Callable[[Values], Values]] = {
+    "nan": lambda values: values == values,
+    "nonfinite": np.isfinite,
+}
+
+
+def _to_keys(values: Values) -> Values:
+    keys = values.view(f"u{values.itemsize}")
+    top = keys.dtype.type(1 << (8 * values.itemsize - 1))
+    if values.dtype.kind == "f":
+        negative = (values.view(f"i{values.itemsize}") >> (8 * values.itemsize - 1)).view(
+            keys.dtype
+        )
+        return np.asarray(keys ^ (negative | top))
+    return keys ^ top if values.dtype.kind == "i" else keys
+
+
+def _from_keys(keys: Values, dtype: np.dtype[Any]) -> Values:
+    top = keys.dtype.type(1 << (8 * dtype.itemsize - 1))
+    if dtype.kind == "f":
+        return np.where(keys & top, keys ^ top, ~keys).view(dtype)
+    return (keys ^ top if dtype.kind == "i" else keys).view(dtype)
+
+
+class _Percentiles:
+    """The procedure for one frame. `skip` is None, or names the values that do not count."""
+
+    def __init__(self, node: Node, size: int, q: Any, skip: str | None, room_bytes: int) -> None:
+        self._dtype, self._job_size, self._size, self._q = node.dtype, node.size, size, q
+        self._room_bytes = room_bytes
+        self._skips = skip is not None
+        self._counts = _FILTERS[skip or "nan"] if node.dtype.kind == "f" else None
+
+    def __call__(self) -> Procedure:
+        if self._size * self._dtype.itemsize <= min(self._room_bytes, 2**17):
+            keys = yield from self._sorted_keys(np.zeros(1, "u1"), 0)
+            if self._is_void(len(keys)):
+                return self._nan()
+            found = _from_keys(keys[self._ranks(len(keys))], self._dtype)
+            return self._between(found, len(keys))
+        if fits_counters(self._dtype):
+            values, counts = yield from count_values(self._dtype, self._job_size)
+            found = values[np.searchsorted(np.cumsum(counts), self._ranks(self._size), "right")]
+            return self._between(found, self._size)
+        return (yield from self._by_digits())
+
+    def _by_digits(self) -> Procedure:
+        width = 8 * self._dtype.itemsize
+        prefixes, known, count = np.zeros(1, f"u{self._dtype.itemsize}"), 0, 0
+        while known < width:
+            slots = np.unique(prefixes)
+            room_bits = (self._room_bytes // (8 * len(slots))).bit_length() - 1
+            bits = max(min(room_bits, _DIGIT_BITS, width - known), 1)
+            part = functools.partial(self._count_digits, slots, known, bits)
+            counts = yield Tally(part, operator.iadd)
+            if not known:
+                if self._is_void(count := int(counts.sum())):
+                    return self._nan()
+                ranks = self._ranks(count)
+                prefixes = np.zeros(len(ranks), prefixes.dtype)
+            # Ranks count within all the slots together, which are in order.
+            ends = np.cumsum(counts)
+            bins = np.searchsorted(ends, ranks, "right")
+            prefixes = prefixes << bits | (bins & ((1 << bits) - 1)).astype(prefixes.dtype)
+            kept, places = np.unique(bins, return_inverse=True)
+            ranks = ranks - ends[bins] + np.cumsum(counts[kept])[places]
+            known += bits
+            if known < width and counts[kept].sum() * self._dtype.itemsize <= self._room_bytes:
+                prefixes = (yield from self._sorted_keys(np.unique(prefixes), known))[ranks]
+                break
+        return self._between(_from_keys(prefixes, self._dtype), count)
+
+    def _matching(self, slots: Values, known: int, values: Values) -> tuple[Values, Any]:
+        """The keys that count and start with one of `slots`, and the number of each one's slot."""
+        if self._counts and not (counts := self._counts(values)).all():
+            values = values[counts]
+        keys = _to_keys(values)
+        if not known:
+            return keys, 0
+        leading = keys >> (8 * keys.itemsize - known)
+        matches = np.isin(leading, slots, kind="sort")
+        return keys[matches], np.searchsorted(slots, leading[matches])
+
+    def _count_digits(self, slots: Values, known: int, bits: int, values: Values) -> Values:
+        keys, numbers = self._matching(slots, known, values)
+        digits = (keys >> (8 * keys.itemsize - known - bits)).astype(np.intp)
+        if known:
+            digits = digits & ((1 << bits) - 1) | numbers << bits
+        return np.bincount(digits, minlength=len(slots) << bits)
+
+    def _sorted_keys(self, slots: Values, known: int) -> Procedure:
+        parts = yield Tally(lambda v: [self._matching(slots, known, v)[0].copy()], operator.iadd)
+        return np.sort(np.concatenate(parts))
+
+    def _is_void(self, count: int) -> bool:
+        return not count or (count < self._size and not self._skips)
+
+    def _nan(self) -> Values:
+        return np.asarray(np.percentile(np.array([np.nan], self._dtype), self._q))
+
+    def _places(self, count: int) -> Values:
+        return np.asarray((count - 1) * np.true_divide(self._q, 100))
+
+    def _ranks(self, count: int) -> IntArray:
+        below = np.floor(self._places(count)).astype(np.int64).reshape(-1)
+        return np.minimum(np.stack([below, below + 1], -1), count - 1).reshape(-1)
+
+    def _between(self, neighbours: Values, count: int) -> Values:
+        """NumPy interpolates between each two neighbours, so that the rounding is its own."""
+        places = self._places(count)
+        weights = (places - np.floor(places)).reshape(-1)
+        # A Python number takes on the values' precision, and an array does not.
+        shares = weights.tolist() if type(self._q) in (int, float) else weights
+        found = [np.quantile(pair, share) for pair, share in zip(neighbours.reshape(-1, 2), shares)]
+        return np.reshape(found, places.shape)
+
+
+def check_percentiles(array: Expression, q: Any) -> None:
+    if array.dtype.kind not in "iuf" or array.dtype.itemsize > 8:
+        raise TypeError(f"percentiles need real numbers of up to 64 bits, not {array.dtype}")
+    np.percentile(np.zeros(1, array.dtype), q)
+
+
+def percentiles_along(node: Node, axes: Shape, q: Any, skip: str | None) -> Values:
+    """Keeps `axes` with length one, and has the axes of `q` last."""
+    size = math.prod(node.shape[axis] for axis in axes)
+    if not size:
+        raise ValueError(f"an empty array has no percentiles; the shape is {node.shape}")
+    room_bytes = min(state_room_bytes(), _LARGEST_STATE_BYTES)
+    start = _Percentiles(node, size, q, skip, room_bytes)
+    state_bytes = min(room_bytes, max(size * node.dtype.itemsize, 2**19 * (size > 2**14)))
+    results = run_per_frame([node], axes, start, state_bytes, "percentiles")
+    dtype = np.asarray(np.percentile(np.zeros(1, node.dtype), q)).dtype
+    return np.array(list(results.flat), dtype).reshape(results.shape + np.shape(q))
+
+
+def frame_axes(array: Expression, per: Any) -> Shape:
+    """The axes that a statistic is taken over: all but those that `per` names."""
+    kept = () if per is None else array.axis_numbers(per)
+    return tuple(axis for axis in range(array.ndim) if axis not in kept)
+
+
+def _percentile(a: Any, q: Any, per: Any, skip: str | None) -> Any:
+    array, q = to_expression(a), np.asarray(q) if is_lazy(q) else q
+    check_percentiles(array, q)
+    values = percentiles_along(array.node, frame_axes(array, per), q, skip)
+    if per is None:
+        return values.reshape(np.shape(q))[()]
+    return np.moveaxis(values, range(array.ndim), range(-array.ndim, 0))
+
+
+@explaining_keywords
+def percentile(a: Any, q: Any, *, per: Any = None) -> Any:
+    """`np.percentile` of the whole array, exactly, computed now in bounded memory.
+
+    With `per="t"` each frame gets its own, in an array that broadcasts against `a`. Several `q`
+    give a first axis, as in NumPy. A NaN in the values gives NaN.
+
+    >>> import slabwise as sw
+    >>> movie = sw.asarray([[1, 2, 4], [10, 20, 40]], axes="tx")
+    >>> sw.percentile(movie, 50), sw.percentile(movie, 50, per="t").tolist()
+    (np.float64(7.0), [[2.0], [20.0]])
+    """
+    return _percentile(a, q, per, None)
+
+
+def numpy_percentile(
+    skip: str | None, a: Any, q: Any, axis: Any = None, *, method: str = "linear"
+) -> Any:
+    if method != "linear":
+        raise TypeError(f"percentiles are only interpolated linearly, not by method={method!r}")
+    if axis is not None:
+        raise TypeError("percentiles along an axis are not supported; see sw.percentile(per=...)")
+    return _percentile(a, q, None, skip)

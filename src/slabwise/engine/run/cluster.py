@@ -1,0 +1,180 @@
+"""Runs tasks on a Dask cluster, a bounded number at a time.
+
+Dask only places and retries them. Each is a job of one thread, with its share of its worker's
+budget. What all tasks of a pass have in common is pickled once, and unpickled once per worker.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import pickle
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+from slabwise.graph.cache import chunk_cache
+from slabwise.graph.node import Node
+from slabwise.graph.sources import readers_of
+from slabwise.runtime.extras import require
+from slabwise.runtime.options import (
+    MAX_DEFAULT_MEMORY_BYTES,
+    is_chosen,
+    overriding,
+    setting,
+)
+from slabwise.runtime.progress import quietly
+
+TASKS_PER_THREAD = 3
+_INLINE_BYTES = 2**16
+_CHECKED_PATHS = 20
+_CONNECT_S = 10
+_SURVEY_S = 2.0
+_TICK_S = 0.1
+
+
+@functools.cache
+def _connected(address: str) -> Any:
+    distributed = require("distributed", "cluster", "a cluster")
+    where = {"scheduler_file" if address.endswith(".json") else "address": address}
+    if "scheduler_file" in where and not os.path.exists(address):
+        raise FileNotFoundError(f"the scheduler's file {address} does not exist")
+    try:
+        return distributed.Client(**where, timeout=_CONNECT_S, set_as_default=False)
+    except OSError as error:
+        raise ConnectionError(f"no Dask scheduler answers at {address}: {error}") from None
+
+
+def cluster_in_force() -> Cluster | None:
+    chosen = setting("cluster")
+    if not chosen:
+        return None
+    client = _connected(chosen) if isinstance(chosen, str) else chosen
+    if client.status != "running":
+        _connected.cache_clear()
+        raise ConnectionError(f"the cluster's client is {client.status}; make a new one")
+    return Cluster(client)
+
+
+class Cluster:
+    def __init__(self, client: Any) -> None:
+        self._client, self._surveyed, self._has_said_so = client, time.monotonic(), False
+        self.threads = max(sum(client.nthreads().values()), 1)
+        workers = list(client.scheduler_info()["workers"].values())
+        sharers = max((worker["nthreads"] for worker in workers), default=1)
+        # Dask pauses and restarts a worker that comes near its limit.
+        limits = [worker["memory_limit"] // 2 for worker in workers if worker["memory_limit"]]
+        memory = setting("memory")
+        if limits and not is_chosen("memory"):
+            memory = min(*limits, MAX_DEFAULT_MEMORY_BYTES)
+        self.settings = {"memory": memory // sharers, "sharers": sharers, "workers": 1}
+        self.settings |= {"cluster": False, "device": setting("device")}
+        if is_chosen("scratch"):
+            self.settings["scratch"] = setting("scratch")
+
+    def _most_in_flight(self) -> int:
+        if time.monotonic() - self._surveyed > _SURVEY_S:
+            self._surveyed = time.monotonic()
+            threads = sum(self._client.nthreads().values())
+            if not (threads or self._has_said_so):
+                self._has_said_so = True
+                print("slabwise: waiting for the cluster to get a worker", file=sys.stderr)
+            self.threads = max(threads, 1)
+        return TASKS_PER_THREAD * self.threads
+
+    def results(
+        self,
+        label: str,
+        roots: Sequence[Node],
+        function: Callable[[Any], Any],
+        items: Iterable[Any],
+        waiting: Callable[[], None],
+    ) -> Generator[tuple[Any, Any]]:
+        """Each item with `function(item)`, in order. Closing it cancels what is under way."""
+        words = re.findall("[a-z]+", label.lower())[:5]
+        name = "-".join(["slabwise", *words, os.urandom(16).hex()])
+        common: Any = self._pickled(roots, function)
+        if len(common) > _INLINE_BYTES:
+            # Not scattered, since that would be lost with its worker.
+            common = self._client.submit(bytes, common, key=f"slabwise-plan-{name[-32:]}")
+        pending: collections.deque[tuple[Any, Any]] = collections.deque()
+        numbered = enumerate(items)
+        try:
+            while True:
+                while len(pending) < self._most_in_flight() and (entry := next(numbered, None)):
+                    arguments = _task, name, common, pickle.dumps(entry[1])
+                    pending.append(
+                        (entry[1], self._client.submit(*arguments, key=(name, entry[0])))
+                    )
+                if not pending:
+                    return
+                if _is_done(pending[0][1]):
+                    item, future = pending.popleft()
+                    yield item, future.result()
+                waiting()
+        finally:
+            with contextlib.suppress(Exception):
+                self._client.cancel([future for _, future in pending])
+
+    def _pickled(self, roots: Sequence[Node], function: Callable[[Any], Any]) -> bytes:
+        import cloudpickle
+
+        paths = [path for reader in readers_of(roots) for path in reader.paths[:_CHECKED_PATHS]]
+        facts = sys.modules["slabwise"].__version__, list(filter(os.path.exists, paths))
+        try:
+            return pickle.dumps(
+                (*facts, chunk_cache.generation, self.settings, cloudpickle.dumps(function))
+            )
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"the expression cannot be sent to the cluster ({error}); open its files with "
+                "sw.open, and let its functions hold no open files or locks"
+            ) from None
+
+
+def _is_done(future: Any) -> bool:
+    """Waits for a moment."""
+    if not future.done():
+        with contextlib.suppress(Exception):
+            future.exception(_TICK_S)
+    return bool(future.done())
+
+
+_unpickled: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {}
+_unpickling = threading.Lock()
+
+
+def _unpickle(name: str, common: bytes) -> tuple[dict[str, Any], Callable[[Any], Any]]:
+    with _unpickling:
+        if name not in _unpickled:
+            version, paths, generation, settings, function = pickle.loads(common)
+            if version != (own := sys.modules["slabwise"].__version__):
+                raise RuntimeError(f"the driver has slabwise {version}, and a worker has {own}")
+            # A store that is not there would read as empty.
+            if missing := [path for path in paths if not os.path.exists(path)]:
+                raise FileNotFoundError(f"a worker cannot see {missing[0]}")
+            if generation != chunk_cache.generation:
+                chunk_cache.clear()
+                chunk_cache.generation = generation
+            for old in list(_unpickled)[:-1]:
+                del _unpickled[old]
+            _unpickled[name] = settings, pickle.loads(function)
+        return _unpickled[name]
+
+
+def _task(name: str, common: bytes, item: bytes) -> Any:
+    try:
+        settings, function = _unpickle(name, common)
+        with overriding(settings), quietly():
+            return function(pickle.loads(item))
+    except OSError as error:
+        error.add_note(
+            "This happened on a worker. Workers must see the sources, the target and "
+            "sw.options(scratch=...) under the same paths."
+        )
+        raise

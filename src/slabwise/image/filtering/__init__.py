@@ -1,1 +1,0 @@
-"""SciPy's filters and morphology, and the user's own functions."""

@@ -1,0 +1,190 @@
+"""Filters over a footprint of any shape: our own minimum and maximum, and the rest by SciPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, tiles, whole
+from slabwise.graph.node import Run, Values
+from slabwise.image.filters.neighbourhood import Stencil, extended, with_halos
+from slabwise.image.filters.passes import holding, store
+from slabwise.kernels.cpu import windows
+
+_TILE_BYTES = 2**20
+_TERMS_PER_TILE = 2**23
+"""SciPy cannot be interrupted, so it gets work for a few tenths of a second at a time."""
+_MOST_REPEATED = 1.25
+"""Tiles grow until their halos add no more than this, where the budget allows."""
+
+
+class _Tiled(Stencil):
+    def __init__(self, name: str, shape: Shape, origins: Shape, mode: str, cval: float) -> None:
+        self.name, self.cval, self.modes = name, cval, (mode,) * len(shape)
+        self.befores = tuple(length // 2 + origin for length, origin in zip(shape, origins))
+        self.halos = tuple(max(b, length - 1 - b) for b, length in zip(self.befores, shape))
+
+    def edges(self, shape: Shape, size: int, run: Run) -> Shape:
+        """Long rows, and edges in proportion to the halos."""
+        lengths = [1] * len(shape)
+        while tuple(lengths) != shape:
+            held, own = self.padded_size(tuple(lengths)), math.prod(lengths)
+            if own >= size and (held <= _MOST_REPEATED * own or held >= 2 * run.tile_size):
+                break
+            short = (i for i in reversed(range(len(shape))) if lengths[i] < shape[i])
+            axis = min(
+                short, key=lambda i: lengths[i] / (self.halos[i] + 0.01 + 4 * (i == len(shape) - 1))
+            )
+            lengths[axis] = min(2 * lengths[axis], shape[axis])
+        return tuple(lengths)
+
+    def tiles(self, box: Box, size: int, run: Run) -> Iterator[tuple[Box, Box]]:
+        """Each tile's place in the result, and in the block."""
+        for tile in tiles(box_shape(box), self.edges(box_shape(box), size, run)):
+            run.check()
+            yield tile, tuple(slice(b.start + t.start, b.start + t.stop) for b, t in zip(box, tile))
+
+
+class FlatExtreme(_Tiled):
+    """Each run of the footprint along the last axis is one shifted look at a running extreme."""
+
+    def __init__(
+        self, name: str, footprint: Values, origins: Shape, mode: str, cval: float, pick: np.ufunc
+    ) -> None:
+        super().__init__(name, footprint.shape, origins, mode, cval)
+        self._pick = pick
+        changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
+        lengths = changes[1::2, -1] - changes[::2, -1]
+        order = np.argsort(lengths, kind="stable")
+        self._lengths = lengths[order].tolist()
+        self._starts = changes[::2][order] - self.befores + self.halos
+        self.effort = 2 + len(order) // 8
+
+    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
+        edges = self.edges(block, min(run.tile_size, _TILE_BYTES // itemsize), run)
+        return 4 * 8 * self.padded_size(edges)
+
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+        dtype = holding(blocks[0].dtype, self.cval, self.modes)
+        for place, part in self.tiles(
+            box, min(run.tile_size, _TILE_BYTES // blocks[0].itemsize), run
+        ):
+            tile = extended(blocks[0], with_halos(part, self.halos), self.modes, self.cval, dtype)
+            shape = box_shape(part)
+            offsets = np.ravel_multi_index(tuple(self._starts.T), tile.shape).tolist()
+            count = int(np.ravel_multi_index([n - 1 for n in shape], tile.shape)) + 1
+            line, size, result = tile.reshape(-1), 1, None
+            for offset, length in zip(offsets, self._lengths):
+                run.check()
+                line, size = windows.widen_extremes(line, 1, size, length, self._pick), length
+                shifted = line[offset : offset + count]
+                result = (
+                    shifted.copy() if result is None else self._pick(result, shifted, out=result)
+                )
+            assert result is not None
+            with np.errstate(all="ignore"):
+                store(windows.laid_out(result, shape, tile), crop(out, place))
+
+
+class Repeated(Stencil):
+    """Binary erosion or dilation, several times. Only where the second input is true may change."""
+
+    def __init__(self, once: FlatExtreme, times: int, lengths: Shape) -> None:
+        self.name, self._once, self._times, self.modes = once.name, once, times, once.modes
+        self.halos = tuple(min(halo * times, n) for halo, n in zip(once.halos, lengths))
+        self.effort = once.effort * min(times, 64)
+
+    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
+        return 3 * math.prod(block) + self._once.working_bytes(block, 1, run)
+
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+        block, everything = blocks[0], box_of(whole(blocks[0].shape))
+        for _ in range(self._times):
+            self._once.apply([block], everything, result := np.empty(block.shape, bool), run)
+            if len(blocks) > 1:
+                np.copyto(result, block, where=~blocks[1])
+            if np.array_equal(result, block):
+                break
+            block = result
+        out[...] = crop(block, box)
+
+
+class BySciPy(_Tiled):
+    """A tile has its border already, unless that is a constant, which its dtype may not hold."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: Shape,
+        origins: Shape,
+        mode: str,
+        cval: float,
+        arguments: dict[str, Any],
+    ) -> None:
+        """`origins` are those of the correlation that SciPy's function comes to."""
+        super().__init__(name, shape, origins, mode, cval)
+        self._arguments, self._terms = arguments, math.prod(shape)
+        self.effort = 4 + self._terms // 2
+
+    def _size(self, run: Run) -> int:
+        return min(run.tile_size, max(_TERMS_PER_TILE // self._terms, 1))
+
+    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
+        tile = self.padded_size(self.edges(block, self._size(run), run))
+        # SciPy tabulates the footprint's offsets for each way of meeting a border.
+        copies = 6 if itemsize == 8 and self.name == "median_filter" else 3
+        return copies * max(itemsize, 8) * tile + 8 * self._terms**2
+
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+        from scipy import ndimage
+
+        (block,) = blocks
+        for place, part in self.tiles(box, self._size(run), run):
+            wide = with_halos(part, self.halos)
+            if self.modes[0] == "constant":
+                wide = tuple(
+                    slice(max(w.start, 0), min(w.stop, n)) for w, n in zip(wide, block.shape)
+                )
+            tile = extended(block, wide, self.modes, self.cval, _for_scipy(block.dtype))
+            arguments = self._arguments
+            if self.name == "median_filter" and tile.ndim == 1:
+                # SciPy's path for one axis reads beyond a short line, writes in the input's dtype
+                # whatever the output's, and lets a NaN spoil later windows.
+                tile, arguments = tile[:, None], {**arguments, "axes": (0,)}
+            if self.name == "median_filter" and _exceeds_floats(tile):
+                result = _median_by_ranks(tile, self.cval, arguments)
+            else:
+                result = getattr(ndimage, self.name)(
+                    tile,
+                    output=_for_scipy(out.dtype),
+                    mode="constant",
+                    cval=self.cval,
+                    **arguments,
+                )
+            inner = (slice(p.start - w.start, p.stop - w.start) for p, w in zip(part, wide))
+            crop(out, place)[...] = crop(result.reshape(box_shape(wide)), tuple(inner))
+
+
+def _exceeds_floats(values: Values) -> bool:
+    """Whether SciPy, which computes in float64, would round these integers."""
+    is_wide = values.dtype.kind in "iu" and values.itemsize == 8
+    return is_wide and max(int(values.max()), -int(values.min())) > 2**53
+
+
+def _median_by_ranks(tile: Values, cval: float, arguments: dict[str, Any]) -> Values:
+    from scipy import ndimage
+
+    limits = np.iinfo(tile.dtype)
+    border = np.array([min(max(int(np.nan_to_num(cval)), limits.min), limits.max)], tile.dtype)
+    values, ranks = np.unique(np.append(tile, border), return_inverse=True)
+    chosen = ndimage.median_filter(
+        ranks[:-1].reshape(tile.shape), mode="constant", cval=ranks[-1], **arguments
+    )
+    return np.asarray(values[chosen])
+
+
+def _for_scipy(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32) if dtype == np.float16 else dtype

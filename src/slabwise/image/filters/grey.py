@@ -1,0 +1,251 @@
+"""Rank filters and grey morphology, with the names and arguments of `scipy.ndimage`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabwise.array import elementwise
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.wrapping import to_expression
+from slabwise.geometry.regions import Shape
+from slabwise.graph.node import Values
+from slabwise.image.arguments import per_axis
+from slabwise.image.filters import settings as read
+from slabwise.image.filters.footprints import BySciPy, FlatExtreme
+from slabwise.image.filters.linear import separable, windows_of
+from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil
+from slabwise.image.filters.passes import Extreme
+
+
+class _Element(NamedTuple):
+    """The arguments that say which neighbours count."""
+
+    size: Any
+    footprint: Any
+    structure: Any
+    mode: Any
+    cval: Any
+    origin: Any
+    axes: Any
+
+    def mask(self, array: Expression) -> tuple[Values, Shape]:
+        footprint, origin, axes = self.footprint, self.origin, self.axes
+        if footprint is None and self.structure is not None:
+            footprint = np.ones(np.shape(self.structure), bool)
+        elif footprint is None and self.size is None:
+            raise TypeError("give a size or a footprint")
+        elif footprint is None:
+            sizes = per_axis(array, "size", self.size, axes)
+            origin, axes = read.spread(array, "origin", origin, list(sizes)), sorted(sizes)
+            footprint = np.broadcast_to(
+                True, [read.whole_number("size", sizes[i], 1) for i in axes]
+            )
+        mask, origins = read.expanded(array, "the footprint", footprint, origin, axes)
+        if not mask.any():
+            raise ValueError("the footprint is all zeros")
+        return mask.astype(bool), origins
+
+    def extreme(
+        self, name: str, input: Any, pick: np.ufunc, output: Any = None, flips: bool = False
+    ) -> Array:
+        array = read.numbers(name, input)
+        size, is_flat = self.size, self.structure is None
+        if is_flat and self.footprint is not None and np.all(self.footprint):
+            self.mask(array)
+            size = np.shape(self.footprint)
+        if is_flat and size is not None and (self.footprint is None or np.all(self.footprint)):
+            passes = [
+                Extreme(axis, n, n - 1 - before if flips else before, mode, pick)
+                for axis, n, before, mode in windows_of(
+                    array, size, self.origin, self.mode, self.axes
+                )
+            ]
+            return separable(name, array, passes, output, self.cval)
+        mask, origins = self.mask(array)
+        reach = read.mirrored(origins, mask.shape) if flips else origins
+        border = read.border_mode(self.mode), read.constant_of(self.cval)
+        if is_flat:
+            flat = FlatExtreme(name, np.flip(mask) if flips else mask, reach, *border, pick)
+            return _applied(flat, array, output)
+        heights = read.expanded(array, "structure", self.structure, 0, self.axes)[0]
+        if heights.shape != mask.shape:
+            raise ValueError("structure and footprint must have the same shape")
+        arguments = {"footprint": mask, "structure": heights, "origin": origins}
+        return _applied(BySciPy(name, mask.shape, reach, *border, arguments), array, output)
+
+    def erode(self, input: Any, output: Any = None) -> Array:
+        return self.extreme("grey_erosion", input, np.minimum, output)
+
+    def dilate(self, input: Any, output: Any = None) -> Array:
+        return self.extreme("grey_dilation", input, np.maximum, output, flips=True)
+
+
+def _applied(stencil: Stencil, array: Expression, output: Any) -> Array:
+    node = Neighbourhood(stencil, [array.node], read.output_dtype(output, array.dtype))
+    return Array(read.in_place_of(array, node))
+
+
+@explaining_keywords
+def median_filter(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.median_filter`, lazily.
+
+    >>> import slabwise as sw
+    >>> sw.median_filter([1, 1, 9, 2, 2], 3).compute()
+    array([1, 1, 2, 2, 2])
+    """
+    array = read.numbers("median_filter", input)
+    mask, origins = _Element(size, footprint, None, mode, cval, origin, axes).mask(array)
+    arguments = {"footprint": mask, "origin": origins}
+    border = read.border_mode(mode), read.constant_of(cval)
+    return _applied(
+        BySciPy("median_filter", mask.shape, origins, *border, arguments), array, output
+    )
+
+
+@explaining_keywords
+def minimum_filter(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.minimum_filter`, lazily."""
+    element = _Element(size, footprint, None, mode, cval, origin, axes)
+    return element.extreme("minimum_filter", input, np.minimum, output)
+
+
+@explaining_keywords
+def maximum_filter(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.maximum_filter`, lazily.
+
+    >>> import slabwise as sw
+    >>> sw.maximum_filter([0, 0, 7, 0, 0], 3).compute()
+    array([0, 7, 7, 7, 0])
+    """
+    element = _Element(size, footprint, None, mode, cval, origin, axes)
+    return element.extreme("maximum_filter", input, np.maximum, output)
+
+
+@explaining_keywords
+def grey_erosion(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    structure: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.grey_erosion`, lazily."""
+    return _Element(size, footprint, structure, mode, cval, origin, axes).erode(input, output)
+
+
+@explaining_keywords
+def grey_dilation(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    structure: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.grey_dilation`, lazily."""
+    return _Element(size, footprint, structure, mode, cval, origin, axes).dilate(input, output)
+
+
+@explaining_keywords
+def grey_opening(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    structure: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.grey_opening`, lazily: an erosion, and then a dilation."""
+    element = _Element(size, footprint, structure, mode, cval, origin, axes)
+    return element.dilate(element.erode(input), output)
+
+
+@explaining_keywords
+def grey_closing(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    structure: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.grey_closing`, lazily: a dilation, and then an erosion."""
+    element = _Element(size, footprint, structure, mode, cval, origin, axes)
+    return element.erode(element.dilate(input), output)
+
+
+@explaining_keywords
+def white_tophat(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    structure: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.white_tophat`, lazily: the input less its opening, which is the background.
+
+    >>> import slabwise as sw
+    >>> sw.white_tophat([5, 5, 9, 5, 6, 6, 6], 3).compute()
+    array([0, 0, 4, 0, 0, 0, 0])
+    """
+    array = read.numbers("white_tophat", input)
+    element = _Element(size, footprint, structure, mode, cval, origin, axes)
+    opened = to_expression(element.dilate(element.erode(array), output))
+    less = np.bitwise_xor if array.dtype == opened.dtype == bool else np.subtract
+    return Array(elementwise.astype(elementwise.apply_ufunc(less, [array, opened]), opened.dtype))

@@ -1,0 +1,260 @@
+"""Smoothing, derivatives and convolution, with the names and arguments of `scipy.ndimage`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from slabwise.array import elementwise
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.migration_hints import explaining_keywords, refused_keyword
+from slabwise.array.wrapping import from_node
+from slabwise.graph.node import Node, Values
+from slabwise.image.arguments import per_axis
+from slabwise.image.filters import settings as read
+from slabwise.image.filters.footprints import BySciPy
+from slabwise.image.filters.neighbourhood import Neighbourhood
+from slabwise.image.filters.passes import Correlation, Mean, Pass, Passes
+from slabwise.image.transform.interpolating import by_parts
+
+_SMALLEST_SIGMA = 1e-15
+
+
+def separable(
+    name: str, array: Expression, passes: Sequence[Pass], output: Any, cval: Any
+) -> Array:
+    dtype = read.output_dtype(output, array.dtype)
+
+    def make(source: Node, real: np.dtype[Any], constant: Any) -> Node:
+        if not passes:
+            return elementwise.astype(from_node(source), real).node
+        stencil = Passes(name, array.ndim, passes, read.constant_of(constant), real)
+        return Neighbourhood(stencil, [source], real)
+
+    return Array(read.in_place_of(array, by_parts(array.node, dtype, cval, make)))
+
+
+@explaining_keywords
+def gaussian_filter(
+    input: Any,
+    sigma: Any,
+    order: Any = 0,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: Any = None,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.gaussian_filter`, lazily. `sigma` is in voxels.
+
+    As in SciPy the result has the input's dtype, so give integers `output="float32"`.
+
+    >>> import slabwise as sw
+    >>> sw.gaussian_filter([0, 0, 100, 0, 0], 1).compute()
+    array([ 5, 24, 39, 24,  5])
+    """
+    array = read.averageable("gaussian_filter", input)
+    sigmas = per_axis(array, "sigma", sigma, axes)
+    orders, modes, radii = (
+        read.spread(array, name, value, list(sigmas))
+        for name, value in (("order", order), ("mode", mode), ("radius", radius))
+    )
+    passes = [
+        _gaussian(axis, own, orders[axis], modes[axis], truncate, radii[axis])
+        for axis, own in sigmas.items()
+        if _not_negative("sigma", own) > _SMALLEST_SIGMA
+    ]
+    return separable("gaussian_filter", array, passes, output, cval)
+
+
+def _not_negative(name: str, value: Any) -> float:
+    if np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be numbers, not {value!r}")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return float(value)
+
+
+def _gaussian(axis: int, sigma: Any, order: Any, mode: Any, truncate: Any, radius: Any) -> Pass:
+    if radius is None:
+        radius = int(_not_negative("truncate", truncate) * float(sigma) + 0.5)
+    radius, order = read.whole_number("the radius", radius), read.whole_number("order", order)
+    at = np.arange(-radius, radius + 1)
+    # Each step is rounded as SciPy's is, since an integer result can turn on the last bit.
+    weights = np.exp(-0.5 / (sigma * sigma) * at**2)
+    weights = weights / weights.sum()
+    if order:
+        weights = _derivative(sigma, order, radius)
+    sign = 1.0 if np.array_equal(weights, weights[::-1]) else -1.0
+    mode = read.border_mode(mode)
+    return Correlation(axis, len(at), radius, mode, weights[radius:].astype(float), sign)
+
+
+def _derivative(sigma: float, order: int, radius: int) -> Values:
+    """SciPy's own weights, from its answer to an impulse."""
+    from scipy.ndimage import gaussian_filter1d
+
+    impulse = np.eye(1, 2 * radius + 1, radius)[0]
+    return np.asarray(
+        gaussian_filter1d(impulse, sigma, order=order, mode="constant", radius=radius)
+    )
+
+
+def _derivatives(
+    name: str, order: int, input: Any, sigma: Any, mode: Any, axes: Any, more: dict[str, Any]
+) -> list[Any]:
+    known = ["output", "mode", "cval", "truncate", "radius", "axes"]
+    if unknown := [keyword for keyword in more if keyword not in known]:
+        raise refused_keyword(name, unknown[0], known)
+    array = read.averageable(name, input)
+    sigmas = per_axis(array, "sigma", sigma, axes)
+    # Sigma 0 along time or channels asks for no derivative there.
+    spatial = array.meta.spatial_axes if axes is None else array.axis_numbers(axes)
+    acted = [axis for axis, own in sigmas.items() if own or axis in spatial]
+    modes = read.spread(array, "mode", mode, list(sigmas))
+    terms = [
+        gaussian_filter(
+            array, sigmas, {i: order * (i == axis) for i in sigmas}, mode=modes[axis], **more
+        )
+        for axis in acted
+    ]
+    return terms or [separable(name, array, [], more["output"], 0)]
+
+
+@explaining_keywords
+def gaussian_laplace(
+    input: Any,
+    sigma: Any,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    *,
+    axes: Any = None,
+    **kwargs: Any,
+) -> Array:
+    """`scipy.ndimage.gaussian_laplace`, lazily. Give unsigned integers `output="float32"`."""
+    more = {"output": output, "cval": cval, **kwargs}
+    total: Array = functools.reduce(
+        np.add, _derivatives("gaussian_laplace", 2, input, sigma, mode, axes, more)
+    )
+    return total
+
+
+@explaining_keywords
+def gaussian_gradient_magnitude(
+    input: Any,
+    sigma: Any,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    *,
+    axes: Any = None,
+    **kwargs: Any,
+) -> Array:
+    """`scipy.ndimage.gaussian_gradient_magnitude`, lazily. Give integers `output="float32"`."""
+    more = {"output": output, "cval": cval, **kwargs}
+    terms = _derivatives("gaussian_gradient_magnitude", 1, input, sigma, mode, axes, more)
+    squares = functools.reduce(np.add, (term * term for term in terms))
+    magnitude: Array = np.sqrt(squares).astype(squares.dtype)
+    return magnitude
+
+
+def windows_of(
+    array: Expression, size: Any, origin: Any, mode: Any, axes: Any
+) -> list[tuple[int, int, int, str]]:
+    """For each axis with a box of more than one voxel: the arguments of a `Pass`."""
+    sizes = per_axis(array, "size", size, axes)
+    origins, modes = (
+        read.spread(array, n, v, list(sizes)) for n, v in (("origin", origin), ("mode", mode))
+    )
+    lengths = {axis: read.whole_number("size", own) for axis, own in sizes.items()}
+    return [
+        (axis, n, n // 2 + read.origin_in(origins[axis], n), read.border_mode(modes[axis]))
+        for axis, n in lengths.items()
+        if n > 1
+    ]
+
+
+@explaining_keywords
+def uniform_filter(
+    input: Any,
+    size: Any = 3,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.uniform_filter`, lazily: the mean of a box around each voxel.
+
+    >>> import slabwise as sw
+    >>> sw.uniform_filter([0.0, 0, 9, 0, 0]).compute()
+    array([0., 3., 3., 3., 0.])
+    """
+    array = read.averageable("uniform_filter", input)
+    passes = [Mean(*window) for window in windows_of(array, size, origin, mode, axes)]
+    return separable("uniform_filter", array, passes, output, cval)
+
+
+@explaining_keywords
+def correlate(
+    input: Any,
+    weights: Any,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.correlate`, lazily. `weights` has the spatial axes, `axes`, or all axes.
+
+    >>> import slabwise as sw
+    >>> sw.correlate([0, 0, 1, 0], [1, 2, 3]).compute()
+    array([0, 3, 2, 1])
+    """
+    return _weighted("correlate", input, weights, output, mode, cval, origin, axes)
+
+
+@explaining_keywords
+def convolve(
+    input: Any,
+    weights: Any,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.convolve`, lazily. `weights` has the spatial axes, `axes`, or all axes.
+
+    >>> import slabwise as sw
+    >>> sw.convolve([0, 0, 1, 0], [1, 2, 3]).compute()
+    array([0, 1, 2, 3])
+    """
+    return _weighted("convolve", input, weights, output, mode, cval, origin, axes)
+
+
+def _weighted(
+    name: str, input: Any, weights: Any, output: Any, mode: str, cval: Any, origin: Any, axes: Any
+) -> Array:
+    array = read.averageable(name, input)
+    kernel, origins = read.expanded(array, "weights", weights, origin, axes)
+    if kernel.dtype.kind not in "biufc":
+        raise TypeError(f"weights must be numbers, not {kernel.dtype}")
+    usual = np.promote_types(array.dtype, np.complex64) if kernel.dtype.kind == "c" else array.dtype
+    dtype = read.output_dtype(output, usual)
+    cval = complex(cval) if array.dtype.kind == "c" else read.constant_of(cval)
+    reach = read.mirrored(origins, kernel.shape) if name == "convolve" else origins
+    arguments = {"weights": kernel, "origin": origins}
+    stencil = BySciPy(name, kernel.shape, reach, read.border_mode(mode), cval, arguments)
+    return Array(read.in_place_of(array, Neighbourhood(stencil, [array.node], dtype)))

@@ -1,0 +1,146 @@
+"""Operations in which each value depends on those around it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from slabwise.geometry.halos import Reach
+from slabwise.geometry.indices import is_contiguous
+from slabwise.geometry.regions import Box, Region, Shape, box_of, box_shape, select, shape_of
+from slabwise.geometry.splines import OUTSIDE, Border
+from slabwise.graph.node import Node, Run, Values
+from slabwise.kernels.devices.device import Device
+from slabwise.runtime.buffers import allocate, item_bytes
+
+
+class Stencil(ABC):
+    """Computes a box of a block, taking the block's ends for the array's."""
+
+    name: str
+    halos: Shape
+    modes: tuple[str, ...]
+    """How each axis goes on beyond its ends, as `Border` names it."""
+    effort = 4
+    calls_user = False
+
+    @abstractmethod
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None: ...
+
+    @abstractmethod
+    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int: ...
+
+    def runs_on(self, device: Device, source: np.dtype[Any]) -> bool:
+        return False
+
+    def device_bytes(self, block: Shape, itemsize: int) -> int:
+        return 0
+
+    def padded_size(self, block: Shape) -> int:
+        return math.prod(length + 2 * halo for length, halo in zip(block, self.halos))
+
+
+def extended(block: Values, box: Box, modes: Sequence[str], cval: Any, dtype: Any = None) -> Values:
+    """A contiguous copy of a box that overlaps the block, and may reach beyond its ends."""
+    out = allocate(box_shape(box), np.dtype(dtype or block.dtype))
+    inside = [slice(max(part.start, 0), min(part.stop, n)) for part, n in zip(box, block.shape)]
+    place = [slice(i.start - part.start, i.stop - part.start) for i, part in zip(inside, box)]
+    out[tuple(place)] = block[tuple(inside)]
+    for axis in (axis for axis, part in enumerate(box) if part != inside[axis]):
+        part, known = box[axis], inside[axis]
+        place[axis] = slice(None)
+        lines = out[tuple(place)].swapaxes(0, axis)
+        beyond = np.r_[part.start : known.start, known.stop : part.stop]
+        folded = Border(block.shape[axis], modes[axis]).fold(beyond)
+        if folded[0] == OUTSIDE:
+            lines[beyond - part.start] = cval
+        elif known.start <= folded.min() and folded.max() < known.stop:
+            lines[beyond - part.start] = lines[folded - part.start]
+        else:
+            return _gathered(block, box, modes, cval, out)
+    return out
+
+
+def _gathered(block: Values, box: Box, modes: Sequence[str], cval: Any, out: Values) -> Values:
+    """For a border that is folded from outside the box, as when it wraps."""
+    borders = map(Border, block.shape, modes)
+    folded = [border.fold(np.arange(p.start, p.stop)) for border, p in zip(borders, box)]
+    out[...] = block[np.ix_(*folded)]
+    for axis, positions in enumerate(folded):
+        if modes[axis] == "constant":
+            out.swapaxes(0, axis)[positions == OUTSIDE] = cval
+    return out
+
+
+def with_halos(box: Box, halos: Sequence[int]) -> Box:
+    return tuple(slice(part.start - halo, part.stop + halo) for part, halo in zip(box, halos))
+
+
+class Neighbourhood(Node):
+    """Applies a stencil to inputs of one shape."""
+
+    has_own_halo = True
+
+    def __init__(self, stencil: Stencil, inputs: Sequence[Node], dtype: np.dtype[Any]) -> None:
+        super().__init__(inputs[0].shape, dtype, inputs)
+        self.stencil, self.effort = stencil, stencil.effort
+        self.calls_user = stencil.calls_user
+        wraps = (mode == "wrap" for mode in stencil.modes)
+        self._reaches = tuple(map(Reach, self.shape, stencil.halos, wraps))
+
+    def describe(self) -> str:
+        return f"{self.stencil.name}, with a halo of {self.stencil.halos}"
+
+    def _cost(self, input_costs: Sequence[int]) -> int:
+        return 4 * sum(input_costs)
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        needed = tuple(map(Reach.request, self._reaches, region))
+        return [(node, needed) for node in self.inputs]
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        block = tuple(map(Reach.block_length, self._reaches, region))
+        itemsize = sum(item_bytes(node.dtype) for node in self.inputs)
+        copies = 2 * itemsize * any(reach.wraps and reach.halo for reach in self._reaches)
+        copies += 2 * self.dtype.itemsize * (not all(map(is_contiguous, region)))
+        return copies * math.prod(block) + self.stencil.working_bytes(block, itemsize, run)
+
+    def runs_on(self, device: Device) -> bool:
+        return self.stencil.runs_on(device, self.inputs[0].dtype)
+
+    def device_bytes(self, region: Region) -> int:
+        block = tuple(map(Reach.block_length, self._reaches, region))
+        return self.stencil.device_bytes(block, self.inputs[0].dtype.itemsize)
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), self.dtype)
+        arrangement = list(map(Reach.arrangement, self._reaches, region))
+        blocks = [select(values, arrangement) for values in inputs]
+        places = tuple(map(Reach.places, self._reaches, region))
+        box = box_of(places)
+        is_direct = all(map(is_contiguous, places))
+        result = out if is_direct else allocate(box_shape(box), self.dtype)
+        with noting_region(self.stencil.name, box_of(region)):
+            self.stencil.apply(blocks, box, result, run)
+        if not is_direct:
+            out[...] = select(result, [part.shifted(-part.first).as_index() for part in places])
+        return out
+
+
+@contextlib.contextmanager
+def noting_region(name: str, box: Box) -> Iterator[None]:
+    """An error keeps its type and its traceback."""
+    try:
+        yield
+    except Exception as error:
+        where = ", ".join(f"{part.start}:{part.stop}" for part in box)
+        error.add_note(f"This happened in {name}, on the region [{where}].")
+        raise

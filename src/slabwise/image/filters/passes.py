@@ -1,0 +1,232 @@
+"""Filters that work along one axis after another.
+
+As in SciPy, each pass computes in float64 and stores in the result's dtype, truncating integers.
+A pass leaves out the halo along its own axis, so that later ones have less to do.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabwise.geometry.regions import Box, Shape, box_shape, crop, even_edge, slab_shape, tiles
+from slabwise.geometry.splines import Border
+from slabwise.graph.node import Run, Values
+from slabwise.image.filters.neighbourhood import Stencil, extended
+from slabwise.kernels.cpu import jit, sliding, windows
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.lines import Line, can_compute_with, real_type, run_passes
+from slabwise.runtime.buffers import allocate, contiguous, staged
+
+FLOAT = np.dtype(np.float64)
+_TILE_BYTES = 2**20
+_LONGEST_LINE = 2**12
+_MOST_WASTE = 64
+_WORK_PER_CALL = 2**26
+_WORK_PER_TERM = 2
+"""What NumPy takes for one term of a sum, in the unit of `jit.is_worth_starting`."""
+
+
+def holding(dtype: np.dtype[Any], cval: float, modes: Sequence[str]) -> np.dtype[Any]:
+    """The dtype in which to compare values with the border's constant."""
+    with np.errstate(all="ignore"):
+        fits = "constant" not in modes or np.array(cval).astype(dtype).item() == cval
+    return dtype if fits else FLOAT
+
+
+def store(values: Values, out: Values, is_signed: bool = True) -> None:
+    """As SciPy's C does: floats are truncated, and what an integer cannot hold wraps round."""
+    if values.dtype.kind == "f" and is_signed and out.dtype.char in "BH":
+        values = values.astype(np.int32)
+    elif values.dtype.kind == "f" and (out.dtype == bool or (is_signed and out.dtype.kind == "u")):
+        values = (
+            np.where(
+                values < 0, values.astype(np.int64).astype(np.uint64), values.astype(np.uint64)
+            )
+            if out.itemsize == 8
+            else values.astype(np.int64)
+        )
+    np.copyto(out, values, casting="unsafe")
+
+
+@dataclass(frozen=True, eq=False)
+class Pass(ABC):
+    axis: int
+    size: int
+    before: int
+    """How many of a window's positions come before its output's."""
+    mode: str
+
+    @property
+    def halo(self) -> int:
+        return max(self.before, self.size - 1 - self.before)
+
+    @property
+    def makes_negatives(self) -> bool:
+        return False
+
+    def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
+        return FLOAT
+
+    @property
+    def operation(self) -> str:
+        """As a device's kernel names it."""
+        _, weights, sign = self.window
+        return ("MEAN", "MAXIMUM", "MINIMUM")[int(sign)] if weights is None else "FILTER"
+
+    @property
+    @abstractmethod
+    def window(self) -> sliding.Window: ...
+
+    @abstractmethod
+    def slide(self, line: Values, step: int) -> Values:
+        """With NumPy alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class Correlation(Pass):
+    weights: Values
+    """From the centre backwards."""
+    sign: float
+
+    @property
+    def makes_negatives(self) -> bool:
+        return self.sign < 0 or bool(self.weights.min() < 0)
+
+    @property
+    def window(self) -> sliding.Window:
+        return sliding.Window(self.size, self.weights, self.sign)
+
+    def slide(self, line: Values, step: int) -> Values:
+        out = allocate((len(line) - (self.size - 1) * step,), FLOAT)
+        windows.correlate(line, step, self.weights, self.sign, out)
+        return out
+
+
+class Mean(Pass):
+    @property
+    def window(self) -> sliding.Window:
+        return sliding.Window(self.size)
+
+    def slide(self, line: Values, step: int) -> Values:
+        return windows.sums(line, step, self.size) / self.size
+
+
+@dataclass(frozen=True, eq=False)
+class Extreme(Pass):
+    pick: np.ufunc
+
+    def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
+        return holding(dtype, cval, [self.mode])
+
+    @property
+    def window(self) -> sliding.Window:
+        return sliding.Window(self.size, sign=1.0 if self.pick is np.maximum else -1.0)
+
+    def slide(self, line: Values, step: int) -> Values:
+        return windows.widen_extremes(line, step, 1, self.size, self.pick)
+
+
+class Passes(Stencil):
+    def __init__(
+        self, name: str, rank: int, passes: Sequence[Pass], cval: float, dtype: np.dtype[Any]
+    ) -> None:
+        by_axis = {own.axis: own for own in passes}
+        self.name, self._passes, self._cval, self._dtype = name, tuple(passes), cval, dtype
+        self.halos = tuple(by_axis[i].halo if i in by_axis else 0 for i in range(rank))
+        self.modes = tuple(by_axis[i].mode if i in by_axis else "nearest" for i in range(rank))
+
+    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
+        between = min(len(self._passes) - 1, 2) * math.prod(block) * self._dtype.itemsize
+        line = max(
+            min(block[own.axis], _LONGEST_LINE + own.size) + own.size for own in self._passes
+        )
+        tile = min(max(_tile_size(run, FLOAT), line), self.padded_size(block))
+        return between + 5 * FLOAT.itemsize * tile
+
+    def runs_on(self, device: Device, source: np.dtype[Any]) -> bool:
+        dtype = self._dtype
+        if isinstance(self._passes[0], Extreme):
+            is_kept = source == dtype == holding(dtype, self._cval, self.modes)
+            return is_kept and (dtype.kind in "biu" or can_compute_with(device, dtype))
+        # A truncated integer can turn on the last bit of a float64.
+        results = "bBhHifd" if device.has_float64 else "f"
+        return can_compute_with(device, source) and dtype.char in results
+
+    def device_bytes(self, block: Shape, itemsize: int) -> int:
+        tables = sum(4 * block[own.axis] + 12 * own.size for own in self._passes)
+        return math.prod(block) * (itemsize + len(self._passes) * self._dtype.itemsize) + tables
+
+    def _apply_on(self, device: Device, block: Values, box: Box, out: Values) -> None:
+        lines = []
+        for own in self._passes:
+            first, length = box[own.axis].start - own.before, out.shape[own.axis]
+            covered = np.arange(first, first + length + own.size - 1)
+            rows = Border(block.shape[own.axis], own.mode).fold(covered)
+            _, weights, sign = own.window
+            given = () if weights is None else weights
+            lines.append(Line(own.operation, own.axis, rows, own.size, out.dtype, given, sign))
+        work = out.dtype if isinstance(self._passes[0], Extreme) else real_type(device)
+        with np.errstate(all="ignore"):
+            constant = np.array(self._cval).astype(work)
+        with staged(out) as stage:
+            run_passes(device, lines, contiguous(block), constant, stage)
+
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+        block = blocks[0]
+        if run.device and self.runs_on(run.device, block.dtype):
+            self._apply_on(run.device, block, box, out)
+            return
+        for own in self._passes:
+            shape = list(block.shape)
+            shape[own.axis] = out.shape[own.axis]
+            result = out if own is self._passes[-1] else allocate(tuple(shape), out.dtype)
+            with np.errstate(all="ignore"):
+                self._along(own, block, box[own.axis].start, result, run)
+            block = result
+
+    def _along(self, own: Pass, block: Values, start: int, out: Values, run: Run) -> None:
+        axis, dtype = own.axis, own.working_dtype(block.dtype, self._cval)
+        is_signed = own.makes_negatives or block.dtype.kind in "if" or self._cval < 0
+        length = even_edge(out.shape[axis], _LONGEST_LINE + own.size)
+        others = (*out.shape[:axis], 1, *out.shape[axis + 1 :])
+        terms = own.size if isinstance(own, Correlation) else own.size.bit_length()
+        compiles = _repays(run.size * terms) and sliding.takes(own.window, block, dtype, out)
+        lines = _tile_size(run, dtype) // (length + own.size - 1)
+        if own.size > _MOST_WASTE * length and isinstance(own, Correlation):
+            # Windows that straddle two lines would be nearly all of the work.
+            lines = min(lines, math.prod(out.shape[axis + 1 :]))
+        if compiles:
+            lines = min(_tile_size(run, FLOAT), _WORK_PER_CALL // (length * terms))
+        edges = list(slab_shape(others, lines))
+        edges[axis] = length
+        for box in tiles(out.shape, tuple(edges)):
+            run.check()
+            first = start + box[axis].start - own.before
+            covered = slice(first, first + box_shape(box)[axis] + own.size - 1)
+            if compiles:
+                rows = Border(block.shape[axis], own.mode).fold(np.r_[covered])
+                part = block[(*box[:axis], slice(None), *box[axis + 1 :])]
+                room_bytes = _tile_size(run, FLOAT) * FLOAT.itemsize
+                sliding.slide(own.window, part, axis, rows, self._cval, crop(out, box), room_bytes)
+                continue
+            tile = extended(
+                block, (*box[:axis], covered, *box[axis + 1 :]), self.modes, self._cval, dtype
+            )
+            # The tile is slid over as one long line. What straddles two of its own is not used.
+            slid = own.slide(tile.reshape(-1), math.prod(tile.shape[axis + 1 :]))
+            store(windows.laid_out(slid, box_shape(box), tile), crop(out, box), is_signed)
+
+
+def _repays(terms: int) -> bool:
+    """Each pair of dtypes takes seconds to compile, once, which a small job should not wait for."""
+    return terms > _WORK_PER_CALL and jit.is_worth_starting(terms * _WORK_PER_TERM)
+
+
+def _tile_size(run: Run, dtype: np.dtype[Any]) -> int:
+    return min(run.tile_size * FLOAT.itemsize, _TILE_BYTES) // dtype.itemsize

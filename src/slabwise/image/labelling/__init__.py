@@ -1,1 +1,0 @@
-"""Connected components, by runs and in blocks."""

@@ -1,0 +1,1 @@
+"""Balls, labels and their measurements."""

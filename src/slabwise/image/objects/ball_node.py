@@ -1,0 +1,150 @@
+"""Balls round points. The points are binned, so a region costs only the balls near it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from slabwise.geometry.grids import NaturalGrid, Partition
+from slabwise.geometry.indices import IntArray, ranges
+from slabwise.geometry.regions import Region, Shape, shape_of, size_of
+from slabwise.geometry.splines import Floats
+from slabwise.graph.node import Node, Run, Values
+from slabwise.kernels.cpu import balls, jit
+from slabwise.kernels.devices import balls as device_balls
+from slabwise.kernels.devices.device import Device
+from slabwise.runtime.buffers import allocate, staged
+
+_SMALLEST_BIN = 32
+_MOST_BINS_PER_AXIS = 2**15
+_BALLS_PER_EDGE = 6
+_BATCH = 2**14
+_WORK_PER_BALL = 2**17
+"""What NumPy takes to start on one, in the unit of `jit.is_worth_starting`."""
+_NO_DISTANCES = np.empty((0, 0, 0))
+
+
+class Balls(Node):
+    """On a grid of frames, z, y and x.
+
+    Along a spatial axis, voxel `i` is `(i * scale + origin - centre) * step` from a centre.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        frames: IntArray,
+        centres: Floats,
+        radii: Floats,
+        ids: IntArray | None,
+        grid: tuple[Floats, Floats, Floats],
+    ) -> None:
+        """`grid` is the scale, the origin and the step of each spatial axis."""
+        wide = np.dtype(bool) if ids is None else ids.dtype
+        fits = ids is not None and ids.max(initial=0) < 2**31
+        super().__init__(shape, np.dtype(np.int32) if fits else wide)
+        self._scales, self._origins, self._steps = scales, origins, steps = grid
+        middles, reach = (centres - origins) / scales, radii / np.abs(scales * steps)
+        # Wide enough for any rounding. The kernel decides each voxel.
+        reach = reach + 1e-9 * (1 + reach + np.abs(middles) + np.abs(origins / scales))
+        lows = np.c_[frames, np.clip(np.ceil(middles - reach), 0, shape[1:])].astype(np.int64)
+        stops = np.c_[frames + 1, np.clip(np.floor(middles + reach) + 1, 0, shape[1:])].astype(
+            np.int64
+        )
+        seen = np.flatnonzero((lows < stops).all(axis=1) & (frames >= 0) & (frames < shape[0]))
+        is_near = (middles + reach >= -0.5) & (middles - reach <= np.subtract(shape[1:], 0.5))
+        self.count = int((is_near.all(axis=1) & (frames >= 0) & (frames < shape[0])).sum())
+        """Of the balls that reach the image, even if they hold no voxel's centre."""
+        self._lows, self._stops, self._centres = lows[seen], stops[seen], centres[seen]
+        self._radii = radii if len(radii) == 1 else radii[seen]
+        self._ids = None if ids is None else ids[seen]
+        self._widest = (self._stops - self._lows).max(axis=0, initial=1)
+        least = np.maximum([1, *[_SMALLEST_BIN] * 3], np.divide(shape, _MOST_BINS_PER_AXIS))
+        self._bin = np.ceil(np.maximum(self._widest, least)).astype(np.int64)
+        self._bins = tuple((np.array(shape) // self._bin + 1).tolist())
+        keys = np.ravel_multi_index(tuple((self._lows // self._bin).T), self._bins)
+        self._by_bin = np.argsort(keys)
+        self._keys = keys[self._by_bin]
+
+    def describe(self) -> str:
+        return f"draw {len(self._lows):,} balls"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        """A ball that a cut goes through is set up twice."""
+        edges = np.maximum(_BALLS_PER_EDGE * self._widest[1:3], _SMALLEST_BIN).tolist()
+        return None, *map(Partition.regular, self.shape[1:3], edges), None
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        distances = 0 if self._ids is None else 8 * size_of(region[1:])
+        near = min(len(self._lows), 8 * len(self._lows) * size_of(region) // self.size + 1)
+        return distances + 24 * near + 256 * min(near, _BATCH)
+
+    def runs_on(self, device: Device) -> bool:
+        return True
+
+    def device_bytes(self, region: Region) -> int:
+        return device_balls.bytes_needed(shape_of(region[1:]), self.dtype)
+
+    def _near(self, region: Region) -> IntArray:
+        """In the table's order, the balls whose box starts near enough to reach the region."""
+        lows = np.maximum([part.first for part in region] - self._widest + 1, 0) // self._bin
+        stops = np.array([part.last for part in region]) // self._bin + 1
+        if math.prod((stops - lows)[:-1].tolist()) > len(self._keys):
+            return np.arange(len(self._keys))
+        rows = np.ix_(*map(np.arange, lows[:-1], stops[:-1]), [lows[-1]])
+        keys = np.ravel_multi_index(rows, self._bins).reshape(-1)
+        begins, ends = np.searchsorted(self._keys, [keys, keys + stops[-1] - lows[-1]])
+        return np.sort(self._by_bin[ranges(begins, ends - begins)])
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), self.dtype)
+        if not run.is_zeroed(out, len(self._lows) * math.prod(self._widest[:-1].tolist())):
+            out[...] = 0
+        if not len(near := self._near(region)):
+            return out
+        work = len(self._lows) * (_WORK_PER_BALL + 16 * math.prod(self._widest.tolist()))
+        compiles = jit.is_worth_starting(min(work, work * 8 * run.size // self.size))
+        axes = zip(region[1:], self._scales, self._origins)
+        positions = [part.to_array() * scale + origin for part, scale, origin in axes]
+        nearest = _NO_DISTANCES
+        if self._ids is not None and not run.device:
+            nearest = allocate(out.shape[1:], np.dtype(float))
+        frames = self._lows[near, 0]
+        near = near[np.argsort(frames, kind="stable")] if len(region[0]) > 1 else near
+        frames, wanted = self._lows[near, 0], region[0].to_array()
+        ranges = zip(np.searchsorted(frames, wanted), np.searchsorted(frames, wanted, "right"))
+        for frame, (begin, end) in (
+            zip(out, ranges) if len(region[0]) > 1 else [(out[0], (0, len(near)))]
+        ):
+            batches = (
+                self._shapes(near[start : min(start + _BATCH, end)], region)
+                for start in range(begin, end, _BATCH)
+            )
+            if not run.device:
+                for shapes in batches:
+                    run.check()
+                    balls.draw(positions, self._steps, shapes, nearest, frame, compiles)
+            elif begin < end:
+                with staged(frame) as stage:
+                    device_balls.draw(run.device, positions, self._steps, batches, stage, run.check)
+        return out
+
+    def _shapes(self, rows: IntArray, region: Region) -> balls.Shapes:
+        ends: Any = np.stack([self._lows[rows], self._stops[rows]], -1)
+        for axis, part in enumerate(region):
+            ends[:, axis] = part.rank(ends[:, axis])
+        touches = (ends[..., 0] < ends[..., 1]).all(axis=1)
+        rows, boxes = rows[touches], np.ascontiguousarray(ends[touches, 1:])
+        radii = self._radii[rows if len(self._radii) > 1 else 0 * rows]
+        is_round = (radii == radii[:, :1]).all(axis=1)
+        limits = np.where(is_round, radii[:, 0] * radii[:, 0], 1.0)
+        ids = np.ones(len(rows), np.int64) if self._ids is None else self._ids[rows]
+        return balls.Shapes(
+            boxes, self._centres[rows], np.where(is_round[:, None], 1.0, radii), limits, ids
+        )

@@ -1,0 +1,128 @@
+"""Sums over each label of each frame, in one pass.
+
+Each region gives a table of its own labels. They are merged in the order of the regions, so the
+threads' timing does not change a bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from slabwise.engine.plan.constraints import Constraints
+from slabwise.engine.run.jobs import Job
+from slabwise.engine.run.sinks import Digested, Output
+from slabwise.geometry.regions import Region, Shape
+from slabwise.graph.node import Node, Run, Values
+from slabwise.kernels.cpu import measures, runs
+from slabwise.runtime.buffers import contiguous
+
+_BYTES_PER_VALUE = 24
+
+
+class Sums(NamedTuple):
+    """A row per label and frame. `kernels.measures` describes the last two."""
+
+    frames: Values
+    """A column per axis that is not spatial."""
+    labels: Values
+    extents: Values
+    intensities: tuple[Values, ...]
+    """For each image."""
+
+
+def tally(labels: Node, images: Sequence[Node], frame_rank: int) -> Sums:
+    """The first `frame_rank` axes are frames. Rows come sorted by frame and then by label."""
+    parts: dict[Shape, list[Sums]] = {}
+
+    def digest(region: Region, values: Sequence[Values], run: Run) -> Iterator[Sums]:
+        corner = tuple(part.first for part in region)
+        for frame in np.ndindex(values[0].shape[:frame_rank]):
+            run.check()
+            start = np.add(corner[:frame_rank], frame, dtype=np.int64, casting="unsafe")
+            if sums := _of_block(start, corner[frame_rank:], [v[frame] for v in values]):
+                yield sums
+
+    def take(region: Region, sums: Sums, run: Run) -> None:
+        parts.setdefault(tuple(part.first for part in region), []).append(sums)
+
+    needs = Constraints(
+        bytes_per_value=_BYTES_PER_VALUE + 8 * bool(images) + 64 // max(labels.shape[-1], 1)
+    )
+    Job([Output((labels, *images), needs, Digested(digest, take))]).run("measuring")
+    rank = len(labels.shape) - frame_rank
+    empty = Sums(
+        np.empty((0, frame_rank), np.int64),
+        np.empty(0, labels.dtype),
+        np.empty((0, 1 + 3 * rank), np.int64),
+        (np.empty((0, 3 + rank)),) * len(images),
+    )
+    return _merged([empty, *(sums for corner in sorted(parts) for sums in parts.pop(corner))], rank)
+
+
+def _of_block(frame: Values, corner: Shape, blocks: list[Values]) -> Sums | None:
+    labels, *images = blocks
+    found = runs.find_runs(labels, by_value=True)
+    if not len(found.firsts):
+        return None
+    numbers, slots = _distinct(found.values.astype(labels.dtype))
+    if numbers[0] < 0:
+        raise ValueError(f"labels cannot be negative, and one is {numbers[0]}")
+    rows = (
+        np.indices(labels.shape[:-1]).reshape(labels.ndim - 1, -1).T
+        if labels.ndim > 1
+        else np.empty((1, 0))
+    )
+    where = (
+        found,
+        slots,
+        len(numbers),
+        np.ascontiguousarray(rows + corner[:-1], np.int64),
+        corner[-1],
+    )
+    plain = (
+        contiguous(i, np.dtype("f4") if i.dtype.name in ("bool", "float16") else None)
+        for i in images
+    )
+    intensities = tuple(measures.intensities(*where, i.reshape(-1, i.shape[-1])) for i in plain)
+    return Sums(np.tile(frame, (len(numbers), 1)), numbers, measures.extents(*where), intensities)
+
+
+def _distinct(values: Values) -> tuple[Values, Values]:
+    """`np.unique` with its inverse, without sorting where the values lie close together."""
+    low, high = int(values.min()), int(values.max())
+    if low < 0 or high - low > 4 * len(values):
+        numbers, slots = np.unique(values, return_inverse=True)
+        return numbers, slots.astype(np.int64, copy=False)
+    offsets = (values - values.dtype.type(low)).astype(np.int64)
+    is_present = np.zeros(high - low + 1, bool)
+    is_present[offsets] = True
+    numbers = np.flatnonzero(is_present).astype(values.dtype) + values.dtype.type(low)
+    return numbers, (np.cumsum(is_present) - 1).take(offsets)
+
+
+def _merged(parts: list[Sums], rank: int) -> Sums:
+    frames, labels = (np.concatenate([part[i] for part in parts]) for i in (0, 1))
+    order = np.lexsort((labels, *frames.T[::-1]))
+    frames, labels = frames[order], labels[order]
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = (labels[1:] != labels[:-1]) | (frames[1:] != frames[:-1]).any(axis=1)
+    starts = np.flatnonzero(is_first)
+
+    def reduced(tables: list[Values], ufuncs: Sequence[np.ufunc]) -> Values:
+        out = np.empty((len(starts), len(ufuncs)), tables[0].dtype, order="F")
+        for column, ufunc in enumerate(ufuncs if len(starts) else ()):
+            values = np.concatenate([table[:, column] for table in tables])[order]
+            out[:, column] = ufunc.reduceat(values, starts)
+        return out
+
+    ways = [*[np.add] * (1 + rank), *[np.minimum] * rank, *[np.maximum] * rank]
+    extents = reduced([part.extents for part in parts], ways)
+    with np.errstate(invalid="ignore"):
+        intensities = tuple(
+            reduced(list(tables), [np.minimum, np.maximum, *[np.add] * (1 + rank)])
+            for tables in zip(*(part.intensities for part in parts))
+        )
+    return Sums(frames[starts], labels[starts], extents, intensities)

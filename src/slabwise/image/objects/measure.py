@@ -1,0 +1,219 @@
+"""A table of each label's size, place and intensity."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from slabwise.array import rearranging
+from slabwise.array.expression import Expression
+from slabwise.array.indexing import select_along
+from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.wrapping import to_expression
+from slabwise.geometry.aligning import aligned
+from slabwise.geometry.axis_names import SPACE
+from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.units import UNKNOWN_UNIT
+from slabwise.geometry.warning import warn
+from slabwise.graph.node import Values
+from slabwise.image.objects.label_sums import Sums, tally
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHAPES = ("area", "centroid", "bbox")
+INTENSITIES = (
+    "intensity_mean",
+    "intensity_min",
+    "intensity_max",
+    "intensity_sum",
+    "centroid_weighted",
+)
+_OLDER_NAMES = {
+    "mean_intensity": "intensity_mean",
+    "min_intensity": "intensity_min",
+    "max_intensity": "intensity_max",
+    "weighted_centroid": "centroid_weighted",
+}
+_FRAME_COLUMNS = {"t": "frame", "c": "channel"}
+
+
+def as_labels(labels: Any) -> tuple[Expression, list[int], int]:
+    """Checked labels, their axes with the frames' first, and how many those are."""
+    array = to_expression(labels)
+    if array.dtype.kind not in "iu":
+        remedy = "number its objects with sw.label" if array.dtype == bool else "use .astype(...)"
+        raise TypeError(f"labels must be integers, not {array.dtype}; {remedy}")
+    if not (spatial := list(array.meta.spatial_axes)):
+        raise ValueError(f"labels need a spatial axis, and the axes are {array.meta.names or ()}")
+    frames = [axis for axis in range(array.ndim) if axis not in spatial]
+    return array, frames + spatial, len(frames)
+
+
+def frame_columns(meta: Meta, frame_axes: Iterable[int]) -> list[str]:
+    """The names of the columns that say which frame, channel or well a row belongs to."""
+    names: list[str] = []
+    for axis in frame_axes:
+        name = _FRAME_COLUMNS.get(meta.axes[axis].usual_name or "", meta.axes[axis].name)
+        is_taken = name in (*names, "label", *SHAPES, *INTENSITIES)
+        names.append(f"axis-{axis}" if name is None or is_taken else name)
+    return names
+
+
+@explaining_keywords
+def measure(
+    labels: Any,
+    image: Any = None,
+    *,
+    properties: Sequence[str] | None = None,
+    physical: bool = False,
+) -> pd.DataFrame:
+    """A row for each label, or for each frame and label, computed now in one pass.
+
+    The columns are those of scikit-image's `regionprops_table`: area, centroid and bbox, and with
+    an `image` intensity_mean, intensity_min, intensity_max, intensity_sum and centroid_weighted.
+    `properties` picks among them. An image's channels get a column each. With `physical`, areas
+    and centroids follow the spacing and origin of the labels, or else of the image. An affine does
+    not turn the centroids, but its shear counts in the areas. Bounding boxes stay in voxels.
+
+    >>> import slabwise as sw
+    >>> labels, image = [[1, 1, 0], [0, 0, 2]], [[4, 6, 0], [0, 0, 9]]
+    >>> sw.measure(labels, image, properties=["area", "intensity_mean"])
+       label  area  intensity_mean
+    0      1   2.0             5.0
+    1      2   1.0             9.0
+    """
+    import pandas as pd
+
+    array, order, frame_rank = as_labels(labels)
+    wanted = _checked(properties, image is not None)
+    needs_image = any(_OLDER_NAMES.get(name, name) in INTENSITIES for name in wanted)
+    channels, is_numbered = _channels(array, to_expression(image)) if needs_image else ([], False)
+    if physical:
+        array = _calibrated(array, image)
+    names = frame_columns(array.meta, order[:frame_rank])
+    array.meta.warn_of_mixing(axis for axis in order[frame_rank:] if array.shape[axis] > 1)
+    array, *channels = (rearranging.transpose(x, order) for x in (array, *channels))
+    sums = tally(array.node, [channel.node for channel in channels], frame_rank)
+    axes = array.meta.axes[frame_rank:] if physical else (Axis(),) * (array.ndim - frame_rank)
+    columns: dict[str, Any] = dict(zip(names, sums.frames.T))
+    columns["label"] = sums.labels.astype(np.uint64 if array.dtype == np.uint64 else np.int64)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        for name in wanted:
+            for suffix, values in _columns(_OLDER_NAMES.get(name, name), sums, axes, is_numbered):
+                columns[name + suffix] = values
+    table = pd.DataFrame(columns, copy=False)
+    # So that the centroids find their way back, as balls or in a viewer.
+    if all(order_of_centroids := list(map(_name_in_table, array.meta.axes[frame_rank:]))):
+        table.attrs["axes"] = order_of_centroids
+    if any(axis.is_calibrated for axis in axes):
+        table.attrs["units"] = {
+            _name_in_table(axis) or usual: axis.unit or UNKNOWN_UNIT
+            for axis, usual in zip(axes, SPACE[-len(axes) :])
+        }
+    return table
+
+
+def _name_in_table(axis: Axis) -> str | None:
+    return axis.usual_name if axis.usual_name in SPACE else axis.name
+
+
+def _voxel_volume(axes: Sequence[Axis]) -> float:
+    """The voxels of a tilted CT are sheared, and so smaller than the product of their edges."""
+    volume = abs(math.prod(axis.spacing for axis in axes))
+    if not all(axis.world_step and any(axis.world_step) for axis in axes):
+        return volume
+    steps = np.array([axis.world_step for axis in axes])
+    directions = steps / np.linalg.norm(steps, axis=1, keepdims=True)
+    share = math.sqrt(max(np.linalg.det(directions @ directions.T), 0))
+    return volume if math.isclose(share, 1, rel_tol=1e-7) else volume * share
+
+
+def _calibrated(labels: Expression, image: Any) -> Expression:
+    """Labels that state no spacing take the image's."""
+
+    def is_known(array: Expression) -> bool:
+        axes = (array.meta.axes[axis] for axis in array.meta.spatial_axes)
+        return any(axis.has_spacing for axis in axes)
+
+    if is_known(labels):
+        return labels
+    channels = [] if image is None else _channels(labels, to_expression(image))[0]
+    if channels and is_known(channels[0]):
+        axes = list(labels.meta.axes)
+        for axis in labels.meta.spatial_axes:
+            theirs = channels[0].meta.axes[axis]
+            axes[axis] = replace(theirs, name=axes[axis].name or theirs.name, is_space=True)
+        return replace(labels, meta=replace(labels.meta, axes=tuple(axes), world_corner=None))
+    warn("no spacing is known, so sizes are in voxels; give one with .with_meta(spacing=...)")
+    return labels
+
+
+def _checked(properties: Sequence[str] | None, has_image: bool) -> list[str]:
+    if properties is None:
+        return [*SHAPES, *INTENSITIES] if has_image else list(SHAPES)
+    names = [properties] if isinstance(properties, str) else list(properties)
+    for name in names:
+        if _OLDER_NAMES.get(name, name) in INTENSITIES and not has_image:
+            raise ValueError(f"{name} needs an image")
+        if _OLDER_NAMES.get(name, name) not in ("label", "frame", *SHAPES, *INTENSITIES):
+            raise ValueError(
+                f"there is no property {name!r}; choose from {', '.join(SHAPES + INTENSITIES)}"
+            )
+    return [name for name in names if name not in ("label", "frame")]
+
+
+def _channels(labels: Expression, image: Expression) -> tuple[list[Expression], bool]:
+    """Each channel on the labels' grid, and whether the image has an axis of them."""
+    if image.dtype.kind not in "biuf" or image.dtype.itemsize > 8:
+        raise TypeError(f"the image must hold real numbers, not {image.dtype}")
+    axes = _channel_axes(labels, image)
+    places = np.ndindex(*(image.shape[axis] for axis in axes))
+    channels = [select_along(image, dict(zip(axes, place))) for place in places]
+    for channel in channels[:1]:
+        sizes = [labels.shape[i] for i in labels.meta.spatial_axes]
+        is_one_frame = (
+            list(channel.shape) == sizes == list(labels.shape[labels.ndim - len(sizes) :])
+        )
+        if channel.shape != labels.shape and not is_one_frame:
+            raise ValueError(f"the labels have shape {labels.shape}, and the image {image.shape}")
+        aligned([labels.meta, channel.broadcast_to(labels.shape).meta], labels.shape)
+    return [channel.broadcast_to(labels.shape) for channel in channels], bool(axes)
+
+
+def _channel_axes(labels: Expression, image: Expression) -> list[int]:
+    """The image's axes of channels and of colour samples that the labels lack."""
+    if not image.meta.names:
+        return [image.ndim - 1] if image.ndim and image.shape[:-1] == labels.shape else []
+    return [
+        number
+        for number, axis in enumerate(image.meta.axes)
+        if (axis.is_colour or axis.usual_name == "c") and labels.meta.find(axis.name or "") is None
+    ]
+
+
+def _columns(
+    name: str, sums: Sums, axes: Sequence[Axis], is_numbered: bool
+) -> Iterator[tuple[str, Values]]:
+    """A property's values, each with what follows its name."""
+    rank, area = len(axes), sums.extents[:, 0]
+    tables = [(f"-{i}" * is_numbered, table) for i, table in enumerate(sums.intensities)]
+    if name == "area":
+        yield "", area * _voxel_volume(axes)
+    elif name == "bbox":
+        yield from ((f"-{i}", sums.extents[:, 1 + rank + i]) for i in range(2 * rank))
+    elif name == "centroid":
+        for i, axis in enumerate(axes):
+            yield f"-{i}", axis.origin + axis.spacing * (sums.extents[:, 1 + i] / area)
+    elif name == "centroid_weighted":
+        for i, axis in enumerate(axes):
+            for suffix, table in tables:
+                yield f"-{i}{suffix}", axis.origin + axis.spacing * (table[:, 3 + i] / table[:, 2])
+    else:
+        column = {"intensity_min": 0, "intensity_max": 1}.get(name, 2)
+        for suffix, table in tables:
+            yield suffix, table[:, column] / area if name == "intensity_mean" else table[:, column]

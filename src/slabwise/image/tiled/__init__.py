@@ -1,0 +1,1 @@
+"""The user's own functions and models, on tiles, frames and windows."""

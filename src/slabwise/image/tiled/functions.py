@@ -1,0 +1,89 @@
+"""Calls the user's own function, and checks what it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.space import Meta
+from slabwise.geometry.warning import ignoring_warnings
+from slabwise.graph.node import Node, Values
+from slabwise.graph.reader import native
+from slabwise.image.filters import settings as read
+
+PROBE_EDGE = 16
+_LARGEST_PROBE_SIZE = 2**20
+
+
+class Checked:
+    """The user's function, with its results checked."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        dtype: DTypeLike | None,
+        probes: Sequence[tuple[Shape, np.dtype[Any]]],
+    ) -> None:
+        self._function, self._casts = function, dtype is not None
+        found = self._tried(probes) if dtype is None else dtype
+        self._is_guess = found is None
+        self.dtype = native(np.dtype(probes[0][1] if found is None else found))
+        self.name = getattr(function, "__name__", type(function).__name__)
+
+    def _tried(self, probes: Sequence[tuple[Shape, np.dtype[Any]]]) -> np.dtype[Any] | None:
+        """The dtype that it gives for small made-up blocks, if it accepts those."""
+        rng = np.random.default_rng(0)
+        if math.prod(probes[0][0]) <= _LARGEST_PROBE_SIZE:
+            with contextlib.suppress(Exception), ignoring_warnings():
+                blocks = (rng.integers(0, 3, shape).astype(dtype) for shape, dtype in probes)
+                if (found := np.asarray(self._function(*blocks)).dtype).kind in "biufc":
+                    return found
+        return None
+
+    def __call__(self, blocks: Sequence[Values]) -> Values:
+        shape, returned = blocks[0].shape, self._function(*blocks)
+        if returned is None or isinstance(returned, tuple):
+            raise TypeError(f"{self.name} must return one array, not {type(returned).__name__}")
+        result = np.asarray(returned)
+        if result.shape != shape:
+            raise ValueError(
+                f"{self.name} was given the shape {shape} and returned {result.shape}; it must "
+                "keep the shape. To change the size of an array, use sw.zoom"
+            )
+        is_harmless = not self._is_guess and _loses_nothing(result, self.dtype)
+        if not (self._casts or is_harmless or native(result.dtype) == self.dtype):
+            raise TypeError(
+                f"{self.name} returned {result.dtype} where {self.dtype} was expected; pass dtype="
+            )
+        return result
+
+
+def _loses_nothing(values: Values, dtype: np.dtype[Any]) -> bool:
+    # NumPy deems it safe to turn any integer into float64.
+    is_wide = values.dtype.kind in "iu" and values.itemsize == 8 and dtype.kind in "fc"
+    # A mask as numbers would have another inverse.
+    return bool(np.can_cast(values.dtype, dtype)) and not is_wide and values.dtype != bool
+
+
+def channel_axes(meta: Meta) -> list[int]:
+    """The axes that a user's function gets whole: the channels, and then the colours."""
+    named = [i for i, name in enumerate(meta.usual_names) if name == "c"]
+    return named + [i for i, axis in enumerate(meta.axes) if axis.is_colour and i not in named]
+
+
+def operands_of(name: str, function: Any, arrays: Sequence[Any]) -> list[Expression]:
+    if not callable(function) or not arrays:
+        raise TypeError(f"{name} takes a function, and then at least one array")
+    return [read.numbers(name, array, "biufc") for array in arrays]
+
+
+def result_of(array: Expression, node: Node) -> Array:
+    return Array(read.in_place_of(array, node, None if node.dtype.kind in "iu" else "image"))

@@ -1,0 +1,112 @@
+"""The user's own function, on blocks with a halo."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.migration_hints import explaining_keywords
+from slabwise.geometry.aligning import aligned
+from slabwise.geometry.regions import Box, Shape, crop, tiles
+from slabwise.graph.node import Run, Values
+from slabwise.image.arguments import per_axis
+from slabwise.image.filters import settings as read
+from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil, extended, with_halos
+from slabwise.image.filters.passes import holding
+from slabwise.image.tiled.functions import (
+    PROBE_EDGE,
+    Checked,
+    channel_axes,
+    operands_of,
+    result_of,
+)
+
+_TEMPORARY_BYTES = 24
+"""Per value: a guess at what the function holds, which cannot be known."""
+
+
+class _Mapped(Stencil):
+    name = "map_overlap"
+    calls_user = True
+
+    def __init__(
+        self, function: Checked, halos: Shape, modes: tuple[str, ...], cval: Any, singly: Shape
+    ) -> None:
+        self._function, self.halos, self.modes, self._cval = function, halos, modes, cval
+        self._singly = singly
+
+    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
+        one = tuple(1 if axis in self._singly else n for axis, n in enumerate(block))
+        return (itemsize + _TEMPORARY_BYTES) * self.padded_size(one)
+
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+        edges = tuple(1 if axis in self._singly else n for axis, n in enumerate(out.shape))
+        for place in tiles(out.shape, edges):
+            run.check()
+            part = tuple(slice(b.start + p.start, b.start + p.stop) for b, p in zip(box, place))
+            wide = tuple(
+                slice(max(w.start, 0), min(w.stop, n)) if mode == "none" else w
+                for w, n, mode in zip(with_halos(part, self.halos), blocks[0].shape, self.modes)
+            )
+            result = self._function([extended(b, wide, self.modes, self._cval) for b in blocks])
+            inner = (slice(p.start - w.start, p.stop - w.start) for p, w in zip(part, wide))
+            np.copyto(crop(out, place), crop(result, tuple(inner)), "unsafe")
+
+
+@explaining_keywords
+def map_overlap(
+    function: Callable[..., Any],
+    *arrays: Any,
+    halo: Any,
+    mode: Any = "reflect",
+    cval: Any = 0,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`function(*blocks)` on blocks that are `halo` wider on each side, lazily.
+
+    Each value of its result must depend only on the blocks' values within `halo` of it. A block has
+    all the axes: all channels, and one position on any other axis that is not space and has no
+    halo, such as one frame of one well. Beyond the array it is filled in SciPy's `mode`, or with
+    "none" it ends there. The function gets copies, on several threads at once. Without `dtype` it
+    is first tried on a small made-up block.
+
+    >>> import numpy as np, slabwise as sw
+    >>> sw.map_overlap(lambda a: np.roll(a, -1) - a, [1, 4, 9, 16], halo=1).compute()
+    array([3, 5, 7, 0])
+    """
+    operands = operands_of("map_overlap", function, arrays)
+    shape = operands[0].shape
+    if odd := [array.shape for array in operands if array.shape != shape]:
+        raise ValueError(f"the arrays have the shapes {shape} and {odd[0]}; use np.broadcast_to")
+    first = Expression(operands[0].node, aligned([array.meta for array in operands], shape))
+    given = per_axis(first, "halo", halo)
+    chosen = read.spread(first, "mode", mode, list(given))
+    halos = [read.whole_number("halo", given.get(axis, 0)) for axis in range(first.ndim)]
+    own = (chosen.get(axis) for axis in range(first.ndim))
+    modes = tuple("none" if m in (None, "none") else read.border_mode(m) for m in own)
+    channels = channel_axes(first.meta)
+    together = {*first.meta.spatial_axes, *channels}
+    singly = tuple(axis for axis in range(first.ndim) if axis not in together and not halos[axis])
+    probe = [min(n, PROBE_EDGE) + 2 * h for n, h in zip(shape, halos)]
+    for axis in singly:
+        probe[axis] = 1
+    for axis in channels:
+        probe[axis] = shape[axis]
+        if not halos[axis]:
+            halos[axis] = shape[axis] - 1
+            modes = (*modes[:axis], "none", *modes[axis + 1 :])
+    for array in operands if "constant" in modes else ():
+        if (
+            holding(array.dtype, read.constant_of(cval), modes) != array.dtype
+            and array.dtype.kind in "biu"
+        ):
+            raise ValueError(f"cval is {cval}, which {array.dtype} cannot hold")
+    checked = Checked(function, dtype, [(tuple(probe), array.dtype) for array in operands])
+    stencil = _Mapped(checked, tuple(halos), modes, cval, singly)
+    node = Neighbourhood(stencil, [array.node for array in operands], checked.dtype)
+    return result_of(first, node)

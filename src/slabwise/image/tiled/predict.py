@@ -1,0 +1,317 @@
+"""Sliding-window inference, on the windows and with the weights that MONAI uses."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabwise.array import rearranging
+from slabwise.array.core import Array
+from slabwise.array.expression import Expression
+from slabwise.array.migration_hints import explaining_keywords
+from slabwise.engine.computing import check_fit
+from slabwise.geometry.grids import NaturalGrid
+from slabwise.geometry.indices import Indices, IntArray, Stride, listed
+from slabwise.geometry.regions import Region, Shape, select, shape_of, size_of
+from slabwise.geometry.space import Axis, Meta
+from slabwise.graph.node import Node, Run, Values
+from slabwise.image.arguments import per_axis
+from slabwise.image.filters import settings as read
+from slabwise.image.filters.neighbourhood import extended, noting_region
+from slabwise.image.tiled.functions import channel_axes
+from slabwise.image.tiled.models import call_model
+from slabwise.image.tiled.result_cache import Keeper, room_bytes
+from slabwise.runtime.buffers import allocate
+from slabwise.runtime.torch_modes import TorchModes
+
+BLENDS = ("gaussian", "constant")
+_FLOAT = np.dtype(np.float32)
+_SIGMA_PER_EDGE = 0.125
+_LEAST_WEIGHT = 1e-3
+
+
+class _Windows(NamedTuple):
+    """Along one axis. The last is moved back to fit, and one that is too long is centred."""
+
+    length: int
+    size: int
+    step: int
+
+    @property
+    def last(self) -> int:
+        return max(-(-(self.length - self.size) // self.step), 0)
+
+    def starts(self, outputs: Indices) -> IntArray:
+        """Of those that hold one of `outputs`."""
+        if self.size > self.length:
+            return np.array([-((self.size - self.length) // 2)])
+        first = max((outputs.first - self.size) // self.step + 1, 0)
+        numbers = np.arange(
+            min(first, self.last), min(outputs.last // self.step + 1, self.last) + 1
+        )
+        starts = np.minimum(numbers * self.step, self.length - self.size)
+        return starts[outputs.rank(starts + self.size) > outputs.rank(starts)]
+
+    def request(self, outputs: Indices) -> Indices:
+        starts = self.starts(outputs)
+        if self.size > self.length or np.diff(starts).max(initial=0) <= self.size:
+            return Stride(max(int(starts[0]), 0), min(int(starts[-1]) + self.size, self.length))
+        return listed(np.unique(np.add.outer(starts, np.arange(self.size))))
+
+
+class _Model:
+    """The user's model, with the `torch.autocast` under which `predict` was called, if any."""
+
+    def __init__(self, model: Callable[[Any], Any]) -> None:
+        self._model, self._autocasts = model, TorchModes.of_this_thread().autocasts
+
+    def __call__(self, batch: Values, modes: TorchModes) -> Values:
+        """`modes` are those of the thread that asked for the values."""
+        modes = modes._replace(autocasts=self._autocasts or modes.autocasts)
+        return call_model(self._model, batch, modes)
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[ThreadPoolExecutor]:
+    """Ctrl-C does not wait for a model that is still running."""
+    thread = ThreadPoolExecutor(1, "slabwise")
+    try:
+        yield thread
+    finally:
+        thread.shutdown(wait=False)
+
+
+def _weights(size: Shape, blend: str) -> Values:
+    if blend == "constant":
+        return np.ones(size, _FLOAT)
+    curves = (
+        np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (n * _SIGMA_PER_EDGE)) ** 2) for n in size
+    )
+    return np.asarray(functools.reduce(np.multiply.outer, curves).clip(_LEAST_WEIGHT), _FLOAT)
+
+
+class _Predicted(Node):
+    """Its axes, and its input's, are frames, channels and then those that windows slide along.
+
+    Each window is run once in a job. They are added up in one order, whatever the regions.
+    """
+
+    has_own_halo = True
+    calls_user = True
+    effort = 4
+
+    def __init__(
+        self,
+        source: Node,
+        model: _Model,
+        windows: Sequence[_Windows],
+        channels: int,
+        batch_size: int,
+        blend: str,
+    ) -> None:
+        self._rank = rank = len(source.shape) - len(windows) - 1
+        super().__init__(
+            (*source.shape[:rank], channels, *source.shape[rank + 1 :]), _FLOAT, [source]
+        )
+        self._model, self._windows, self._batch_size = model, tuple(windows), batch_size
+        self._size = tuple(own.size for own in windows)
+        self._weights = _weights(self._size, blend)
+
+    def describe(self) -> str:
+        count = math.prod(self.shape[: self._rank]) * math.prod(w.last + 1 for w in self._windows)
+        return f"predict, on up to {count:,} windows of {self._size}"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        return (*input_grids[0][: self._rank], *[None] * (len(self._size) + 1))
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        rank, source = self._rank, self.inputs[0]
+        spatial = map(_Windows.request, self._windows, region[rank + 1 :])
+        return [(source, (*region[:rank], Stride(0, source.shape[rank]), *spatial))]
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        channels = self.inputs[0].shape[self._rank] + 2 * self.shape[self._rank]
+        values = (
+            size_of(region[self._rank + 1 :])
+            + (self._batch_size + 1) * channels * self._weights.size
+        )
+        return _FLOAT.itemsize * values + room_bytes()
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), _FLOAT)
+        rank, given = self._rank, self.requests(region)[0][1]
+        channels, spatial = region[rank], region[rank + 1 :]
+        along = [self._meetings(*own) for own in zip(self._windows, spatial, given[rank + 1 :])]
+        meetings = [tuple(zip(*own)) for own in itertools.product(*along)]
+        frames = list(
+            zip(
+                np.ndindex(out.shape[:rank]),
+                itertools.product(*(p.to_array().tolist() for p in region[:rank])),
+            )
+        )
+        jobs = list(itertools.product(frames, meetings))
+        thread, modes = run.shared(_Predicted, _one_thread), TorchModes.of_this_thread()
+
+        def make(numbers: list[int]) -> list[Values]:
+            batch = np.empty((len(numbers), inputs[0].shape[rank], *self._size), _FLOAT)
+            for window, ((place, _), (_, _, _, source)) in zip(
+                batch, map(jobs.__getitem__, numbers)
+            ):
+                box = (slice(0, len(window)), *source)
+                window[...] = extended(inputs[0][place], box, ["constant"] * window.ndim, 0)
+            (_, frame), (starts, *_) = jobs[numbers[0]]
+            box = tuple(
+                slice(i, i + n)
+                for i, n in zip((*frame, 0, *starts), (*[1] * rank, *batch.shape[1:]))
+            )
+            # What the model's thread allocated and kept would break up the heap that it reuses.
+            results = [allocate((self.shape[rank], *self._size), _FLOAT) for _ in numbers]
+            with noting_region("the model", box):
+                context = contextvars.copy_context()
+                thread.submit(context.run, self._weigh, batch, results, run, modes).result()
+            return results
+
+        keeper = run.shared(
+            self, lambda: contextlib.closing(Keeper((self.shape[rank], *self._size)))
+        )
+        wanted = [((frame, starts), (channels, *part)) for (_, frame), (starts, part, _, _) in jobs]
+        out[...] = 0
+        for ((place, _), (_, _, target, _)), part in zip(
+            jobs, keeper.parts(wanted, make, self._batch_size, run)
+        ):
+            out[(*place, slice(None), *target)] += part
+        total = np.zeros(shape_of(spatial), _FLOAT)
+        for _, part, target, _ in meetings:
+            total[target] += select(self._weights, [indices.as_index() for indices in part])
+        out /= total
+        return out
+
+    def _weigh(self, batch: Values, outs: Sequence[Values], run: Run, modes: TorchModes) -> None:
+        run.check()
+        results = self._model(batch, modes)
+        if results.shape[1] != self.shape[self._rank]:
+            raise ValueError(
+                f"the model returned {results.shape[1]} channels, not {self.shape[self._rank]}"
+            )
+        for result, out in zip(results, outs):
+            np.multiply(result, self._weights, out=out, dtype=_FLOAT)
+
+    @staticmethod
+    def _meetings(
+        windows: _Windows, outputs: Indices, given: Indices
+    ) -> list[tuple[int, Indices, slice, slice]]:
+        """For each window: its start, its wanted part, that part's place, and its input's."""
+        found = []
+        for start in windows.starts(outputs).tolist():
+            low, high = outputs.count_below(start), outputs.count_below(start + windows.size)
+            first = given.count_below(start) + min(start, 0)
+            part = outputs.part(low, high).shifted(-start)
+            found.append((start, part, slice(low, high), slice(first, first + windows.size)))
+        return found
+
+
+@explaining_keywords
+def predict(
+    a: Any,
+    model: Callable[[Any], Any],
+    size: Any,
+    *,
+    overlap: Any = 0.25,
+    batch_size: int = 1,
+    blend: str = "gaussian",
+    channels: int | None = None,
+) -> Array:
+    """A model's answers on overlapping windows of `size`, blended, lazily and as float32.
+
+    The model gets float32 `(batch, channel, *size)`, from one thread, and may change only the
+    number of channels. A `torch.nn.Module` gets tensors on its device, in evaluation mode. Without
+    `channels`, it is run once on zeros to count them. The result has the axes that count frames
+    or wells, then `c`, and then the window's. `blend` is "gaussian" or "constant".
+
+    >>> import numpy as np, slabwise as sw
+    >>> both = lambda batch: np.concatenate([batch, -batch], axis=1)
+    >>> sw.predict(np.ones((30, 40)), both, 16)[:, 0, 0].compute()
+    array([ 1., -1.], dtype=float32)
+    """
+    if not callable(model):
+        raise TypeError(f"the model must be callable, and is a {type(model).__name__}")
+    if blend not in BLENDS:
+        raise ValueError(f"blend must be one of {', '.join(BLENDS)}, not {blend!r}")
+    array, sizes = _channel_first(read.numbers("predict", a), size)
+    rank = array.ndim - len(sizes) - 1
+    overlaps = read.spread(array, "overlap", overlap, range(rank + 1, array.ndim))
+    windows = [_windows(array.shape[i], own, overlaps[i]) for i, own in enumerate(sizes, rank + 1)]
+    batch_size, run = read.whole_number("batch_size", batch_size, 1), _Model(model)
+    check_fit(4 * batch_size * array.shape[rank] * math.prod(sizes), "batch")
+    if channels is None:
+        channels = _count_channels(run, (1, array.shape[rank], *sizes))
+    node = _Predicted(
+        array.node, run, windows, read.whole_number("channels", channels, 1), batch_size, blend
+    )
+    axes = (*array.meta.axes[:rank], Axis("c"), *array.meta.axes[rank + 1 :])
+    meta = replace(array.meta.with_new_values(), axes=axes, kind="image", channel_names=None)
+    return Array(Expression(node, meta))
+
+
+def _count_channels(model: _Model, shape: Shape) -> int:
+    try:
+        return int(model(np.zeros(shape, _FLOAT), TorchModes.of_this_thread()).shape[1])
+    except Exception as error:
+        error.add_note(
+            f"The model was tried on zeros of (batch, channel, *size) = {shape}. Only a "
+            "torch.nn.Module gets a tensor. An unnamed axis before the window's holds channels; "
+            "if it does not, name it with .with_meta(axes=...)."
+        )
+        raise
+
+
+def _windows(length: int, size: int, overlap: float) -> _Windows:
+    if not 0 <= overlap < 1:
+        raise ValueError(f"overlap must be at least 0 and less than 1, not {overlap}")
+    return _Windows(length, size, max(int(size * (1 - overlap)), 1))
+
+
+def _channel_axis(meta: Meta, slid: Sequence[int]) -> int | None:
+    """The axis named `c`, or of colours, or else an unnamed one next to the window's axes."""
+    if channels := channel_axes(meta):
+        return channels[0]
+    spatial = meta.spatial_axes
+    left = [i for i, a in enumerate(meta.axes) if i not in slid and (i in spatial or not a.name)]
+    return left[-1] if left and not meta.axes[left[-1]].name else None
+
+
+def _channel_first(array: Expression, size: Any) -> tuple[Expression, list[int]]:
+    """The array with frames, channels and the windows' axes in that order, and the window."""
+    meta, spatial = array.meta, array.meta.spatial_axes
+    if isinstance(size, dict):
+        given = per_axis(array, "size", size)
+    elif np.ndim(size) == 0:
+        given = dict.fromkeys(spatial[-3:], size)
+        meta.warn_of_mixing(axis for axis in given if array.shape[axis] > 1)
+    elif len(size) <= len(spatial):
+        given = per_axis(array, "size", size, spatial[len(spatial) - len(size) :])
+    elif meta.axes_for(len(size)):
+        given = per_axis(array, "size", size)
+    else:
+        raise ValueError(f"size has {len(size)} entries, and the array {len(spatial)} spatial axes")
+    slid = sorted(given)
+    channel = _channel_axis(meta, slid)
+    if not slid or channel in slid:
+        raise ValueError(f"size must give the window along spatial axes, and is {size!r}")
+    frames = [axis for axis in range(array.ndim) if axis != channel and axis not in slid]
+    array = rearranging.transpose(array, [*frames, *[channel] * (channel is not None), *slid])
+    if channel is None:
+        array = rearranging.expand_dims(array, len(frames))
+    return array, [read.whole_number("size", given[axis], 1) for axis in slid]

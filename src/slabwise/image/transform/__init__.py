@@ -1,0 +1,1 @@
+"""Operations that put an image on another grid."""

@@ -1,0 +1,1 @@
+"""Compiled loops. numba is imported on first use."""

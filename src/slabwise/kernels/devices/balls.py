@@ -1,0 +1,114 @@
+"""Sorts balls into the bins of a block, and draws the bins that have any."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.geometry.indices import ranges
+from slabwise.kernels.cpu.balls import Floats, Shapes
+from slabwise.kernels.devices.device import Device, groups_for, type_name
+
+_GROUPS_PER_BIN = 4
+_BYTES_PER_ENTRY = 32
+_MOST_ENTRIES = 2**19
+
+
+def _entries(shape: tuple[int, ...]) -> int:
+    """How many distances and memberships a batch may have. One ball never has more."""
+    depth, height, width = shape
+    bins = -(-depth // 4) * -(-height // 4) * -(-width // 16)
+    return max(min(depth * height * width // 16, _MOST_ENTRIES), bins + sum(shape) + 2)
+
+
+def bytes_needed(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    per_voxel = dtype.itemsize + 8 * (dtype.kind != "b")
+    return per_voxel * shape[0] * shape[1] * shape[2] + _BYTES_PER_ENTRY * _entries(shape)
+
+
+def draw(
+    device: Device,
+    positions: list[Floats],
+    steps: Floats,
+    batches: Iterable[Shapes],
+    out: NDArray[Any],
+    check: Callable[[], None],
+) -> None:
+    """As `kernels.balls.draw` does, but fills all of a contiguous `out`."""
+    has_ids, is_flat = out.dtype != bool, len(out) == 1
+    edges = np.array([1, 16, 16] if is_flat else [4, 4, 16])
+    program = device.program("balls.c", OUT=type_name(out.dtype), HAS_IDS=has_ids)
+    with device.session() as session:
+        result, nearest = session.empty(out.nbytes), session.empty(8 * out.size * has_ids)
+        session.launch(program, "clear", groups_for(out.size), result, out.size)
+        for shapes in (part for batch in batches for part in _split(batch, edges, out.shape)):
+            check()
+            bins, members = _binned(shapes.boxes, edges, out.shape)
+            boxes, scaled, plain = _distances(shapes, positions, steps)
+            session.release(keep=2)
+            tables = (
+                *(session.upload(table, np.int32) for table in (bins, members, boxes)),
+                *map(session.upload, (scaled, plain[: len(plain) * has_ids], shapes.limits)),
+                session.upload(shapes.ids, out.dtype),
+            )
+            groups = _GROUPS_PER_BIN * len(bins)
+            session.launch(program, "draw", groups, *tables, nearest, result, *out.shape, is_flat)
+        session.download(result, out)
+
+
+def _bins_of(boxes: NDArray[np.int64], edges: NDArray[np.int64]) -> tuple[Any, Any]:
+    """Each box's first bin, and how many it reaches into, along each axis."""
+    firsts = boxes[..., 0] // edges
+    return firsts, (boxes[..., 1] - 1) // edges + 1 - firsts
+
+
+def _split(shapes: Shapes, edges: NDArray[np.int64], shape: tuple[int, ...]) -> Iterator[Shapes]:
+    sizes = _bins_of(shapes.boxes, edges)[1].prod(1) + np.diff(shapes.boxes).sum((1, 2)) + 2
+    ends, start = np.cumsum(sizes), 0
+    while start < len(ends):
+        room = ends[start] - sizes[start] + _entries(shape)
+        stop = max(int(np.searchsorted(ends, room, "right")), start + 1)
+        yield Shapes._make(column[start:stop] for column in shapes)
+        start = stop
+
+
+def _counting(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each row's number as often as its count, and beside it 0, 1, 2 and so on."""
+    return np.repeat(np.arange(len(counts)), counts), ranges(0, counts)
+
+
+def _binned(
+    boxes: NDArray[np.int64], edges: NDArray[np.int64], shape: tuple[int, ...]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    firsts, counts = _bins_of(boxes, edges)
+    balls, rest = _counting(counts.prod(axis=1))
+    places: list[Any] = []
+    for axis in (2, 1, 0):
+        rest, offsets = np.divmod(rest, counts[balls, axis])
+        places.insert(0, firsts[balls, axis] + offsets)
+    keys: Any = np.ravel_multi_index(places, tuple(-(-np.array(shape) // edges)))
+    order = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    corners = [place[order[starts]] * edge for place, edge in zip(places, edges)]
+    return np.column_stack([*corners, starts, np.r_[starts[1:], len(keys)]]), balls[order]
+
+
+def _distances(
+    shapes: Shapes, positions: list[Floats], steps: Floats
+) -> tuple[NDArray[np.int64], Floats, Floats]:
+    """Squared, with and without the radius, by the very operations of the CPU's kernel."""
+    lows, lengths = shapes.boxes[..., 0].T, np.diff(shapes.boxes)[..., 0].T
+    scaled, plain = [], []
+    for axis in range(3):
+        balls, offsets = _counting(lengths[axis])
+        away = positions[axis][lows[axis, balls] + offsets] - shapes.centres[balls, axis]
+        away *= steps[axis]
+        with np.errstate(over="ignore", under="ignore"):
+            scaled.append(np.square(away / shapes.radii[balls, axis]))
+            plain.append(np.square(away))
+    begins = np.cumsum(lengths).reshape(lengths.shape) - lengths
+    boxes = np.stack([lows.T, lengths.T, begins.T], axis=-1)
+    return boxes, np.concatenate(scaled), np.concatenate(plain)

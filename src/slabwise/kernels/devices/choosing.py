@@ -1,0 +1,79 @@
+"""From a name such as "opencl:1,float32" to a device. One that is absent raises."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from slabwise.geometry.warning import warn
+from slabwise.runtime.options import DEVICE_NAME, setting
+
+if TYPE_CHECKING:
+    from slabwise.kernels.devices.device import Device
+
+BACK_ENDS = ("opencl", "cuda")
+
+_found: dict[tuple[str, bool], list[Device]] = {}
+_inherited: set[str] = set()
+_lock = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _inherited.update(back_end for back_end, _ in _found)
+    if "pyopencl" in sys.modules:
+        _inherited.add("opencl")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def is_inherited(name: str) -> bool:
+    """Whether the driver was started before a fork. Using it would then hang or fail."""
+    return name.startswith(tuple(_inherited))
+
+
+def devices_of(back_end: str, allows_float64: bool = True) -> list[Device]:
+    with _lock:
+        if (back_end, allows_float64) not in _found:
+            found = importlib.import_module(f"slabwise.kernels.devices.{back_end}").find()
+            for device in [] if allows_float64 else found:
+                device.has_float64, device.name = False, f"{device.name},float32"
+            _found[back_end, allows_float64] = found
+        return _found[back_end, allows_float64]
+
+
+def device_named(name: str) -> Device | None:
+    """None for the CPU."""
+    if name == "cpu" or is_inherited(name):
+        return None
+    match = DEVICE_NAME.fullmatch(name)
+    assert match
+    back_end, which = match[1], match[2] or "0"
+    devices = devices_of(back_end, not match[3])
+    for number, device in enumerate(devices):
+        if which == str(number) or (not which.isdecimal() and which in device.model.lower()):
+            return device
+    listing = "; ".join(f"{device.name} is {device.model}" for device in devices)
+    raise ValueError(f"there is no device {name}: {listing}")
+
+
+def device_in_force() -> Device | None:
+    """None for the CPU."""
+    if is_inherited(name := setting("device")):
+        _warn_of_fork(name, os.getpid())
+    return device_named(name)
+
+
+@functools.cache
+def _warn_of_fork(name: str, process: int) -> None:
+    warn(
+        f"{name} cannot be used after a fork, so this process uses the CPU; to use the device, "
+        'start processes with multiprocessing_context="spawn"'
+    )

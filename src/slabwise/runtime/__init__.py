@@ -1,0 +1,1 @@
+"""What belongs to the whole process: options, the memory budget, threads and counters."""

@@ -1,0 +1,25 @@
+"""The sizes and shares that decide how work is cut up. No answer depends on them.
+
+They stand in one object, so that a test can make a small array behave like a large one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Tuning:
+    # Planning and running.
+
+    smallest_task_bytes: int = 2**20
+    """A task of a save that resumes or runs on a cluster is not made smaller than this."""
+    task_bytes: int = 2**28
+    """A task is made larger than this only where that saves much reading."""
+
+    # Operations.
+
+    # Formats, the cache on disk, training and viewing.
+
+
+tuning = Tuning()

@@ -1,0 +1,1 @@
+"""Bytes: files, stores, zips, servers, codecs, drafts, locks and scratch space."""

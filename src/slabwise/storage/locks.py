@@ -1,0 +1,92 @@
+"""Lets one save at a time write to a local target. A killed process's claim ends with it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+
+from slabwise.geometry.warning import warn
+from slabwise.storage.staging import HIDDEN, RESUMABLE, WHOLE, naming_failures, stems
+
+
+class Claimed(OSError):
+    """Another save is running."""
+
+
+@contextlib.contextmanager
+def claim(target: str, resumes: bool = False) -> Iterator[None]:
+    """Also warns of what earlier saves to it have left."""
+    with contextlib.ExitStack() as held:
+        left = []
+        for number, stem in enumerate(stems(target)):
+            was_killed = os.path.exists(f"{stem}.lock")
+            if was_killed or not number:
+                with naming_failures(target):
+                    is_free = held.enter_context(locked(f"{stem}.lock"))
+                if not is_free:
+                    raise Claimed(f"another save is writing to {target}; wait for it, or stop it")
+            if was_killed or (not resumes and os.path.exists(f"{stem}.{RESUMABLE}")):
+                left += _drafts(stem)
+        if left := [path for path in left if not (resumes and path.endswith(RESUMABLE))]:
+            remedy = f"remove it with: slabwise clean {shlex.quote(target)}"
+            if left[-1].endswith(RESUMABLE):
+                remedy = f"pass resume=True to go on with it, or {remedy} --resumable"
+            warn(f"an unfinished save left {left[-1]}; {remedy}")
+        yield
+
+
+def _drafts(stem: str) -> list[str]:
+    """The unfinished ones."""
+    folder, start = os.path.split(stem)
+    found = (HIDDEN.fullmatch(name) for name in sorted(os.listdir(folder)))
+    paths = [os.path.join(folder, m[0]) for m in found if m and m[1] == start and m[3] != "lock"]
+    return [path for path in paths if path.removesuffix(WHOLE) + WHOLE not in paths]
+
+
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[bool]:
+    """Whether the lock was free, in which case it is now held. Its file goes when it is released.
+
+    `filelock` would leave the file. On a file system without locks, each is free.
+    """
+    while True:
+        with open(path, "a+b") as file:
+            if not _try_lock(file.fileno()):
+                yield False
+                return
+            # The last holder may have removed the file after we opened it.
+            if not _is_at(path, file.fileno()):
+                continue
+            try:
+                yield True
+            finally:
+                if sys.platform == "win32":
+                    file.close()
+                with contextlib.suppress(OSError):
+                    os.remove(path)
+            return
+
+
+def _is_at(path: str, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError | PermissionError)
+    return True

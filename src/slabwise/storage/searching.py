@@ -1,0 +1,62 @@
+"""Searches folders, whatever links and litter they hold."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+
+from slabwise.geometry.warning import warn
+from slabwise.storage.locations import is_from_macos
+from slabwise.storage.stores import FolderStore, Store
+
+MAX_VISITS = 100
+
+
+def leads_back(target: str, route: Iterable[str]) -> bool:
+    """Whether a link's target is one of the folders that led to it, or holds one of them."""
+    return any(os.path.join(folder, "").startswith(os.path.join(target, "")) for folder in route)
+
+
+class Visits:
+    """Ends a search through links that form no loop, but double the routes at each step."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+
+    def add(self, real_path: str) -> None:
+        self._counts[real_path] += 1
+        if self._counts[real_path] > MAX_VISITS:
+            raise ValueError(
+                f"links lead to {real_path} in more than the limit of {MAX_VISITS} ways; "
+                "remove some, or open one array by its key"
+            )
+
+
+class Search:
+    """One search through the groups of a store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self._visits = store, Visits()
+
+    def members(self, key: str) -> list[str]:
+        """The folders of a group that may be arrays or groups. Unfinished saves are hidden."""
+        names = self._without_loops(key) if isinstance(self.store, FolderStore) else None
+        names = self.store.folders(key) if names is None else names
+        return [name for name in names if not (name.startswith(".") or is_from_macos(name))]
+
+    def _without_loops(self, key: str) -> list[str]:
+        parts = key.split("/")
+        route = [self.store.guarded_path("/".join(parts[:n])) for n in range(len(parts) + 1)]
+        self._visits.add(route[-1])
+        with os.scandir(self.store.locate(key)) as found:
+            entries = sorted(found, key=lambda entry: entry.name)
+        names = []
+        for entry in entries:
+            if not entry.is_symlink():
+                names += [entry.name] if entry.is_dir() else []
+            elif not os.path.exists(entry.path):
+                warn(f"{entry.path} is a link to something that does not exist, and is left out")
+            elif entry.is_dir() and not leads_back(os.path.realpath(entry.path), route):
+                names.append(entry.name)
+        return names

@@ -1,0 +1,114 @@
+"""Tells one version of a stored file from another, and notices files that are rewritten."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from slabwise.runtime.threads import for_each
+
+WATCHED_FILES = 256
+
+
+class Stamp(NamedTuple):
+    """What a store says about a file. A server may leave out any of it."""
+
+    size: int | None = None
+    tag: Hashable = None
+    """Changes with the content, as an ETag does."""
+    written_ns: int | None = None
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Stamp:
+        # A copy can be given the modification time of its original, but not its `st_ctime`.
+        return cls(status.st_size, (status.st_ino, status.st_mtime_ns), status.st_ctime_ns)
+
+
+def local_stamp(path: str) -> Stamp | None:
+    try:
+        return Stamp.of(os.stat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def differ(a: Stamp | None, b: Stamp | None) -> bool:
+    """Whether two stamps are of different versions, by what both say. None is an absent file."""
+    if a is None or b is None:
+        return a is not b
+    versions = (a.tag, b.tag) if a.tag and b.tag else (a.written_ns, b.written_ns)
+    return any(None not in pair and pair[0] != pair[1] for pair in ((a.size, b.size), versions))
+
+
+class Watch:
+    """Remembers the stamps of the files that were read, so that old and new ones are not mixed.
+
+    Looking at each file again would cost as many calls as reading did. But files that were all
+    written before the watch began cannot be a mixture. So only the first is looked at again,
+    unless a newer one has been read. Of very many files, an even sample is remembered. Where a
+    server gives no times, one file is looked at again for every two that were read.
+    """
+
+    def __init__(self, stamp_of: Callable[[str, float], Stamp | None], threads: int = 1) -> None:
+        """`stamp_of` takes the arguments of `Store.stamp`."""
+        self._stamp_of, self._threads = stamp_of, threads
+        self.name = os.urandom(8)
+        self.reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, (self._stamp_of, self._threads)
+
+    def reset(self) -> None:
+        self._stamps: dict[str, Stamp | None] = {}
+        self._first: tuple[str, Stamp | None] | None = None
+        self._reads, self._verified_reads, self._step = 0, 0, 1
+        self._verified_ns = self._newest_ns = time.time_ns()
+        self.first_read_at = self._last_read_at = 0.0
+        self.saw_change = False
+
+    def note(self, key: str, stamp: Stamp | None) -> None:
+        """The file `key` has just been read, or was found to be absent."""
+        self._last_read_at = time.monotonic()
+        if self._first is None or (stamp and self._first[1] is None):
+            self._first, self.first_read_at = (key, stamp), self._last_read_at
+        if stamp:
+            self.note_time(stamp.written_ns)
+        if key in (stamps := self._stamps):
+            if stamps[key] != stamp and differ(stamps[key], stamp):
+                self.saw_change = True
+            return
+        if self._reads % self._step == 0:
+            self._stamps[key] = stamp
+            if len(self._stamps) > WATCHED_FILES:
+                self._stamps = dict(list(self._stamps.copy().items())[::2])
+                self._step *= 2
+        self._reads += 1
+
+    def look_at(self, key: str) -> None:
+        """As `note`, for a file that has just been opened."""
+        self.note(key, self._stamp_of(key, 0))
+
+    def note_time(self, written_ns: int | None) -> None:
+        """Something that was read, or the folder that lacked it, was last written then."""
+        if written_ns and written_ns > self._newest_ns:
+            self._newest_ns = written_ns
+
+    def has_changed(self) -> bool:
+        """Whether a file that was read is no longer as it was."""
+        suspects = dict([self._first] if self._first else [])
+        if (newest_ns := self._newest_ns) > self._verified_ns:
+            suspects |= self._stamps
+        elif count := (self._reads - self._verified_reads) // 2:
+            seen = self._stamps.copy().items()
+            timeless = [(key, stamp) for key, stamp in seen if stamp and not stamp.written_ns]
+            suspects |= timeless[:: -max(len(timeless) // count, 1)]
+        self._verified_reads = self._reads
+
+        def verify(key: str) -> None:
+            if self.saw_change or differ(suspects[key], self._stamp_of(key, self._last_read_at)):
+                self.saw_change = True
+
+        for_each(verify, suspects, min(self._threads, len(suspects)))
+        self._verified_ns = newest_ns
+        return self.saw_change
