@@ -194,6 +194,14 @@ class Writer(ABC):
         """To resume: the store and key of the record, and all that shapes the files."""
         raise AssertionError("the format has refused to resume")
 
+    def state_folder(self) -> str | None:
+        """A local path in the draft for the engine's own files, if the format has room for one.
+
+        It is asked after `begin`, and the caller makes the folder, with `os.makedirs`. It lasts as
+        long as the draft does, so a save that resumes finds it again. `commit` removes it.
+        """
+        return None
+
     def pyramid_levels(self) -> Iterator[PyramidLevel]:
         """Asked after the last `write`. Each is saved before the next is asked for."""
         return iter(())

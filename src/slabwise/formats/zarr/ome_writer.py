@@ -126,6 +126,9 @@ class OmeWriter(Writer):
         if self._limits:
             self._limits.add(tuple(entry.box[axis] for axis in self._order), entry.note)
 
+    def state_folder(self) -> str | None:
+        return self._place.state_folder()
+
     def record(self) -> tuple[Store, str, Any]:
         store, key = self._place.draft()
         levels = [(w.bare_document(), v.factors) for w, v in zip(self._writers, self._levels)]

@@ -19,6 +19,7 @@ from slabwise.storage.staging import (
     StagedFile,
     StagedFolder,
     already_there,
+    hidden_beside,
     naming_failures,
     naming_late_failures,
     rename,
@@ -26,6 +27,8 @@ from slabwise.storage.staging import (
 )
 from slabwise.storage.stores import FolderStore, Store, join
 from slabwise.storage.zips import ZipStore
+
+_STATE_FOLDER = ".slabwise-passes"
 
 
 class DraftStore(FolderStore):
@@ -58,6 +61,10 @@ class Place(ABC):
 
     def drop(self) -> tuple[Drop, str] | None:
         """A way into the draft for other processes, and the draft's key in its store."""
+        return None
+
+    def state_folder(self) -> str | None:
+        """See `Writer.state_folder`."""
         return None
 
     @abstractmethod
@@ -110,11 +117,18 @@ class FolderPlace(Place):
             os.makedirs(self._workshop, exist_ok=True)
         return FolderDrop(self.folder, self._workshop, self._resumes), ""
 
+    def state_folder(self) -> str:
+        return os.path.join(self.folder, _STATE_FOLDER)
+
     def commit(self) -> None:
         # The save may have taken hours, and something else may stand there now.
         self._target.check(self._overwrite)
         with self._staged.keeping_on_failure():
             self._tidy()
+            if os.path.exists(state := self.state_folder()):
+                # Moved out first, so that a kill cannot leave half of it for a later run to trust.
+                rename(state, aside := hidden_beside(self.path))
+                shutil.rmtree(aside, ignore_errors=True)
             self._target.create_groups()
         self._staged.commit(replace=self._overwrite)
         # The record goes last, so that no moment's kill loses the work.
@@ -202,6 +216,10 @@ class InnerPlace(Place):
     def drop(self) -> tuple[Drop, str] | None:
         found = self._group.drop()
         return found and (found[0], join(found[1], self._key))
+
+    def state_folder(self) -> str | None:
+        found = self._group.state_folder()
+        return found and os.path.join(found, "members", *self._key.split("/"))
 
     def commit(self) -> None:
         pass

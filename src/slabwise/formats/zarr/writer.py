@@ -82,6 +82,9 @@ class ZarrWriter(Writer):
         found = self._place.drop()
         return found and ZarrBatches(self.layout, *found)
 
+    def state_folder(self) -> str | None:
+        return self._place.state_folder()
+
     def record(self) -> tuple[Store, str, Any]:
         store, key = self._place.draft()
         return store, join(key, MARKER), self.bare_document()
