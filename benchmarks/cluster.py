@@ -97,7 +97,7 @@ def per_task(client, folder, count=2000):
     import zarr
 
     import slabwise as sw
-    from slabwise.runtime.tuning import tuning
+    from slabwise.geometry.tuning import tuning
 
     source, target = (os.path.join(folder, name) for name in ("empty.zarr", "tasks.zarr"))
     zarr.create_array(source, shape=(count, 8), chunks=(1, 8), dtype="u1", overwrite=True)

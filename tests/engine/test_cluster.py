@@ -15,9 +15,9 @@ from support import assert_same, noise, stored
 
 import slabwise as sw
 from slabwise.engine.run import cluster
+from slabwise.geometry.tuning import tuning
 from slabwise.image.objects import label_joining as joining
 from slabwise.runtime import progress
-from slabwise.runtime.tuning import tuning
 
 VALUES = noise((12, 10, 64, 64)) % 1000
 

@@ -10,7 +10,7 @@ from scipy import ndimage
 from support import assert_same, snapshot
 
 import slabwise as sw
-from slabwise.runtime.tuning import tuning
+from slabwise.geometry.tuning import tuning
 
 FOLDER = Path(__file__).parents[1] / "released" / "resume"
 SCRIPT = runpy.run_path(str(FOLDER / "make.py"))

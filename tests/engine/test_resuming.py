@@ -21,7 +21,7 @@ from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.engine.save.checkpoint import Checkpoint
 from slabwise.formats.states import Survey
 from slabwise.formats.zarr.reader import ZarrReader
-from slabwise.runtime.tuning import tuning
+from slabwise.geometry.tuning import tuning
 from slabwise.storage import staging
 from slabwise.storage.remote import lease
 

@@ -18,7 +18,7 @@ import numpy as np
 import zarr
 
 import slabwise as sw
-from slabwise.runtime.tuning import tuning
+from slabwise.geometry.tuning import tuning
 
 VALUES = np.random.default_rng(0).integers(0, 999, (24, 128, 128), "u2")
 OLD, NEW = VALUES[:3] // 2, VALUES + 1

@@ -32,11 +32,11 @@ from slabwise.geometry.grids import (
     regular_grid,
 )
 from slabwise.geometry.regions import Box, Region, Shape, box_of, crop, size_of, whole
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Run, Values, natural_grid
 from slabwise.graph.sources import readers_of
 from slabwise.graph.view import part_of
 from slabwise.runtime.progress import Progress, observed
-from slabwise.runtime.tuning import tuning
 
 _LARGEST_BATCH_BYTES = 2**32
 _RECORDED_BATCHES = 32
