@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from slabwise.runtime.progress import Progress, quietly
 from slabwise.runtime.threads import for_each
-
-_TICK_S = 0.1
 
 
 class Fetch(NamedTuple):
@@ -22,30 +19,22 @@ def run_fetches(fetches: Sequence[Fetch], threads: int) -> int:
     """One failure does not stop the others. The first is raised at the end."""
     done: list[tuple[int, int]] = []
     errors: dict[int, Exception] = {}
-    finished, abandoned = threading.Event(), threading.Event()
 
     def run(number: int) -> None:
         try:
             with quietly():
-                if not abandoned.is_set():
-                    done.append((fetches[number].source_bytes, fetches[number].work()))
+                done.append((fetches[number].source_bytes, fetches[number].work()))
         except Exception as error:
             errors[number] = error
 
-    def run_all() -> None:
-        try:
-            for_each(run, range(len(fetches)), min(threads, len(fetches)))
-        finally:
-            finished.set()
-
     total = max(sum(fetch.source_bytes for fetch in fetches), 1)
-    threading.Thread(target=run_all, name="slabwise", daemon=True).start()
-    try:
-        with Progress("caching", total) as progress:
-            while not finished.wait(_TICK_S):
-                progress.update(sum(size for size, _ in list(done)) / total)
-    finally:
-        abandoned.set()
+    with Progress("caching", total) as progress:
+        for_each(
+            run,
+            range(len(fetches)),
+            min(threads, len(fetches)),
+            waiting=lambda: progress.update(sum(size for size, _ in list(done)) / total),
+        )
     if errors:
         first = errors[min(errors)]
         first.add_note(f"{len(errors):,} of {len(fetches):,} failed; the others are cached")

@@ -17,6 +17,13 @@ class Tuning:
     task_bytes: int = 2**28
     """A task is made larger than this only where that saves much reading."""
 
+    # Threads.
+
+    tick_s: float = 0.1
+    """How often a thread that waits for others shows their progress."""
+    interrupt_wait_s: float = 0.5
+    """How long Ctrl-C waits for a thread that is stuck in a slow call."""
+
     # Operations.
 
     # Formats, the cache on disk, training and viewing.

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from slabwise.geometry.grids import NaturalGrid, coarsest
 from slabwise.geometry.regions import Region, Shape, check_shape, size_of
 from slabwise.runtime.buffers import expect_few_writes, item_bytes
+from slabwise.runtime.threads import Cancelled as Cancelled
 
 if TYPE_CHECKING:
     from slabwise.kernels.devices.device import Device
@@ -29,10 +30,6 @@ Values = NDArray[Any]
 T = TypeVar("T")
 
 _MAX_COST = 2**20
-
-
-class Cancelled(BaseException):
-    """Unwinds a worker whose job has stopped."""
 
 
 @dataclass

@@ -22,10 +22,10 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.units import symbol, unit_name
-from slabwise.graph.node import Cancelled
 from slabwise.graph.reader import Look
 from slabwise.image.window import window
 from slabwise.runtime.progress import observed
+from slabwise.runtime.threads import Cancelled
 from slabwise.viewer import layers
 from slabwise.viewer.histogram import Histogram
 from slabwise.viewer.planes import Planes
