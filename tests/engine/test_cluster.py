@@ -15,6 +15,7 @@ from support import assert_same, noise, stored
 
 import slabwise as sw
 from slabwise.engine.run import cluster
+from slabwise.geometry.remedies import FLAGS, spelling
 from slabwise.geometry.tuning import tuning
 from slabwise.image.objects import label_joining as joining
 from slabwise.runtime import progress
@@ -210,7 +211,7 @@ def test_a_store_that_a_worker_cannot_see_is_no_empty_array(movie, remotely, mon
         return found
 
     monkeypatch.setattr(cluster.Cluster, "_pickled", then_unmount)
-    with pytest.raises(FileNotFoundError, match="a worker cannot see"):
+    with spelling(FLAGS), pytest.raises(FileNotFoundError, match=r"(?s)cannot see.*--scratch"):
         remotely(movie.compute)
 
 

@@ -231,7 +231,8 @@ class Group(Mapping[str, Array]):
         if writer.zarr_format != source_format:
             self._refuse_images("change the version of")
         members = {name: lazy.member for name, lazy in self._members.items()}
-        refuse_own_source([member.array.node for member in members.values()], writer.path, "")
+        nodes = [member.array.node for member in members.values()]
+        refuse_own_source(nodes, writer.path, can_persist=False)
         writers = {}
         for name, member in members.items():
             array, shards = member.array, member.shards if writer.zarr_format == 3 else None

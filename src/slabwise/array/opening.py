@@ -14,6 +14,7 @@ from slabwise.array.wrapping import from_reader, to_expression
 from slabwise.engine.computing import compute_nodes
 from slabwise.formats.paths import Sources, key_for_labels, open_path
 from slabwise.geometry.adopting import adopted
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import overriding, warn
 from slabwise.storage.locations import StorageOptions
 
@@ -27,8 +28,8 @@ def _described(expression: Expression, **stated: Any) -> Array:
     own = expression.meta.names
     if own and all(own) and array.axes != own and set(array.axes or ()) == set(own):
         warn(
-            f"the source's axes are {own}, and axes= only renames them, to {array.axes}; to "
-            "reorder them, leave it out and transpose"
+            f"the source's axes are {own}, and {spelled('axes on opening')} only renames them, "
+            f"to {array.axes}{spelled('or transpose')}"
         )
     return array
 

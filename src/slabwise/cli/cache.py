@@ -9,8 +9,8 @@ import typer
 import slabwise as sw
 from slabwise.cli.settings import with_settings
 from slabwise.formats import kinds
-from slabwise.formats.container import KeyNeeded
 from slabwise.formats.paths import InFiles, find
+from slabwise.geometry.remedies import spelling
 from slabwise.geometry.text import format_bytes, printable
 from slabwise.storage.locations import is_url
 
@@ -79,10 +79,8 @@ def warm(
         paths += [source] if is_literal else sorted(glob.glob(source, recursive=True)) or [source]
     paths = [member for path in paths for member in _volumes_in(path)]
     cache = sw.Cache(folder, max_size=max_size, compress=compress)
-    try:
+    with spelling({"key": "PATH/KEY"}):
         cache.warm(paths, threads=threads)
-    except KeyNeeded as error:
-        raise ValueError(str(error).replace("so give a key", "so give PATH/KEY")) from None
     print(_summary(cache))
 
 

@@ -26,40 +26,11 @@ from slabwise.cli import (
     viewing,
     zoom,
 )
+from slabwise.geometry.remedies import FLAGS, spelling
 from slabwise.geometry.text import printable
 
 _ALLOCATIONS_PER_COLLECTION = 50_000
 _EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
-# The library's remedies are written for Python; here the same remedies are flags.
-_AS_FLAGS = {
-    "pass overwrite=True": "pass --overwrite",
-    'pass resume="anyway"': "pass --resume-anyway",
-    "pass resume=True": "pass --resume",
-    "sw.options(memory=...)": "--memory",
-    "sw.options(scratch=...)": "--scratch",
-    "so give a key": "so give --key",
-    "give a key, or": "give --target-key, or",
-    ", or call .persist() first": "",
-    "name them with .with_meta(axes=...)": "name them with --axes",
-    'storage_options={"anon": True}': "--storage-option anon=true",
-    'sw.read_points(path, missing="drop")': "--drop-missing",
-    'coords="world"': "--coords world",
-    'coords="ras"': "--coords ras",
-    "give one with .with_meta(spacing=...)": "record one with slabwise convert --spacing",
-    "axes= only renames": "--axes only renames",
-    "; to reorder them, leave it out and transpose": ", and reorders nothing",
-    ". If they are wrong, use .with_meta(axes=..., affine=None)": "",
-    "change it with .with_meta(units=...)": "change it with slabwise convert --units",
-    "spacing with .with_meta(spacing=...)": "spacing with slabwise convert --spacing",
-    "or use .with_meta(spatial=...)": "or give --spatial",
-    'coords="lps"': "--coords lps",
-    "with sheet=": "with --sheet",
-    "id_offset=": "--id-offset ",
-    "with frame=": "with --frame",
-    "columns={'y': ..., 'x': ...}": "--column y=... --column x=...",
-    "sw.snapshot(array, path)": "slabwise snapshot SOURCE PICTURE.png",
-    "zarr_format": "--zarr-format",
-}
 _signals: list[int] = []
 """Those that have asked the command to stop."""
 
@@ -112,11 +83,7 @@ def _message(error: BaseException) -> str:
         text = str(error.args[0])
     elif isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    text = "; ".join([text, *getattr(error, "__notes__", ())])
-    if "metadata" not in text:
-        for python, flag in _AS_FLAGS.items():
-            text = text.replace(python, flag)
-    return printable(text)
+    return printable("; ".join([text, *getattr(error, "__notes__", ())]))
 
 
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:
@@ -144,7 +111,8 @@ def main() -> None:
         signal.signal(signal.SIGTERM, _stop)
         if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
             signal.signal(signal.SIGINT, _stop)
-        app(prog_name="slabwise")
+        with spelling(FLAGS):
+            app(prog_name="slabwise")
     except BaseException as error:
         # A library that is interrupted while it is imported may raise any error instead.
         if _signals:

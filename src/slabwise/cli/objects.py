@@ -9,6 +9,7 @@ import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.cli.saving import saving_command
 from slabwise.cli.settings import with_settings
+from slabwise.geometry.remedies import spelling
 from slabwise.geometry.text import counted, printable
 from slabwise.image.objects.balls import coords_of_file
 from slabwise.tables.csv_writer import check_target, write_csv
@@ -156,12 +157,11 @@ def measure(
         storage_options=p.parse_storage_options(storage_option, source),
     )
     own = _points(points, column, sheet, drop_missing, labels) if points else None
-    values = image and sw.open(
-        image,
-        image_key,
-        level=level,
-        storage_options=p.parse_storage_options(storage_option, image),
-    )
+    values = None
+    if image:
+        options = p.parse_storage_options(storage_option, image)
+        with spelling({"key": "--image-key"}):
+            values = sw.open(image, image_key, level=level, storage_options=options)
     names = None if properties is None else properties.replace(",", " ").split()
     table = with_centroid_unit(sw.measure(labels, values, properties=names, physical=physical))
     if own is not None:

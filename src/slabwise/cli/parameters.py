@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import slabwise as sw
-from slabwise.formats.container import KeyNeeded
+from slabwise.geometry.remedies import spelling
 from slabwise.storage.locations import StorageOptions, is_url
 
 _DTYPES = (
@@ -80,11 +80,8 @@ Progress = Annotated[
 
 def open_other(flag: str, path: str, options: list[str] | None = None, **stated: Any) -> Any:
     """An array besides the source, to which --key does not apply."""
-    try:
+    with spelling({"key": f"{flag} {path.rstrip('/')}/KEY"}):
         return sw.open(path, storage_options=parse_storage_options(options, path), **stated)
-    except KeyNeeded as error:
-        remedy = f"so give {flag} {path.rstrip('/')}/KEY"
-        raise ValueError(str(error).replace("so give a key", remedy)) from None
 
 
 def parse_shape(flag: str, text: str | None) -> int | tuple[int, ...] | None:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Meta
 from slabwise.graph.reader import Reader
 
@@ -49,7 +50,7 @@ def listing(keys: Sequence[str]) -> str:
 
 
 def several_arrays(name: str, keys: Sequence[str]) -> KeyNeeded:
-    return KeyNeeded(f"{name} holds several arrays, so give a key; {listing(keys)}")
+    return KeyNeeded(f"{name} holds several arrays, so give {spelled('key')}; {listing(keys)}")
 
 
 def no_such_key(name: str, key: object, keys: Sequence[str]) -> KeyError:

@@ -13,6 +13,7 @@ from slabwise.formats.zarr.documents import split_at_root
 from slabwise.formats.zarr.places import FolderPlace, Place, ZipPlace
 from slabwise.formats.zarr.target import Target
 from slabwise.formats.zarr.writer import ZarrWriter
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Fill
 from slabwise.geometry.warning import warn
 from slabwise.storage.locations import (
@@ -156,7 +157,7 @@ def _place(
     resumes: bool = False,
 ) -> Place:
     if formats[0] not in (None, 2, 3):
-        raise ValueError(f"zarr_format must be 2 or 3, not {formats[0]!r}")
+        raise ValueError(f"{spelled('zarr_format')} must be 2 or 3, not {formats[0]!r}")
     if isinstance(store, RemoteStore):
         from slabwise.formats.zarr.uploading import RemotePlace, RemoteTarget
 

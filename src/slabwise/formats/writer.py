@@ -12,6 +12,7 @@ import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.regions import Box, Shape
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.reader import Reader
@@ -79,7 +80,7 @@ class SaveRequest:
             if not (
                 value is None or value is False or (isinstance(value, str) and value == "auto")
             ):
-                raise ValueError(f"{name} does not apply to {format}; leave it out")
+                raise ValueError(f"{spelled(name)} does not apply to {format}; leave it out")
 
     def compresses(self, format: str) -> bool:
         """For the formats whose every reader knows deflate, and not much else."""

@@ -13,6 +13,7 @@ import numpy as np
 from slabwise.geometry import attributes
 from slabwise.geometry.axis_names import NOT_SPACE, SPACE, usual_name
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import COUNTED, KINDS, STATED, Axis, Meta
 from slabwise.geometry.units import conversion, millimetres_in, seconds_in
 
@@ -106,8 +107,7 @@ def _set_names(meta: Meta, shape: Shape, value: Any) -> Meta:
     if any(axis.world_step and name in ("t", "c") for axis, name in zip(meta.axes, names)):
         raise ValueError(
             f"axes={value!r} makes an axis of the affine non-spatial: the axes are {meta.names}, "
-            "and naming never reorders them. "
-            "If they are wrong, use .with_meta(axes=..., affine=None)"
+            f"and naming never reorders them{spelled('or drop affine')}"
         )
     renamed = replace(meta, axes=tuple(map(_renamed, meta.axes, names)))
     same_channels = renamed.find("c") == meta.find("c")

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from slabwise.geometry import attributes
 from slabwise.geometry.axis_names import NOT_SPACE, SPACE, usual_name
 from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import warn
 
 KINDS = ("image", "labels")
@@ -126,7 +127,7 @@ class Meta:
             return int(np.lib.array_utils.normalize_axis_index(axis, len(self.axes)))
         if (found := self.find(axis)) is None:
             names = self.names
-            remedy = f"the axes are {names}" if names else "name them with .with_meta(axes=...)"
+            remedy = f"the axes are {names}" if names else f"name them with {spelled('axes')}"
             raise ValueError(f"no axis is named {axis!r}; {remedy}")
         return found
 
@@ -172,8 +173,8 @@ class Meta:
                 sure = tuple(self.axes[i].name for i in self.spatial_axes if i not in doubtful)
                 warn(
                     f"the axis {name!r} is taken for space, so values are mixed along it. To keep "
-                    f"them apart, open the array with spatial={sure} or use "
-                    f".with_meta(spatial=...); if it is space, list it there too"
+                    f"them apart, {spelled('list spatial', sure, ','.join(map(str, sure)))}; "
+                    "if it is space, list it there too"
                 )
 
     def axes_for(self, count: int) -> tuple[int, ...] | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import is_lazy
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.sampling import MODES
 from slabwise.geometry.splines import MAX_ORDER
 from slabwise.geometry.warning import warn
@@ -45,7 +46,7 @@ def mixed_axes(array: Expression, axes: Any = None) -> tuple[int, ...]:
     if array.ndim and not spatial:
         warn(
             f"none of the axes {array.meta.names} is space, so nothing is done along them; give a "
-            "value for each axis, or list those that are space with .with_meta(spatial=...)"
+            f"value for each axis, or list those that are space with {spelled('spatial')}"
         )
     array.meta.warn_of_mixing(axis for axis in spatial if array.shape[axis] > 1)
     return spatial

@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.geometry.remedies import spelled
+
 _SMALLEST_MAPPED = 2**16
 _HUGE_PAGE = 2**21
 _GUESSED_OBJECT_BYTES = 64
@@ -83,7 +85,7 @@ def _map(size: int) -> NDArray[np.uint8]:
             memory = mmap.mmap(-1, size, flags=flags)
     except OSError as error:
         raise MemoryError(
-            f"the system refused {size:,} more bytes; lower sw.options(memory=...)"
+            f"the system refused {size:,} more bytes; lower {spelled('memory')}"
         ) from error
     if sys.platform == "linux" and size >= _HUGE_PAGE:
         with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import warn
 from slabwise.storage.staging import HIDDEN, RESUMABLE, WHOLE, naming_failures, stems
 
@@ -33,7 +34,7 @@ def claim(target: str, resumes: bool = False) -> Iterator[None]:
         if left := [path for path in left if not (resumes and path.endswith(RESUMABLE))]:
             remedy = f"remove it with: slabwise clean {shlex.quote(target)}"
             if left[-1].endswith(RESUMABLE):
-                remedy = f"pass resume=True to go on with it, or {remedy} --resumable"
+                remedy = f"pass {spelled('resume')} to go on with it, or {remedy} --resumable"
             warn(f"an unfinished save left {left[-1]}; {remedy}")
         yield
 

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from slabwise.geometry.remedies import spelled
 from slabwise.runtime.options import setting
 
 
@@ -60,5 +61,5 @@ def naming_scratch_failures() -> Iterator[None]:
         raise OSError(
             error.errno,
             f"cannot write to scratch space: {error.strerror}; choose a folder with more room "
-            "with sw.options(scratch=...), or raise sw.options(memory=...)",
+            f"with {spelled('scratch')}, or raise {spelled('memory')}",
         ) from None

@@ -16,6 +16,7 @@ import numpy as np
 
 from slabwise.geometry.grids import Grid, cell_region, overlaps, subdivided
 from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of
+from slabwise.geometry.remedies import spelled
 from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import allocate, item_bytes
@@ -56,7 +57,7 @@ class BlockFile(Reader):
             raise OSError(
                 error.errno,
                 f"cannot write the spill {self.path}: {error.strerror}; choose a folder with more "
-                "room with sw.options(scratch=...), or raise sw.options(memory=...)",
+                f"room with {spelled('scratch')}, or raise {spelled('memory')}",
             ) from None
 
     def note(self, region: Region, place: Place, run: Run) -> None:

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
+from slabwise.geometry.remedies import spelled
 from slabwise.storage.names import check_path
 
 _AT_CURRENT_FOLDER = -100
@@ -169,7 +170,7 @@ def drafted(target: str) -> Iterator[str]:
 
 
 def already_there(target: str) -> FileExistsError:
-    return FileExistsError(f"{target} exists; pass overwrite=True to replace it")
+    return FileExistsError(f"{target} exists; pass {spelled('overwrite')} to replace it")
 
 
 def flush(path: str) -> None:

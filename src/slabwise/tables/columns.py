@@ -8,6 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from slabwise.geometry.axis_names import SPACE, usual_name
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.units import millimetres_in, unit_name
 
 ROLES = ("z", "y", "x", "frame")
@@ -152,12 +153,12 @@ def roles_in(
             raise ValueError(
                 f"{table} has several columns that could be {role}: "
                 f"{listed([names[i] for i in places])}; "
-                f"choose with columns={{{role!r}: {str(names[places[0]])!r}}}"
+                f"choose with {spelled('column', role, str(names[places[0]]))}"
             )
     if not {"y", "x"} <= found.keys():
         raise ValueError(
             f"{table} has no columns for y and x among {listed(names)}; name them with "
-            "columns={'y': ..., 'x': ...}"
+            f"{spelled('columns')}"
         )
     return {role: found[role][0] for role in ROLES if role in found}
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.geometry.remedies import spelled
 from slabwise.tables.columns import column_named
 from slabwise.tables.numbers import whole_number
 
@@ -29,7 +30,8 @@ def label_ids(ids: Any, offset: int, table: Any, count: int) -> NDArray[Any]:
     least, most = int(numbers.min()) + offset, int(numbers.max()) + offset
     if least < 1:
         raise ValueError(
-            f"an id is {least}, and 0 is the background; pass id_offset={offset + 1 - least}"
+            f"an id is {least}, and 0 is the background; "
+            f"pass {spelled('id offset', offset + 1 - least)}"
         )
     if most >= 2**64:
         raise ValueError(f"an id is {most}, and the limit is 2**64 - 1; number the rows instead")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from slabwise.geometry.axis_names import usual_name
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.units import millimetres_in
 from slabwise.storage.files import File
 from slabwise.storage.locations import PathLike, named_path
@@ -153,7 +154,7 @@ def _bad_cell(
         )
     return ValueError(
         f"row {numbers[first]}{more} of {name} has no finite value for {column}; fill it in, or "
-        'skip such rows with sw.read_points(path, missing="drop")'
+        f"skip such rows with {spelled('drop missing')}"
     )
 
 
@@ -168,7 +169,7 @@ def _finished(table: pd.DataFrame, roles: Mapping[str, int], rows: Any, name: st
         raise ValueError(
             f"row {rows[odd.argmax()]} of {name} has {table['frame'][odd].iloc[0]} as its frame, "
             "which is no whole number below 2**63; choose another column, or none, with "
-            "columns={'frame': None}"
+            f"{spelled('no column', 'frame')}"
         )
     for role in roles:
         if table[role].dtype != (dtype := np.int64 if role == "frame" else float):

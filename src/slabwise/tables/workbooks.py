@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import ignoring_warnings
 from slabwise.tables.columns import listed
 from slabwise.tables.rows import (
@@ -43,7 +44,7 @@ def read_workbook(data: bytes, name: str, is_header: HeaderTest, wanted: str | N
     ]
     if len(with_points) > 1:
         raise ValueError(
-            f"{name} has points in the sheets {listed(with_points)}; choose with sheet="
+            f"{name} has points in the sheets {listed(with_points)}; choose with {spelled('sheet')}"
         )
     title, start, may_hide_header = header_among(heads, is_header)
     rows = _rows(pages[title], name, len(data))[start:]

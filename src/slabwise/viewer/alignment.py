@@ -17,6 +17,7 @@ from slabwise.array import rearranging
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.placing import image_roles, placed
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.units import conversion
 
@@ -103,7 +104,7 @@ def _takes_after(axis: Axis, length: int, other: Axis, other_length: int) -> boo
 
 def _size_of(unit: str, other: str | None) -> float:
     if (factor := conversion(unit, other)) is None and unit != other:
-        raise ValueError(f"one axis is in both {unit} and {other}; use .with_meta(units=...)")
+        raise ValueError(f"one axis is in both {unit} and {other}; use {spelled('units')}")
     return factor or 1.0
 
 

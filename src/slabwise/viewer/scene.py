@@ -16,6 +16,7 @@ from slabwise.array.joining import stack
 from slabwise.engine.computing import compute_nodes
 from slabwise.formats.zarr.display import usual_limits, usual_look
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import Look
@@ -102,7 +103,7 @@ def compose(
         if count > MAX_CHANNELS:
             raise ValueError(
                 f"{name} has {count:,} channels, and {MAX_CHANNELS} can be shown; slice it, or "
-                "give that axis another name with .with_meta(axes=...) to get a slider"
+                f"give that axis another name with {spelled('axes')} to get a slider"
             )
         for channel in range(count):
             index = tuple(channel if axis == "c" else slice(None) for axis in names)

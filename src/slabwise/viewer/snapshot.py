@@ -17,6 +17,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.formats.writer import check_flag
 from slabwise.geometry.axis_names import usual_name
+from slabwise.geometry.remedies import spelled
 from slabwise.graph.reader import Look
 from slabwise.graph.sources import readers_of
 from slabwise.storage.locations import PathLike, local_path
@@ -128,7 +129,7 @@ def _checked_target(path: PathLike, arrays: list[Expression], overwrite: bool) -
         with contextlib.suppress(OSError), Image.open(target) as old:
             if _MAKER.items() <= old.info.items():
                 return target
-        raise FileExistsError(f"{target} exists and is not a snapshot; pass overwrite=True")
+        raise FileExistsError(f"{target} exists and is not a snapshot; pass {spelled('overwrite')}")
     return target
 
 

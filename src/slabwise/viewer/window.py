@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.kinds import is_image_path
+from slabwise.geometry.remedies import spelled
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs, sort_out
 from slabwise.viewer.napari_patches import choose_thread
 from slabwise.viewer.scene import first_point
-
-_INSTEAD = "or draw a PNG with sw.snapshot(array, path)"
 
 _NAPARI_KEYWORDS = (
     *("axes", "spacing", "key", "level", "name", "title", "colormap", "contrast_limits"),
@@ -93,17 +92,18 @@ def _is_interactive() -> bool:
 
 
 def _napari() -> Any:
+    instead = f"or draw a PNG with {spelled('snapshot')}"
     try:
         import napari
         import qtpy.QtWidgets  # noqa: F401
     except ImportError as error:
         raise ModuleNotFoundError(
             f"viewing needs napari and Qt ({error}), so run pip install 'slabwise[view]', "
-            f"{_INSTEAD}",
+            f"{instead}",
             name="napari",
         ) from None
     if not _has_display():
-        raise OSError(f"there is no display, so use a desktop or ssh -X, {_INSTEAD}")
+        raise OSError(f"there is no display, so use a desktop or ssh -X, {instead}")
     return napari
 
 

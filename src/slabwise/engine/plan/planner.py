@@ -34,6 +34,7 @@ from slabwise.geometry.grids import (
     sample_cells,
 )
 from slabwise.geometry.regions import Shape, shape_of, whole
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.text import format_bytes
 from slabwise.graph.node import Node, Run, natural_grid, walk
 from slabwise.graph.schedule import Schedule
@@ -363,5 +364,5 @@ class _Search:
             cause = f"a {format_bytes(reader.chunk_bytes)} chunk of {reader.name}"
         return MemoryError(
             f"working on {cause} takes {format_bytes(needed)}, and the memory budget is "
-            f"{format_bytes(self.budget_bytes)}; raise it with sw.options(memory=...)"
+            f"{format_bytes(self.budget_bytes)}; raise it with {spelled('memory')}"
         )

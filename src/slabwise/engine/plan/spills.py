@@ -23,6 +23,7 @@ from slabwise.engine.run.sinks import Digested, Receivers
 from slabwise.geometry.grids import Grid, Partition
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import whole
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.shuffles import in_two_steps, shuffled_axes, sorting
 from slabwise.geometry.text import format_bytes
 from slabwise.geometry.warning import warn
@@ -85,7 +86,7 @@ def make_stages(roots: Sequence[Node], needs: Constraints) -> Stages:
             warn(
                 f"the memory budget of {format_bytes(int(setting('memory')))} leaves regions that "
                 f"are mostly halo, which takes {plan.halo_growth:,.0f} times the work; raise it "
-                "with sw.options(memory=...)"
+                f"with {spelled('memory')}"
             )
     return stages
 

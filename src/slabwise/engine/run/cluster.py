@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
+from slabwise.geometry.remedies import spelled, spelling, spellings_in_force
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
@@ -107,7 +108,7 @@ class Cluster:
         try:
             while True:
                 while len(pending) < self._most_in_flight() and (entry := next(numbered, None)):
-                    arguments = _task, name, common, pickle.dumps(entry[1])
+                    arguments = _task, name, common, pickle.dumps(entry[1]), spellings_in_force()
                     pending.append(
                         (entry[1], self._client.submit(*arguments, key=(name, entry[0])))
                     )
@@ -167,14 +168,15 @@ def _unpickle(name: str, common: bytes) -> tuple[dict[str, Any], Callable[[Any],
         return _unpickled[name]
 
 
-def _task(name: str, common: bytes, item: bytes) -> Any:
-    try:
-        settings, function = _unpickle(name, common)
-        with overriding(settings), quietly():
-            return function(pickle.loads(item))
-    except OSError as error:
-        error.add_note(
-            "This happened on a worker. Workers must see the sources, the target and "
-            "sw.options(scratch=...) under the same paths."
-        )
-        raise
+def _task(name: str, common: bytes, item: bytes, spellings: dict[str, str]) -> Any:
+    with spelling(spellings):
+        try:
+            settings, function = _unpickle(name, common)
+            with overriding(settings), quietly():
+                return function(pickle.loads(item))
+        except OSError as error:
+            error.add_note(
+                "This happened on a worker. Workers must see the sources, the target and "
+                f"{spelled('scratch')} under the same paths."
+            )
+            raise

@@ -15,6 +15,7 @@ from typing import Any
 from slabwise.engine.fingerprints.fingerprint import digest, fingerprint
 from slabwise.formats.states import Survey
 from slabwise.formats.writer import ANYWAY, BatchWriter, ManifestEntry, OtherLayout, Writer
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node
 from slabwise.graph.reader import GENERATION
@@ -74,7 +75,7 @@ class Checkpoint:
         for name in (name for name in names if earlier[name] != self._facts[name]):
             if name == "layout":
                 raise self._refusal(f"{_CHANGES[name]} changed", kind=OtherLayout)
-            more = f'if the finished part is still right, pass resume="{ANYWAY}"; '
+            more = f"if the finished part is still right, pass {spelled('resume anyway')}; "
             raise self._refusal(f"{_CHANGES[name]} changed", more)
 
     def _warn_of_other_readers(self, node: Node) -> None:
@@ -83,7 +84,7 @@ class Checkpoint:
             warn(
                 f"another release of slabwise began {self._path}, and may have put the planes of "
                 f"{doubtful[0].name} in another order; resuming as if not. To be sure, save it "
-                "again with overwrite=True"
+                f"again with {spelled('overwrite')}"
             )
 
     def _refusal(

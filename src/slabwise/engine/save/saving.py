@@ -16,6 +16,7 @@ from slabwise.engine.save.room import check_room
 from slabwise.formats.writer import ManifestEntry, Writer
 from slabwise.geometry.layouts import FILE_CHUNK_BYTES
 from slabwise.geometry.regions import box_of
+from slabwise.geometry.remedies import spelled
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
 from slabwise.runtime.options import setting
@@ -83,9 +84,7 @@ def _write(node: Node, writer: Writer, label: str, record: Checkpoint | None, na
                 record.write()
 
 
-def refuse_own_source(
-    nodes: Sequence[Node], target_path: str, remedy: str = ", or call .persist() first"
-) -> None:
+def refuse_own_source(nodes: Sequence[Node], target_path: str, can_persist: bool = True) -> None:
     target = Path(target_path)
     for name in (path for reader in readers_of(nodes) for path in reader.paths):
         path = Path(name)
@@ -94,5 +93,5 @@ def refuse_own_source(
         if is_same or path.is_relative_to(target) or target.is_relative_to(path):
             raise ValueError(
                 f"cannot save to {target_path}, because the expression reads {name}; "
-                f"save under another name{remedy}"
+                f"save under another name{spelled('or persist') if can_persist else ''}"
             )

@@ -9,6 +9,7 @@ import numpy as np
 
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.placing import image_roles, in_roles
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.units import unit_name
 from slabwise.geometry.warning import warn
@@ -74,12 +75,12 @@ def _warn_of_roles(meta: Meta, roles: list[str]) -> None:
         names = " or ".join(repr(meta.axes[i].name) for i in named)
         remedy = "end the name in plain .zarr to keep the names"
         if set(named) & set(meta.doubtful_axes):
-            remedy += ", or use .with_meta(spatial=...) if the pyramid must not bin along it"
+            remedy += f", or use {spelled('spatial')} if the pyramid must not bin along it"
         warn(
             f"taking the axes to be {''.join(roles)}, since OME-Zarr has no axis {names}; {remedy}"
         )
     elif renamed:
-        warn(f"taking the axes to be {''.join(roles)}; or name them with .with_meta(axes=...)")
+        warn(f"taking the axes to be {''.join(roles)}; or name them with {spelled('axes')}")
 
 
 def warn_of_other_readers(meta: Meta, dtype: np.dtype[np.generic]) -> None:
@@ -93,13 +94,13 @@ def warn_of_other_readers(meta: Meta, dtype: np.dtype[np.generic]) -> None:
         units = " or ".join(f"{axis.unit!r} along {axis.name}" for axis in unfit)
         warn(
             f"OME-Zarr allows only times along t and lengths along z, y and x, so other programs "
-            f"will not see the unit {units}; change it with .with_meta(units=...)"
+            f"will not see the unit {units}; change it with {spelled('units')}"
         )
     if flipped := [axis.name or "" for axis in meta.axes if axis.spacing < 0]:
         warn(
             f"the spacing along {' and '.join(flipped)} is negative, and viewers such as "
             "Neuroglancer refuse that in OME-Zarr; flip the axis back, or give it a positive "
-            "spacing with .with_meta(spacing=...)"
+            f"spacing with {spelled('spacing')}"
         )
     elif any(_is_turned(axis) for axis in meta.axes):
         warn(

@@ -10,6 +10,7 @@ from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.consolidated import renew_summaries
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
 from slabwise.formats.zarr.opening import descendants
+from slabwise.geometry.remedies import spelled
 from slabwise.storage.staging import HIDDEN, already_there
 from slabwise.storage.stores import Store, join
 
@@ -46,7 +47,7 @@ class Target:
             if zarr_format not in (None, group.zarr_format):
                 raise ValueError(
                     f"{group.path} is a Zarr version {group.zarr_format} group, and cannot hold "
-                    f"an array of version {zarr_format}; leave zarr_format out"
+                    f"an array of version {zarr_format}; leave {spelled('zarr_format')} out"
                 )
         self.zarr_format = zarr_format or (groups[0].zarr_format if groups else usual_format)
 
@@ -82,7 +83,7 @@ class Target:
             return None if is_empty else f"is not a Zarr array, {never}"
         is_alike = self._holds == "group" or (self._holds == "image" and ome.is_image(entry))
         if not (entry.is_array or is_alike):
-            remedy = "give a key, or another name"
+            remedy = f"give {spelled('target key')}, or another name"
             return f"is a Zarr group, which an {self._holds} never replaces; {remedy}"
         if foreign := next(self._foreign_files(entry), None):
             return f"holds {foreign!r}, which is no part of it, {never}"

@@ -22,6 +22,7 @@ from slabwise.formats.zarr.drops import Drop, RemoteDrop
 from slabwise.formats.zarr.opening import descendants
 from slabwise.formats.zarr.places import Place
 from slabwise.formats.zarr.target import PART_OF_A_GROUP, PART_OF_AN_ARRAY, Target
+from slabwise.geometry.remedies import spelled
 from slabwise.runtime.threads import for_each
 from slabwise.storage.remote.lease import LEASE, Lease
 from slabwise.storage.remote.store import RemoteStore
@@ -91,8 +92,8 @@ class RemotePlace(Place):
         has_record = _has_record(store, key)
         if has_record and not (self._resumes or self._overwrite):
             raise FileExistsError(
-                f"{self.path} is an unfinished save; pass resume=True to go on with it, or pass "
-                "overwrite=True to start afresh"
+                f"{self.path} is an unfinished save; pass {spelled('resume')} to go on with it, "
+                f"or pass {spelled('overwrite')} to start afresh"
             )
         with naming_failures(self.path):
             os.makedirs(self.folder, mode=0o700)

@@ -29,6 +29,7 @@ from slabwise.formats.zarr.spec import check_layout
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_count
 from slabwise.geometry.regions import Box, Shape
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Meta
 from slabwise.geometry.text import counted
 from slabwise.graph.node import Run, Values
@@ -127,7 +128,10 @@ def _layout(request: SaveRequest, zarr_format: int) -> tuple[Shape, Shape | None
     shards = None
     if request.shards is not None and not isinstance(request.shards, bool):
         if zarr_format == 2:
-            raise ValueError("Zarr version 2 has no shards; leave out shards or zarr_format")
+            raise ValueError(
+                f"Zarr version 2 has no shards; leave out {spelled('shards')} or "
+                f"{spelled('zarr_format')}"
+            )
         shards = edges("shards", request.shards, shape)
     chunk_bytes = layouts.SHARDED_CHUNK_BYTES if is_sharded else layouts.FILE_CHUNK_BYTES
     meta = layouts.as_first_read(request.meta) if request.has_first_layout else request.meta

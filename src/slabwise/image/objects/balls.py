@@ -19,6 +19,7 @@ from slabwise.array.wrapping import from_node, to_expression
 from slabwise.formats.wrapped import library_of
 from slabwise.geometry.describe import described
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Meta
 from slabwise.geometry.splines import Floats
 from slabwise.geometry.units import conversion
@@ -120,7 +121,9 @@ def balls(
     grid = ones, 0 * ones, np.abs(steps) * factors if spacing is not None else ones
     if coords == "world":
         if spacing is None and not any(axis.has_spacing for axis in axes):
-            raise ValueError('coords="world" needs a spacing, or a `like` that has one')
+            raise ValueError(
+                f"{spelled('coords', 'world')} needs a spacing, or {spelled('like')} that has one"
+            )
         grid = steps, np.array([axis.origin for axis in axes]), factors
         _warn_if_turned(meta, points, table)
     if coords in ANATOMICAL_COORDS:
@@ -163,8 +166,9 @@ def coords_of_file(table: Any, coords: str) -> str:
 def _warn_of_other_system(table: Any, coords: str) -> None:
     if (system := table.attrs.get(COORDINATE_SYSTEM)) and str(system).lower() != coords:
         warn(
-            f'the table states {system} coordinates, but they are drawn with coords="{coords}"; '
-            f'pass coords="{str(system).lower()}" and a `like` that has an affine'
+            f"the table states {system} coordinates, but they are drawn with "
+            f"{spelled('coords', coords)}; pass {spelled('coords', str(system).lower())} and "
+            f"{spelled('like')} that has an affine"
         )
 
 
@@ -202,15 +206,18 @@ def _warn_if_turned(meta: Meta, points: Any, table: Any) -> None:
     steps = np.diag([*(meta.axes[axis].spacing for axis in meta.spatial_axes), 1, 1][:3])
     if not np.allclose(np.sign(affine[:3, :3].round(_DECIMALS)), np.sign(steps)):
         warn(
-            "coords=\"world\" goes along the array's axes, and this image's affine turns or flips "
-            'those; for a scanner\'s coordinates, pass coords="ras"'
+            f"{spelled('coords', 'world')} goes along the array's axes, and this image's affine "
+            f"turns or flips those; for a scanner's coordinates, pass {spelled('coords', 'ras')}"
         )
 
 
 def _from_anatomical(centres: Floats, order: Any, meta: Meta, coords: str) -> tuple[Floats, Floats]:
     """The centres in voxels, and the voxel's size. Columns `order` are the scanner's x, y, z."""
     if (affine := meta.affine) is None or centres.shape[1] != 3:
-        raise ValueError(f'coords="{coords}" needs a `like` with three spatial axes and an affine')
+        raise ValueError(
+            f"{spelled('coords', coords)} needs {spelled('like')} with three spatial axes and an "
+            "affine"
+        )
     steps = np.linalg.norm(affine[:3, :3], axis=0)
     directions = affine[:3, :3] / steps
     if not np.allclose(directions.T @ directions, np.eye(3), 0, _RIGHT_ANGLE_TOLERANCE):

@@ -16,6 +16,7 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.aligning import aligned
 from slabwise.geometry.axis_names import SPACE
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.units import UNKNOWN_UNIT
 from slabwise.geometry.warning import warn
@@ -149,7 +150,7 @@ def _calibrated(labels: Expression, image: Any) -> Expression:
             theirs = channels[0].meta.axes[axis]
             axes[axis] = replace(theirs, name=axes[axis].name or theirs.name, is_space=True)
         return replace(labels, meta=replace(labels.meta, axes=tuple(axes), world_corner=None))
-    warn("no spacing is known, so sizes are in voxels; give one with .with_meta(spacing=...)")
+    warn(f"no spacing is known, so sizes are in voxels; give one with {spelled('spacing')}")
     return labels
 
 

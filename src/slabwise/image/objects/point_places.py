@@ -16,6 +16,7 @@ from slabwise.formats.wrapped import library_of
 from slabwise.geometry.axis_names import BATCH, SPACE, usual_name
 from slabwise.geometry.describe import described
 from slabwise.geometry.regions import Shape, check_shape
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.splines import Floats
 from slabwise.geometry.units import conversion
@@ -131,8 +132,8 @@ def _along(axis: Axis, is_space: bool, column: Any, units: Mapping[str, str], co
     """Coordinates in the axis's unit, or whole positions along an axis that is not space."""
     if (unit := units.get(column.name)) and coords == "voxel":
         raise ValueError(
-            f'the table\'s {column.name} is in {unit}, not in voxels; pass coords="world", with '
-            "a spacing or a `like` that has one"
+            f"the table's {column.name} is in {unit}, not in voxels; pass "
+            f"{spelled('coords', 'world')}, with a spacing or {spelled('like')} that has one"
         )
     into = "mm" if coords in ANATOMICAL_COORDS else axis.unit
     values = numbers_in(column) * (conversion(unit, into) or 1.0)
@@ -156,8 +157,8 @@ def _in_frame(table: Any, frame: int | None) -> Any:
     if frame is None:
         if first < last:
             raise ValueError(
-                f"the table has the frames {first} to {last}; choose one with frame=, or give a "
-                "shape with a leading time axis"
+                f"the table has the frames {first} to {last}; choose one with {spelled('frame')}, "
+                "or give a shape with a leading time axis"
             )
         return None
     if len(table) and not first <= frame <= last:
@@ -184,7 +185,7 @@ def warn_of_unused_columns(table: Any, meta: Meta, chosen: Mapping[str, str | No
         if table[name].nunique() > 1 and not is_plane:
             warn(
                 f"points of every {name!r} are drawn into one image; to keep them apart, take it "
-                f"for the frame with columns={{'frame': {name!r}}}"
+                f"for the frame with {spelled('column', 'frame', name)}"
             )
             return
 

@@ -12,6 +12,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.regions import check_shape
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.sampling import Sampling, interpolation
 from slabwise.geometry.splines import gaussian_kernel
 from slabwise.geometry.warning import warn
@@ -113,7 +114,7 @@ def _lengths(array: Expression, axes: Any, **choices: Any) -> tuple[dict[int, in
     if name == "spacing":
         own = [array.meta.axes[axis] for axis in factors]
         if not any(axis.has_spacing for axis in own):
-            warn("no spacing is known, so it is taken as 1; give one with .with_meta(spacing=...)")
+            warn(f"no spacing is known, so it is taken as 1; give one with {spelled('spacing')}")
         factors = {i: abs(array.meta.axes[i].spacing) / step for i, step in factors.items()}
     lengths = {axis: round(array.shape[axis] * factor) for axis, factor in factors.items()}
     if name == "spacing":

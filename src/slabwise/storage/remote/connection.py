@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from slabwise.geometry.remedies import spelled
 from slabwise.runtime.extras import require
 from slabwise.storage.files import Damaged
 from slabwise.storage.locations import StorageOptions
@@ -143,6 +144,6 @@ class Connection:
                 raise
             problem = str(error) or type(error).__name__
             if type(error).__name__ == "NoCredentialsError":
-                problem += '; for public data pass storage_options={"anon": True}'
+                problem += f"; for public data pass {spelled('anonymous')}"
             kind = PermissionError if isinstance(error, PermissionError) else OSError
             raise kind(f"cannot {action} {shown(url)}: {problem}") from None
