@@ -21,6 +21,7 @@ from scipy import stats
 from support import Chunked, assert_same, noise, reads_of, stored
 
 import slabwise as sw
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.training import adapters, samplers
 
 AFFINE = np.diag([1.0, 2, 3, 1])
@@ -255,7 +256,7 @@ def test_transforms_in_two_threads_take_turns_with_the_global_generators(monkeyp
     inside, has_come = threading.Event(), threading.Event()
 
     class Announcing:
-        lock = adapters._generators
+        lock = threading.RLock()
 
         def __enter__(self):
             if inside.is_set():
@@ -270,7 +271,7 @@ def test_transforms_in_two_threads_take_turns_with_the_global_generators(monkeyp
         has_come.wait()
         return {**item, "drawn": (random.random(), np.random.random(), torch.rand(1).item())}
 
-    monkeypatch.setattr(adapters, "_generators", Announcing())
+    monkeypatch.setattr(adapters, "_generators", ProcessLocal(Announcing))
     patches = sw.Patches([ONES], 2, per_subject=9, transform=sw.from_monai(draw), seed=0)
     state = random.getstate()
     with ThreadPoolExecutor(2) as pool:

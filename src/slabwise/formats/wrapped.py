@@ -18,6 +18,7 @@ from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_s
 from slabwise.graph.reader import Reader, native
 from slabwise.runtime.buffers import item_bytes
 from slabwise.runtime.counters import count
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage.files import removed
 
 _PIECE_BYTES = 2**22
@@ -57,7 +58,7 @@ class WrappedReader(Reader):
         super().__init__(f"{library_of(source)}.{type(source).__name__}", dtype, grid)
         self.source = source
         self._is_concurrent = concurrent or library_of(source) in _CONCURRENT_LIBRARIES
-        self._locks: dict[int, threading.Lock] = {}
+        self._lock = ProcessLocal(threading.Lock)
         self._is_stored = library_of(source) == "zarr" or (
             library_of(source) == "tensorstore" and _has_metadata(source)
         )
@@ -70,14 +71,10 @@ class WrappedReader(Reader):
             self.paths = (os.path.realpath(path) + (source.name or ""), *self._parts.paths)
         self.origin = _origin(source)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_locks": {}}
-
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
         box = cell_box(self.grid, chunk, part)
-        # An unknown object may seek in one shared file. A forked child needs a lock of its own.
-        lock = self._locks.setdefault(os.getpid(), threading.Lock())
-        with contextlib.nullcontext() if self._is_concurrent else lock:
+        # An unknown object may seek in one shared file.
+        with contextlib.nullcontext() if self._is_concurrent else self._lock.get():
             piece = self.source[box]
             if library_of(piece) == "dask":
                 piece = piece.compute(scheduler="synchronous")

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from slabwise.runtime import budget
 from slabwise.runtime.buffers import pool
+from slabwise.runtime.process_local import after_fork
 
 Chunk = NDArray[Any] | None
 """Decoded values, or None for a chunk that the store does not hold."""
@@ -133,8 +134,7 @@ class ChunkCache:
 
 chunk_cache = ChunkCache()
 budget.caches.append(chunk_cache)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=chunk_cache.reset)
+after_fork(chunk_cache.reset)
 
 
 def clear_cache() -> None:

@@ -12,7 +12,6 @@ import contextlib
 import functools
 import math
 import mmap
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.geometry.remedies import spelled
+from slabwise.runtime.process_local import after_fork
 
 _SMALLEST_MAPPED = 2**16
 _HUGE_PAGE = 2**21
@@ -107,8 +107,7 @@ class _Lease:
 
 
 pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.reset)
+after_fork(pool.reset)
 
 BYTE = np.dtype(np.uint8)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from slabwise.runtime.process_local import ProcessLocal
 
 
 @dataclass(eq=False)
@@ -21,16 +22,7 @@ class Counters:
 
 
 _active: list[Counters] = []
-_lock = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+_lock = ProcessLocal(threading.Lock)
 
 
 @contextlib.contextmanager
@@ -47,18 +39,18 @@ def counters() -> Iterator[Counters]:
     2
     """
     counted = Counters()
-    with _lock:
+    with _lock.get():
         _active.append(counted)
     try:
         yield counted
     finally:
-        with _lock:
+        with _lock.get():
             _active.remove(counted)
 
 
 def count(**amounts: int) -> None:
     if _active:
-        with _lock:
+        with _lock.get():
             for counted in _active:
                 for name, amount in amounts.items():
                     setattr(counted, name, getattr(counted, name) + amount)

@@ -15,6 +15,7 @@ from typing import Any
 
 from slabwise.geometry.text import format_bytes, parse_bytes
 from slabwise.runtime import machine
+from slabwise.runtime.process_local import after_fork
 
 MAX_DEFAULT_MEMORY_BYTES = 4 * 10**9
 MAX_WORKERS = 1024
@@ -95,8 +96,7 @@ def _leave_cluster() -> None:
     Options({"cluster": False})
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_cluster)
+after_fork(_leave_cluster)
 
 
 def parsed(name: str, value: Any, origin: str) -> Any:

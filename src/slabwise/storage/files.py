@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.runtime.buffers import allocate
+from slabwise.runtime.process_local import after_fork
 
 Bytes = NDArray[np.uint8]
 
@@ -129,8 +130,7 @@ class File:
 
 
 _held: dict[File, Bytes] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_held.clear)
+after_fork(_held.clear)
 
 
 class Handle(io.RawIOBase):

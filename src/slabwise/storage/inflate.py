@@ -13,7 +13,6 @@ import bz2
 import functools
 import io
 import lzma
-import os
 import threading
 import zlib
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from typing import Any
 
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage.compressors import isal
 from slabwise.storage.files import Bytes, Damaged, File
 
@@ -53,14 +53,11 @@ class Stream:
     """The header of an LZMA stream, where the file holds it in another form."""
 
     def read(self, start: int, length: int) -> Bytes:
-        with _index_lock():
-            index = _index(self, os.getpid())
-        return index.read(start, length)
+        return _index_of(self).read(start, length)
 
     def nearest(self, start: int) -> int:
         """Where inflating would begin for a read from `start`, once current reads are done."""
-        with _index_lock():
-            return _index(self, os.getpid()).nearest(start)
+        return _index_of(self).nearest(start)
 
 
 def head_of(file: File, offset: int, codec: str, length: int) -> bytes:
@@ -189,14 +186,11 @@ class _Index:
             self._starts = 0
 
 
-def _index_lock() -> threading.Lock:
-    """`lru_cache` alone could give two threads an index each."""
-    return _index_locks.setdefault(os.getpid(), threading.Lock())
+_indexes = ProcessLocal(lambda: functools.lru_cache(maxsize=64)(_Index))
+_indexes_lock = ProcessLocal(threading.Lock)
 
 
-_index_locks: dict[int, threading.Lock] = {}
-
-
-@functools.lru_cache(maxsize=64)
-def _index(stream: Stream, process_id: int) -> _Index:
-    return _Index(stream)
+def _index_of(stream: Stream) -> _Index:
+    # `lru_cache` alone could give two threads an index each.
+    with _indexes_lock.get():
+        return _indexes.get()(stream)

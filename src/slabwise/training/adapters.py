@@ -8,7 +8,6 @@ The generators are the process's, so its threads take turns.
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,21 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.geometry.warning import warn
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.training.counts import SharedCounts
 from slabwise.training.ids import exceeds
 from slabwise.training.patches import Item, current_draw
 
-_generators = threading.RLock()
-
-
-def _unlock() -> None:
-    """A thread that held the lock during a fork would never release it in the child."""
-    global _generators
-    _generators = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
+_generators = ProcessLocal(threading.RLock)
+"""Guards the global random generators."""
 
 
 def from_torchio(transform: Any, *, labels: Iterable[str] = ()) -> _FromTorchio:
@@ -72,7 +63,7 @@ def _seeded(rng: np.random.Generator) -> Iterator[int]:
     import torch
 
     seed, generator = int(rng.integers(2**32 - 1)), torch.default_generator
-    with _generators:
+    with _generators.get():
         states = generator.get_state(), np.random.get_state(legacy=False), random.getstate()
         try:
             generator.manual_seed(seed)

@@ -18,6 +18,7 @@ import torch
 
 from slabwise.geometry.regions import Shape
 from slabwise.graph.node import Values
+from slabwise.runtime.process_local import after_fork
 
 Layouts = Mapping[str, tuple[Shape, np.dtype[Any]]]
 
@@ -36,8 +37,7 @@ def forget() -> None:
     _mapped.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=forget)
+after_fork(forget)
 
 
 def _starts(layouts: Layouts) -> list[int]:

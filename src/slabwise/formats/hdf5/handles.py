@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from slabwise.formats.hdf5.links import BrokenLink, follow
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage.files import File, removed
 
 
@@ -50,14 +51,11 @@ class SharedDataset:
 
     def __init__(self, file: File, key: str) -> None:
         self._file, self._key = file, key
-        self._states: dict[int, _State] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedDataset, (self._file, self._key)
+        self._state = ProcessLocal(_State)
 
     @contextlib.contextmanager
     def using(self) -> Iterator[Any]:
-        state = self._states.setdefault(os.getpid(), _State())
+        state = self._state.get()
         with state.lock:
             if not state.users:
                 with self._file.holding_a_lock(), contextlib.ExitStack() as stack:

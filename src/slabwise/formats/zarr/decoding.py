@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +18,7 @@ from slabwise.formats.zarr.shards import ABSENT, Sharding
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.warning import ignoring_warnings
 from slabwise.graph.reader import native
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage import compressors
 from slabwise.storage.compressors import CHECKSUM_BYTES, AtMost, Size, check_size
 from slabwise.storage.files import Bytes, Damaged
@@ -90,10 +91,9 @@ class ForeignDecoder:
                 "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunks)}},
                 "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "."}},
             }
-        self._document = document
-        self._opened: tuple[int, Any, dict[str, Any], Iterator[int]] | None = None
+        self._opened = ProcessLocal(functools.partial(_open_in_memory, document))
         try:
-            array = self._open()[1]
+            array = self._opened.get()[0]
             for codec in outer:
                 numcodecs.get_codec(codec)
         except Exception as error:
@@ -114,23 +114,6 @@ class ForeignDecoder:
             )
         self.size: Size = compressors.when_encoded(self._inner_size) if outer else self._inner_size
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_opened": None}
-
-    def _open(self) -> tuple[int, Any, dict[str, Any], Iterator[int]]:
-        if self._opened is None or self._opened[0] != os.getpid():
-            import zarr
-
-            stored: dict[str, Any] = {}
-            path = zarr.storage.StorePath(zarr.storage.MemoryStore(stored))
-            # zarr warns about every codec and data type that its specification lacks. Its
-            # `open_array` would do so on a thread of its own.
-            document: Any = copy.deepcopy(self._document)
-            with ignoring_warnings():
-                array = zarr.Array(zarr.AsyncArray(document, path))
-            self._opened = os.getpid(), array, stored, itertools.count()
-        return self._opened
-
     def decode(self, data: Bytes) -> NDArray[Any]:
         data = bounding.undo(self._outer, data, self._inner_size)
         count = int.from_bytes(data[:4].tobytes(), "little")
@@ -138,7 +121,7 @@ class ForeignDecoder:
             raise Damaged(
                 f"it states {count:,} values where {math.prod(self._chunks):,} are expected"
             )
-        _, array, stored, calls = self._open()
+        array, stored, calls = self._opened.get()
         slot = next(calls) % self._SLOTS if self._chunks else 0
         key = ".".join([str(slot)] + ["0"] * (len(self._chunks) - 1))
         stored[key] = _buffer(data.tobytes())
@@ -152,6 +135,19 @@ class ForeignDecoder:
         finally:
             if self._chunks:
                 del stored[key]
+
+
+def _open_in_memory(document: Any) -> tuple[Any, dict[str, Any], Iterator[int]]:
+    """A zarr array with this metadata, the empty dict that is its store, and a count of calls."""
+    import zarr
+
+    stored: dict[str, Any] = {}
+    path = zarr.storage.StorePath(zarr.storage.MemoryStore(stored))
+    # zarr warns about every codec and data type that its specification lacks. Its `open_array`
+    # would do so on a thread of its own.
+    with ignoring_warnings():
+        array = zarr.Array(zarr.AsyncArray(copy.deepcopy(document), path))
+    return array, stored, itertools.count()
 
 
 class ShardDecoder:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.graph.node import Values
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.runtime.torch_modes import TorchModes
 
 
@@ -22,9 +22,6 @@ class _Turns:
 
     def __init__(self) -> None:
         self._mine = ContextVar[frozenset[int]]("mine", default=frozenset())
-        self.reset()
-
-    def reset(self) -> None:
         self._in_use: set[int] = set()
         self._changed = threading.Condition()
 
@@ -45,9 +42,7 @@ class _Turns:
                 self._changed.notify_all()
 
 
-_turns = _Turns()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turns.reset)
+_turns = ProcessLocal(_Turns)
 
 
 def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) -> Values:
@@ -55,12 +50,12 @@ def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) ->
     torch = sys.modules.get("torch")
     with modes.entered():
         if torch and isinstance(model, torch.nn.Module):
-            with _turns.using(model.modules()), _evaluating(model), torch.no_grad():
+            with _turns.get().using(model.modules()), _evaluating(model), torch.no_grad():
                 held = itertools.chain(model.parameters(), model.buffers())
                 device = getattr(next(held, None), "device", "cpu")
                 result = model(torch.from_numpy(batch).to(device))
         else:
-            with _turns.using([getattr(model, "__self__", model)]):
+            with _turns.get().using([getattr(model, "__self__", model)]):
                 result = model(batch)
     if torch and isinstance(result, torch.Tensor):
         result = result.detach().float().cpu().numpy()

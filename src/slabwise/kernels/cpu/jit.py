@@ -17,8 +17,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from slabwise.runtime.process_local import ProcessLocal
+
 _compiled: dict[tuple[Callable[..., Any], tuple[Any, ...]], Callable[..., Any]] = {}
-_compiling = threading.RLock()
+_compiling = ProcessLocal(threading.RLock)
 _left_behind: set[threading.Thread] = set()
 """The threads that were still running when the process began to end."""
 _fork_is_guarded = False
@@ -46,7 +48,7 @@ def compiled(
     key = (function, arguments)
 
     def compile_once() -> None:
-        with _compiling:
+        with _compiling.get():
             if threading.current_thread() in _left_behind:
                 raise SystemExit
             from numba.core.compiler_lock import global_compiler_lock
@@ -91,22 +93,13 @@ def _await_compiler() -> None:
     """Lets a compilation under way finish, and keeps an interrupted job from starting another."""
     _left_behind.update(threading.enumerate())
     while True:
-        with contextlib.suppress(KeyboardInterrupt), _compiling:
+        with contextlib.suppress(KeyboardInterrupt), _compiling.get():
             break
     # After an uncaught KeyboardInterrupt, Python ends by SIGINT, which stops a shell's loop. Any
     # `exec` of text, as the compiler makes, resets that note, and one that raises sets it again.
     if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
         with contextlib.suppress(KeyboardInterrupt):
             exec("raise KeyboardInterrupt")
-
-
-def _renew_lock() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _guard_forks(lock: Any) -> None:

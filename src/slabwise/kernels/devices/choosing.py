@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 import sys
 import threading
 from typing import TYPE_CHECKING
 
 from slabwise.geometry.warning import warn
 from slabwise.runtime.options import DEVICE_NAME, setting
+from slabwise.runtime.process_local import ProcessLocal, after_fork
 
 if TYPE_CHECKING:
     from slabwise.kernels.devices.device import Device
@@ -19,19 +19,17 @@ BACK_ENDS = ("opencl", "cuda")
 
 _found: dict[tuple[str, bool], list[Device]] = {}
 _inherited: set[str] = set()
-_lock = threading.Lock()
+_lock = ProcessLocal(threading.Lock)
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
+def _note_inherited_drivers() -> None:
+    _warn_of_fork.cache_clear()
     _inherited.update(back_end for back_end, _ in _found)
     if "pyopencl" in sys.modules:
         _inherited.add("opencl")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_note_inherited_drivers)
 
 
 def is_inherited(name: str) -> bool:
@@ -40,7 +38,7 @@ def is_inherited(name: str) -> bool:
 
 
 def devices_of(back_end: str, allows_float64: bool = True) -> list[Device]:
-    with _lock:
+    with _lock.get():
         if (back_end, allows_float64) not in _found:
             found = importlib.import_module(f"slabwise.kernels.devices.{back_end}").find()
             for device in [] if allows_float64 else found:
@@ -67,12 +65,12 @@ def device_named(name: str) -> Device | None:
 def device_in_force() -> Device | None:
     """None for the CPU."""
     if is_inherited(name := setting("device")):
-        _warn_of_fork(name, os.getpid())
+        _warn_of_fork(name)
     return device_named(name)
 
 
 @functools.cache
-def _warn_of_fork(name: str, process: int) -> None:
+def _warn_of_fork(name: str) -> None:
     warn(
         f"{name} cannot be used after a fork, so this process uses the CPU; to use the device, "
         'start processes with multiprocessing_context="spawn"'

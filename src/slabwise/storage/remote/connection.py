@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import functools
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
 from slabwise.geometry.remedies import spelled
 from slabwise.runtime.extras import require
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage.files import Damaged
 from slabwise.storage.locations import StorageOptions
 from slabwise.storage.remote import http
 from slabwise.storage.stamps import Stamp
 
 CONCURRENCY = 16
+_S3_PROTOCOLS = ("s3", "s3a")
 _S3_CONFIG = {
     "max_pool_connections": 8 * CONCURRENCY,
     "retries": {"mode": "standard", "total_max_attempts": http.ATTEMPTS},
@@ -54,31 +56,30 @@ async def _get_object(system: Any, url: str, start: int, length: int) -> http.An
     return answer
 
 
+def _file_system(protocol: str, options: dict[str, Any]) -> Any:
+    import fsspec
+
+    options = {"use_listings_cache": False, **options}
+    if protocol in _S3_PROTOCOLS:
+        require("s3fs", "s3", "S3")
+        options["config_kwargs"] = _S3_CONFIG | options.get("config_kwargs", {})
+    return fsspec.filesystem(protocol, **options)
+
+
 class Connection:
     """Holds only the options, and makes a file system in each process that uses them."""
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         self.protocol = url.partition("://")[0].lower()
         self.is_http = self.protocol in ("http", "https")
-        self._is_s3 = self.protocol in ("s3", "s3a")
-        self._options = dict(options or {})
-        self._systems: dict[int, Any] = {}
+        self._is_s3 = self.protocol in _S3_PROTOCOLS
+        self._system = ProcessLocal(
+            functools.partial(_file_system, self.protocol, dict(options or {}))
+        )
         self.system()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_systems": {}}
-
     def system(self) -> Any:
-        """A parent's stays referenced after a fork, since closing it would need its threads."""
-        if os.getpid() not in self._systems:
-            import fsspec
-
-            options = {"use_listings_cache": False, **self._options}
-            if self._is_s3:
-                require("s3fs", "s3", "S3")
-                options["config_kwargs"] = _S3_CONFIG | options.get("config_kwargs", {})
-            self._systems[os.getpid()] = fsspec.filesystem(self.protocol, **options)
-        return self._systems[os.getpid()]
+        return self._system.get()
 
     def await_idle_moment(self) -> None:
         """Returns once fsspec's thread has finished what it was in the middle of."""

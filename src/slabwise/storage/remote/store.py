@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
-import os
 import posixpath
 import re
 import threading
@@ -16,6 +15,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
+from slabwise.runtime.process_local import ProcessLocal, after_fork
 from slabwise.storage.files import Bytes, Damaged, File, Handle, removed
 from slabwise.storage.locations import StorageOptions
 from slabwise.storage.remote.connection import CONCURRENCY, Connection, shown, status_in
@@ -27,10 +27,10 @@ _STAMP_LIFE_S = 2.0
 _ABSENT_KEY = "no-such-key"
 _STORE_ROOT = re.compile(r"(.*?://[^/]*/.*?\.(?:zarr|zr|vcz|n5))(?:/(.*))?", re.IGNORECASE)
 
-_collector_locks: dict[int, threading.RLock] = {}
+_collector_lock = ProcessLocal(threading.RLock)
 _collector_is_paused = False
-_stamps: dict[tuple[int, str], _LatestStamp] = {}
-"""By process and URL."""
+_stamps: ProcessLocal[dict[str, _LatestStamp]] = ProcessLocal(dict)
+"""By URL."""
 
 
 class _LatestStamp:
@@ -46,9 +46,8 @@ def _resume_collector() -> None:
         _collector_is_paused = False
 
 
-if hasattr(os, "register_at_fork"):
-    # The thread that paused it does not exist in the child.
-    os.register_at_fork(after_in_child=_resume_collector)
+# The thread that paused it does not exist in the child.
+after_fork(_resume_collector)
 
 
 def _split_query(url: str, connection: Connection) -> tuple[str, str]:
@@ -103,9 +102,10 @@ class RemoteStore(Store):
         return np.frombuffer(found.data, np.uint8), found.stamp
 
     def stamp(self, key: str, since: float = 0) -> Stamp | None:
-        if len(_stamps) > 2**10:
-            _stamps.clear()
-        latest = _stamps.setdefault((os.getpid(), url := self.url(key)), _LatestStamp())
+        stamps, url = _stamps.get(), self.url(key)
+        if len(stamps) > 2**10:
+            stamps.clear()
+        latest = stamps.setdefault(url, _LatestStamp())
         # The threads that wait here share the next answer.
         with latest.lock:
             now = time.monotonic()
@@ -125,7 +125,7 @@ class RemoteStore(Store):
         return bool(self._refuses_absent_keys)
 
     def forget_stamps(self) -> None:
-        _stamps.clear()
+        _stamps.get().clear()
 
     def _entries(self, key: str) -> list[dict[str, Any]]:
         # Over HTTP this reads the links of an index page, if the server makes one.
@@ -220,7 +220,7 @@ class RemoteFile(File):
     def holding_a_lock(self) -> Iterator[None]:
         """A garbage collection on fsspec's thread could need that lock while we wait for it."""
         global _collector_is_paused
-        with _collector_locks.setdefault(os.getpid(), threading.RLock()):
+        with _collector_lock.get():
             was_enabled = gc.isenabled()
             try:
                 _collector_is_paused |= was_enabled
