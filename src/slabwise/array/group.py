@@ -23,7 +23,7 @@ from slabwise.engine.save.room import check_room
 from slabwise.engine.save.saving import refuse_own_source, save_node
 from slabwise.formats.container import Container
 from slabwise.formats.paths import open_container
-from slabwise.formats.targets import group_place
+from slabwise.formats.targets import group_transaction
 from slabwise.formats.unapplied import warn_of_attributes
 from slabwise.formats.zarr import ome, vcf
 from slabwise.formats.zarr.groups import GroupWriter
@@ -33,7 +33,6 @@ from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import STATED
 from slabwise.geometry.text import counted, printable
 from slabwise.graph.sources import InMemory
-from slabwise.runtime.options import setting
 from slabwise.storage.locations import PathLike, StorageOptions
 from slabwise.storage.stores import clean_key, join
 
@@ -225,9 +224,9 @@ class Group(Mapping[str, Array]):
         with `overwrite` is replaced, only once all of it is complete.
         """
         source_format = self._source.zarr_format
-        formats, scratch = (zarr_format, source_format or 3), setting("scratch")
-        place = group_place(target, key, formats, overwrite, storage_options, scratch)
-        writer = GroupWriter(place, self._members, self._groups)
+        formats = zarr_format, source_format or 3
+        transaction = group_transaction(target, key, formats, overwrite, storage_options)
+        writer = GroupWriter(transaction, self._members, self._groups)
         if writer.zarr_format != source_format:
             self._refuse_images("change the version of")
         members = {name: lazy.member for name, lazy in self._members.items()}

@@ -37,7 +37,7 @@ def _writer(
     **settings: Any,
 ) -> Writer:
     request = request_for(array, **settings)
-    return writer_for(target, key, request, storage_options, setting("scratch"))
+    return writer_for(target, key, request, storage_options)
 
 
 def _storable(array: Expression, target: PathLike) -> Expression:

@@ -21,7 +21,7 @@ from slabwise.runtime.buffers import contiguous
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import deflate
 from slabwise.storage.files import File
-from slabwise.storage.locks import claim
+from slabwise.storage.locks import write_lock
 from slabwise.storage.staging import StagedFile, already_there, naming_failures
 
 SLAB_BYTES = 2**20
@@ -64,7 +64,7 @@ class FileWriter(Writer):
             raise already_there(self.path)
 
     def begin(self) -> None:
-        self._cleanup.enter_context(claim(self.path))
+        self._cleanup.enter_context(write_lock(self.path))
         self._check()
         with naming_failures(self.path):
             open(self._draft, "xb").close()

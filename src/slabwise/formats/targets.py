@@ -10,8 +10,8 @@ from slabwise.formats import kinds
 from slabwise.formats.writer import SaveRequest, Writer, check_flag
 from slabwise.formats.zarr import labels, vcf
 from slabwise.formats.zarr.documents import split_at_root
-from slabwise.formats.zarr.places import FolderPlace, Place, ZipPlace
 from slabwise.formats.zarr.target import Target
+from slabwise.formats.zarr.transactions import FolderTransaction, Transaction, ZipTransaction
 from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Fill
@@ -42,7 +42,7 @@ def holds_only_numbers(target: PathLike) -> bool:
 
 
 def writer_for(
-    target: PathLike, key: str | None, request: SaveRequest, options: StorageOptions, scratch: str
+    target: PathLike, key: str | None, request: SaveRequest, options: StorageOptions
 ) -> Writer:
     """A writer that has checked the request, and has not yet changed anything."""
     inside = not is_url(target) and _INSIDE_HDF5.fullmatch(as_text(target))
@@ -51,7 +51,7 @@ def writer_for(
     name = base_name(target)
     kind = kinds.kind_by_name(name)
     if kind not in (kinds.HDF5, kinds.TIFF) and not name.endswith((".nii", ".nii.gz", ".npy")):
-        return _zarr_writer(target, key, request, options, scratch)
+        return _zarr_writer(target, key, request, options)
     request.refuse(name, "levels")
     if request.resume:
         raise ValueError(f"only .zarr and .ome.zarr can resume, and not {name}")
@@ -79,7 +79,7 @@ def writer_for(
 
 
 def _zarr_writer(
-    target: PathLike, key: str | None, request: SaveRequest, options: StorageOptions, scratch: str
+    target: PathLike, key: str | None, request: SaveRequest, options: StorageOptions
 ) -> Writer:
     store, inner = _located(target, key, options, _CHOICES)
     image = labels.image_of(store, inner)
@@ -94,30 +94,32 @@ def _zarr_writer(
             'not find this one; save it under a key such as "labels/cells"'
         )
     formats, holds = (request.zarr_format, 3), "image" if is_ome else "array"
-    place = _place(store, inner, formats, holds, request.overwrite, scratch, bool(request.resume))
+    transaction = _transaction(
+        store, inner, formats, holds, request.overwrite, bool(request.resume)
+    )
     if is_ome:
         from slabwise.formats.zarr.ome_writer import OmeWriter
 
-        return OmeWriter(place, request, image)
+        return OmeWriter(transaction, request, image)
     request.refuse("plain Zarr (a pyramid's name ends in .ome.zarr)", "levels")
-    if key and place.zarr_format == 2 and request.meta.names and request.meta.fill_value is None:
+    has_dimensions = key and transaction.zarr_format == 2 and request.meta.names
+    if has_dimensions and request.meta.fill_value is None:
         # In a group that xarray may open, a fill value of 0 would turn each 0 into NaN.
         request = replace(request, meta=replace(request.meta, fill_value=Fill.NULL))
-    return ZarrWriter(place, vcf.fitted(request, store, inner))
+    return ZarrWriter(transaction, vcf.fitted(request, store, inner))
 
 
-def group_place(
+def group_transaction(
     target: PathLike,
     key: str | None,
     formats: tuple[int | None, int],
     overwrite: bool,
     options: StorageOptions,
-    scratch: str,
-) -> Place:
+) -> Transaction:
     """`formats` are the version that the user asked for, and the one to use otherwise."""
     check_flag("overwrite", overwrite)
     store, inner = _located(target, key, options, ".zarr or .zip, as a group must")
-    return _place(store, inner, formats, "group", overwrite, scratch)
+    return _transaction(store, inner, formats, "group", overwrite)
 
 
 def _located(
@@ -147,27 +149,26 @@ def _located(
     return store, inner
 
 
-def _place(
+def _transaction(
     store: Store,
     key: str,
     formats: tuple[int | None, int],
     holds: str,
     overwrite: bool,
-    scratch: str,
     resumes: bool = False,
-) -> Place:
+) -> Transaction:
     if formats[0] not in (None, 2, 3):
         raise ValueError(f"{spelled('zarr_format')} must be 2 or 3, not {formats[0]!r}")
     if isinstance(store, RemoteStore):
-        from slabwise.formats.zarr.uploading import RemotePlace, RemoteTarget
+        from slabwise.formats.zarr.uploading import RemoteTarget, RemoteTransaction
 
-        return RemotePlace(
-            RemoteTarget(store, key, *formats, holds=holds), overwrite, scratch, resumes
+        return RemoteTransaction(
+            RemoteTarget(store, key, *formats, holds=holds), overwrite, resumes
         )
     if store.path.lower().endswith(".zip") and not os.path.isdir(store.path):
         if key:
             raise ValueError(f"a zip file is written whole, so {store.path} cannot take a key")
         if resumes:
             raise ValueError(f"a zip file is written whole, so {store.path} cannot be resumed")
-        return ZipPlace(store.path, formats[0] or formats[1], overwrite)
-    return FolderPlace(Target(store, key, *formats, holds=holds), overwrite, resumes)
+        return ZipTransaction(store.path, formats[0] or formats[1], overwrite)
+    return FolderTransaction(Target(store, key, *formats, holds=holds), overwrite, resumes)

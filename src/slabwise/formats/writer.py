@@ -1,4 +1,9 @@
-"""What a format must provide to be written."""
+"""What a format must provide to be written.
+
+A save builds a *draft*: the result under a hidden name, which becomes the target in one step. The
+engine calls a `Writer` in this order: `begin`, `write` for each box, `pyramid_levels`, `commit`,
+and in any case `abort`. A save that resumes or runs on a cluster writes through `in_batches`.
+"""
 
 from __future__ import annotations
 
@@ -106,12 +111,15 @@ class PyramidLevel(NamedTuple):
 
 
 class ManifestEntry(NamedTuple):
-    """Of a batch whose files all stand in the draft. It holds only what JSON can."""
+    """Describes a batch whose files are all in the draft. A checkpoint stores it as JSON."""
 
     bounds: Sequence[Sequence[int]]
+    """The start and the stop of the batch's box along each axis."""
     files: int
+    """How many files it wrote. Chunks that hold only the fill value need none."""
     size_bytes: int
     note: Any = None
+    """What the writer learned from the values, such as their range for display."""
 
     @property
     def box(self) -> Box:
@@ -119,44 +127,51 @@ class ManifestEntry(NamedTuple):
 
 
 class Batch(ABC):
-    """A box of whole files that is being written, from several threads and in any order."""
+    """A box of whole files that is being written. A file enters the draft once it is complete."""
 
     @abstractmethod
-    def write(self, box: Box, values: Values, run: Run) -> None: ...
+    def write(self, box: Box, values: Values, run: Run) -> None:
+        """Like `Writer.write`. The box lies within the batch, in the whole array's coordinates."""
 
     @abstractmethod
     def commit(self) -> ManifestEntry:
-        """Called once all of the box has been written."""
+        """Waits until all files are in the draft. Call it after each chunk was written once."""
 
     @abstractmethod
     def close(self) -> None:
-        """Removes whatever is unfinished."""
+        """Removes the batch's temporary folder. Call it in any case, also after `commit`."""
 
 
 class BatchWriter(ABC):
-    """Writes boxes of whole files from any process. It pickles, and may repeat a box harmlessly."""
+    """Opens batches of one array. It can be pickled, so that any process can write them."""
 
     @property
     @abstractmethod
-    def file_shape(self) -> Shape: ...
+    def file_shape(self) -> Shape:
+        """The shape that one file holds: a shard's, or else a chunk's."""
 
     @abstractmethod
-    def open(self, box: Box) -> Batch: ...
+    def open(self, box: Box) -> Batch:
+        """Starts a batch, whose box must end on the boundaries of files or of the array.
+
+        Several may be open at once, even for one box, as when a cluster retries a task.
+        """
 
     @abstractmethod
     def keep_only(self, entries: Sequence[ManifestEntry]) -> list[ManifestEntry]:
-        """Returns the entries whose files are still there, and removes all other files."""
+        """Returns the entries whose files are still there, and removes the array's other files.
+
+        A save that resumes calls it before it opens a batch.
+        """
 
 
 class Writer(ABC):
-    """Takes an array in boxes of whole chunks, from several threads and in any order.
-
-    The target is untouched until `commit`, which puts the complete array in its place.
-    """
+    """Saves one array. The target is untouched until `commit` puts the complete array there."""
 
     path: str
     """The real path of what will be created or replaced."""
     chunks: Shape
+    """The shape of the units that `write` takes, in the array's own order of axes."""
     encoding_bytes: int
     """The most that one call of `write` holds beside its values."""
     copies = 1
@@ -179,20 +194,24 @@ class Writer(ABC):
 
     @abstractmethod
     def begin(self) -> None:
-        """Checks that the target may be written, and prepares a place beside it."""
+        """Takes the write lock, checks that the target may be written, and makes the draft."""
 
     @abstractmethod
-    def write(self, box: Box, values: Values, run: Run) -> None: ...
+    def write(self, box: Box, values: Values, run: Run) -> None:
+        """Stores a box of whole chunks. Several threads may call it at once, in any order."""
 
     def in_batches(self) -> BatchWriter | None:
-        """Asked after `begin`, to be used instead of `write`, where the format allows."""
+        """What to use instead of `write`, if the format allows. It is asked after `begin`."""
         return None
 
     def receive(self, entry: ManifestEntry) -> None:  # noqa: B027
-        """Learns of each batch, whichever run wrote it."""
+        """Takes the entry of each finished batch, including those of earlier runs."""
 
     def record(self) -> tuple[Store, str, Any]:
-        """To resume: the store and key of the record, and all that shapes the files."""
+        """The store and key of the checkpoint, and the layout as JSON. It is asked after `begin`.
+
+        A save resumes only if the layout is the same as in the run that wrote the checkpoint.
+        """
         raise AssertionError("the format has refused to resume")
 
     def state_folder(self) -> str | None:
@@ -204,18 +223,20 @@ class Writer(ABC):
         return None
 
     def pyramid_levels(self) -> Iterator[PyramidLevel]:
-        """Asked after the last `write`. Each is saved before the next is asked for."""
+        """The coarser levels, asked after the last `write`. Save each before taking the next."""
         return iter(())
 
     @abstractmethod
-    def commit(self) -> None: ...
+    def commit(self) -> None:
+        """Completes the draft, and puts it at the target."""
 
     @abstractmethod
     def abort(self) -> None:
-        """Removes whatever is unfinished. Does nothing after `commit`."""
+        """Releases the write lock, and removes a draft that is unfinished and cannot be resumed."""
 
     @abstractmethod
-    def reopen(self) -> tuple[Reader, Meta]: ...
+    def reopen(self) -> tuple[Reader, Meta]:
+        """Opens the saved array, after `commit`."""
 
 
 def edges(name: str, value: Any, shape: Shape) -> Shape:

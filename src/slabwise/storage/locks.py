@@ -1,4 +1,4 @@
-"""Lets one save at a time write to a local target. A killed process's claim ends with it."""
+"""Lets one save at a time write to a local target. A killed process's lock ends with it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from slabwise.geometry.warning import warn
 from slabwise.storage.staging import HIDDEN, RESUMABLE, WHOLE, naming_failures, stems
 
 
-class Claimed(OSError):
-    """Another save is running."""
+class WriteLockError(OSError):
+    """Another save holds the target's write lock, or its lease."""
 
 
 @contextlib.contextmanager
-def claim(target: str, resumes: bool = False) -> Iterator[None]:
-    """Also warns of what earlier saves to it have left."""
+def write_lock(target: str, resumes: bool = False) -> Iterator[None]:
+    """Holds the target's lock for the block, and warns of what earlier saves have left."""
     with contextlib.ExitStack() as held:
         left = []
         for number, stem in enumerate(stems(target)):
@@ -28,7 +28,9 @@ def claim(target: str, resumes: bool = False) -> Iterator[None]:
                 with naming_failures(target):
                     is_free = held.enter_context(locked(f"{stem}.lock"))
                 if not is_free:
-                    raise Claimed(f"another save is writing to {target}; wait for it, or stop it")
+                    raise WriteLockError(
+                        f"another save is writing to {target}; wait for it, or stop it"
+                    )
             if was_killed or (not resumes and os.path.exists(f"{stem}.{RESUMABLE}")):
                 left += _drafts(stem)
         if left := [path for path in left if not (resumes and path.endswith(RESUMABLE))]:

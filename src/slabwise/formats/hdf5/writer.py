@@ -30,7 +30,7 @@ from slabwise.runtime.buffers import allocate, contiguous, is_all, item_bytes
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import DEFLATE_LEVEL, check_chunk, deflate
 from slabwise.storage.files import File
-from slabwise.storage.locks import claim
+from slabwise.storage.locks import write_lock
 from slabwise.storage.names import check_key
 from slabwise.storage.staging import StagedFile, already_there, naming_failures
 
@@ -110,7 +110,7 @@ class Hdf5Writer(Writer):
     def begin(self) -> None:
         import h5py
 
-        self._cleanup.enter_context(claim(self._file_path))
+        self._cleanup.enter_context(write_lock(self._file_path))
         self._adds = self._adds_to_file()
         self._first_seen = File(self._file_path) if os.path.exists(self._file_path) else None
         with naming_failures(self.path):

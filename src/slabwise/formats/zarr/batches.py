@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from slabwise.formats.writer import Batch, BatchWriter, ManifestEntry
 from slabwise.formats.zarr.chunk_files import ChunkFiles, Layout
 from slabwise.formats.zarr.display import DisplayLimits
-from slabwise.formats.zarr.drops import Drop
+from slabwise.formats.zarr.staged_writes import StagedWrite
 from slabwise.geometry.grids import touched_cells
 from slabwise.geometry.regions import Box, Shape, region_of
 from slabwise.graph.node import Run, Values
 from slabwise.runtime.threads import for_each
-from slabwise.storage.staging import naming_failures
-from slabwise.storage.stores import join
+from slabwise.storage.stores import Store, join
 
 
 @dataclass
 class ZarrBatches(BatchWriter):
+    """Gives each batch a staged write of its own into the array at `key` of the `draft`."""
+
     layout: Layout
-    drop: Drop
+    draft: Store
     key: str
+    stage: Callable[[], StagedWrite]
     order: Sequence[int] | None = None
     """For each stored axis, the expression's."""
     new_limits: Callable[[], DisplayLimits] | None = None
@@ -45,7 +45,7 @@ class ZarrBatches(BatchWriter):
         return _Batch(self, box)
 
     def keep_only(self, entries: Sequence[ManifestEntry]) -> list[ManifestEntry]:
-        store, kept, grid = self.drop.store, [], self.layout.file_grid
+        store, kept, grid = self.draft, [], self.layout.file_grid
         sizes, needed = store.sizes(self.key), set()
         for entry in entries:
             cells = touched_cells(grid, region_of(self._stored(entry.box)))
@@ -62,18 +62,9 @@ class ZarrBatches(BatchWriter):
 
 class _Batch(Batch):
     def __init__(self, owner: ZarrBatches, box: Box) -> None:
-        self._owner, self._box, self._sizes = owner, box, list[int]()
+        self._owner, self._box, self._staged = owner, box, owner.stage()
         self._limits = owner.new_limits() if owner.new_limits else None
-        self._cleanup = contextlib.ExitStack()
-        with naming_failures(owner.layout.path):
-            self._folder = self._cleanup.enter_context(owner.drop.private_folder())
-        self._files = ChunkFiles(owner.layout, self._folder, self._finished)
-
-    def _finished(self, path: str) -> None:
-        name = os.path.relpath(path, self._folder).replace(os.sep, "/")
-        with naming_failures(self._owner.layout.path):
-            self._sizes.append(os.path.getsize(path))
-            self._owner.drop.put(path, join(self._owner.key, name))
+        self._files = ChunkFiles(owner.layout, self._staged, owner.key)
 
     def write(self, box: Box, values: Values, run: Run) -> None:
         box, values = self._owner._stored(box), values.transpose(self._owner._order)
@@ -82,9 +73,10 @@ class _Batch(Batch):
         self._files.write(box, values, run)
 
     def commit(self) -> ManifestEntry:
+        self._staged.wait()
         note = self._limits and self._limits.note(self._owner._stored(self._box))
         bounds = [[part.start, part.stop] for part in self._box]
-        return ManifestEntry(bounds, len(self._sizes), sum(self._sizes), note)
+        return ManifestEntry(bounds, self._files.finished_files, self._files.finished_bytes, note)
 
     def close(self) -> None:
-        self._cleanup.close()
+        self._staged.close()

@@ -9,15 +9,14 @@ from __future__ import annotations
 import operator
 import os
 import threading
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.formats.zarr.drops import make_folders
 from slabwise.formats.zarr.encoding import Encoding
 from slabwise.formats.zarr.shards import ABSENT
 from slabwise.formats.zarr.spec import chunk_key
+from slabwise.formats.zarr.staged_writes import StagedWrite, make_folders
 from slabwise.geometry.grids import (
     Grid,
     cell_region,
@@ -31,9 +30,12 @@ from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import checksum
 from slabwise.storage.staging import naming_failures
+from slabwise.storage.stores import join
 
 
 class Layout(NamedTuple):
+    """How an array's values are cut into files and encoded."""
+
     path: str
     """For messages."""
     zarr_format: int
@@ -58,9 +60,12 @@ class _Shard:
 
 
 class ChunkFiles:
-    def __init__(self, layout: Layout, folder: str, finished: Callable[[str], None]) -> None:
-        """`finished` is given each file that nothing will write to again."""
-        self._layout, self._folder, self._finished = layout, folder, finished
+    """Writes boxes of whole chunks, from several threads, and puts each completed file."""
+
+    def __init__(self, layout: Layout, staged: StagedWrite, key: str) -> None:
+        """`key` is the array's in the draft."""
+        self._layout, self._staged, self._key = layout, staged, key
+        self.finished_files = self.finished_bytes = 0
         self._chunk_grid = regular_grid(layout.shape, layout.chunks)
         self._open_shards: dict[Shape, _Shard] = {}
         self._folders: set[str] = set()
@@ -85,7 +90,7 @@ class ChunkFiles:
             if self._layout.shards:
                 self._add_to_shard(cell, self._layout.shards, pieces)
             elif pieces:
-                self._finished(self._write_at(cell, 0, pieces))
+                self._finish(cell, 0, pieces)
             count(chunks_written=bool(pieces))
 
     def _add_to_shard(self, cell: Shape, shards: Shape, pieces: list[Any]) -> None:
@@ -110,17 +115,24 @@ class ChunkFiles:
             del self._open_shards[file]
         if shard.size:
             index = shard.index.tobytes()
-            self._finished(self._write_at(file, shard.size, [index, checksum(index)]))
+            self._finish(file, shard.size, [index, checksum(index)])
+
+    def _finish(self, file: Shape, start: int, last_pieces: list[Any]) -> None:
+        self._staged.put(self._write_at(file, start, last_pieces))
+        with self._lock:
+            self.finished_files += 1
+            self.finished_bytes += start + sum(map(len, last_pieces))
 
     def _write_at(self, file: Shape, start: int, pieces: list[Any]) -> str:
-        *folders, name = self._layout.key(file).split("/")
+        """Returns the file's key in the draft."""
+        path = self._staged.path_of(key := join(self._key, self._layout.key(file)))
         with naming_failures(self._layout.path):
-            if (folder := os.path.join(self._folder, *folders)) not in self._folders:
-                make_folders(self._folder, folders)
+            if (folder := key.rpartition("/")[0]) not in self._folders:
+                make_folders(self._staged.folder, key.split("/")[:-1])
                 self._folders.add(folder)
             flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-            with open(os.open(path := os.path.join(folder, name), flags, 0o666), "wb") as output:
+            with open(os.open(path, flags, 0o666), "wb") as output:
                 output.seek(start)
                 output.writelines(pieces)
         count(bytes_written=sum(map(len, pieces)))
-        return path
+        return key

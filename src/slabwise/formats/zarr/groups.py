@@ -13,7 +13,7 @@ from slabwise.formats.zarr import opening
 from slabwise.formats.zarr.attributes import storable
 from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
 from slabwise.formats.zarr.documents import Entry, check_documents, group_documents, write_group
-from slabwise.formats.zarr.places import DraftStore, InnerPlace, Place
+from slabwise.formats.zarr.transactions import MemberTransaction, Transaction
 from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.storage.names import check_zarr_key
 from slabwise.storage.staging import naming_failures
@@ -47,10 +47,12 @@ class ZarrGroup(Container):
 class GroupWriter:
     """Like a `Writer`, it builds everything aside and puts it in place in one step."""
 
-    def __init__(self, place: Place, keys: Collection[str], groups: Mapping[str, Json]) -> None:
+    def __init__(
+        self, transaction: Transaction, keys: Collection[str], groups: Mapping[str, Json]
+    ) -> None:
         """`keys` are those of the arrays, and `groups` has the attributes of each group."""
-        self._place, self._keys = place, keys
-        self.path, self.zarr_format = place.path, place.zarr_format
+        self._transaction, self._keys = transaction, keys
+        self.path, self.zarr_format = transaction.path, transaction.zarr_format
         for key in [*keys, *groups]:
             check_zarr_key(key)
         # The keys of an npz file may hold slashes, although it has no groups.
@@ -62,12 +64,12 @@ class GroupWriter:
             check_documents(group_documents(self.zarr_format, attrs), self.path)
 
     def array_writer(self, key: str, request: SaveRequest) -> Writer:
-        return ZarrWriter(InnerPlace(self._place, key), request)
+        return ZarrWriter(MemberTransaction(self._transaction, key), request)
 
     def begin(self) -> None:
-        self._place.begin()
+        self._transaction.begin()
         for key in sorted(filter(None, [*self._groups, *self._keys])):
-            folder = os.path.join(self._place.folder, *key.split("/"))
+            folder = self._transaction.staged.path_of(key)
             if os.path.exists(folder):
                 raise ValueError(
                     f"cannot save {self.path}, because this file system cannot tell {key!r} from "
@@ -77,17 +79,17 @@ class GroupWriter:
                 os.mkdir(folder)
 
     def commit(self, consolidates: bool) -> None:
-        folder = DraftStore(self._place.folder)
+        folder = self._transaction.documents()
         with naming_failures(self.path):
             # The outermost last, so that an unfinished save is no group to any reader.
             for key in sorted(self._groups, reverse=True):
                 write_group(folder, key, self.zarr_format, self._groups[key])
             if consolidates:
                 consolidate(opening.find_entry(folder, ""))
-        self._place.commit()
+        self._transaction.commit()
 
     def abort(self) -> None:
-        self._place.abort()
+        self._transaction.abort()
 
     def reopen(self) -> Container:
-        return ZarrGroup(*self._place.saved())
+        return ZarrGroup(*self._transaction.saved())

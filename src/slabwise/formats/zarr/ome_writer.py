@@ -28,7 +28,7 @@ from slabwise.formats.zarr.attributes import storable
 from slabwise.formats.zarr.display import DisplayLimits
 from slabwise.formats.zarr.documents import Entry, check_documents, group_documents, write_group
 from slabwise.formats.zarr.opening import open_zarr
-from slabwise.formats.zarr.places import DraftStore, InnerPlace, Place
+from slabwise.formats.zarr.transactions import MemberTransaction, Transaction
 from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.pyramids import MAX_LEVELS, Level, pyramid
 from slabwise.geometry.regions import Box
@@ -39,7 +39,7 @@ from slabwise.graph.binning import Binned
 from slabwise.graph.node import Run, Values
 from slabwise.graph.sources import Source
 from slabwise.storage.staging import MARKER, naming_failures, naming_late_failures
-from slabwise.storage.stores import Store, join
+from slabwise.storage.stores import Store
 
 _RESERVED = ("ome", "multiscales", "omero", "image-label")
 _RESERVED_IN_VERSION_2 = ("plate", "well", "labels")
@@ -47,16 +47,18 @@ _RESERVED_IN_VERSION_2 = ("plate", "well", "labels")
 
 
 class OmeWriter(Writer):
-    def __init__(self, place: Place, request: SaveRequest, image: Entry | None) -> None:
+    """Writes a group with one array for each level, with the axes in OME-Zarr's order."""
+
+    def __init__(self, transaction: Transaction, request: SaveRequest, image: Entry | None) -> None:
         """`image` is the one that these are labels of."""
-        self._place, self._image, self.path = place, image, place.path
+        self._transaction, self._image, self.path = transaction, image, transaction.path
         self._name = posixpath.basename(self.path.replace("\\", "/"))
         parent = labels.levels_of(image) if image else None
         meta = labels.named_like(request.meta, parent[0].meta) if parent else request.meta
         dtype = ome_fitting.stored_dtype(request, is_labels=bool(image) or meta.kind == "labels")
         order, meta = ome_fitting.arranged(meta, request)
         self._order, shape = order, tuple(request.shape[i] for i in order)
-        self._attrs, level_attrs = _split_attributes(meta, place.zarr_format)
+        self._attrs, level_attrs = _split_attributes(meta, transaction.zarr_format)
         meta = replace(meta, attrs=level_attrs, kind="labels" if image else meta.kind)
         self._levels = self._choose_levels(shape, meta, request.levels, parent)
         self._is_discrete = meta.kind == "labels" or dtype.kind == "b"
@@ -71,12 +73,12 @@ class OmeWriter(Writer):
             own = replace(
                 request, shape=level.shape, dtype=dtype, meta=level.meta, source_grid=grid, **layout
             )
-            self._writers.append(ZarrWriter(InnerPlace(place, str(number)), own))
+            self._writers.append(ZarrWriter(MemberTransaction(transaction, str(number)), own))
             grid = (None,) * len(shape)
         first = self._writers[0]
         self.chunks = tuple(first.chunks[order.index(axis)] for axis in range(len(order)))
         self.encoding_bytes = first.encoding_bytes
-        check_documents(group_documents(place.zarr_format, self._attributes()), self.path)
+        check_documents(group_documents(transaction.zarr_format, self._attributes()), self.path)
         if not image:
             ome_fitting.warn_of_other_readers(meta, dtype)
 
@@ -99,14 +101,14 @@ class OmeWriter(Writer):
         return self._writers[0].stored_bytes(chunk.transpose(self._order))
 
     def describe(self) -> str:
-        version = "0.5" if self._place.zarr_format == 3 else "0.4"
+        version = "0.5" if self._transaction.zarr_format == 3 else "0.4"
         return (
             f"OME-Zarr {version}, {counted(len(self._levels), 'level')} down to "
             f"{self._levels[-1].shape}; the first in {self._writers[0].describe()}"
         )
 
     def begin(self) -> None:
-        self._place.begin()
+        self._transaction.begin()
         self._writers[0].begin()
 
     def write(self, box: Box, values: Values, run: Run) -> None:
@@ -127,16 +129,12 @@ class OmeWriter(Writer):
             self._limits.add(tuple(entry.box[axis] for axis in self._order), entry.note)
 
     def state_folder(self) -> str | None:
-        return self._place.state_folder()
+        return self._transaction.state_folder()
 
     def record(self) -> tuple[Store, str, Any]:
-        store, key = self._place.draft()
         levels = [(w.bare_document(), v.factors) for w, v in zip(self._writers, self._levels)]
-        return (
-            store,
-            join(key, MARKER),
-            [self._order, self._levels[0].meta.names, self._is_discrete, levels],
-        )
+        layout = [self._order, self._levels[0].meta.names, self._is_discrete, levels]
+        return self._transaction.staged.draft, MARKER, layout
 
     def pyramid_levels(self) -> Iterator[PyramidLevel]:
         self._writers[0].commit()
@@ -148,7 +146,7 @@ class OmeWriter(Writer):
             )
 
     def _attributes(self) -> Json:
-        zarr_format = self._place.zarr_format
+        zarr_format = self._transaction.zarr_format
         version = {"version": "0.5" if zarr_format == 3 else "0.4"}
         own_version = version if zarr_format == 2 else {}
         method = "mode" if self._is_discrete else "mean"
@@ -169,19 +167,19 @@ class OmeWriter(Writer):
         return self._attrs | ({"ome": version | section} if zarr_format == 3 else section)
 
     def commit(self) -> None:
-        folder = DraftStore(self._place.folder)
+        folder = self._transaction.documents()
         with naming_failures(self.path):
-            write_group(folder, "", self._place.zarr_format, self._attributes())
-        self._place.commit()
+            write_group(folder, "", self._transaction.zarr_format, self._attributes())
+        self._transaction.commit()
         if self._image:
             with naming_late_failures(self.path):
                 labels.register(self._image, self._name)
 
     def abort(self) -> None:
-        self._place.abort()
+        self._transaction.abort()
 
     def reopen(self) -> Opened:
-        return open_zarr(*self._place.saved(), 0)
+        return open_zarr(*self._transaction.saved(), 0)
 
 
 def _split_attributes(meta: Meta, zarr_format: int) -> tuple[Json, Json]:

@@ -9,35 +9,36 @@ old one removed and the new one copied over it, by the server.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import posixpath
 import re
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 from slabwise.formats.zarr.documents import Entry, read_entry
-from slabwise.formats.zarr.drops import Drop, RemoteDrop
 from slabwise.formats.zarr.opening import descendants
-from slabwise.formats.zarr.places import Place
+from slabwise.formats.zarr.staged_writes import StagedWrite
 from slabwise.formats.zarr.target import PART_OF_A_GROUP, PART_OF_AN_ARRAY, Target
+from slabwise.formats.zarr.transactions import Transaction
 from slabwise.geometry.remedies import spelled
 from slabwise.runtime.threads import for_each
 from slabwise.storage.remote.lease import LEASE, Lease
 from slabwise.storage.remote.store import RemoteStore
+from slabwise.storage.scratch import ScratchFolder
 from slabwise.storage.staging import MARKER, RESUMABLE, naming_failures
 from slabwise.storage.stores import Store, join
 
 ASIDE = re.compile(r"\.(.*)\.(?:[0-9a-f]{8}|resume)\.partial", re.S)
 _DOCUMENTS = (".zattrs", ".zmetadata", ".zarray", ".zgroup", "zarr.json")
 """In the order of writing."""
-_UPLOADS = 8
 _UPLOADING_BYTES = 2**26
 """Files wait beyond this, because the client holds what it sends in memory."""
 
 
 class RemoteTarget(Target):
+    """Checks what lies at a key of an object store, which has no folders, by listing it."""
+
     store: RemoteStore
 
     def check(self, overwrite: bool) -> None:
@@ -62,115 +63,133 @@ class RemoteTarget(Target):
                 yield name
 
 
-class RemotePlace(Place):
-    def __init__(self, target: RemoteTarget, overwrite: bool, scratch: str, resumes: bool) -> None:
+class UploadingWrite(StagedWrite):
+    """Builds files in scratch space, and uploads each in the background while the work goes on."""
+
+    draft: RemoteStore
+
+    def __init__(self, target: str, draft: RemoteStore, lease: Lease) -> None:
+        with naming_failures(target):
+            self._scratch = ScratchFolder()
+        self.folder, self.draft, self._lease = self._scratch.path, draft, lease
+        self._changed = threading.Condition()
+        self._uploading: dict[str, int] = {}
+        self._error: BaseException | None = None
+
+    def put(self, key: str) -> None:
+        # Small files count as larger ones, which limits how many are sent at once.
+        size = max(os.path.getsize(self.path_of(key)), _UPLOADING_BYTES // self.draft.concurrency)
+        with self._changed:
+            while self._uploading and sum(self._uploading.values()) + size > _UPLOADING_BYTES:
+                self._changed.wait()
+            if self._error:
+                raise self._error
+            threading.Thread(None, self._upload, "slabwise", [key], daemon=True).start()
+            self._uploading[key] = size
+
+    def _upload(self, key: str) -> None:
+        try:
+            self._lease.check()
+            self.draft.upload(self.path_of(key), key)
+            os.remove(self.path_of(key))
+        except BaseException as error:
+            self._error = self._error or error
+        with self._changed:
+            self._uploading.pop(key, None)
+            self._changed.notify_all()
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._uploading)
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        """Waits for the uploads first, so that none arrives after the draft has been cleared."""
+        with contextlib.suppress(Exception):
+            self.wait()
+        self._scratch.remove()
+
+
+class RemoteTransaction(Transaction):
+    """Uploads to the target itself, or beside it if an array is there, under a lease."""
+
+    def __init__(self, target: RemoteTarget, overwrite: bool, resumes: bool) -> None:
         self._target, self._store, self._overwrite = target, target.store, overwrite
         self.path, self.zarr_format = target.path, target.zarr_format
-        self.folder = os.path.join(scratch, f"slabwise-{os.urandom(8).hex()}")
-        self._pool = ThreadPoolExecutor(_UPLOADS, "slabwise")
-        self._room = threading.Condition()
-        self._uploading: dict[Future[None], int] = {}
-        self._errors: list[BaseException] = []
-        self._draft: tuple[RemoteStore, str] | None = None
-        self._is_aside, self._resumes, self._scratch = False, resumes, scratch
+        self._is_aside, self._resumes, self._is_kept = False, resumes, False
         self._lease, self._cleanup = Lease(target.store, target.key), contextlib.ExitStack()
 
     def begin(self) -> None:
         self._target.check(self._overwrite)
         self._cleanup.enter_context(self._lease)
-        store, key = self._store, self._target.key
-        parent, name = posixpath.split(store.url(key))
-        ending = RESUMABLE if self._resumes else f"{os.urandom(4).hex()}.partial"
-        aside, has_parent = (
-            RemoteStore(f"{parent}/.{name}.{ending}", store.connection),
-            parent[-1] != ":",
-        )
-        if read_entry(store, key) or (self._resumes and has_parent and _has_record(aside, "")):
-            if not has_parent:
-                raise ValueError(f"cannot replace {self.path}, which is a whole bucket")
-            store, key, self._is_aside = aside, "", True
-        has_record = _has_record(store, key)
-        if has_record and not (self._resumes or self._overwrite):
+        self._draft = self._choose_draft()
+        has_checkpoint = _has_checkpoint(self._draft)
+        if has_checkpoint and not (self._resumes or self._overwrite):
             raise FileExistsError(
                 f"{self.path} is an unfinished save; pass {spelled('resume')} to go on with it, "
                 f"or pass {spelled('overwrite')} to start afresh"
             )
-        with naming_failures(self.path):
-            os.makedirs(self.folder, mode=0o700)
-        if not (has_record and self._resumes):
-            clear(store, key)
-            store.put(join(key, MARKER), b"")
-        self._draft = store, key
+        if not (has_checkpoint and self._resumes):
+            clear(self._draft, "")
+            self._draft.put(MARKER, b"")
+        self._cleanup.callback(self._discard)
+        self.staged = self.batch_stager()()
+        self._cleanup.callback(self.staged.close)
 
-    def drop(self) -> tuple[Drop, str]:
-        assert self._draft
-        return RemoteDrop(self._draft[0], self._lease, self._scratch), self._draft[1]
+    def _choose_draft(self) -> RemoteStore:
+        url, connection = self._store.url(self._target.key), self._store.connection
+        parent, name = posixpath.split(url)
+        ending = RESUMABLE if self._resumes else f"{os.urandom(4).hex()}.partial"
+        aside, has_parent = RemoteStore(f"{parent}/.{name}.{ending}", connection), parent[-1] != ":"
+        replaces = bool(read_entry(self._store, self._target.key))
+        if replaces and not has_parent:
+            raise ValueError(f"cannot replace {self.path}, which is a whole bucket")
+        self._is_aside = replaces or (self._resumes and has_parent and _has_checkpoint(aside))
+        return aside if self._is_aside else RemoteStore(url, connection)
 
-    def finished(self, path: str) -> None:
-        size = max(os.path.getsize(path), _UPLOADING_BYTES // (2 * _UPLOADS))
-        with self._room:
-            while self._uploading and sum(self._uploading.values()) + size > _UPLOADING_BYTES:
-                self._room.wait()
-            if self._errors:
-                raise self._errors[0]
-            self._uploading[upload := self._pool.submit(self._upload, path)] = size
-        upload.add_done_callback(self._uploaded)
-
-    def _upload(self, path: str) -> None:
-        assert self._draft
-        store, key = self._draft
-        self._lease.check()
-        store.upload(path, join(key, os.path.relpath(path, self.folder).replace(os.sep, "/")))
-        os.remove(path)
-
-    def _uploaded(self, upload: Future[None]) -> None:
-        with self._room:
-            if not upload.cancelled() and (error := upload.exception()):
-                self._errors.append(error)
-            del self._uploading[upload]
-            self._room.notify_all()
-
-    def draft(self) -> tuple[Store, str]:
-        assert self._draft
-        with self._room:
-            self._room.wait_for(lambda: not self._uploading)
-        if self._errors:
-            raise self._errors[0]
-        return self._draft
+    def batch_stager(self) -> Callable[[], StagedWrite]:
+        return functools.partial(UploadingWrite, self.path, self._draft, self._lease)
 
     def commit(self) -> None:
-        assert self._draft
-        self.draft()
-        left = [os.path.join(at, name) for at, _, names in os.walk(self.folder) for name in names]
-        _documents_last(self._upload, [path.replace(os.sep, "/") for path in left])
+        self.staged.wait()
+        for rank in _ranked(self.documents().sizes("")):
+            for key in rank:
+                self.staged.put(key)
+            self.staged.wait()
         if self._is_aside:
-            self._replace(self._draft[0])
-        self._draft = None
+            self._replace(self._draft)
+        self._is_kept = True
         self._store.remove(join(self._target.key, MARKER))
         self._target.create_groups()
         self._target.update_summaries()
 
     def _replace(self, draft: RemoteStore) -> None:
+        def copy(name: str) -> None:
+            store.copy(draft.url(name), join(key, name))
+
         store, key = self._store, self._target.key
         self._target.check(self._overwrite)
         names = [name for name in draft.sizes("") if name != MARKER]
         store.put(join(key, MARKER), b"")
         # From here on the draft is the only whole array, and must outlive a failure.
-        self._draft = None
+        self._is_kept = True
         try:
             clear(store, key, keeps_marker=True)
-            _documents_last(lambda name: store.copy(draft.url(name), join(key, name)), names)
+            for rank in _ranked(names):
+                for_each(copy, rank, min(len(rank), store.concurrency))
         except OSError as error:
             raise OSError(f"{error}; the new array is whole in {draft.path}") from None
         clear(draft, "")
 
-    def abort(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        shutil.rmtree(self.folder, ignore_errors=True)
-        with self._cleanup, contextlib.suppress(OSError):
-            if self._draft and not (self._resumes and _has_record(*self._draft)):
+    def _discard(self) -> None:
+        with contextlib.suppress(OSError):
+            if not (self._is_kept or (self._resumes and _has_checkpoint(self._draft))):
                 self._lease.check()
-                clear(*self._draft)
+                clear(self._draft, "")
+
+    def abort(self) -> None:
+        self._cleanup.close()
 
     def saved(self) -> tuple[Store, str]:
         return self._store, self._target.key
@@ -180,8 +199,8 @@ def _names(store: RemoteStore, key: str) -> list[str]:
     return [name for name in store.sizes(key) if name != LEASE]
 
 
-def _has_record(store: RemoteStore, key: str) -> bool:
-    status = store.connection.status(store.url(join(key, MARKER)))
+def _has_checkpoint(draft: RemoteStore) -> bool:
+    status = draft.connection.status(draft.url(MARKER))
     return bool(status and status[0])
 
 
@@ -193,11 +212,6 @@ def _ranked(names: Iterable[str]) -> list[list[str]]:
         rank = (-name.count("/"), _DOCUMENTS.index(base)) if base in _DOCUMENTS else ()
         ranks.setdefault(rank, []).append(name)
     return [ranks[rank] for rank in sorted(ranks)]
-
-
-def _documents_last(function: Callable[[str], None], names: Iterable[str]) -> None:
-    for batch in _ranked(names):
-        for_each(function, batch, min(len(batch), RemoteStore.concurrency))
 
 
 def clear(store: RemoteStore, key: str, keeps_marker: bool = False) -> None:

@@ -23,9 +23,9 @@ from slabwise.formats.zarr.documents import (
 )
 from slabwise.formats.zarr.encoding import Encoding
 from slabwise.formats.zarr.opening import open_zarr
-from slabwise.formats.zarr.places import DraftStore, Place
 from slabwise.formats.zarr.reader import ZarrReader
 from slabwise.formats.zarr.spec import check_layout
+from slabwise.formats.zarr.transactions import Transaction
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_count
 from slabwise.geometry.regions import Box, Shape
@@ -36,7 +36,7 @@ from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import contiguous, item_bytes
 from slabwise.storage.staging import MARKER, naming_failures
-from slabwise.storage.stores import Store, join
+from slabwise.storage.stores import Store
 
 
 class _DraftReader(ZarrReader):
@@ -46,9 +46,11 @@ class _DraftReader(ZarrReader):
 
 
 class ZarrWriter(Writer):
-    def __init__(self, place: Place, request: SaveRequest) -> None:
-        self._request, self._place = request, place
-        self.path, self._format = place.path, place.zarr_format
+    """Writes one array: on its own, in a group, or as a level of a pyramid."""
+
+    def __init__(self, transaction: Transaction, request: SaveRequest) -> None:
+        self._request, self._transaction = request, transaction
+        self.path, self._format = transaction.path, transaction.zarr_format
         self._encoding = Encoding(
             request.dtype, request.meta.fill_value, request.compression, self._format
         )
@@ -59,7 +61,6 @@ class ZarrWriter(Writer):
         self.layout = Layout(
             self.path, self._format, request.shape, self.chunks, self.shards, self._encoding
         )
-        self._files = ChunkFiles(self.layout, place.folder, place.finished)
 
     def stored_bytes(self, chunk: Values) -> int:
         chunk = contiguous(chunk, self._encoding.dtype)
@@ -74,21 +75,21 @@ class ZarrWriter(Writer):
         )
 
     def begin(self) -> None:
-        self._place.begin()
+        self._transaction.begin()
+        self._files = ChunkFiles(self.layout, self._transaction.staged, self._transaction.key)
 
     def write(self, box: Box, values: Values, run: Run) -> None:
         self._files.write(box, values, run)
 
     def in_batches(self) -> ZarrBatches | None:
-        found = self._place.drop()
-        return found and ZarrBatches(self.layout, *found)
+        transaction, stage = self._transaction, self._transaction.batch_stager()
+        return stage and ZarrBatches(self.layout, transaction.staged.draft, transaction.key, stage)
 
     def state_folder(self) -> str | None:
-        return self._place.state_folder()
+        return self._transaction.state_folder()
 
     def record(self) -> tuple[Store, str, Any]:
-        store, key = self._place.draft()
-        return store, join(key, MARKER), self.bare_document()
+        return self._transaction.staged.draft, MARKER, self.bare_document()
 
     def bare_document(self) -> Json:
         return self._encoding.document(self._request.shape, self.chunks, self.shards)
@@ -104,20 +105,22 @@ class ZarrWriter(Writer):
     def commit(self) -> None:
         with naming_failures(self.path):
             for name, document in self._documents().items():
-                write_json(DraftStore(self._place.folder), name, document)
-        self._place.commit()
+                write_json(self._transaction.documents(), name, document)
+        self._transaction.commit()
 
     def written(self) -> Reader:
         """The values, after `commit`, even while the group that they are in is still a draft."""
         document = self._documents()[ARRAY_DOCUMENT[self._format]]
         document.pop("attributes", None)
-        return _DraftReader(Entry(*self._place.draft(), self._format, True, document, {}))
+        staged, key = self._transaction.staged, self._transaction.key
+        staged.wait()
+        return _DraftReader(Entry(staged.draft, key, self._format, True, document, {}))
 
     def abort(self) -> None:
-        self._place.abort()
+        self._transaction.abort()
 
     def reopen(self) -> tuple[Reader, Meta]:
-        return open_zarr(*self._place.saved(), 0)
+        return open_zarr(*self._transaction.saved(), 0)
 
 
 def _layout(request: SaveRequest, zarr_format: int) -> tuple[Shape, Shape | None]:

@@ -14,7 +14,7 @@ import threading
 import time
 from typing import Any
 
-from slabwise.storage.locks import Claimed
+from slabwise.storage.locks import WriteLockError
 from slabwise.storage.remote.store import RemoteStore
 from slabwise.storage.stores import join
 
@@ -50,7 +50,7 @@ class Lease:
     def __enter__(self) -> Lease:
         store, key = self._store, self._key
         if who := holder(store, key):
-            raise Claimed(f"another save is writing to {store.locate(key)}: {who}")
+            raise WriteLockError(f"another save is writing to {store.locate(key)}: {who}")
         self._write()
         # Of two that began at once, the later write stands. The other learns of it in `check`.
         self.check()
@@ -71,7 +71,7 @@ class Lease:
 
     def check(self) -> None:
         if _read(self._store, self._key).get("token") != self._token:
-            raise Claimed(f"another save has taken over {self._store.locate(self._key)}")
+            raise WriteLockError(f"another save has taken over {self._store.locate(self._key)}")
 
     def _write(self) -> None:
         owner = {"token": self._token, "host": socket.gethostname(), "process": os.getpid()}
