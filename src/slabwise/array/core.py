@@ -144,7 +144,17 @@ class Array(Protocols):
         return Array(Expression(node, restated(meta, self.shape, **changes)))
 
     def __getitem__(self, key: Any) -> Array:
-        """NumPy's indexing, lazily. Only an index that is itself lazy is computed now."""
+        """NumPy's indexing, lazily.
+
+        An index that is itself lazy is computed now, unless this array is a table in memory. Such
+        a lookup stays lazy, and its result has the axes and the place of the index.
+
+        >>> import slabwise as sw
+        >>> labels = sw.asarray([[0, 1], [2, 1]], axes="yx")
+        >>> merged = sw.asarray([0, 7, 7])[labels]
+        >>> merged.axes, merged.tolist()
+        (('y', 'x'), [[0, 7], [7, 7]])
+        """
         return Array(indexing.getitem(self._expression, key))
 
     @property

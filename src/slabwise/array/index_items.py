@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
-from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -61,8 +60,11 @@ def _axes_used(item: Any) -> int:
     return len(item.shape) if is_mask else 1
 
 
-def parse(key: Any, shape: Shape) -> list[Item | EllipsisType]:
-    """One item per axis or mask. An `Ellipsis` stays only if it stands for no axis."""
+def parse(key: Any, shape: Shape, *, keeps_lazy: bool = False) -> list[Any]:
+    """One `Item` per axis or mask. An `Ellipsis` stays only if it stands for no axis.
+
+    With `keeps_lazy`, a lazy array of integers that is the only array in `key` is not computed.
+    """
     items = [_raw(item) for item in (key if isinstance(key, tuple) else [key])]
     ellipses = [i for i, item in enumerate(items) if item is Ellipsis]
     if len(ellipses) > 1:
@@ -76,7 +78,16 @@ def parse(key: Any, shape: Shape) -> list[Item | EllipsisType]:
         at = ellipses[0] if ellipses else len(items)
         items[at : at + 1] = [slice(None)] * (len(shape) - used)
     axes = np.cumsum([0, *map(_axes_used, items)]).tolist()
-    return [_checked(item, axis, shape) for item, axis in zip(items, axes)]
+    arrays = [item for item in items if hasattr(item, "shape")]
+    keeps_lazy = keeps_lazy and len(arrays) == 1
+    return [
+        item if keeps_lazy and _is_lazy_positions(item) else _checked(item, axis, shape)
+        for item, axis in zip(items, axes)
+    ]
+
+
+def _is_lazy_positions(item: Any) -> bool:
+    return isinstance(item, Expression) and item.dtype.kind in "iu"
 
 
 def parse_along(item: Any, axis: int, shape: Shape, label: str | None = None) -> Item:

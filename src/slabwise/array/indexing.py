@@ -2,6 +2,7 @@
 
 Whatever selects along each axis on its own becomes one view. Only true pointwise indexing, with
 several index arrays in step or a mask over several axes, needs a node of its own.
+A lazy index is computed at once, unless it looks values up in a table in memory.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array.elementwise import refuse_out
+from slabwise.array.elementwise import apply, astype, refuse_out
 from slabwise.array.expression import Expression
 from slabwise.array.index_items import (
     Item,
@@ -24,10 +25,10 @@ from slabwise.array.index_items import (
     warn_if_mask_like,
 )
 from slabwise.array.joining import constant
+from slabwise.array.lookup import is_table, looked_up
 from slabwise.array.names import are_names, positions_of
 from slabwise.array.rearranging import expand_dims, moveaxis
 from slabwise.array.wrapping import is_lazy, to_expression
-from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.attributes import follows_axis_order
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import IntArray, Listed, Stride
@@ -36,6 +37,8 @@ from slabwise.geometry.space import Axis
 from slabwise.graph.gather import Compressed, Unflattened, gather
 from slabwise.graph.node import Node
 from slabwise.graph.view import view
+
+_ARRAY = Mask | np.ndarray | Expression
 
 
 def outer(array: Expression, items: Sequence[Item]) -> Expression:
@@ -59,14 +62,14 @@ def oindex(array: Expression, key: Any) -> Expression:
     return outer(array, items)
 
 
-def getitem(array: Expression, key: Any) -> Expression:
-    parsed = parse(key, array.shape)
-    items: list[Any] = [item for item in parsed if item is not Ellipsis]
-    if not any(isinstance(item, Mask | np.ndarray) for item in items):
+def getitem(array: Expression, key: Any, *, may_look_up: bool = True) -> Expression:
+    parsed = parse(key, array.shape, keeps_lazy=may_look_up)
+    items = [item for item in parsed if item is not Ellipsis]
+    if not any(isinstance(item, _ARRAY) for item in items):
         return outer(array, items)
     # NumPy puts the new axes where the index arrays and integers stand if those stand together,
     # and otherwise first.
-    places = [i for i, item in enumerate(parsed) if isinstance(item, int | Mask | np.ndarray)]
+    places = [i for i, item in enumerate(parsed) if isinstance(item, int | _ARRAY)]
     is_together = places[-1] - places[0] < len(places)
     position = sum(item is not Ellipsis for item in parsed[: places[0]]) if is_together else 0
     basic: list[Item] = []
@@ -74,7 +77,7 @@ def getitem(array: Expression, key: Any) -> Expression:
     lengths = iter(array.shape)
     for item in items:
         axis = sum(not isinstance(earlier, int) for earlier in basic)
-        if isinstance(item, Mask | np.ndarray):
+        if isinstance(item, _ARRAY):
             count = len(item.shape) if isinstance(item, Mask) else 1
             # A single boolean is a mask over a new axis of length one.
             basic += [range(next(lengths)) for _ in range(count)] or [None]
@@ -84,8 +87,13 @@ def getitem(array: Expression, key: Any) -> Expression:
             if item is not None:
                 next(lengths)
     front = moveaxis(outer(array, basic), indexed_axes, range(len(indexed_axes)))
-    arrays = [item for item in items if isinstance(item, Mask | np.ndarray)]
-    result = _index_front(front, arrays, len(indexed_axes))
+    arrays = [item for item in items if isinstance(item, _ARRAY)]
+    if not isinstance(arrays[0], Expression):
+        result = _index_front(front, arrays, len(indexed_axes))
+    elif is_table(front):
+        result = looked_up(front, arrays[0])
+    else:
+        return getitem(array, key, may_look_up=False)
     added = range(result.ndim - front.ndim + len(indexed_axes))
     return moveaxis(result, added, [position + axis for axis in added])
 
@@ -149,21 +157,27 @@ def _flat_index(array: Expression, positions: Any) -> Expression:
     return getitem(array, tuple(np.unravel_index(flat, array.shape)))
 
 
+def _in_range(positions: Any, length: int, mode: str) -> Any:
+    positions = positions.astype(np.int64)
+    return positions % length if mode == "wrap" else positions.clip(0, length - 1)
+
+
 def take(
     a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise"
 ) -> Expression:
     refuse_out(out)
     array = to_expression(a)
-    positions = compute_nodes([to_expression(indices).node])[0] if is_lazy(indices) else indices
-    positions = np.asarray(positions)
-    if positions.dtype == bool or not positions.size:
-        positions = positions.astype(np.int64)
+    positions: Any = to_expression(indices) if is_lazy(indices) else np.asarray(indices)
+    if positions.dtype == bool or 0 in positions.shape:
+        positions = astype(positions, np.int64) if is_lazy(indices) else positions.astype(np.int64)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     length = array.node.size if axis is None else array.shape[array.axis_number(axis)]
     if mode != "raise" and length and positions.dtype.kind in "iu":
-        positions = positions.astype(np.int64)
-        positions = positions % length if mode == "wrap" else positions.clip(0, length - 1)
+        if is_lazy(indices):
+            positions = apply(mode, _in_range, [positions], length=length, mode=mode)
+        else:
+            positions = _in_range(positions, length, mode)
     if axis is None:
         return _flat_index(array, positions)
     return getitem(array, (*(slice(None),) * array.axis_number(axis), positions))

@@ -113,7 +113,7 @@ def _table(
     inputs[varying] = codes.view(dtype)
     try:
         program.run(inputs, results, run, errors=strict)
-    except (ArithmeticError, ValueError):
+    except (ArithmeticError, IndexError, ValueError):
         table = None
     else:
         table = np.zeros(1 << (8 * dtype.itemsize), program.dtype)
