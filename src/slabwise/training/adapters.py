@@ -20,7 +20,7 @@ from slabwise.geometry.warning import warn
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.training.counts import SharedCounts
 from slabwise.training.ids import exceeds
-from slabwise.training.patches import Item, current_draw
+from slabwise.training.items import Item, current_draw
 
 _generators = ProcessLocal(threading.RLock)
 """Guards the global random generators."""

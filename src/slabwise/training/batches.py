@@ -14,7 +14,7 @@ from slabwise.runtime.buffers import allocate
 from slabwise.runtime.threads import for_each
 from slabwise.training.ids import common_dtype, exceeds
 from slabwise.training.images import Image
-from slabwise.training.patches import Draw, Item, bare_item
+from slabwise.training.items import Draw, Item, bare_item
 from slabwise.training.sharing import Layouts, Parcel, as_tensors
 
 _WORTH_A_THREAD_BYTES = 2**20

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from slabwise.cache.core import Cache
 from slabwise.geometry.indices import IntArray
 from slabwise.runtime.options import setting
 from slabwise.training import order, sharing
 from slabwise.training.batches import collate
+from slabwise.training.epochs import Epochs
+from slabwise.training.fetching import Fetcher
 from slabwise.training.order import Share, Ticket
-from slabwise.training.patches import Patches
 
 _COMMON_STREAM, _OWN_STREAM = 1, 2
 _FETCHERS = 4
@@ -22,15 +24,28 @@ _FETCHERS = 4
 
 
 class Tickets:
-    """A sampler. PyTorch may iterate over it twice in an epoch, so only `begin` moves it on."""
+    """The loader's sampler, which plans the order of each epoch and what to prefetch during it.
+
+    PyTorch may iterate over a sampler twice in an epoch, so only `begin` moves on to the next.
+    Of `patches`, which may be the user's subclass, it uses only the public members.
+    """
 
     def __init__(
-        self, patches: Patches, shuffles: bool, fills: bool, settings: dict[str, Any]
+        self,
+        patches: Any,
+        epochs: Epochs,
+        fetcher: Fetcher,
+        per_subject: int,
+        shuffles: bool,
+        settings: dict[str, Any],
     ) -> None:
-        self._patches, self._shuffles, self._given = patches, shuffles, settings.get("sampler")
+        self._patches, self._epochs, self._fetcher = patches, epochs, fetcher
+        self._per_subject = per_subject
+        self._shuffles, self._given = shuffles, settings.get("sampler")
         self._drops_rest = bool(settings.get("drop_last"))
         processes = max(settings.get("num_workers", 0), 1)
-        self._threads = max(setting("workers") // processes, 1) * fills
+        self.threads = max(setting("workers") // processes, 1)
+        """How many threads fill a batch in place, or 0 if the user collates the items."""
         self._fetchers = max(_FETCHERS // processes, 1)
         self._tickets: list[Ticket] | None = None
 
@@ -55,21 +70,22 @@ class Tickets:
         self._patches.set_epoch(epoch)
 
     def begin(self) -> None:
-        is_first = not self._patches._has_fetched
-        self._patches._has_fetched = True
-        self._plan(self._patches._begin_epoch(), is_first)
+        epochs, is_first = self._epochs, not self._epochs.any_has_begun
+        epoch = self._patches.epoch
+        self._patches.set_epoch(epoch + 1 if epochs.has_begun else epoch)
+        epochs.has_begun = epochs.any_has_begun = True
+        self._plan(self._patches.epoch, is_first)
 
     def _plan(self, epoch: int, is_first: bool) -> None:
-        patches = self._patches
-        room = self._room(patches._has_fetched and not is_first)
+        room = self._room(self._epochs.any_has_begun and not is_first)
         window = None if room is None else order.window_for(room)
         indices = self._order(epoch, window)
         ahead = order.MOST_AHEAD if window is None else min(window // 2, order.MOST_AHEAD)
-        is_fetching = patches.cache and ahead and (is_first or window)
-        coming = order.fetches_ahead(indices, patches._per_subject, ahead) if is_fetching else {}
+        is_fetching = self._patches.cache and ahead and (is_first or window)
+        coming = order.fetches_ahead(indices, self._per_subject, ahead) if is_fetching else {}
         self._tickets = list(map(Ticket, indices.tolist()))
         for position, ticket in enumerate(self._tickets):
-            ticket.epoch, ticket.threads = epoch, self._threads
+            ticket.epoch, ticket.threads = epoch, self.threads
             if position in coming:
                 ticket.coming, ticket.fetchers = coming[position], self._fetchers
 
@@ -81,43 +97,45 @@ class Tickets:
             return np.array([int(index) for index in self._given], np.int64)
         if not self._shuffles:
             return share.of(np.arange(len(patches)))
-        common = patches._generator(_COMMON_STREAM, epoch)
-        if patches._seed is None and share.ranks > 1:
+        common = self._epochs.generator(_COMMON_STREAM, epoch)
+        if self._epochs.seed is None and share.ranks > 1:
             # The ranks must agree without talking, since not all of them may make this loader.
             common = np.random.default_rng(epoch)
-        own = patches._generator(_OWN_STREAM, epoch, share.rank)
+        own = self._epochs.generator(_OWN_STREAM, epoch, share.rank)
         if epoch == 0:
             window = min(window or order.FIRST_WINDOW, order.FIRST_WINDOW)
-        subjects = len(patches) // patches._per_subject
-        return order.shuffled(subjects, patches._per_subject, window, share, common, own)
+        subjects = len(patches) // self._per_subject
+        return order.shuffled(subjects, self._per_subject, window, share, common, own)
 
     def _room(self, is_all_seen: bool) -> int | None:
         """How many subjects this rank's part of the cache holds, or None if it holds them all."""
-        patches = self._patches
-        if not patches.cache:
+        cache: Cache | None = self._patches.cache
+        if not cache:
             return None
-        subject_bytes = patches._largest_subject_bytes(is_all_seen)
-        if subject_bytes * len(patches._subjects) <= patches.cache.max_size:
+        subject_bytes = self._fetcher.largest_subject_bytes(is_all_seen)
+        if subject_bytes * len(self._fetcher) <= cache.max_size:
             return None
         ranks = self._share().ranks
         sharing = min(int(os.environ.get("LOCAL_WORLD_SIZE") or ranks), ranks)
-        return patches.cache.max_size // (subject_bytes * sharing)
+        return cache.max_size // (subject_bytes * sharing)
 
 
 class Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    """What `Patches.loader` returns: a `DataLoader` that begins a new epoch at each pass."""
+
     @classmethod
     def of(
-        cls, patches: Patches, batch_size: int | None, shuffles: bool, settings: dict[str, Any]
+        cls, patches: Any, batch_size: int | None, tickets: Tickets, settings: dict[str, Any]
     ) -> Loader:
         if settings.get("batch_sampler") is not None:
             raise TypeError(
                 "loader() takes no batch_sampler; use DataLoader(patches, ...) for that"
             )
-        fills = batch_size is not None and settings.get("collate_fn") is None
-        if fills:
+        if batch_size is not None and settings.get("collate_fn") is None:
             settings["collate_fn"] = collate
-        settings["sampler"] = Tickets(patches, shuffles, fills, settings)
-        loader: Loader = cls(patches, batch_size, **settings)
+        else:
+            tickets.threads = 0
+        loader: Loader = cls(patches, batch_size, **settings | {"sampler": tickets})
         return loader
 
     def __iter__(self) -> Any:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,31 +15,19 @@ from slabwise.cache.warming import Fetch
 from slabwise.formats.wrapped import library_of
 from slabwise.geometry.regions import Shape
 from slabwise.runtime.extras import require
-from slabwise.runtime.progress import quietly
 from slabwise.training.ahead import ahead
-from slabwise.training.counts import SharedCounts, is_for_worker
-from slabwise.training.images import PAD_MODES, Subject
+from slabwise.training.counts import is_for_worker
+from slabwise.training.epochs import Epochs
+from slabwise.training.fetching import Fetcher
+from slabwise.training.images import PAD_MODES
+from slabwise.training.items import Draw, Item, bare_item, current_draw, per_spatial_axis
 from slabwise.training.margins import Margin
 from slabwise.training.order import Ticket
-from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
-from slabwise.training.sanity_checks import Pitfalls, Repeats, check_plain_values
-from slabwise.training.subjects import Subjects, naming, noting
+from slabwise.training.samplers import LabelSampler, UniformSampler
+from slabwise.training.sanity_checks import Repeats, SanityChecks, check_plain_values
+from slabwise.training.subjects import Subjects, noting
 
-Item = dict[str, Any]
-
-_KEPT_OPEN = 2**11
 _ITEM_STREAM = 0
-
-
-class Draw(NamedTuple):
-    subject: Subject
-    size: Shape
-    corner: Shape
-    rng: np.random.Generator
-
-
-current_draw = contextvars.ContextVar[Draw | None]("current_draw", default=None)
-"""While a transform runs: the patch that it was given, margin included."""
 
 
 def _count(name: str, value: Any, least: int) -> int:
@@ -96,11 +83,11 @@ class Patches:
     ) -> None:
         self._size, self._margin = _counts("size", size, 1), _counts("margin", margin, 0)
         self._per_subject = _count("per_subject", per_subject, 1)
-        self._seed = None if seed is None else _count("seed", seed, 0)
+        self._epochs = Epochs(None if seed is None else _count("seed", seed, 0))
         ranks = {len(given) for given in (self._size, self._margin) if isinstance(given, tuple)}
         if len(ranks) > 1:
             raise ValueError(f"size {self._size} and margin {self._margin} differ in length")
-        self._rank = ranks.pop() if ranks else None
+        rank = ranks.pop() if ranks else None
         if pad not in PAD_MODES:
             raise ValueError(f"pad must be one of {', '.join(PAD_MODES)}, not {pad!r}")
         _check_functions(sampler=sampler, prepare=prepare, transform=transform)
@@ -118,21 +105,16 @@ class Patches:
         # Only TorchIO's transforms are told which images are labels.
         told = getattr(transform, "_labels", None)
         is_untold = told is not None and sampled not in told
-        self._pitfalls = Pitfalls(sampled, is_untold, is_rank_guessed=self._rank is None)
-        self._subjects = Subjects(subjects, self._labels, self._rank, prepare, folder, bool(cache))
-        self._subjects.check_prepared = self._pitfalls.check_prepared
+        checks = SanityChecks(sampled, is_untold, is_rank_guessed=rank is None)
+        self._subjects = Subjects(subjects, self._labels, rank, prepare, folder, bool(cache))
+        self._subjects.check_prepared = checks.check_prepared
         if not prepare:
             check_plain_values(self._subjects.given(0))
         self._repeats = Repeats(len(self))
-        self._opened: dict[int, Subject] = {}
-        # Persistent workers of any loader see it change.
-        self._epoch = SharedCounts(1)
-        self._has_begun = self._has_fetched = False
-        self._probed: dict[int, int] = {}
-        self._subject_bytes: int | None = None
+        self._fetcher = Fetcher(self._subjects, rank, self._size, self._sampler, checks)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**self.__dict__, "_opened": {}}
+        state = dict(self.__dict__)
         if not is_for_worker():
             state["_repeats"] = self._repeats.anew()
         return state
@@ -150,17 +132,12 @@ class Patches:
 
     @property
     def epoch(self) -> int:
-        return int(self._epoch.values[0])
+        return self._epochs.current
 
     def set_epoch(self, epoch: int) -> None:
         """Sets the epoch of the items from now on. A `loader` goes on counting from there."""
-        self._epoch.values[0], self._has_begun = _count("epoch", epoch, 0), False
+        self._epochs.set(_count("epoch", epoch, 0))
         self._repeats.allow()
-
-    def _begin_epoch(self) -> int:
-        self.set_epoch(self.epoch + self._has_begun)
-        self._has_begun = True
-        return self.epoch
 
     def loader(self, batch_size: int | None = 1, *, shuffle: bool = True, **settings: Any) -> Any:
         """A PyTorch `DataLoader`, with any of its arguments. Each pass over it is the next epoch.
@@ -169,75 +146,31 @@ class Patches:
         background, and keeps a subject's patches near each other if the cache is too small.
         """
         require("torch", "torch", "a loader")
-        from slabwise.training.loading import Loader
+        from slabwise.training.loading import Loader, Tickets
 
-        return Loader.of(self, batch_size, shuffle, settings)
-
-    def _subject(self, number: int) -> Subject:
-        if (subject := self._opened.get(number)) is None:
-            with quietly():
-                subject = Subject(number, self._subjects.open(number), self._rank, self._subjects)
-            self._pitfalls.check(subject, _per_axis(self._size, subject))
-            if len(self._opened) >= _KEPT_OPEN:
-                self._opened = {}
-            self._opened[number] = subject
-        return subject
-
-    def _fetch(self, number: int, with_pieces: bool = False) -> int:
-        """Returns the bytes of the subject's entries that are now in the cache."""
-        subject, size = self._subject(number), 0
-        for image in subject._images.values():
-            if image.entry and (image.entry.is_whole or with_pieces):
-                with naming(number, image.name, image.file), quietly():
-                    image.entry.fetch(with_pieces)
-                size += image.entry.stored_bytes()
-        if isinstance(self._sampler, LabelSampler | WeightedSampler):
-            self._sampler._index(subject).totals()
-        return size
-
-    def _largest_subject_bytes(self, is_all_seen: bool) -> int:
-        """In the cache. At first it is told by fetching the subject with the largest files, and if
-        files differ much, the middle and the smallest ones. After an epoch all shapes are known.
-        """
-        numbers = range(len(self._subjects))
-        if not self._probed:
-            size = self._subjects.source_bytes
-            ranked = sorted(numbers, key=size, reverse=True)
-            others = {
-                n for n in (ranked[len(ranked) // 2], ranked[-1]) if 2 * size(n) < size(ranked[0])
-            }
-            self._probed = {number: self._fetch(number) for number in (ranked[0], *sorted(others))}
-        probe = max(self._probed, key=self._probed.__getitem__)
-        if is_all_seen and self._subject_bytes is None:
-            known = list(map(self._subjects.known_bytes, numbers))
-            growth = max(known) / known[probe] if known[probe] else 1
-            self._subject_bytes = int(self._probed[probe] * growth)
-        return self._subject_bytes or self._probed[probe]
+        tickets = Tickets(self, self._epochs, self._fetcher, self._per_subject, shuffle, settings)
+        return Loader.of(self, batch_size, tickets, settings)
 
     def _fetches(self, cache: Cache) -> list[Fetch]:
         if not self.cache or self.cache.folder != cache.folder:
             raise ValueError(f"these patches do not use the cache in {cache.folder}")
+        fetch = functools.partial(self._fetcher.fetch, with_pieces=True)
         return [
-            Fetch(functools.partial(self._fetch, number, True), self._subjects.source_bytes(number))
+            Fetch(functools.partial(fetch, number), self._subjects.source_bytes(number))
             for number in range(len(self._subjects))
         ]
-
-    def _generator(self, *keys: int) -> np.random.Generator:
-        if self._seed is None:
-            return np.random.default_rng()
-        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=keys))
 
     def _draw(self, ticket: Any) -> Draw:
         index = operator.index(ticket)
         if not -len(self) <= index < len(self):
             raise IndexError(f"index {index} is out of range for {len(self):,} patches")
         index, epoch = index % len(self), ticket.epoch if isinstance(ticket, Ticket) else self.epoch
-        if self._seed is not None:
+        if self._epochs.seed is not None:
             self._repeats.count(index)
         self._fetch_coming(ticket)
-        subject = self._subject(index // self._per_subject)
-        size = _per_axis(self._size, subject)
-        rng = self._generator(_ITEM_STREAM, epoch, index)
+        subject = self._fetcher.open(index // self._per_subject)
+        size = per_spatial_axis(self._size, subject)
+        rng = self._epochs.generator(_ITEM_STREAM, epoch, index)
         with noting("the sampler", subject._number):
             corner = np.asarray(self._sampler(subject, size, rng))
         if corner.shape != (len(size),) or corner.dtype.kind not in "iu":
@@ -249,12 +182,12 @@ class Patches:
     def _fetch_coming(self, ticket: Any) -> None:
         if isinstance(ticket, Ticket):
             for number in ticket.coming:
-                ahead.submit(functools.partial(self._fetch, number), ticket.fetchers)
+                ahead.submit(functools.partial(self._fetcher.fetch, number), ticket.fetchers)
             ticket.coming = ()
 
     def __getitem__(self, index: int) -> Item:
         subject, size, corner, rng = self._draw(index)
-        margin = _per_axis(self._margin if self._transform else 0, subject)
+        margin = per_spatial_axis(self._margin if self._transform else 0, subject)
         wide = Draw(
             subject,
             tuple(n + 2 * m for n, m in zip(size, margin)),
@@ -300,12 +233,6 @@ class Patches:
         return item
 
 
-def bare_item(subject: Subject, corner: Shape) -> Item:
-    """An item whose images are yet to be cut. A transform may change its arrays in place."""
-    item = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in subject.items()}
-    return {**item, "subject": subject._number, "corner": np.array(corner, np.int64)}
-
-
 def _copied(value: Any) -> Any:
     """A plain value, such as a list of boxes, that a transform may change in place."""
     if type(value) in (list, tuple):
@@ -315,10 +242,6 @@ def _copied(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
     return value.clone() if library_of(value) == "torch" and hasattr(value, "clone") else value
-
-
-def _per_axis(value: int | Shape, subject: Subject) -> Shape:
-    return value if isinstance(value, tuple) else (value,) * len(subject.shape)
 
 
 def _check_functions(**functions: Any) -> None:

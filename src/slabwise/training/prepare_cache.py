@@ -1,4 +1,4 @@
-"""What `prepare` returned, noted for other workers so that it runs about once for each subject."""
+"""Shares what `prepare` returned among the workers, so that it runs about once per subject."""
 
 from __future__ import annotations
 
@@ -19,7 +19,12 @@ from slabwise.storage.scratch import ScratchFolder
 from slabwise.storage.stores import FolderStore
 
 
-class Notes:
+class PrepareCache:
+    """One JSON file for each prepared subject, with its plain values and its images' cache entries.
+
+    The images themselves lie in the cache on disk. These files last only as long as the dataset.
+    """
+
     def __init__(self, cache: Folder) -> None:
         self._cache = cache
         # Pickling turns the folder into its path.
@@ -30,25 +35,25 @@ class Notes:
         return FolderStore(getattr(self._scratch, "path", str(self._scratch)))
 
     def put(self, number: int, subject: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        """Nothing is noted if the subject holds what JSON cannot."""
-        note = list[Any]()
+        """Nothing is stored if the subject holds what JSON cannot."""
+        fields = list[Any]()
         for name, value in subject.items():
             entry = entry_behind(value.node) if isinstance(value, Expression) else None
             if entry and entry.folder is self._cache:
                 about = replace(entry.about, meta=value.meta).to_json()
                 is_raw = getattr(given.get(name), "name", None) == about["name"]
-                note.append([name, "raw" if is_raw else "prepared", about])
+                fields.append([name, "raw" if is_raw else "prepared", about])
             elif name in given and value is given[name]:
-                note.append([name, "given", None])
+                fields.append([name, "given", None])
             elif type(value) in (bool, int, float, str, type(None)):
-                note.append([name, "plain", value])
+                fields.append([name, "plain", value])
             elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-                note.append([name, "numpy", [value.tolist(), value.dtype.str]])
+                fields.append([name, "numpy", [value.tolist(), value.dtype.str]])
             else:
                 return
         if os.path.isdir(self._store.path):
             with contextlib.suppress(OSError, TypeError):
-                self._store.put(str(number), json.dumps(note).encode())
+                self._store.put(str(number), json.dumps(fields).encode())
 
     def get(
         self,
@@ -59,11 +64,11 @@ class Notes:
         """`opener_for(name, about, is_raw)` says how to fetch an image that has been evicted."""
         try:
             with open(self._store.locate(str(number)), encoding="utf-8") as file:
-                note = json.load(file)
+                fields = json.load(file)
         except (OSError, ValueError):
             return None
         subject = {}
-        for name, kind, value in note:
+        for name, kind, value in fields:
             if kind in ("raw", "prepared"):
                 about = Description.from_json(value)
                 opener = opener_for(name, about, kind == "raw")

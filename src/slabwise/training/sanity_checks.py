@@ -44,7 +44,7 @@ def check_plain_values(subject: Mapping[str, Any]) -> None:
                     )
 
 
-class Pitfalls:
+class SanityChecks:
     """Looks at each subject as it is opened, and warns of each mistake once."""
 
     def __init__(self, sampled: str | None, is_transform_untold: bool, is_rank_guessed: bool):

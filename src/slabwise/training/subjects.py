@@ -28,7 +28,7 @@ from slabwise.formats.wrapped import library_of
 from slabwise.graph.node import Node, walk
 from slabwise.graph.sources import InMemory, readers_of
 from slabwise.runtime.threads import for_each
-from slabwise.training.prepare_cache import Notes
+from slabwise.training.prepare_cache import PrepareCache
 
 RESERVED = ("subject", "corner")
 _READING_ERRORS = (FileNotFoundError, PermissionError, OSError, ValueError, TypeError, KeyError)
@@ -68,6 +68,8 @@ def file_of(array: Expression) -> str:
 
 
 class Subjects:
+    """A dataset's subjects as the user gave them. `open` gives one's arrays, after `prepare`."""
+
     def __init__(
         self,
         subjects: Sequence[Mapping[str, Any]],
@@ -82,12 +84,12 @@ class Subjects:
         self._labels, self._rank, self._prepare = labels, rank, prepare
         self._least_rank = min(rank or 2, 2)
         self._run = os.urandom(16).hex()
-        self._notes: Notes | None = None
+        self._prepare_cache: PrepareCache | None = None
         self.check_prepared: Callable[[Opened, Opened], None] | None = None
         """Is shown each subject before and after `prepare`."""
         if prepare and folder:
             with contextlib.suppress(OSError):
-                self._notes = Notes(folder)
+                self._prepare_cache = PrepareCache(folder)
         self._given = [self._sorted_out(s, n, "a subject") for n, s in enumerate(subjects)]
         for name in () if prepare else labels:
             if not any(isinstance(s.get(name), Expression | Request) for s in self._given):
@@ -162,7 +164,7 @@ class Subjects:
         assert self.folder
         return sum(
             value.known_bytes(self.folder) if isinstance(value, SeenPath) else value.node.nbytes
-            for value in (self._noted(number) or self._given[number]).values()
+            for value in (self._prepared_before(number) or self._given[number]).values()
             if isinstance(value, SeenPath | Expression)
         )
 
@@ -215,8 +217,8 @@ class Subjects:
     def open(self, number: int) -> Opened:
         if self._prepare is None:
             return self._raw(number)
-        if (noted := self._noted(number)) is not None:
-            return noted
+        if (earlier := self._prepared_before(number)) is not None:
+            return earlier
         raw = self._raw(number)
         subject = self._prepared(number, raw)
         if self.check_prepared:
@@ -226,8 +228,8 @@ class Subjects:
                 with naming(number, name, file_of(value)):
                     subject[name] = self._stored(value, number, name, raw)
         _demote(raw, subject)
-        if self._notes:
-            self._notes.put(number, subject, self._given[number])
+        if self._prepare_cache:
+            self._prepare_cache.put(number, subject, self._given[number])
         return subject
 
     def _stored(self, array: Expression, number: int, name: str, raw: Opened) -> Expression:
@@ -272,7 +274,7 @@ class Subjects:
     def _prepared_again(
         self, number: int, name: str, about: Description, is_for_all: bool
     ) -> Iterator[Node]:
-        """The `Opener` of an entry that was found in the notes, and has since been evicted."""
+        """The `Opener` of an entry that the prepare cache names, but that has been evicted."""
         raw = self._raw(number)
         subject = self._prepared(number, raw)
         array = subject.get(name)
@@ -291,15 +293,15 @@ class Subjects:
         yield array.node
         _demote(raw, subject)
 
-    def _noted(self, number: int) -> Opened | None:
-        if not self._notes:
+    def _prepared_before(self, number: int) -> Opened | None:
+        if not self._prepare_cache:
             return None
 
         def opener_for(name: str, about: Description, is_raw: bool) -> Any:
             again = functools.partial(self._prepared_again, number, name, about)
             return self._given[number][name].opener if is_raw else again
 
-        return self._notes.get(number, self._given[number], opener_for)
+        return self._prepare_cache.get(number, self._given[number], opener_for)
 
 
 def _with_channels(stack: Expression, rank: int) -> Expression:

@@ -15,8 +15,8 @@ from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Values
+from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes
-from slabwise.image.filters import settings as read
 from slabwise.image.filters.footprints import FlatExtreme, Repeated
 from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil
 from slabwise.image.objects.label import label

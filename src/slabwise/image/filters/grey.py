@@ -13,8 +13,8 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.regions import Shape
 from slabwise.graph.node import Values
+from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
-from slabwise.image.filters import settings as read
 from slabwise.image.filters.footprints import BySciPy, FlatExtreme
 from slabwise.image.filters.linear import separable, windows_of
 from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil

@@ -15,8 +15,8 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords, refused_keyword
 from slabwise.array.wrapping import from_node
 from slabwise.graph.node import Node, Values
+from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
-from slabwise.image.filters import settings as read
 from slabwise.image.filters.footprints import BySciPy
 from slabwise.image.filters.neighbourhood import Neighbourhood
 from slabwise.image.filters.passes import Correlation, Mean, Pass, Passes

@@ -18,8 +18,8 @@ from slabwise.array.wrapping import to_expression
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node
 from slabwise.graph.prepared import Findings, Prepared
+from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import as_dtype, mixed_axes
-from slabwise.image.filters import settings as read
 from slabwise.image.objects.label_blocks import LABEL, Painted
 from slabwise.image.objects.label_joining import Labelling
 from slabwise.kernels.devices.device import Device

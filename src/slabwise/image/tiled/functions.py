@@ -17,7 +17,7 @@ from slabwise.geometry.space import Meta
 from slabwise.geometry.warning import ignoring_warnings
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import native
-from slabwise.image.filters import settings as read
+from slabwise.image import filter_arguments as read
 
 PROBE_EDGE = 16
 _LARGEST_PROBE_SIZE = 2**20

@@ -24,8 +24,8 @@ from slabwise.geometry.indices import Indices, IntArray, Stride, listed
 from slabwise.geometry.regions import Region, Shape, select, shape_of, size_of
 from slabwise.geometry.space import Axis, Meta
 from slabwise.graph.node import Node, Run, Values
+from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
-from slabwise.image.filters import settings as read
 from slabwise.image.filters.neighbourhood import extended, noting_region
 from slabwise.image.tiled.functions import channel_axes
 from slabwise.image.tiled.models import call_model
