@@ -90,7 +90,7 @@ def test_samples_by_name():
         assert_same(sw.open("two.zarr", "calls"), expected)
 
 
-def test_habits_that_work():
+def test_other_libraries_keywords_that_work():
     array = sw.asarray(MOVIE)
     assert array.save("a.zarr", chunks=True).chunks == array.save("b.zarr").chunks
     assert array.save("c.zarr", chunks="auto", shards="auto").chunks == sw.open("b.zarr").chunks

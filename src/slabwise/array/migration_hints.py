@@ -1,4 +1,7 @@
-"""What to write here, for names and arguments that users bring from other libraries."""
+"""Errors that say what to write instead of a name or keyword from another library.
+
+For example, `sw.open(path, chunks=64)` is answered with how to choose chunks when saving.
+"""
 
 from __future__ import annotations
 
@@ -29,13 +32,13 @@ OF_THE_PACKAGE = {
 
 _FIRST_ARGUMENT = ("input", "image")
 """SciPy's and scikit-image's names for the array."""
-_OF_KEYWORDS = {
-    **dict.fromkeys(("chunks", "chunksize", "blocksize"), _CHUNKS),
-    **dict.fromkeys(("output", "out"), "use the result, and .astype(dtype) for another dtype"),
-    **dict.fromkeys(("scheduler", "num_workers"), "use sw.options(workers=...)"),
-    **dict.fromkeys(("component", "dataset", "series"), "use key="),
-    **dict.fromkeys(("dims", "dimension_names"), "use axes="),
-    **dict.fromkeys(("compressor", "compressors"), "use compression="),
+_OF_KEYWORDS: dict[str, str | tuple[str, ...]] = {
+    "chunks chunksize blocksize": _CHUNKS,
+    "output out": "use the result, and .astype(dtype) for another dtype",
+    "scheduler num_workers": "use sw.options(workers=...)",
+    "component dataset series": "use key=",
+    "dims dimension_names": "use axes=",
+    "compressor compressors": "use compression=",
     "channel_axis": "name that axis 'c' with .with_meta(axes=...), and it is left alone",
     "preserve_range": "values are never rescaled, so leave it out",
     "anti_aliasing": "use sw.zoom(..., antialias=True)",
@@ -43,58 +46,52 @@ _OF_KEYWORDS = {
     "intensity_image": "use image=",
     "return_num": "the number of labels is the result's .count",
     "depth": "use halo=",
-}
-_SYNONYMS = {
-    **dict.fromkeys(("footprint", "selem", "structure"), ("footprint", "structure")),
-    **dict.fromkeys(("kernel_size", "ksize", "window_size"), ("size",)),
-    **dict.fromkeys(("scale", "factor", "scale_factor"), ("zoom",)),
-    **dict.fromkeys(("axcodes", "orientation"), ("to",)),
-    **dict.fromkeys(("voxel_size", "pixdim", "resolution", "sampling"), ("spacing",)),
+    "footprint selem structure": ("footprint", "structure"),
+    "kernel_size ksize window_size": ("size",),
+    "scale factor scale_factor": ("zoom",),
+    "axcodes orientation": ("to",),
+    "voxel_size pixdim resolution sampling": ("spacing",),
     "kernel": ("weights", "footprint", "structure"),
     "input": ("image",),
     "axis": ("axes",),
     "dtype": ("output",),
     "boundary": ("mode",),
+    "open: mode": "sources are only read; write with a.save(path)",
+    "open_group: mode": "sources are only read; write with a.save(path, key)",
+    "save: mode": "use overwrite=True to replace a target, and key= to add to a group",
+    "asarray: dtype": "use sw.asarray(x).astype(dtype)",
+    "read_points: sheet_name": "use sheet=",
+    "read_points: sep delimiter decimal encoding header skiprows": (
+        "it is found from the file, so leave it out"
+    ),
+    "map_overlap: boundary": "use mode=, with SciPy's names, and cval=",
+    "map_overlap: meta": "use dtype=",
+    "map_overlap: trim": "the halo is always cut off, so return the whole block",
+    "map_frames: axis axes": "use per= for the axes that count frames",
+    "predict: roi_size": "use size=",
+    "predict: sw_batch_size": "use batch_size=",
+    "predict: predictor": "use model=",
+    "predict: mode": "use blend=",
+    "predict: device": "move the model there with model.to(device), and its batches follow",
+    "resample: zoom": "use sw.zoom for a factor",
+    "warm: num_workers": "use threads=",
+    "Patches: patch_size roi_size spatial_size": "use size=",
+    "Patches: samples_per_volume num_samples": "use per_subject=",
+    "Patches: batch_size": "use patches.loader(batch_size=...)",
+    "Patches: num_workers": "use patches.loader(num_workers=...)",
+    "Patches: shuffle": "use patches.loader(shuffle=...)",
+    "Patches: cache_dir": "use cache=sw.Cache(folder)",
+    "LabelSampler: patch_size": "give the size to sw.Patches",
+    "LabelSampler: label_name": "use key=",
+    "LabelSampler: label_probabilities": "use probabilities=",
+    "WeightedSampler: patch_size": "give the size to sw.Patches",
+    "WeightedSampler: probability_map": "use key=",
 }
-"""For other libraries' keywords, ours. A function takes the first of them that it has."""
-_OF_FUNCTIONS = {
-    ("open", "mode"): "sources are only read; write with a.save(path)",
-    ("open_group", "mode"): "sources are only read; write with a.save(path, key)",
-    ("save", "mode"): "use overwrite=True to replace a target, and key= to add to a group",
-    ("asarray", "dtype"): "use sw.asarray(x).astype(dtype)",
-    ("read_points", "sheet_name"): "use sheet=",
-    **{
-        ("read_points", name): "it is found from the file, so leave it out"
-        for name in ("sep", "delimiter", "decimal", "encoding", "header", "skiprows")
-    },
-    ("map_overlap", "boundary"): "use mode=, with SciPy's names, and cval=",
-    ("map_overlap", "meta"): "use dtype=",
-    ("map_overlap", "trim"): "the halo is always cut off, so return the whole block",
-    **{
-        ("map_frames", name): "use per= for the axes that count frames" for name in ("axis", "axes")
-    },
-    ("predict", "roi_size"): "use size=",
-    ("predict", "sw_batch_size"): "use batch_size=",
-    ("predict", "predictor"): "use model=",
-    ("predict", "mode"): "use blend=",
-    ("predict", "device"): "move the model there with model.to(device), and its batches follow",
-    ("resample", "zoom"): "use sw.zoom for a factor",
-    **{("Patches", name): "use size=" for name in ("patch_size", "roi_size", "spatial_size")},
-    **{("Patches", name): "use per_subject=" for name in ("samples_per_volume", "num_samples")},
-    **{
-        ("Patches", name): f"use patches.loader({name}=...)"
-        for name in ("batch_size", "num_workers", "shuffle")
-    },
-    **{
-        (sampler, "patch_size"): "give the size to sw.Patches"
-        for sampler in ("LabelSampler", "WeightedSampler")
-    },
-    ("warm", "num_workers"): "use threads=",
-    ("Patches", "cache_dir"): "use cache=sw.Cache(folder)",
-    ("LabelSampler", "label_name"): "use key=",
-    ("LabelSampler", "label_probabilities"): "use probabilities=",
-    ("WeightedSampler", "probability_map"): "use key=",
-}
+"""Hints for other libraries' keywords. Of the rows that fit, the last counts.
+
+A row that begins with a function's name and a colon is for that function only. A hint is either
+the text to show, or our own keywords, of which the first that the function has is suggested.
+"""
 
 
 def explaining_keywords(
@@ -119,10 +116,16 @@ def explaining_keywords(
 
 
 def refused_keyword(function: str, keyword: str, known: list[str]) -> TypeError:
-    remedy = _OF_FUNCTIONS.get((function, keyword)) or _OF_KEYWORDS.get(keyword)
-    if remedy is None and (ours := [name for name in _SYNONYMS.get(keyword, ()) if name in known]):
+    hint: str | tuple[str, ...] = ()
+    for row, offered in _OF_KEYWORDS.items():
+        only_for, _, keywords = row.rpartition(": ")
+        if only_for in ("", function) and keyword in keywords.split():
+            hint = offered
+    if isinstance(hint, str):
+        remedy = hint
+    elif ours := [name for name in hint if name in known]:
         remedy = f"use {ours[0]}="
-    if remedy is None:
+    else:
         listing = ", ".join(f"{name}=" for name in known)
         remedy = f"it takes {listing}" if known else "leave it out"
     return TypeError(f"slabwise's {function} does not take {keyword}=; {remedy}")

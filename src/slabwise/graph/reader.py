@@ -23,7 +23,7 @@ The cache on disk then describes its entries anew, and checks their values again
 """
 
 
-class Look(NamedTuple):
+class ChannelDisplay(NamedTuple):
     """How a file wants a channel to be shown."""
 
     colour: str | None = None
@@ -57,7 +57,7 @@ class Reader(ABC):
     fill_value: Any = 0
     request: Any = None
     """What was asked of `open`, if the reader came from there."""
-    looks: tuple[Look, ...] = ()
+    channel_displays: tuple[ChannelDisplay, ...] = ()
     """One for each position on `channel_axis`, or one for all if that is None."""
     channel_axis: int | None = None
     keepsake: object = None

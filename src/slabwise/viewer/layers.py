@@ -50,7 +50,7 @@ def make_layers(inputs: Inputs, beside: Sequence[Any] = ()) -> tuple[Frame, list
     made: list[tuple[Any, bool]] = []
     for picture in sorted(pictures, key=lambda picture: picture.is_labels):
         made.append(
-            (layer_of(picture, is_first=not (made or beside)), bool(picture.look.is_visible))
+            (layer_of(picture, is_first=not (made or beside)), bool(picture.display.is_visible))
         )
     return frame, made + [(points_layer(*table, frame), True) for table in tables]
 
@@ -65,7 +65,7 @@ def layer_of(picture: Picture, is_first: bool = False) -> Any:
         layer.editable = False
     else:
         low, high = picture.limits()
-        colour = str(picture.look.colour).upper()
+        colour = str(picture.display.colour).upper()
         layer = layers.Image(
             data,
             rgb=False,

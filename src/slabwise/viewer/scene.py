@@ -14,12 +14,12 @@ from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.array.joining import stack
 from slabwise.engine.computing import compute_nodes
-from slabwise.formats.zarr.display import usual_limits, usual_look
+from slabwise.formats.zarr.display import default_display, usual_limits
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis
 from slabwise.graph.node import Node, Values
-from slabwise.graph.reader import Look
+from slabwise.graph.reader import ChannelDisplay
 from slabwise.graph.sources import Source
 from slabwise.viewer.alignment import Frame, with_names
 from slabwise.viewer.levels import operands, origin_of, stored_levels
@@ -36,7 +36,7 @@ class Picture:
     """The channel as the user has it, with its own axes."""
     array: Expression
     """The same in the frame."""
-    look: Look
+    display: ChannelDisplay
     is_labels: bool
 
     @functools.cached_property
@@ -46,7 +46,7 @@ class Picture:
     def limits(self) -> tuple[float, float]:
         if self.array.dtype == bool:
             return 0.0, 1.0
-        return self.look.limits or limits_of(self.sample())
+        return self.display.limits or limits_of(self.sample())
 
     def middle_of_plane(self, point: Sequence[float]) -> Values:
         """A bounded part of the plane through a voxel, from the coarsest stored level."""
@@ -109,21 +109,21 @@ def compose(
             index = tuple(channel if axis == "c" else slice(None) for axis in names)
             part, own = getitem(array, index), array.meta.channel_names
             title = f"{name} {own[channel] if own else channel}" if count > 1 else name
-            look = _look(part, channel, count)
+            display = _display(part, channel, count)
             pictures.append(
-                Picture(title, getitem(source, index), frame.aligned(part), look, is_labels)
+                Picture(title, getitem(source, index), frame.aligned(part), display, is_labels)
             )
         is_colour = any(axis.is_colour for axis in array.meta.axes if axis.name == "c")
-        looks_so = names[-1] == "c" and count in (3, 4) and not array.meta.channel_names
-        if (is_colour or looks_so) and not is_labels:
+        seems_colour = names[-1] == "c" and count in (3, 4) and not array.meta.channel_names
+        if (is_colour or seems_colour) and not is_labels:
             _as_colours(pictures[-count:])
     return frame, pictures
 
 
-def _look(part: Expression, channel: int, count: int) -> Look:
-    stated, usual = _stored_look(part.node), usual_look(channel, count, part.dtype)
+def _display(part: Expression, channel: int, count: int) -> ChannelDisplay:
+    stated, usual = _stored_display(part.node), default_display(channel, count, part.dtype)
     is_visible = usual.is_visible if stated.is_visible is None or count == 1 else stated.is_visible
-    return Look(stated.colour or usual.colour, stated.limits, is_visible)
+    return ChannelDisplay(stated.colour or usual.colour, stated.limits, is_visible)
 
 
 def _as_colours(channels: list[Picture]) -> None:
@@ -132,8 +132,8 @@ def _as_colours(channels: list[Picture]) -> None:
     if channels[0].array.dtype != np.uint8:
         top = max(limits_of(channel.sample())[1] for channel in channels[:3])
     for number, channel in enumerate(channels):
-        colour = usual_look(number, 3, np.dtype(np.uint8)).colour
-        channel.look = Look(colour, (0.0, top if top > 0 else 1.0), number < 3)
+        colour = default_display(number, 3, np.dtype(np.uint8)).colour
+        channel.display = ChannelDisplay(colour, (0.0, top if top > 0 else 1.0), number < 3)
 
 
 def _showable(name: str, array: Expression) -> Expression:
@@ -159,14 +159,14 @@ def _check(name: str, array: Expression) -> None:
         )
 
 
-def _stored_look(node: Node) -> Look:
+def _stored_display(node: Node) -> ChannelDisplay:
     """What is computed from a channel keeps its colour, but not its limits."""
     source, index_map = origin_of(operands(node)[0])
     if not isinstance(source, Source):
-        return Look()
-    axis, looks = source.reader.channel_axis, source.reader.looks
+        return ChannelDisplay()
+    axis, displays = source.reader.channel_axis, source.reader.channel_displays
     channels = [0] if axis is None else index_map.selections[axis].to_array()
-    if len(channels) > 1 or channels[0] >= len(looks):
-        return Look()
-    look = looks[channels[0]]
-    return look if operands(node)[0] is node else look._replace(limits=None)
+    if len(channels) > 1 or channels[0] >= len(displays):
+        return ChannelDisplay()
+    display = displays[channels[0]]
+    return display if operands(node)[0] is node else display._replace(limits=None)

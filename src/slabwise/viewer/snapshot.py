@@ -18,7 +18,7 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.formats.writer import check_flag
 from slabwise.geometry.axis_names import usual_name
 from slabwise.geometry.remedies import spelled
-from slabwise.graph.reader import Look
+from slabwise.graph.reader import ChannelDisplay
 from slabwise.graph.sources import readers_of
 from slabwise.storage.locations import PathLike, local_path
 from slabwise.storage.staging import drafted
@@ -74,19 +74,19 @@ def snapshot(
     if "c" in place:
         pictures = _with_channel(pictures, place.pop("c"))
     canvas = Canvas(frame, place, size, projection)
-    pictures = sorted((p for p in pictures if p.look.is_visible), key=lambda p: p.is_labels)
+    pictures = sorted((p for p in pictures if p.display.is_visible), key=lambda p: p.is_labels)
     rows = canvas.layout()
     planes = [plane for row in rows for plane in row]
     pixels = {plane: np.zeros((*map(canvas.pixels, plane), 3)) for plane in planes}
     for picture in pictures:
         cuts = canvas.cut(picture, planes)
-        stored = picture.look.limits
+        stored = picture.display.limits
         own = limits or stored or limits_of(np.concatenate([cut.ravel() for cut in cuts]))
         for plane, cut in zip(planes, cuts):
             if picture.is_labels:
                 drawing.add_labels(pixels[plane], cut)
             else:
-                drawing.add_channel(pixels[plane], cut, own, str(picture.look.colour))
+                drawing.add_channel(pixels[plane], cut, own, str(picture.display.colour))
     panels = [[drawing.Panel(pixels[plane], canvas.sides(plane)) for plane in row] for row in rows]
     caption = f"{arrays[0][0]}: {canvas.caption()}".removesuffix(": ")
     _write(drawing.sheet(panels, canvas.pixel_size, canvas.unit, caption), target)
@@ -114,7 +114,9 @@ def _with_channel(pictures: list[Picture], channel: int) -> list[Picture]:
     images = [picture for picture in pictures if not picture.is_labels]
     if not -len(images) <= operator.index(channel) < len(images):
         raise IndexError(f"c={channel} is out of range for {len(images)} channels")
-    chosen = replace(images[channel], look=Look("FFFFFF", images[channel].look.limits, True))
+    chosen = replace(
+        images[channel], display=ChannelDisplay("FFFFFF", images[channel].display.limits, True)
+    )
     return [chosen, *(picture for picture in pictures if picture.is_labels)]
 
 

@@ -22,7 +22,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.units import symbol, unit_name
-from slabwise.graph.reader import Look
+from slabwise.graph.reader import ChannelDisplay
 from slabwise.image.window import window
 from slabwise.runtime.progress import observed
 from slabwise.runtime.threads import Cancelled
@@ -162,7 +162,9 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
         is_new = self.preview not in self._viewer.layers
         if is_new:
             picture = replace(
-                self._picture, name=f"{self._picture.name} preview", look=Look("FFFFFF", (0, 1))
+                self._picture,
+                name=f"{self._picture.name} preview",
+                display=ChannelDisplay("FFFFFF", (0, 1)),
             )
             self.preview = layers.layer_of(picture)
             for name in ("scale", "translate", "rotate", "shear", "affine", "units", "axis_labels"):
@@ -250,4 +252,4 @@ def _picture_of(layer: Any) -> Picture:
         units = [unit_name(str(unit)) if symbol(str(unit)) else None for unit in layer.units]
         steps = zip(names, layer.scale.tolist(), layer.translate.tolist(), units)
         array = replace(array, meta=Meta(tuple(Axis(*step, authority=STATED) for step in steps)))
-    return Picture(layer.name, array, array, Look(), is_labels=False)
+    return Picture(layer.name, array, array, ChannelDisplay(), is_labels=False)

@@ -13,20 +13,20 @@ from slabwise.formats.record import Json
 from slabwise.geometry.regions import Box, Shape, crop
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Values
-from slabwise.graph.reader import Look
+from slabwise.graph.reader import ChannelDisplay
 
 _SAMPLES = 2**18
 _PERCENTILES = (0.1, 99.9)
 _COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
 _RED_GREEN_BLUE = ("FF0000", "00FF00", "0000FF")
 _CHANNELS_SHOWN = 4
-_OPACITY = Look("FFFFFF", None, False)
+_OPACITY = ChannelDisplay("FFFFFF", None, False)
 
 
-def usual_look(channel: int, count: int, dtype: np.dtype[np.generic]) -> Look:
+def default_display(channel: int, count: int, dtype: np.dtype[np.generic]) -> ChannelDisplay:
     is_colour = count == 3 and dtype == np.uint8
     colours = ("FFFFFF",) if count == 1 else _RED_GREEN_BLUE if is_colour else _COLOURS
-    return Look(colours[channel % len(colours)], None, channel < _CHANNELS_SHOWN)
+    return ChannelDisplay(colours[channel % len(colours)], None, channel < _CHANNELS_SHOWN)
 
 
 def usual_limits(samples: Values) -> tuple[float, float]:
@@ -113,13 +113,18 @@ class DisplayLimits:
 
     def omero(self) -> Json:
         windows = [self._window(number) for number in range(self._count)]
-        looks = [usual_look(number, self._count, self._dtype) for number in range(self._count)]
+        displays = [
+            default_display(number, self._count, self._dtype) for number in range(self._count)
+        ]
         if self._axis is not None and self._meta.axes[self._axis].is_colour:
             windows = [self._colour_window(windows[:3])] * self._count
-            looks = [*(Look(colour, None, True) for colour in _RED_GREEN_BLUE), _OPACITY]
+            displays = [
+                *(ChannelDisplay(colour, None, True) for colour in _RED_GREEN_BLUE),
+                _OPACITY,
+            ]
         channels = []
-        for number, (look, window) in enumerate(zip(looks, windows)):
-            channel: Json = {"active": look.is_visible, "color": look.colour}
+        for number, (display, window) in enumerate(zip(displays, windows)):
+            channel: Json = {"active": display.is_visible, "color": display.colour}
             if self._meta.channel_names:
                 channel["label"] = self._meta.channel_names[number]
             channels.append(channel | {"window": window})

@@ -15,7 +15,7 @@ from slabwise.geometry.describe import described
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.warning import warn
-from slabwise.graph.reader import Look
+from slabwise.graph.reader import ChannelDisplay
 from slabwise.storage.stores import clean_key, join
 
 _NAME_OF_TYPE = {"time": "t", "channel": "c"}
@@ -180,18 +180,18 @@ def _channel_names(omero: Any) -> list[str]:
         return []
 
 
-def looks(group: Entry) -> tuple[Look, ...]:
+def channel_displays(group: Entry) -> tuple[ChannelDisplay, ...]:
     """Hints for display are not worth an error, so malformed ones are passed over."""
     try:
-        return tuple(map(_look, _ome(group)["omero"]["channels"]))
+        return tuple(map(_display, _ome(group)["omero"]["channels"]))
     except _MALFORMED:
         return ()
 
 
-def _look(channel: Json) -> Look:
+def _display(channel: Json) -> ChannelDisplay:
     colour, window = str(channel.get("color")).removeprefix("#"), channel.get("window") or {}
     low, high = float(window.get("start", 0)), float(window.get("end", 0))
-    return Look(
+    return ChannelDisplay(
         colour if re.fullmatch("[0-9A-Fa-f]{6}", colour) and int(colour, 16) else None,
         (low, high) if -math.inf < low < high < math.inf else None,
         bool(channel["active"]) if "active" in channel else None,

@@ -59,7 +59,7 @@ def open_array(entry: Entry) -> tuple[Reader, Meta]:
     meta = replace(read_meta(entry, reader.shape), fill_value=fill)
     if image := enclosing_image(entry.store, entry.key):
         meta = ome.level_meta(image, entry.key, reader.shape, meta)
-        reader.looks, names = ome.looks(image), meta.names or ()
+        reader.channel_displays, names = ome.channel_displays(image), meta.names or ()
         reader.channel_axis = names.index("c") if "c" in names else None
     return reader, meta
 
