@@ -23,6 +23,7 @@ from slabwise.array.wrapping import to_expression, to_operand
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
+from slabwise.graph.gather import in_any_order
 from slabwise.graph.node import Values
 from slabwise.graph.reducers import ArgExtreme, ByUfunc, Reducer, Variance
 from slabwise.graph.summaries import Reduction
@@ -76,7 +77,11 @@ class _Reducing:
                 )
             value = np.full((), 0 if empty is None else empty, reducer.dtype)
             return Expression(constant(value, self.shape), meta)
-        return Expression(Reduction(reducer, [x.node for x in inputs], self.axes), meta)
+        nodes = [x.node for x in inputs]
+        # The order matters to a position, and to objects: a sum of strings joins them.
+        if not isinstance(reducer, ArgExtreme) and not reducer.dtype.hasobject:
+            nodes = in_any_order(nodes, self.axes)
+        return Expression(Reduction(reducer, nodes, self.axes), meta)
 
     def fold(
         self, name: str, ufunc: np.ufunc, identity: Any, dtype: Any, wide: Any, values: Any = None

@@ -67,6 +67,11 @@ def merged(a: Region, b: Region) -> Region | None:
     return both if size_of(both) < size_of(a) + size_of(b) else None
 
 
+def overlap(a: Region, b: Region) -> Region:
+    """What two boxes have in common."""
+    return tuple(Stride(max(i.first, j.first), min(i.last, j.last) + 1) for i, j in zip(a, b))
+
+
 def holds(outer: Region, inner: Region) -> bool:
     """Whether all of a non-empty region lies in another."""
     for mine, theirs in zip(outer, inner):
@@ -118,6 +123,20 @@ def slab_shape(shape: Shape, size: int) -> Shape:
         block.append(even_edge(length, size))
         size = size // block[-1] if block[-1] >= length else 1
     return tuple(reversed(block))
+
+
+def enclosing_slab(first: int, last: int, shape: Shape) -> Region:
+    """The smallest box that is contiguous in C order and holds two flat positions.
+
+    >>> box_of(enclosing_slab(5, 9, (3, 4)))
+    (slice(1, 3, None), slice(0, 4, None))
+    """
+    box, step = [], math.prod(shape)
+    for length in shape:
+        step //= length
+        box.append(Stride(first // step, last // step + 1))
+        first, last = (first % step, last % step) if len(box[-1]) == 1 else (0, step - 1)
+    return tuple(box)
 
 
 def grown(edges: Shape, shape: Shape, is_enough: Callable[[Shape], bool]) -> Shape:

@@ -8,28 +8,46 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from slabwise.geometry.chunked_mask import ChunkedMask, reduced_per_cell
 from slabwise.geometry.grids import (
     Grid,
     NaturalGrid,
     Partition,
     bounded_grid,
+    cell_count,
     cell_region,
     touched_cells,
 )
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, is_contiguous, listed
-from slabwise.geometry.masks import Masked
-from slabwise.geometry.regions import Region, Shape, box_of, shape_of, size_of, slab_shape, tiles
+from slabwise.geometry.masks import Masked, pieces
+from slabwise.geometry.regions import (
+    Region,
+    Shape,
+    box_of,
+    enclosing_slab,
+    overlap,
+    places_in,
+    region_of,
+    shape_of,
+    size_of,
+    slab_shape,
+    tiles,
+)
+from slabwise.geometry.shuffles import shuffled_axes, sorting
+from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, deliver, natural_grid
-from slabwise.graph.view import view
+from slabwise.graph.view import View, view
 from slabwise.runtime.buffers import allocate, item_bytes
 
 _CELL_SIZE = 2**20
 """For inputs that have no chunks."""
+_Along = tuple[Node, int]
+"""A node and one of its axes."""
 
 
 def _leading_grid(source: Node, count: int) -> Grid:
@@ -115,15 +133,6 @@ class Compressed(Node):
         slabs = Partition(math.prod(self._lead), listed(starts[1:]))
         return slabs.seen_through(self._mask), *input_grids[0][len(self._lead) :]
 
-    def _enclosing(self, flat: Indices) -> Region:
-        """The smallest box that holds the positions and is contiguous in C order."""
-        first, last = np.transpose(np.unravel_index([flat.first, flat.last], self._lead)).tolist()
-        split = next((i for i in range(len(first)) if first[i] != last[i]), len(first))
-        return tuple(
-            Stride(low, high + 1) if axis <= split else Stride(0, length)
-            for axis, (low, high, length) in enumerate(zip(first, last, self._lead))
-        )
-
     def _flags(self, flat: Indices, box: Region) -> Values:
         start = int(np.ravel_multi_index([indices.first for indices in box], self._lead))
         stop = start + size_of(box)
@@ -134,23 +143,33 @@ class Compressed(Node):
         flags[inside.shifted(-start).as_index()] = True
         return flags.reshape(shape_of(box))
 
+    def _pieces(self) -> Iterator[tuple[Region, Values]]:
+        """The whole mask, as boxes with their flags."""
+        for box in tiles(self._lead, slab_shape(self._lead, _CELL_SIZE // 4)):
+            yield region_of(box), self._flags(self._mask, region_of(box))
+
     @functools.cached_property
     def _is_touched(self) -> Values:
         """For each chunk, whether the mask selects from it."""
         touched = np.zeros(tuple(map(len, self._grid)), bool)
-        for box in tiles(self._lead, slab_shape(self._lead, _CELL_SIZE // 4)):
-            region = tuple(Stride(part.start, part.stop) for part in box)
-            flags = self._flags(self._mask, region)
-            for axis, (partition, indices) in enumerate(zip(self._grid, region)):
-                edges = partition.seen_through(indices).edges()
-                if len(edges) <= flags.shape[axis]:
-                    flags = np.logical_or.reduceat(flags, edges[:-1], axis=axis)
-            touched[box_of(touched_cells(self._grid, region))] |= flags
+        for region, flags in self._pieces():
+            cells = box_of(touched_cells(self._grid, region))
+            touched[cells] |= reduced_per_cell(np.logical_or, flags, self._grid, region)
         return touched
+
+    @functools.cached_property
+    def _chunked_mask(self) -> ChunkedMask:
+        return ChunkedMask(self._grid, self._pieces())
+
+    def _has_mask_of(self, other: Compressed) -> bool:
+        mine, theirs = self._mask, other._mask
+        return (self._lead, len(mine)) == (other._lead, len(theirs)) and (
+            mine == theirs or all(map(np.array_equal, pieces(mine), pieces(theirs)))
+        )
 
     def _parts(self, flat: Indices) -> tuple[Region, list[Region]]:
         """The enclosing box, and the parts of it to ask for."""
-        box = self._enclosing(flat)
+        box = enclosing_slab(flat.first, flat.last, self._lead)
         if len(flat) <= _CELL_SIZE // 128:
             rows = np.unravel_index(flat.to_array(), self._lead)
             cells = [p.cuts.rank(row + 1) for p, row in zip(self._grid, rows)]
@@ -163,11 +182,7 @@ class Compressed(Node):
             needed += [cells.first for cells in span]
         if len(needed) == size_of(touched_cells(self._grid, box)):
             return box, [box]
-        parts = (zip(cell_region(self._grid, cell), box) for cell in needed.tolist())
-        return box, [
-            tuple(Stride(max(a.first, b.first), min(a.last, b.last) + 1) for a, b in pairs)
-            for pairs in parts
-        ]
+        return box, [overlap(cell_region(self._grid, cell), box) for cell in needed.tolist()]
 
     def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
         _, parts = self._parts(self._mask.pick(region[0]))
@@ -176,7 +191,8 @@ class Compressed(Node):
     def working_bytes(self, region: Region, run: Run) -> int:
         # The box's values and its flags twice, and NumPy's list of the flags' positions.
         row_bytes = size_of(region[1:]) * item_bytes(self.dtype)
-        box = self._enclosing(self._mask.pick(region[0]))
+        flat = self._mask.pick(region[0])
+        box = enclosing_slab(flat.first, flat.last, self._lead)
         return size_of(box) * (row_bytes + 2) + len(region[0]) * (8 + row_bytes)
 
     def fill(
@@ -191,6 +207,120 @@ class Compressed(Node):
                 values[box_of(tuple(i.shifted(-b.first) for i, b in zip(part, box)))] = piece
         rows = values.reshape(-1, *values.shape[len(box) :])
         return deliver(rows.compress(self._flags(flat, box).reshape(-1), axis=0), out)
+
+
+class CompressedByChunk(Node):
+    """The values where a mask is true, chunk by chunk, so that no region needs a slab of chunks."""
+
+    def __init__(self, source: Node, mask: ChunkedMask) -> None:
+        shape = (mask.groups.length, *source.shape[len(mask.grid) :])
+        super().__init__(shape, source.dtype, [source])
+        self._mask = mask
+
+    def describe(self) -> str:
+        return f"keep {self.shape[0]:,} values by a mask, chunk by chunk"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        return self._mask.groups, *input_grids[0][len(self._mask.grid) :]
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        return [(self.inputs[0], box + region[1:]) for box, _ in self._mask.cover(region[0]).boxes]
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        # What the boxes select; and for one tile, a copy, its flags twice and their positions.
+        (boxes, held), row_size = self._mask.cover(region[0]), size_of(region[1:])
+        row_bytes = row_size * item_bytes(self.dtype)
+        tile_rows = min(max(run.tile_size // row_size, 1), max(size_of(box) for box, _ in boxes))
+        return len(held) * row_bytes + tile_rows * (2 * row_bytes + 10)
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        (boxes, held), row_shape = self._mask.cover(region[0]), shape_of(region[1:])
+        kept, count = allocate((len(held), *row_shape), self.dtype), 0
+        tile_rows = run.tile_size // math.prod(row_shape)
+        for (box, chunks), values in zip(boxes, inputs):
+            for tile in self._mask.tiles(box, chunks, tile_rows):
+                run.check()
+                rows = values[tuple(places_in(box, tile))].reshape(-1, *row_shape)
+                chosen = rows.compress(self._mask.flags(box_of(tile)).reshape(-1), axis=0)
+                kept[count : count + len(chosen)] = chosen
+                count += len(chosen)
+        return deliver(kept[region[0].shifted(-held.first).as_index()], out)
+
+
+def in_any_order(nodes: Sequence[Node], axes: Shape) -> list[Node]:
+    """Nodes of one shape, with the values along `axes` in the order that is cheapest to read.
+
+    This is for a consumer, such as a sum, to which the order along those axes does not matter.
+    In `a[mask]` the values are in C order, which returns to each chunk once for each of its rows.
+    Here they come chunk by chunk. All the nodes are reordered alike, or else none is.
+    """
+    for axis in axes:
+        nodes = _regrouped(nodes, axis)
+    return list(nodes)
+
+
+def _regrouped(roots: Sequence[Node], axis: int) -> Sequence[Node]:
+    steps, origins = _traced(roots, axis)
+    masked = [node for node, along in origins if isinstance(node, Compressed) and along == 0]
+    if origins and len(masked) == len(origins):
+        # Where the sources are chunked differently, it costs most to ignore the largest chunks.
+        first = min(masked, key=lambda node: cell_count(node._grid))
+        if _is_in_c_order(first._grid) or not all(map(first._has_mask_of, masked)):
+            return roots
+        made: dict[_Along, Node] = {
+            (node, 0): CompressedByChunk(node.inputs[0], first._chunked_mask) for node in masked
+        }
+        for step in sorted(steps, key=lambda step: step[0].depth):
+            if steps[step]:
+                made[step] = step[0].with_inputs([made.get(each, each[0]) for each in steps[step]])
+        return [made.get((root, axis), root) for root in roots]
+    orders = [
+        shuffled_axes(node.index_map).get(along)
+        if isinstance(node, View) and isinstance(node.inputs[0], Points)
+        else None
+        for node, along in origins
+    ]
+    if not orders or orders[0] is None or any(order is None for order in orders):
+        return roots
+    # The points are grouped by chunk already, so it is enough to undo the view's shuffle.
+    unshuffling = IndexMap.along(roots[0].shape, {axis: Selection.of_array(sorting(orders[0]))})
+    return [view(root, unshuffling) for root in roots]
+
+
+def _traced(roots: Sequence[Node], axis: int) -> tuple[dict[_Along, list[_Along]], list[_Along]]:
+    """Follows an axis towards the sources, through the steps that keep its order.
+
+    Returns those steps, each with its inputs, and the nodes at which they end. A step that
+    broadcasts along the axis is the same in any order, and is listed without inputs.
+    """
+    steps: dict[_Along, list[_Along]] = {}
+    origins: dict[_Along, None] = {}
+    pending = [(root, axis) for root in roots]
+    while pending:
+        node, along = step = pending.pop()
+        if step in steps:
+            continue
+        if isinstance(node, Elementwise):
+            steps[step] = [(child, along) for child in node.inputs]
+        elif isinstance(node, View) and along not in node.index_map.view_axes:
+            steps[step] = []
+        elif isinstance(node, View):
+            source, own = node.inputs[0], node.index_map.view_axes.index(along)
+            if node.index_map.selections[own].as_range() == range(source.shape[own]):
+                steps[step] = [(source, own)]
+        if step in steps:
+            pending += steps[step]
+        else:
+            origins[step] = None
+    return steps, list(origins)
+
+
+def _is_in_c_order(grid: Grid) -> bool:
+    """Whether C order finishes each cell before it begins the next."""
+    thick = next((i for i, p in enumerate(grid) if len(p) < p.length), len(grid))
+    return all(len(partition) == 1 for partition in grid[thick + 1 :])
 
 
 class Unflattened(Node):

@@ -18,7 +18,16 @@ from slabwise.geometry.regions import crop, slab_shape, tiles
 _HASHED_AT_ONCE = 2**20
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType)
 _KNOWN_PACKAGES = ("slabwise", "numpy", "scipy", "builtins", "operator", "_operator", "math")
-_NOT_VALUES = ("inputs", "memo", "latest", "_is_touched", "calls_user", "warned_of", "is_on_stage")
+_NOT_VALUES = (
+    "inputs",
+    "memo",
+    "latest",
+    "_is_touched",
+    "_chunked_mask",
+    "calls_user",
+    "warned_of",
+    "is_on_stage",
+)
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Axis": {"is_space": None, "is_chosen": False, "is_colour": False},
     "_Model": {"_autocasts": ()},
