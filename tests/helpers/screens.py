@@ -35,9 +35,9 @@ def display(_screen, tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path_factory.getbasetemp() / name))
     yield
     if "napari" in sys.modules:
-        from slabwise.viewer.planes import read_ahead
+        from slabwise.viewer.planes import prefetcher
 
-        read_ahead.wait()
+        prefetcher.get().flush()
         sys.modules["napari"].Viewer.close_all()
 
 

@@ -9,7 +9,6 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 import warnings
 from pathlib import Path
 
@@ -22,29 +21,29 @@ from support import assert_same, noise
 from test_patches import cohort, patch_of
 
 import slabwise as sw
+from slabwise.runtime.prefetch import Prefetcher
 from slabwise.training import order
-from slabwise.training.ahead import ahead
+from slabwise.training.patches import prefetcher
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.fixture(autouse=True)
 def join_fetchers():
-    """What a loader fetches ahead must not be counted by the next test."""
-    before = set(threading.enumerate())
-
-    def join():
-        while fetchers := [t for t in set(threading.enumerate()) - before if t.name == "slabwise"]:
-            fetchers[0].join()
-
-    yield join
-    join()
+    """What a loader prefetches must not be counted by the next test."""
+    yield prefetcher.get().flush
+    prefetcher.get().flush()
 
 
 @pytest.fixture
 def fetching_in_line(monkeypatch):
-    """Subjects are fetched ahead at once, so that what is evicted depends on the order alone."""
-    monkeypatch.setattr(ahead, "submit", lambda fetch, threads: fetch())
+    """Subjects are prefetched at once, so that what is evicted depends on the order alone."""
+
+    def add(self, owner, requests, threads):
+        for request in requests:
+            request.fetch()
+
+    monkeypatch.setattr(Prefetcher, "add", add)
 
 
 def as_lists(loader):

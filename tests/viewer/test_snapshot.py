@@ -12,7 +12,7 @@ from support import Chunked, Untouchable, assert_same, noise, reads_of, run_pyth
 
 import slabwise as sw
 from slabwise.viewer import drawing, levels
-from slabwise.viewer.planes import Planes, read_ahead
+from slabwise.viewer.planes import Planes, prefetcher
 
 VALUES = noise((3, 10, 30, 40), "u1")
 GAP = drawing.GAP
@@ -206,7 +206,7 @@ def test_planes_index_as_numpy_does_and_see_a_replaced_store():
         assert_same(np.asarray(data[key]), VALUES[key])
         assert_same(sw.asarray(data[key]), VALUES[key])
     assert_same(np.asarray(data[:, 1::2][1][::-1]), VALUES[1, 1::2][::-1])
-    read_ahead.wait()
+    prefetcher.get().flush()
     sw.asarray(VALUES + 1).save("source.zarr", chunks=(1, 5, 30, 40), overwrite=True)
     with pytest.raises(OSError, match="replaced"):
         np.asarray(data[1])
@@ -228,7 +228,7 @@ def test_a_fetch_ahead_that_went_stale_is_stopped():
         np.asarray(data[0])
         assert has_begun.wait(20)
         np.asarray(data[40])
-        read_ahead.wait()
+        prefetcher.get().flush()
     may_go_on.set()
     for thread in list(fetchers):
         thread.join()

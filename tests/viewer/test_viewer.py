@@ -3,7 +3,6 @@
 import itertools
 import os
 import threading
-import types
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,9 @@ from screens import run_until
 from support import CORPUS, Chunked, assert_same, noise, require_corpus, run_python, stored
 
 import slabwise as sw
-from slabwise.viewer import levels, planes
-from slabwise.viewer.planes import read_ahead
+from slabwise.geometry.tuning import tuning
+from slabwise.viewer import levels
+from slabwise.viewer.planes import prefetcher
 
 pytestmark = pytest.mark.usefixtures("display")
 SHAPE = (5, 12, 40, 60)
@@ -24,20 +24,8 @@ SPACE = {"axes": "tzyx", "spacing": (30, 2, 0.5, 0.25), "units": ("s", "um", "um
 
 @pytest.fixture(autouse=True)
 def _pauses_only_on_request(monkeypatch):
-    """For the planes that are fetched after a pause, time passes only in `read_ahead.wait`."""
-    clock, wait = types.SimpleNamespace(now=0, step=0), read_ahead.wait
-
-    def monotonic():
-        clock.now += clock.step
-        return clock.now
-
-    def pause():
-        clock.step = planes.PAUSE_S
-        wait()
-        clock.step = 0
-
-    monkeypatch.setattr(planes, "time", types.SimpleNamespace(monotonic=monotonic))
-    monkeypatch.setattr(read_ahead, "wait", pause)
+    """The planes that are prefetched after a pause wait for the test to flush the prefetcher."""
+    monkeypatch.setattr(tuning, "prefetch_pause_s", 3600)
 
 
 def movie():
@@ -70,7 +58,7 @@ def test_an_expression_is_shown_in_its_place_and_a_step_reads_only_what_is_near(
     expected = np.asarray(sw.window(MOVIE, 100, 900))
     with sw.counters() as first:
         viewer = view(shown)
-        read_ahead.wait()
+        prefetcher.get().flush()
     (layer,) = viewer.layers
     assert (layer.name, viewer.dims.axis_labels) == ("source", tuple("tzyx"))
     assert (tuple(layer.scale), tuple(layer.translate)) == (SPACE["spacing"], (0, 10, -3, 7))
@@ -81,7 +69,7 @@ def test_an_expression_is_shown_in_its_place_and_a_step_reads_only_what_is_near(
     for axis, index, place, count in (1, 1, (0, 1), 1 + 1 + 2), (0, 2, (2, 1), 1 + 2 + 2):
         with sw.counters() as step:
             viewer.dims.set_current_step(axis, index)
-            read_ahead.wait()
+            prefetcher.get().flush()
         assert_shows(viewer, layer, expected[place])
         assert step.chunks_read == 4 * count
 
@@ -164,8 +152,7 @@ def test_stored_levels_limits_and_labels_are_used():
 
 
 def test_lazy_levels_bound_a_zoomed_in_a_zoomed_out_and_a_3d_view(monkeypatch):
-    monkeypatch.setattr(planes, "STEPS_AHEAD", 0)
-    monkeypatch.setattr(planes, "PAUSE_S", 3600)
+    monkeypatch.setattr(tuning, "prefetched_steps", 0)
     ramp = np.broadcast_to((np.arange(20_000) // 100).astype("u1"), (24, 5000, 20_000))
     source = Chunked(ramp, (1, 1000, 1000))
     with sw.options(memory="32MB"):
@@ -186,7 +173,6 @@ def test_lazy_levels_bound_a_zoomed_in_a_zoomed_out_and_a_3d_view(monkeypatch):
     volume = layer.data[layer.data_level]
     assert volume.size <= 4e6
     assert max(volume.shape) <= levels.TEXTURE_EDGE
-    read_ahead.reset()
 
 
 def test_a_hand_on_the_slider_does_not_wait_and_stale_steps_are_skipped():
@@ -204,7 +190,7 @@ def test_a_hand_on_the_slider_does_not_wait_and_stale_steps_are_skipped():
     def drag():
         # napari reads the first step before it tells us of it, and so on the main thread.
         viewer.dims.set_current_step(0, 5)
-        read_ahead.wait()
+        prefetcher.get().flush()
         source.asked.clear()
         source.on_read = hold
         for index in range(10, 60):
@@ -217,7 +203,7 @@ def test_a_hand_on_the_slider_does_not_wait_and_stale_steps_are_skipped():
     assert threading.main_thread() not in readers
     gate.set()
     run_until(lambda: viewer.layers[0].loaded)
-    read_ahead.wait()
+    prefetcher.get().flush()
     assert_shows(viewer, viewer.layers[0], values[59])
     assert len(source.asked) <= 10
 
@@ -234,7 +220,7 @@ def test_dropped_files_open_lazily_through_the_plugin():
     viewer = napari.Viewer()
     with sw.counters() as work:
         (layer,) = viewer.open("a.h5", plugin="slabwise")
-        read_ahead.wait()
+        prefetcher.get().flush()
     assert work.chunks_read <= 7
     assert tuple(layer.scale) == SPACE["spacing"]
     assert_shows(viewer, layer, MOVIE[viewer.dims.current_step[:2]])
@@ -324,7 +310,7 @@ def test_the_widget_previews_lazily_and_saves_on_another_thread(is_ours):
     widget.window_slider.setValue((200, 600))
     run_until(lambda: widget.preview.colormap.name == "gray")
     assert_shows(viewer, widget.preview, np.asarray(sw.window(plane, 200, 600)))
-    read_ahead.wait()
+    prefetcher.get().flush()
     assert len(source.asked) <= 7
     threads.clear()
     for said in ("Saved", "Not saved"):

@@ -23,6 +23,12 @@ class Tuning:
     """How often a thread that waits for others shows their progress."""
     interrupt_wait_s: float = 0.5
     """How long Ctrl-C waits for a thread that is stuck in a slow call."""
+    prefetched_steps: int = 2
+    """How many planes the viewer prefetches in the direction in which a slider moves."""
+    prefetch_pause_s: float = 0.25
+    """After this long without a step, it prefetches the neighbours on every slider too."""
+    prefetched_plane_share: float = 1 / 32
+    """A plane that takes more of the budget than this is not prefetched."""
 
     # Operations.
 

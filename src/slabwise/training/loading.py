@@ -80,9 +80,9 @@ class Tickets:
         room = self._room(self._epochs.any_has_begun and not is_first)
         window = None if room is None else order.window_for(room)
         indices = self._order(epoch, window)
-        ahead = order.MOST_AHEAD if window is None else min(window // 2, order.MOST_AHEAD)
-        is_fetching = self._patches.cache and ahead and (is_first or window)
-        coming = order.fetches_ahead(indices, self._per_subject, ahead) if is_fetching else {}
+        depth = order.MOST_PREFETCHED if window is None else min(window // 2, order.MOST_PREFETCHED)
+        is_fetching = self._patches.cache and depth and (is_first or window)
+        coming = order.prefetches(indices, self._per_subject, depth) if is_fetching else {}
         self._tickets = list(map(Ticket, indices.tolist()))
         for position, ticket in enumerate(self._tickets):
             ticket.epoch, ticket.threads = epoch, self.threads

@@ -15,7 +15,7 @@ from slabwise.geometry.indices import IntArray
 
 FIRST_WINDOW = 64
 """In the first epoch, so that fetching is spread over all of it."""
-MOST_AHEAD = 8
+MOST_PREFETCHED = 8
 
 
 class Ticket(int):
@@ -47,7 +47,7 @@ class Share(NamedTuple):
 def window_for(room: int) -> int:
     """The widest window that keeps its subjects in a cache of `room` subjects until they are done.
 
-    Between two uses of a subject, up to two windows of others are used and one is fetched ahead.
+    Between two uses of a subject, up to two windows of others are used and one is prefetched.
     It is a power of two, so that a slight change in the free room seldom changes the order.
     """
     return 1 << (max((room + 1) // 3, 1).bit_length() - 1)
@@ -71,11 +71,11 @@ def shuffled(
     return mine[np.argsort(dense + window * own.random(len(mine)))]
 
 
-def fetches_ahead(order: IntArray, per_subject: int, ahead: int) -> dict[int, tuple[int, ...]]:
-    """By position in `order`: the subjects that come `ahead` after the one first needed there."""
+def prefetches(order: IntArray, per_subject: int, depth: int) -> dict[int, tuple[int, ...]]:
+    """The subjects to request at each position in `order`, so that the next `depth` are ready."""
     subjects, starts = np.unique(order // per_subject, return_index=True)
     turns = subjects[np.argsort(starts)].tolist()
     return {
-        start: tuple(turns[turn + ahead if turn else 1 : turn + ahead + 1])
+        start: tuple(turns[turn + depth if turn else 1 : turn + depth + 1])
         for turn, start in enumerate(np.sort(starts).tolist())
     }

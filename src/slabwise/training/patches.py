@@ -15,7 +15,8 @@ from slabwise.cache.warming import Fetch
 from slabwise.formats.wrapped import library_of
 from slabwise.geometry.regions import Shape
 from slabwise.runtime.extras import require
-from slabwise.training.ahead import ahead
+from slabwise.runtime.prefetch import Prefetcher, Request
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.training.counts import is_for_worker
 from slabwise.training.epochs import Epochs
 from slabwise.training.fetching import Fetcher
@@ -28,6 +29,8 @@ from slabwise.training.sanity_checks import Repeats, SanityChecks, check_plain_v
 from slabwise.training.subjects import Subjects, noting
 
 _ITEM_STREAM = 0
+
+prefetcher = ProcessLocal(Prefetcher)
 
 
 def _count(name: str, value: Any, least: int) -> int:
@@ -167,7 +170,7 @@ class Patches:
         index, epoch = index % len(self), ticket.epoch if isinstance(ticket, Ticket) else self.epoch
         if self._epochs.seed is not None:
             self._repeats.count(index)
-        self._fetch_coming(ticket)
+        self._prefetch(ticket)
         subject = self._fetcher.open(index // self._per_subject)
         size = per_spatial_axis(self._size, subject)
         rng = self._epochs.generator(_ITEM_STREAM, epoch, index)
@@ -179,10 +182,12 @@ class Patches:
             )
         return Draw(subject, size, tuple(corner.tolist()), rng)
 
-    def _fetch_coming(self, ticket: Any) -> None:
-        if isinstance(ticket, Ticket):
-            for number in ticket.coming:
-                ahead.submit(functools.partial(self._fetcher.fetch, number), ticket.fetchers)
+    def _prefetch(self, ticket: Any) -> None:
+        """Runs in the worker, since a parent's threads could hold a lock when it forks."""
+        if isinstance(ticket, Ticket) and ticket.coming:
+            fetch = self._fetcher.fetch
+            requests = [Request(n, functools.partial(fetch, n)) for n in ticket.coming]
+            prefetcher.get().add(self, requests, ticket.fetchers)
             ticket.coming = ()
 
     def __getitem__(self, index: int) -> Item:
@@ -202,7 +207,7 @@ class Patches:
     def __getitems__(self, indices: Sequence[int]) -> Any:
         """PyTorch asks for a whole batch here."""
         for index in indices:
-            self._fetch_coming(index)
+            self._prefetch(index)
         threads = getattr(indices[0], "threads", 0) if len(indices) else 0
         if threads and not self._transform and type(self).__getitem__ is Patches.__getitem__:
             from slabwise.training.batches import filled
