@@ -128,7 +128,7 @@ def reduced_per_cell(
     """The values of a box, reduced to one for each cell of the grid that the box touches."""
     seen = [partition.seen_through(indices) for partition, indices in zip(grid, box)]
     # The axis that shrinks most goes first, and among equals the last, which is the fastest.
-    for axis in sorted(reversed(range(len(box))), key=lambda i: len(seen[i]) / seen[i].length):
+    for axis in sorted(range(len(box)), key=lambda i: (len(seen[i]) / seen[i].length, -i)):
         if len(seen[axis]) < seen[axis].length:
             values = ufunc.reduceat(values, seen[axis].edges()[:-1], axis=axis)
     return values
