@@ -7,6 +7,7 @@ import operator
 import os
 import re
 import threading
+from collections.abc import Coroutine
 from typing import Any
 
 import numpy as np
@@ -102,13 +103,21 @@ def _begins_with_fill(chunk: NDArray[Any], fill_value: Any) -> bool:
     return bool(np.all(first == fill) or np.any(first != first))
 
 
+def wait_for_zarr(call: Coroutine[Any, Any, Any]) -> Any:
+    """The result of a call to one of zarr's asynchronous stores.
+
+    A store's connections belong to zarr's own event loop, which only this private function reaches.
+    """
+    from zarr.core.sync import sync
+
+    return sync(call)
+
+
 def _has_metadata(array: Any) -> bool:
     """Whether the store of an array of zarr's or tensorstore's holds its metadata now."""
     if library_of(array) == "zarr":
-        from zarr.core.sync import sync
-
         name = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
-        return sync((array.store_path / name).get()) is not None
+        return wait_for_zarr((array.store_path / name).get()) is not None
     document = array.kvstore and _TENSORSTORE_DOCUMENTS.get(array.spec().to_json()["driver"])
     return bool(document) and array.kvstore.read(document).result().state != "missing"
 

@@ -6,7 +6,7 @@ import contextlib
 import io
 import itertools
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from slabwise.geometry.remedies import spelled
@@ -101,27 +101,32 @@ def _opened(data: bytes, name: str) -> Any:
 
 def _rows(page: Any, name: str, file_size: int, count: int | None = None) -> list[SparseRow]:
     """The first `count` rows that are not empty."""
-    with _parsing(name), page._get_source() as source:
-        rows = list(itertools.islice(_stored_rows(page, source), count))
+    with _parsing(name), contextlib.closing(_stored_rows(page)) as stored:
+        rows = list(itertools.islice(stored, count))
     # Every cell can refer to the same long text.
     _check_inflation(name, sum(sum(map(len, cells.values())) for _, cells in rows), file_size)
     return rows
 
 
-def _stored_rows(page: Any, source: Any) -> Iterator[SparseRow]:
-    """`iter_rows` would make up each row and cell before a far one, and skip any out of order."""
+def _stored_rows(page: Any) -> Generator[SparseRow]:
+    """The rows that are not empty, read with openpyxl's private parser.
+
+    The public `iter_rows` makes up every row and cell before a far one, which is slow for
+    a sparse sheet. It also skips the rows that are stored out of order.
+    """
     from openpyxl.worksheet._reader import WorkSheetParser
 
     book = page.parent
-    parser = WorkSheetParser(
-        source,
-        page._shared_strings,
-        data_only=True,
-        epoch=book.epoch,
-        date_formats=book._date_formats,
-        timedelta_formats=book._timedelta_formats,
-    )
-    for number, cells in parser.parse():
-        texts = {cell["column"]: str(cell["value"]) for cell in cells if cell["value"] is not None}
-        if any(text and not text.isspace() for text in texts.values()):
-            yield number, texts
+    with page._get_source() as source:
+        parser = WorkSheetParser(
+            source,
+            page._shared_strings,
+            data_only=True,
+            epoch=book.epoch,
+            date_formats=book._date_formats,
+            timedelta_formats=book._timedelta_formats,
+        )
+        for number, cells in parser.parse():
+            texts = {c["column"]: str(c["value"]) for c in cells if c["value"] is not None}
+            if any(text and not text.isspace() for text in texts.values()):
+                yield number, texts

@@ -10,6 +10,7 @@ from typing import Any
 
 def is_for_worker() -> bool:
     """Whether what is being pickled goes to a process that is being spawned."""
+    # This function is not documented, but Python's own queues and locks decide by it.
     return multiprocessing.context.get_spawning_popen() is not None
 
 

@@ -52,6 +52,16 @@ def _views(memory: Values, layouts: Layouts) -> dict[str, Values]:
     }
 
 
+def _new_segment(size: int) -> Any:
+    """A tensor of `size` bytes in shared memory.
+
+    In a worker, `default_collate` writes straight into shared memory, and `share_memory_` then has
+    nothing to do. On its own, `share_memory_` makes a copy, which takes a third longer.
+    """
+    zeros = torch.zeros(1, dtype=torch.uint8, device="cpu").expand(size)
+    return torch.utils.data.default_collate([zeros])[0].share_memory_()
+
+
 class Parcel:
     """A batch in a worker. Unpickled in the parent, it is a dict of tensors and other values."""
 
@@ -63,9 +73,7 @@ class Parcel:
         if fitting:
             self._segment = _reused[fitting[0]]
         else:
-            # PyTorch's own collating gets shared memory in this way too.
-            storage = torch.UntypedStorage._new_shared(size)
-            self._segment = torch.empty(0, dtype=torch.uint8).set_(storage)
+            self._segment = _new_segment(size)
             if free:
                 del _reused[free[0]]
             if len(_reused) < _MOST_REUSED:

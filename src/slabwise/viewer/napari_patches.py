@@ -1,4 +1,4 @@
-"""All that leans on napari's private parts, for want of a public way. The tests cover each."""
+"""The only module that uses napari's private parts, where it has no public way to do the job."""
 
 from __future__ import annotations
 
@@ -9,20 +9,26 @@ from typing import Any
 import numpy as np
 
 
-def spare_the_thumbnail(layer: Any) -> None:
-    """At each step napari reads the coarsest level's whole plane, for the icon in its layer list.
+def unwrapped(viewer: Any) -> Any:
+    """The real viewer. A plugin is given a proxy, whose layers do not compare equal to ours."""
+    return getattr(viewer, "__wrapped__", viewer)
 
-    Of a lazy level that costs every chunk of the plane, however little of it is on the screen. The
-    icon is left blank instead.
+
+def spare_the_thumbnail(layer: Any) -> None:
+    """Leaves a pyramid's icon in the layer list blank.
+
+    To draw that icon, napari reads the whole plane of the coarsest level at each step of a slider.
+    For a lazy level that means every chunk of the plane, however little of it is on the screen.
     """
     blank = np.broadcast_to(np.zeros((), layer.dtype), layer.data[-1].shape)
     layer._thumbnail_level, layer._level_materializer = -1, lambda level: blank
 
 
 def slice_by_blocks(layer: Any, stored: int) -> None:
-    """Of the first `stored` levels, shows the plane whose block of planes holds the slider's.
+    """Makes each of the first `stored` levels show the plane that covers the slider's position.
 
-    napari rounds `index / factor`, which for half of the planes is the block after theirs.
+    napari rounds `index / factor`. With a factor of 4, plane 3 would then be shown from coarse
+    plane 1, although it was binned into plane 0.
     """
     state = layer._slicing_state
     make = state._make_slice_request_internal
@@ -49,10 +55,10 @@ def _block_of(index: int, length: int, coarse: int) -> int:
 
 
 def choose_thread(viewer: Any, event: object) -> None:
-    """A hand on a slider is never kept waiting, and napari then skips the steps that went stale.
+    """Slices in the background when the user moves a slider, and at once when a script does.
 
-    A step made by a script is finished before its next line. napari's public switch for this would
-    be saved among the user's settings.
+    The user is then never kept waiting, and a script's step is finished before its next line.
+    napari has a public switch for this, but would save it among the user's settings.
     """
     from qtpy.QtCore import QThread
 

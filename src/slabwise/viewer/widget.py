@@ -28,6 +28,7 @@ from slabwise.runtime.progress import observed
 from slabwise.runtime.threads import Cancelled
 from slabwise.viewer import layers
 from slabwise.viewer.histogram import Histogram
+from slabwise.viewer.napari_patches import unwrapped
 from slabwise.viewer.planes import Planes
 from slabwise.viewer.scene import Picture
 
@@ -44,8 +45,7 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
 
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__()
-        # napari hands plugins a proxy, which hides what is private and compares unequal.
-        self._viewer = getattr(napari_viewer, "__wrapped__", napari_viewer)
+        self._viewer = unwrapped(napari_viewer)
         self._layer: Any = None
         self._picture: Picture | None = None
         self.preview: Any = None

@@ -147,9 +147,8 @@ def _eer(tiff: Any, series: Any) -> Description:
 
 
 def _svs(tiff: Any, series: Any) -> Description:
-    from tifffile.tifffile import svs_description_metadata
-
-    size = svs_description_metadata(series.keyframe.description)["MPP"]
+    """The description is a heading and then fields, as in "Aperio ...|AppMag = 40|MPP = 0.25"."""
+    size = float(re.findall(r"\|\s*MPP\s*=([^|]*)", series.keyframe.description)[-1])
     return Description(pixel_axes(size, size))
 
 

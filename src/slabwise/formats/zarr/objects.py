@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.wrapped import wait_for_zarr
 from slabwise.storage.compressors import isal
 from slabwise.storage.files import Bytes, Damaged
 from slabwise.storage.locations import StorageOptions
@@ -76,9 +77,8 @@ class ObjectStore(Store):
 
     def _get(self, key: str, part: Any = None) -> Bytes | None:
         from zarr.buffer import default_buffer_prototype
-        from zarr.core.sync import sync
 
-        found = sync(self._store.get(key, default_buffer_prototype(), part))
+        found = wait_for_zarr(self._store.get(key, default_buffer_prototype(), part))
         return None if found is None else np.frombuffer(found.to_bytes(), np.uint8)
 
     def read_stamped(self, key: str, limit: int, start: int | None) -> tuple[Bytes, Stamp] | None:
@@ -101,9 +101,7 @@ class ObjectStore(Store):
         return None if data is None else _stamp(data)
 
     def folders(self, key: str) -> list[str]:
-        from zarr.core.sync import sync
-
-        return sorted(set(sync(_collected(self._store.list_dir(key)))) - {"zarr.json"})
+        return sorted(set(wait_for_zarr(_collected(self._store.list_dir(key)))) - {"zarr.json"})
 
     def usage(self, key: str) -> None:
         return None

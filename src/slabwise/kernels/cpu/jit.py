@@ -5,6 +5,9 @@ when a callee in another file changes.
 
 The compiler survives neither an interruption nor the end of the process. So it never runs on the
 main thread, which receives Ctrl-C, and the process waits for it before it ends.
+
+This is the only module that imports numba. It uses two private parts of it: the compiler's lock,
+and the option `_nrt`, which turns reference counting off.
 """
 
 from __future__ import annotations

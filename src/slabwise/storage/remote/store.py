@@ -152,10 +152,12 @@ class RemoteStore(Store):
 
     def statuses(self, key: str) -> dict[str, tuple[int, str]]:
         """Every key below `key`, relative to it, with its status. The key itself is empty."""
+        from fsspec.core import strip_protocol
+
         system, url = self.connection.system(), self.url(key)
         with self.connection.naming_failures("list", url):
             found = system.find(url, detail=True)
-        prefix = system._strip_protocol(url)
+        prefix = strip_protocol(url)
         return {
             name.removeprefix(prefix).lstrip("/"): status_in(info)
             for name, info in found.items()

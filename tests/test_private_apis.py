@@ -1,0 +1,116 @@
+"""Each private part of another library that we use. A failure names the part and its adapter."""
+
+import dataclasses
+import importlib
+import inspect
+import io
+import os
+import re
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+
+import slabwise as sw
+from slabwise.kernels.cpu import jit
+
+ADAPTERS = {
+    "napari": "viewer/napari_patches.py",
+    "numba": "kernels/cpu/jit.py",
+    "openpyxl": "tables/workbooks.py",
+    "s3fs": "storage/remote/connection.py",
+    "zarr": "formats/wrapped.py",
+    "multiprocessing": "training/counts.py",
+}
+PRIVATE_NAMES = {
+    "napari": "_thumbnail_level _level_materializer _slicing_state _layer_slicer _force_sync",
+    "numba": "_nrt global_compiler_lock",
+    "openpyxl": "WorkSheetParser _get_source _shared_strings _date_formats _timedelta_formats",
+    "s3fs": "_error_wrapper version_id_kw _call_s3",
+    "zarr": "zarr.core",
+    "multiprocessing": "get_spawning_popen",
+}
+
+
+def assert_has(library, owner, *names):
+    for name in names:
+        assert hasattr(owner, name), f"{library} has lost {name}; mend {ADAPTERS[library]}"
+
+
+def test_each_library_has_one_adapter_and_an_upper_bound():
+    root = Path(sw.__file__).parent
+    texts = {p.relative_to(root).as_posix(): p.read_text("utf-8") for p in root.rglob("*.py")}
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    required = [*project["dependencies"], *extras["view"], *extras["s3"]]
+    for library, adapter in ADAPTERS.items():
+        for name in PRIVATE_NAMES[library].split():
+            used = re.compile(rf"{re.escape(name)}(?<!\w{re.escape(name)})\b")
+            assert [path for path, text in texts.items() if used.search(text)] == [adapter], name
+    bounded = {re.match(r"\w+", line)[0] for line in required if "<" in line}
+    assert bounded == ADAPTERS.keys() - {"multiprocessing"}
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("numba.core.compiler_lock", "global_compiler_lock"),
+        ("openpyxl.worksheet._reader", "WorkSheetParser"),
+        ("s3fs.core", "_error_wrapper version_id_kw"),
+        ("zarr.core.sync", "sync"),
+        ("multiprocessing.context", "get_spawning_popen"),
+    ],
+)
+def test_a_private_import(module, names):
+    assert_has(module.partition(".")[0], importlib.import_module(module), *names.split())
+
+
+def test_numbas_option_nrt_turns_reference_counting_off():
+    def allocate(length):
+        return np.empty(length)
+
+    def add_one(number):
+        return number + 1
+
+    with pytest.raises(Exception, match=r"Only accept returning|NRT required"):
+        jit.compiled(allocate, "int64")
+    kernel = jit.compiled(add_one, "int64")
+    assert kernel(2) == 3
+    # Without these the adapter still works, but compiles every kernel anew in each process.
+    assert_has("numba", kernel, "stats")
+    assert os.path.isdir(kernel.stats.cache_path)
+
+
+def test_the_private_members_of_an_openpyxl_sheet():
+    file = io.BytesIO()
+    openpyxl.Workbook().save(file)
+    book = openpyxl.load_workbook(file, read_only=True)
+    assert_has("openpyxl", book, "_date_formats", "_timedelta_formats")
+    assert_has("openpyxl", book.active, "_get_source", "_shared_strings")
+
+
+def test_the_private_members_of_an_s3fs_file_system():
+    import s3fs
+
+    assert_has("s3fs", s3fs.S3FileSystem, "_call_s3")
+    assert inspect.iscoroutinefunction(s3fs.S3FileSystem._call_s3)
+
+
+def test_the_private_members_of_napari(display):
+    """The adapter assigns to most of these, which would succeed even if napari had lost them."""
+    pytest.importorskip("napari")
+    from napari.components import ViewerModel
+    from napari.layers._scalar_field._slice import _ScalarFieldSliceRequest
+    from napari.utils._proxies import PublicOnlyProxy
+
+    viewer, levels = ViewerModel(), [np.zeros((4, 4), "u1"), np.zeros((2, 2), "u1")]
+    assert_has("napari", PublicOnlyProxy(viewer), "__wrapped__")
+    assert_has("napari", viewer, "_layer_slicer")
+    assert_has("napari", viewer._layer_slicer, "_force_sync")
+    for layer in (viewer.add_image(levels), viewer.add_labels(levels)):
+        assert_has("napari", layer, "_thumbnail_level", "_level_materializer", "_slicing_state")
+        assert_has("napari", layer._slicing_state, "_make_slice_request_internal")
+    fields = {field.name for field in dataclasses.fields(_ScalarFieldSliceRequest)}
+    assert {"data_level", "data_slice", "level_shapes", "slice_input"} <= fields
