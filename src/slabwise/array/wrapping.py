@@ -62,7 +62,7 @@ def to_operand(value: Any) -> Expression:
     array = to_expression(value)
     meta = array.meta
     is_ours = array is getattr(value, "_expression", value)
-    if is_ours or meta.axes != Meta.blank(array.ndim).axes:
+    if is_ours or not meta.has_blank_axes:
         return array
     return replace(array, meta=replace(meta, axes=(Axis(authority=UNPLACED),) * array.ndim))
 

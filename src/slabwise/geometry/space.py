@@ -104,6 +104,11 @@ class Meta:
         return names if any(names) else None
 
     @property
+    def has_blank_axes(self) -> bool:
+        """Whether its axes have no name and no place, as those of a wrapped NumPy array."""
+        return all(axis == Axis() for axis in self.axes)
+
+    @property
     def is_plain(self) -> bool:
         """Whether it says nothing of place or kind, as for a NumPy array among the operands."""
         return self.kind == "image" and all(

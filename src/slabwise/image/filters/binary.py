@@ -13,7 +13,6 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Meta
 from slabwise.graph.node import Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes
@@ -55,7 +54,7 @@ class _Element(NamedTuple):
         masks = [array] if self.mask is None else [array, to_expression(self.mask)]
         if masks[-1].shape != array.shape:
             raise ValueError(f"the mask has the shape {masks[-1].shape}, not {array.shape}")
-        if array.meta.axes == Meta.blank(array.ndim).axes:
+        if array.meta.has_blank_axes:
             array = Expression(array.node, masks[-1].meta)
         if (times := operator.index(self.iterations)) < 1:
             raise ValueError(
