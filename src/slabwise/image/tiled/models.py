@@ -7,11 +7,13 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import numpy as np
 
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Values
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.runtime.torch_modes import TorchModes
@@ -45,6 +47,42 @@ class _Turns:
 _turns = ProcessLocal(_Turns)
 
 
+class ModelThread:
+    """The one thread on which a job calls its models.
+
+    Ctrl-C cannot stop a call that is running there, and waits for it only if it `must_finish`.
+    That is for a model in training mode, whose flags are off until the call ends. Restoring them
+    sooner would let the rest of the call change its batch statistics.
+    """
+
+    def __init__(self) -> None:
+        self._thread, self.must_finish = ThreadPoolExecutor(1, "slabwise"), False
+
+    def __enter__(self) -> ModelThread:
+        # If Ctrl-C interrupts a pool while it starts a thread, it never waits for that thread.
+        self.call(lambda: None)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.shutdown(wait=self.must_finish)
+
+    def call(self, function: Callable[..., None], *arguments: object) -> None:
+        """With the caller's context variables."""
+        future = self._thread.submit(copy_context().run, function, *arguments)
+        # A wait without a time limit can miss Ctrl-C, and on Windows always does.
+        while not wait([future], tuning.tick_s).done:
+            pass
+        future.result()
+
+
+def training_modules(model: Any) -> list[Any]:
+    """The parts of a `torch.nn.Module` that are in training mode. Other models have none."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(model, torch.nn.Module)):
+        return []
+    return [module for module in model.modules() if module.training]
+
+
 def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) -> Values:
     """Takes and gives NumPy batches. A `torch.nn.Module` gets a tensor on its own device."""
     torch = sys.modules.get("torch")
@@ -76,7 +114,7 @@ def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) ->
 @contextlib.contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
     """Dropout and batch statistics would make a value depend on its batch."""
-    training = [module for module in model.modules() if module.training]
+    training = training_modules(model)
     try:
         for module in training:
             module.training = False

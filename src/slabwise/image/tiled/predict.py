@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,7 +26,7 @@ from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
 from slabwise.image.filters.neighbourhood import extended, noting_region
 from slabwise.image.tiled.functions import channel_axes
-from slabwise.image.tiled.models import call_model
+from slabwise.image.tiled.models import ModelThread, call_model, training_modules
 from slabwise.image.tiled.result_cache import Keeper, room_bytes
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.torch_modes import TorchModes
@@ -79,15 +77,8 @@ class _Model:
         modes = modes._replace(autocasts=self._autocasts or modes.autocasts)
         return call_model(self._model, batch, modes)
 
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[ThreadPoolExecutor]:
-    """Ctrl-C does not wait for a model that is still running."""
-    thread = ThreadPoolExecutor(1, "slabwise")
-    try:
-        yield thread
-    finally:
-        thread.shutdown(wait=False)
+    def is_training(self) -> bool:
+        return bool(training_modules(self._model))
 
 
 def _weights(size: Shape, blend: str) -> Values:
@@ -162,7 +153,9 @@ class _Predicted(Node):
             )
         )
         jobs = list(itertools.product(frames, meetings))
-        thread, modes = run.shared(_Predicted, _one_thread), TorchModes.of_this_thread()
+        thread, modes = run.shared(_Predicted, ModelThread), TorchModes.of_this_thread()
+        if self._model.is_training():
+            thread.must_finish = True
 
         def make(numbers: list[int]) -> list[Values]:
             batch = np.empty((len(numbers), inputs[0].shape[rank], *self._size), _FLOAT)
@@ -179,8 +172,7 @@ class _Predicted(Node):
             # What the model's thread allocated and kept would break up the heap that it reuses.
             results = [allocate((self.shape[rank], *self._size), _FLOAT) for _ in numbers]
             with noting_region("the model", box):
-                context = contextvars.copy_context()
-                thread.submit(context.run, self._weigh, batch, results, run, modes).result()
+                thread.call(self._weigh, batch, results, run, modes)
             return results
 
         keeper = run.shared(
