@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import operator
 import os
 import sys
 import threading
@@ -21,6 +22,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slabwise.runtime.process_local import ProcessLocal
+from slabwise.runtime.threads import for_each
 
 _compiled: dict[tuple[Callable[..., Any], tuple[Any, ...]], Callable[..., Any]] = {}
 _compiling = ProcessLocal(threading.RLock)
@@ -28,7 +30,6 @@ _left_behind: set[threading.Thread] = set()
 """The threads that were still running when the process began to end."""
 _fork_is_guarded = False
 _LOCK_WAIT_S = 60
-_TICK_S = 0.1
 COMPILE_ABOVE_SIZE = 2**28
 
 ArrayType = tuple[str, int, str, bool]
@@ -68,27 +69,10 @@ def compiled(
 
 def _away_from_signals(work: Callable[[], None]) -> None:
     """Ctrl-C ends the wait for `work`, which itself goes on to its end."""
-    if threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is threading.main_thread():
+        for_each(operator.call, [work], 1, waiting=lambda: None)
+    else:
         work()
-        return
-    finished, errors = threading.Event(), list[BaseException]()
-
-    def work_and_report() -> None:
-        try:
-            work()
-        except BaseException as error:
-            errors.append(error)
-        finally:
-            finished.set()
-
-    thread = threading.Thread(target=work_and_report, name="slabwise", daemon=True)
-    thread.start()
-    # On Windows, a wait without a time limit does not notice Ctrl-C.
-    while not finished.wait(_TICK_S):
-        pass
-    thread.join()
-    if errors:
-        raise errors.pop()
 
 
 @atexit.register
