@@ -24,6 +24,8 @@ _FREE_PIECE_SIZE = 2**21
 
 @dataclass(frozen=True)
 class Description:
+    """A cached array's identity, shape and metadata, which are known without reading its values."""
+
     name: str
     version: str
     label: str

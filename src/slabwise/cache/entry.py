@@ -64,6 +64,8 @@ def streams_held(node: Node, is_for_all: bool) -> Iterator[Node]:
 
 
 class Entry:
+    """One array in the cache on disk. It reads cached values, and fetches the missing ones."""
+
     def __init__(self, folder: Folder, about: Description, opener: Opener, whole_bytes: int):
         """An array of more than `whole_bytes` is cached in pieces, if it can be."""
         self.folder, self.about, self.opener = folder, about, opener

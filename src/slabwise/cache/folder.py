@@ -50,6 +50,8 @@ class Unstorable(Exception):
 
 
 class Item(NamedTuple):
+    """A file in the cache, with its size and the time of its last use, which decides eviction."""
+
     used_ns: int
     size: int
     path: str

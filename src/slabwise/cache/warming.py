@@ -10,6 +10,8 @@ from slabwise.runtime.threads import for_each
 
 
 class Fetch(NamedTuple):
+    """One source to fetch into the cache, with its size for the progress bar."""
+
     work: Callable[[], int]
     """Returns the bytes that its result needs in the cache."""
     source_bytes: int

@@ -19,6 +19,8 @@ _OTHER_SUFFIXES = (".zarr", ".n5", ".img", ".img.gz")
 
 
 class Kind(NamedTuple):
+    """A file format: how to recognise its files, and which module reads them."""
+
     name: str
     module: str
     """It has `open_file(file, key, level)`, and if it holds several arrays `open_container`."""

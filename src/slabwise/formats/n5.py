@@ -243,6 +243,8 @@ def _from_lz4_blocks(data: Bytes, size: int) -> Bytes:
 
 
 class N5Group(Container):
+    """An N5 group, as a container of named arrays."""
+
     format = "N5"
 
     def __init__(self, store: Store, key: str) -> None:

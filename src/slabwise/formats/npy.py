@@ -136,6 +136,8 @@ def _lost_in_npy(meta: Meta) -> list[str]:
 
 
 class NpyWriter(FileWriter):
+    """Saves an array as an .npy file."""
+
     def __init__(self, path: str, request: SaveRequest) -> None:
         request.refuse("npy", "chunks", "shards", "access", "zarr_format")
         if request.compression not in ("auto", "none", None):

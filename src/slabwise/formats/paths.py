@@ -86,6 +86,8 @@ def _absolute(path: Any) -> str:
 
 
 class InStore(NamedTuple):
+    """The location of an array or a group in a Zarr or N5 store."""
+
     store: Store
     key: str
     is_n5: bool = False
@@ -98,6 +100,8 @@ class InFile(NamedTuple):
 
 
 class InFiles(NamedTuple):
+    """The location of an array that is stacked from a list of files."""
+
     listing: Listing
     name: str
     keeps_order: bool

@@ -15,6 +15,8 @@ COARSEST_EDGE = 256
 
 
 class Level(NamedTuple):
+    """The shape and the metadata of one level of a pyramid."""
+
     shape: Shape
     meta: Meta
     factors: Shape

@@ -31,12 +31,16 @@ Vector = tuple[float, ...]
 
 
 class Fill(enum.Enum):
+    """Fill values that are not numbers."""
+
     NULL = None
     """Zarr version 2's "no fill value", without which xarray would mask the zeros."""
 
 
 @dataclass(frozen=True, slots=True)
 class Axis:
+    """One axis of an array: its name, its spacing and origin, and whether it is space."""
+
     name: str | None = None
     spacing: float = 1.0
     origin: float = 0.0
@@ -81,6 +85,8 @@ class Axis:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Meta:
+    """An array's metadata: its axes, its place in space, and what its values mean."""
+
     axes: tuple[Axis, ...]
     kind: str = "image"
     channel_names: tuple[str, ...] | None = None

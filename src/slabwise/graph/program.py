@@ -45,6 +45,8 @@ class Operation:
 
 
 class Instruction(NamedTuple):
+    """One element-wise call in a program, and where its operands come from."""
+
     operation: Operation
     operands: tuple[int, ...]
     """Input `i` is `~i`; the result of instruction `i` is `i`."""

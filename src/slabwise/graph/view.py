@@ -12,6 +12,8 @@ from slabwise.graph.node import Node, Run, Values, deliver
 
 
 class View(Node):
+    """The node that rearranges its input's values by an `IndexMap`, without changing them."""
+
     def __init__(self, source: Node, index_map: IndexMap) -> None:
         super().__init__(index_map.shape, source.dtype, [source])
         self.index_map = index_map

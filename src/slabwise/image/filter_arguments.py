@@ -1,4 +1,4 @@
-"""Reads the arguments that SciPy's filters share."""
+"""Checks and converts the arguments that SciPy's filters share, such as `mode` and `origin`."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 def spread(array: Expression, name: str, value: Any, acted: Sequence[int]) -> dict[int, Any]:
-    """A further argument, for the axes that the main one chose."""
+    """A second argument, such as `mode`, for each of the axes that `sigma` or `size` acts on."""
     if not isinstance(value, Mapping) and np.ndim(value) == 0:
         return dict.fromkeys(acted, value)
     if not isinstance(value, Mapping) and len(value) == len(acted):
@@ -102,7 +102,7 @@ def origin_in(origin: Any, size: int) -> int:
 def expanded(
     array: Expression, name: str, kernel: Any, origin: Any, axes: Any
 ) -> tuple[Values, Shape]:
-    """A copy of a small array with an axis for each of the array's, and its origins."""
+    """A copy of a kernel, with length 1 along the axes that it does not act on, and its origins."""
     if (size := getattr(kernel, "size", 0)) > MAX_FOOTPRINT_SIZE:
         raise ValueError(f"{name} has {size:,} values, and the limit is {MAX_FOOTPRINT_SIZE:,}")
     kernel = np.array(kernel)
@@ -152,4 +152,5 @@ def connections(kernel: Values, origins: Shape) -> tuple[list[int], int]:
 
 
 def in_place_of(array: Expression, node: Node, kind: str | None = None) -> Expression:
+    """The values of `node`, with the axes and the place in space of `array`."""
     return Expression(node, replace(array.meta, kind=kind or array.meta.kind).with_new_values())

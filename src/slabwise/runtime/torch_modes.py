@@ -18,6 +18,8 @@ Autocasts = tuple[tuple[str, str], ...]
 
 
 class TorchModes(NamedTuple):
+    """The PyTorch modes of one thread, which `entered` puts in force in another."""
+
     autocasts: Autocasts = ()
     no_grad: bool = False
     inference_mode: bool = False

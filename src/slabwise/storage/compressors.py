@@ -45,6 +45,8 @@ _SHORTEST_STREAM_BYTES = 2**12
 
 
 class AtMost(NamedTuple):
+    """An upper limit on a decoded size, for data whose exact size is not known in advance."""
+
     limit: int
 
 
@@ -58,7 +60,7 @@ def limit_of(size: Size) -> int:
 
 
 def when_encoded(size: Size) -> AtMost:
-    """What any compressor can make of so many bytes."""
+    """An upper limit on the size of so many bytes after any compressor has encoded them."""
     return AtMost(2 * limit_of(size) + 2**16)
 
 
@@ -79,7 +81,7 @@ def isal() -> Any:
 
 
 def deflate(data: Any, wbits: int = zlib.MAX_WBITS) -> bytes:
-    """About as small as zlib's level 1."""
+    """Compresses with ISA-L, to about the size that zlib's level 1 gives."""
     return bytes(isal().compress(data, DEFLATE_LEVEL, wbits))
 
 
@@ -169,7 +171,10 @@ def _decode_zstd(data: Bytes, size: Size) -> Bytes:
 
 
 def _decode_zstd_within(data: Bytes, size: Size) -> Bytes:
-    """Unlike numcodecs, imagecodecs says how much it wrote. A frame need not state its size."""
+    """Decodes zstd of unknown size, with a buffer that grows until it is large enough.
+
+    A frame need not state its size. Unlike numcodecs, imagecodecs says how much it wrote.
+    """
     import imagecodecs
 
     limit, room = limit_of(size), _ZSTD_GROWTH * len(data) + 2**16
@@ -189,7 +194,7 @@ def _decode_zstd_within(data: Bytes, size: Size) -> Bytes:
 
 
 def _decode_streams(start: Callable[[], Any], data: Bytes, size: Size) -> Bytes:
-    """gzip, bzip2 and xz allow several streams in a row."""
+    """Decodes gzip, zlib, bzip2 or xz. The data may be several streams in a row."""
     limit, pieces, filled, rest = limit_of(size), list[bytes](), 0, data.data
     # Each stream costs a copy of all that follows it.
     while len(pieces) < _SHORT_STREAMS + filled // _SHORTEST_STREAM_BYTES:
@@ -284,6 +289,6 @@ def encode_strings(values: NDArray[Any]) -> Bytes:
 
 
 def encode_quickly(values: NDArray[Any]) -> bytes:
-    """Contiguous values in Blosc's LZ4, which is faster than any disk."""
+    """Compresses contiguous values with Blosc's LZ4, which is faster than a disk."""
     words = values.reshape(-1).view(f"u{math.gcd(values.itemsize, 8)}")
     return encode_blosc(words, "lz4", _QUICK_LEVEL, _BLOSC_BYTE_SHUFFLE)

@@ -1,4 +1,4 @@
-"""Reads stretches of files, and tells when a file was replaced."""
+"""Reads ranges of bytes from files, and notices when a file has been replaced."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_HEADER_BYTES = 2**26
 
 
 class Damaged(Exception):
-    """Stored bytes are not what they must be. Whoever catches this knows what they belong to."""
+    """Stored bytes are corrupt or truncated. `naming_damage` adds the name of their file."""
 
 
 @contextlib.contextmanager
@@ -40,7 +40,10 @@ def changed(name: str) -> OSError:
 
 
 class File:
-    """A local file as it was when first seen. It holds a path, and no open handle."""
+    """A local file, whose reads raise if it has changed since this object was made.
+
+    It holds a path and no open handle, so it can be pickled and survives a fork.
+    """
 
     concurrency = 1
     """How many reads are worth having under way at once."""
@@ -78,7 +81,7 @@ class File:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Reads the whole file in one go, and meanwhile serves all reads of it from memory."""
+        """Reads the whole file at once, and serves all reads within the block from that copy."""
         if self in _held or not self.size:
             yield
             return
@@ -90,7 +93,7 @@ class File:
             _held.pop(self, None)
 
     def open(self) -> io.RawIOBase:
-        """Unbuffered, so that a read costs only its own bytes."""
+        """Opens the file without a buffer, so that a read fetches no more than it asks for."""
         if (data := _held.get(self)) is None:
             return self._open()
         return Handle(self.name, self.size, lambda start, length: data[start : start + length])
@@ -105,7 +108,7 @@ class File:
         return file
 
     def buffered(self) -> io.BufferedReader:
-        """For parsers, which read a few bytes at a time."""
+        """Opens the file with a small buffer, for parsers that read a few bytes at a time."""
         return io.BufferedReader(self.open(), 2**10)
 
     def read(self, start: int, length: int) -> Bytes:
@@ -160,7 +163,7 @@ class Handle(io.RawIOBase):
 
 
 def stamp_of(path: str) -> Hashable:
-    """Changes when the file is rewritten or replaced. None if there is no such file."""
+    """A value that changes when the file is rewritten or replaced, or None if there is no file."""
     try:
         return _stamp(os.stat(path))
     except (FileNotFoundError, NotADirectoryError):

@@ -1,10 +1,12 @@
-"""Reads any stretch of a gzip, zlib, raw deflate, bzip2 or LZMA stream.
+"""Reads any range of bytes from a gzip, zlib, raw deflate, bzip2 or LZMA stream.
 
-Such a stream can only be inflated from its start. So inflaters are kept where recent reads ended,
-and reading in order inflates everything once. ISA-L does that twice as fast as zlib, but cannot
-copy its state. A stream that is read backwards therefore gets zlib, with copies at intervals,
-after which going back costs at most one interval. The checksum is verified by any read that
-reaches the end.
+Such a stream can only be inflated from its start. So we keep the inflaters where recent reads
+ended, and reading in order inflates everything once.
+
+ISA-L inflates twice as fast as zlib, but cannot copy its state. A stream that is read backwards
+therefore gets zlib, whose state we copy at intervals. Going back then costs at most one interval.
+
+Any read that reaches the end verifies the checksum.
 """
 
 from __future__ import annotations
@@ -72,6 +74,8 @@ def head_of(file: File, offset: int, codec: str, length: int) -> bytes:
 
 @dataclass(eq=False)
 class _Cursor:
+    """An inflater, and how far it has come in the content and in the file."""
+
     position: int
     file_position: int
     inflater: Any
@@ -128,6 +132,8 @@ def _advance(stream: Stream, cursor: _Cursor, file: io.RawIOBase, wanted: int) -
 
 
 class _Index:
+    """The cursors of one stream, from which later reads can go on."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._interval = max(stream.size // _MAX_CHECKPOINTS, _SHORTEST_INTERVAL)

@@ -1,4 +1,4 @@
-"""Tells paths from URLs, and spells each in one way."""
+"""Tells paths from URLs, and normalises them."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def is_from_macos(name: str) -> bool:
 
 
 def base_name(path: Any) -> str:
-    """In lower case, for telling the format."""
+    """The last name in a path or a URL, in lower case, whose suffix tells the format."""
     text = as_text(path).partition("?")[0] if is_url(path) else as_text(path)
     return os.path.basename(text.rstrip("/\\")).lower()
 

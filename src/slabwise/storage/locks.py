@@ -42,7 +42,7 @@ def write_lock(target: str, resumes: bool = False) -> Iterator[None]:
 
 
 def _drafts(stem: str) -> list[str]:
-    """The unfinished ones."""
+    """The paths of the unfinished drafts whose names begin with `stem`."""
     folder, start = os.path.split(stem)
     found = (HIDDEN.fullmatch(name) for name in sorted(os.listdir(folder)))
     paths = [os.path.join(folder, m[0]) for m in found if m and m[1] == start and m[3] != "lock"]
@@ -51,9 +51,10 @@ def _drafts(stem: str) -> list[str]:
 
 @contextlib.contextmanager
 def locked(path: str) -> Iterator[bool]:
-    """Whether the lock was free, in which case it is now held. Its file goes when it is released.
+    """Takes the lock at `path` if it is free, and yields whether it was.
 
-    `filelock` would leave the file. On a file system without locks, each is free.
+    Releasing it removes its file, which `filelock` would leave behind. On a file system that has no
+    locks, every lock counts as free.
     """
     while True:
         with open(path, "a+b") as file:

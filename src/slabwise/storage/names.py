@@ -53,7 +53,7 @@ def _check_length(name: str) -> None:
 
 
 def check_key(key: str) -> None:
-    """What holds for the keys of every format."""
+    """Checks a key by the rules that all formats share."""
     if found := _NOT_TEXT.search(key):
         raise ValueError(
             f"the key {key!r} holds the character {found[0]!r}, which is not text; leave it out"
@@ -71,7 +71,7 @@ def check_key(key: str) -> None:
 
 
 def check_zarr_key(key: str) -> None:
-    """Each name in a Zarr key becomes a folder, beside the documents of its group."""
+    """Checks a Zarr key, each of whose names becomes a folder beside its group's metadata."""
     check_key(key)
     names = key.split("/") if key else []
     for name in names:

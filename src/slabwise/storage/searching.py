@@ -1,4 +1,4 @@
-"""Searches folders, whatever links and litter they hold."""
+"""Lists the members of a store's groups, skipping hidden files and links that form loops."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def leads_back(target: str, route: Iterable[str]) -> bool:
 
 
 class Visits:
-    """Ends a search through links that form no loop, but double the routes at each step."""
+    """Counts how often a search reaches each folder, and raises above a limit.
+
+    Links that form no loop can still double the number of routes at each level.
+    """
 
     def __init__(self) -> None:
         self._counts = Counter[str]()

@@ -23,19 +23,23 @@ _RENAME_PAUSES_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 HIDDEN = re.compile(
     r"(\.(.*)\.[0-9a-f]{8})\.(lock|(?:[0-9a-f]{8}|resume)\.partial(?:\.old|\.whole)?)", re.S
 )
-"""Its groups are what all hidden files of one target start with, that one's name, and the rest."""
+"""Matches the name of a draft or a lock.
+
+Its groups are the prefix that all hidden files of one target share, the target's name, and the
+ending.
+"""
 RESUMABLE = "resume.partial"
 WHOLE = ".whole"
-"""An empty file, named as a draft with this ending, says that only the draft's rename failed."""
+"""The ending of an empty file beside a draft that is complete, and only failed to be renamed."""
 MARKER = ".slabwise-unfinished"
-"""In a draft. It is empty, or the record of a save that can be resumed."""
+"""The file that marks a draft as unfinished. For a resumable save, it holds the checkpoint."""
 
 
 def stems(target: str) -> Iterator[str]:
-    """How the paths of a target's hidden files begin, in each folder above it that exists.
+    """Yields the prefix of a target's hidden files, for each existing folder above the target.
 
-    New ones go in the nearest, since the final rename must stay on one file system. Older ones may
-    be further up, from before the folders between were made.
+    New files go in the nearest folder, since the final rename must stay on one file system. Older
+    ones may be further up, if the folders between were made later.
     """
     folder = target
     while folder != (folder := os.path.dirname(folder)):
@@ -54,7 +58,7 @@ def resumable_beside(target: str) -> str:
 
 
 def rename(source: str, destination: str) -> None:
-    """`os.replace`, with patience: a virus scanner or an indexer may hold a new file a moment."""
+    """`os.replace`, tried again for a few seconds, since a virus scanner may hold a new file."""
     for pause in _RENAME_PAUSES_S:
         try:
             return os.replace(source, destination)
@@ -75,7 +79,7 @@ class Staged:
 
     @contextlib.contextmanager
     def keeping_on_failure(self) -> Iterator[None]:
-        """For the steps that put a complete draft in place. It may have taken hours to make."""
+        """Keeps the complete draft if putting it in place fails, since it may have taken hours."""
         try:
             yield
         except OSError as error:
@@ -89,6 +93,8 @@ class Staged:
 
 
 class StagedFile(Staged):
+    """A file that is written under a hidden name. `commit` renames it to its target."""
+
     def commit(self) -> None:
         if os.path.exists(self.target):
             with naming_failures(self.target):
@@ -106,6 +112,8 @@ class StagedFile(Staged):
 
 
 class StagedFolder(Staged):
+    """A folder that is written under a hidden name. `commit` swaps it with any older target."""
+
     def create(self) -> None:
         os.mkdir(self.path)
 
@@ -183,7 +191,7 @@ def naming_failures(target: str) -> AbstractContextManager[None]:
 
 
 def naming_late_failures(target: str) -> AbstractContextManager[None]:
-    """For the updates of the groups above a target that already stands in its place."""
+    """Explains a failure to update the groups above a target that is already saved."""
     return _explaining_failures(
         f"{target} is saved, but the group above it cannot be updated",
         "other programs may not list it until you save it again",

@@ -13,7 +13,7 @@ WATCHED_FILES = 256
 
 
 class Stamp(NamedTuple):
-    """What a store says about a file. A server may leave out any of it."""
+    """A file's size and version, as its store reports them. A server may leave out any field."""
 
     size: int | None = None
     tag: Hashable = None
@@ -34,7 +34,7 @@ def local_stamp(path: str) -> Stamp | None:
 
 
 def differ(a: Stamp | None, b: Stamp | None) -> bool:
-    """Whether two stamps are of different versions, by what both say. None is an absent file."""
+    """Whether two stamps show different versions, by the fields that both have. None is no file."""
     if a is None or b is None:
         return a is not b
     versions = (a.tag, b.tag) if a.tag and b.tag else (a.written_ns, b.written_ns)
@@ -42,12 +42,14 @@ def differ(a: Stamp | None, b: Stamp | None) -> bool:
 
 
 class Watch:
-    """Remembers the stamps of the files that were read, so that old and new ones are not mixed.
+    """Notices when files change during a job, so that old and new chunks are never mixed.
 
-    Looking at each file again would cost as many calls as reading did. But files that were all
-    written before the watch began cannot be a mixture. So only the first is looked at again,
-    unless a newer one has been read. Of very many files, an even sample is remembered. Where a
-    server gives no times, one file is looked at again for every two that were read.
+    Checking every file again would take as many calls as reading did. But files that were all
+    written before the watch began cannot be a mixture. So only the first file is checked again,
+    unless a newer one has been read.
+
+    Of very many files, an even sample is remembered. If a server gives no times, one file is
+    checked again for every two that were read.
     """
 
     def __init__(self, stamp_of: Callable[[str, float], Stamp | None], threads: int = 1) -> None:
@@ -68,7 +70,7 @@ class Watch:
         self.saw_change = False
 
     def note(self, key: str, stamp: Stamp | None) -> None:
-        """The file `key` has just been read, or was found to be absent."""
+        """Records that the file `key` has just been read, or was found to be absent."""
         self._last_read_at = time.monotonic()
         if self._first is None or (stamp and self._first[1] is None):
             self._first, self.first_read_at = (key, stamp), self._last_read_at
@@ -86,11 +88,11 @@ class Watch:
         self._reads += 1
 
     def look_at(self, key: str) -> None:
-        """As `note`, for a file that has just been opened."""
+        """Asks for the stamp of a file that has just been opened, and records it."""
         self.note(key, self._stamp_of(key, 0))
 
     def note_time(self, written_ns: int | None) -> None:
-        """Something that was read, or the folder that lacked it, was last written then."""
+        """Records when a file that was read, or the folder that lacked one, was last written."""
         if written_ns and written_ns > self._newest_ns:
             self._newest_ns = written_ns
 

@@ -1,4 +1,4 @@
-"""Where keyed bytes come from, and the plainest such place: a folder."""
+"""The interface of a store, which maps keys to bytes, and the store that is a local folder."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from slabwise.storage.stamps import Stamp, local_stamp
 
 
 class Store(ABC):
-    """Keys are relative and separated by slashes. A store holds its path, and no open handle."""
+    """Maps keys such as "c/0/1" to bytes. It holds a path and no open handle, so it pickles."""
 
     concurrency = 1
     """How many reads are worth having under way at once."""
@@ -66,11 +66,11 @@ class Store(ABC):
         """The number of values below `key`, and their stored bytes."""
 
     def put(self, key: str, data: bytes) -> None:
-        """In one step, since others may be reading the value at the same moment."""
+        """Writes a value atomically, since others may be reading it at the same moment."""
         raise PermissionError(f"{self.path} cannot be written to")
 
     def sizes(self, key: str) -> dict[str, int]:
-        """Of all values below `key`, by their keys from there."""
+        """The size of each value below `key`, by its key relative to `key`."""
         raise PermissionError(f"{self.path} cannot be listed")
 
     def remove(self, key: str) -> None:
@@ -78,10 +78,11 @@ class Store(ABC):
 
     @abstractmethod
     def guarded_path(self, key: str) -> str:
-        """What on disk must stay as it is while `key` is being read."""
+        """The real path that holds `key`, which no save may replace while it is being read."""
 
 
 def span(size: int, limit: int, start: int | None) -> tuple[int, int]:
+    """The start and the length that `Store.read` is to read, from a value of `size` bytes."""
     if start is None:
         if size > limit:
             raise Damaged(f"it holds {size:,} bytes, and the limit is {limit:,}")
@@ -93,6 +94,8 @@ def span(size: int, limit: int, start: int | None) -> tuple[int, int]:
 
 
 class FolderStore(Store):
+    """A store in a local folder, with one file for each key."""
+
     def read_stamped(self, key: str, limit: int, start: int | None) -> tuple[Bytes, Stamp] | None:
         path = f"{self.path}/{key}"
         try:
@@ -163,7 +166,7 @@ def join(parent: str, name: str) -> str:
 
 
 def clean_key(key: object) -> str:
-    """A key as stores want it. It cannot lead out of its store."""
+    """A key with single forward slashes. It raises for one that leads out of the store."""
     if not isinstance(key, str | int) or isinstance(key, bool):
         raise TypeError(f"a key must be a string, not {type(key).__name__}")
     parts = [part for part in str(key).replace("\\", "/").split("/") if part not in ("", ".")]

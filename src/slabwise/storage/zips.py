@@ -1,4 +1,4 @@
-"""A zip file as a store. A stretch of a member costs only its own bytes, or little more."""
+"""A zip file as a store. Reading part of a member does not unpack all of it."""
 
 from __future__ import annotations
 
@@ -60,6 +60,8 @@ def members(file: File) -> dict[str, zipfile.ZipInfo]:
 
 
 class ZipStore(Store):
+    """A read-only store whose keys are the members of a zip file, local or remote."""
+
     def __init__(self, file: File) -> None:
         super().__init__(file.name)
         self._file, self.concurrency = file, file.concurrency
@@ -84,7 +86,7 @@ class ZipStore(Store):
         return self._stream(info, offset).read(start, length)
 
     def _stream(self, info: zipfile.ZipInfo, offset: int) -> Stream:
-        """`zipfile` would inflate all that a member holds, whatever size it states."""
+        """A member as a stream. `zipfile` would inflate all of it, whatever size it states."""
         if info.compress_type not in _CODECS:
             raise ValueError(
                 f"{self.path} uses a zip compression that slabwise cannot read; unpack it first"

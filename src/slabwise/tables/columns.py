@@ -17,11 +17,14 @@ _COORDINATES = (
     ("centroid{}", "{}centroid", "center{}", "{}center", "centre{}", "locationcenter{}"),
     ("{}m",),
 )
-"""In order of preference. ImageJ's X is the centroid, and its XM the centre of mass."""
+"""Patterns for a coordinate's name, the best first.
+
+ImageJ's X is the centroid, and is preferred to its XM, the centre of mass.
+"""
 _FRAMES = (("frame",), ("framenumber", "frameindex", "timepoint"), ("t",))
 _NUMBERED = ("axis", "centroid", "centroidweighted", "weightedcentroid")
 _ILASTIK = ("centeroftheobject", "objectcenter", "regioncenter")
-"""Numbered from x, whatever the order of the image's axes."""
+"""ilastik numbers these columns from x, whatever the order of the image's axes."""
 ANATOMICAL = ("RAS", "LPS")
 _WITH_UNIT = re.compile(
     r"(.+?)(?:\s*[(\[]\s*([^()\[\]]*?)\s*[)\]]|[ _/]+(nm|[uµμ]m|microns?|mm|px|pixels?))", re.I
@@ -29,7 +32,7 @@ _WITH_UNIT = re.compile(
 
 
 def _split(name: Any) -> tuple[str, str | None]:
-    """A name without case and separators, and the unit that it states."""
+    """Splits a column's name into its plain form and its unit: "X (um)" is "x" in micrometres."""
     text, unit = str(name).strip(), None
     if match := _WITH_UNIT.fullmatch(text):
         stated = match[2] if match[3] is None else match[3]
@@ -43,7 +46,7 @@ def unit_of(name: Any) -> str | None:
 
 
 def length_unit(text: Any) -> str | None:
-    """None for pixels."""
+    """The unit that `text` names, or None if it means pixels."""
     text = str(text).strip().strip("()[]").strip()
     if text.lower() in ("voxel", "voxels", "pix"):
         return None
@@ -56,7 +59,7 @@ def plain_name(name: Any) -> str:
 
 
 def column_named(names: Sequence[Any], wanted: Any, table: str) -> int:
-    """The place of a column, by its exact name or else whatever its case and spaces."""
+    """The position of a column, found by its exact name, or else ignoring case and separators."""
     for matches in (
         lambda name: name == wanted,
         lambda name: plain_name(name) == plain_name(wanted),
@@ -68,7 +71,7 @@ def column_named(names: Sequence[Any], wanted: Any, table: str) -> int:
 
 
 def column_for_axis(names: Sequence[Any], axis: str | None) -> Any:
-    """Among the names that `read_points` gives, the one for positions along an axis, or None."""
+    """The column that holds positions along `axis`, such as "frame" for "t", or None."""
     usual = usual_name(axis)
     if usual in ("t", *SPACE):
         role = "frame" if usual == "t" else usual
@@ -88,9 +91,9 @@ def unused_name(name: str, taken: Container[str]) -> str:
 
 
 def candidates(names: Sequence[Any], axes: Sequence[Any] = ()) -> dict[str, list[int]]:
-    """For each role, the places of the columns that have the best name for it.
+    """For each of z, y, x and frame, the positions of the columns whose names fit it best.
 
-    Numbered centroids count the `axes` of the array that was measured.
+    Names such as "centroid-0" count the spatial axes among `axes`, those of the measured array.
     """
     plain, found = [_split(name)[0] for name in names], {}
     for role in ROLES:
@@ -134,7 +137,10 @@ def makers_candidates(names: Sequence[Any]) -> dict[str, list[int]]:
 def roles_in(
     names: Sequence[Any], chosen: Mapping[str, Any] | None, table: str, axes: Sequence[Any] = ()
 ) -> dict[str, int]:
-    """The place of each role that the table has. `chosen` overrides, and None there drops one."""
+    """The position of the column for each of z, y, x and frame that the table has.
+
+    `chosen` holds the user's own choices. None there means that the table has no such column.
+    """
     found = candidates(names, axes)
     if not {"y", "x"} & {*found, *(chosen or ())}:
         found = makers_candidates(names) | found

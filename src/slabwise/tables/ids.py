@@ -47,7 +47,7 @@ def column_of(table: Any, name: str, argument: str) -> Any:
 
 
 def _integers(ids: Any) -> NDArray[Any]:
-    """As integers of 64 bits, or else as Python's."""
+    """The ids as 64-bit integers, or as Python's integers if they came as text or objects."""
     # NumPy would turn a list of large integers, or a pandas column with a gap, into floats.
     is_plain = isinstance(getattr(ids, "dtype", None), np.dtype)
     values = np.asarray(ids) if is_plain else np.array(list(ids), object)
@@ -72,7 +72,7 @@ def _integers(ids: Any) -> NDArray[Any]:
 
 
 def _are_exact(floats: Any) -> Any:
-    """Whether each is a whole number to which no other whole number is rounded."""
+    """Whether each float is a whole number, and small enough that it cannot have been rounded."""
     bits = min(np.finfo(np.asarray(floats).dtype).nmant + 1, 53)
     return (floats == np.floor(floats)) & (np.abs(floats) < 2.0**bits)
 

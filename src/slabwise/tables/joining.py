@@ -14,7 +14,7 @@ from slabwise.tables.tables import Points
 
 
 def with_centroid_unit(table: Any) -> Any:
-    """CSV has no place for attrs, so a column says that the centroids are not in voxels."""
+    """Adds a column with the centroids' unit, if they have one, since CSV cannot hold attrs."""
     has_centroids = any(name.startswith("centroid") for name in table)
     if not has_centroids or not (units := table.attrs.get("units")):
         return table
@@ -28,7 +28,10 @@ def _unit_cell(units: list[str]) -> str:
 
 
 def with_points(table: Any, points: Points, ids: Any, id_offset: int, frame: int | None) -> Any:
-    """`ids`, `id_offset` and `frame` are those that `sw.balls` was given."""
+    """Adds the columns of `points` to the measurements in `table`, matching rows by label.
+
+    `ids`, `id_offset` and `frame` must be those that `sw.balls` was given.
+    """
     import pandas as pd
 
     own = points.table
@@ -70,7 +73,10 @@ def _positions(column: Any) -> Any:
 
 
 def _carried(points: Points) -> dict[str, Any]:
-    """The coordinates as numbers, what the file says about them, and all else as it was typed."""
+    """The columns to copy from `points`.
+
+    These are the coordinates as numbers, their unit and system, and all the others as typed.
+    """
     own = points.table
     columns = {role: own[role].to_numpy() for role in ROLES if role in own}
     stated = {COORDINATE_SYSTEM: own.attrs.get(COORDINATE_SYSTEM)}

@@ -27,7 +27,11 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str | None) -> str:
-    """The mark that most of the numbers which could have only one of them have."""
+    """Whether a table writes its decimals with "." or with ",".
+
+    Each number that can be read in only one way, such as `1,5`, is a vote. If the votes tie, a
+    coordinate such as `1,234` is read as 1.234, unless commas separate the columns.
+    """
     votes = {".": 0, ",": 0}
     has_commas = False
     for cell in itertools.chain.from_iterable(column[:_SAMPLED_ROWS] for column in columns):
@@ -45,7 +49,7 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str | None) -> str
 
 
 def to_numbers(cells: Sequence[str], mark: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """The numbers, with NaN where there is none, and which cells hold some other text."""
+    """The cells as numbers, with NaN for the rest, and a mask of the cells that hold other text."""
     is_text = np.zeros(len(cells), bool)
     joined = "".join(cells)
     if not re.search("[,_]" if mark == "." else "[._]", joined):
@@ -86,7 +90,10 @@ def whole_number(cell: str, mark: str) -> int | None:
 
 
 def to_column(cells: Sequence[str], mark: str) -> Any:
-    """Numbers if they lose nothing, and else the text. 007 is a name, and 7 would be another."""
+    """The cells as numbers if that loses nothing, and otherwise as text.
+
+    For example, a column with `007` stays text, since that is a name and `7` would be another.
+    """
     if not to_numbers(cells[:100], mark)[1].any():
         values, is_text = to_numbers(cells, mark)
         if not is_text.any() and not _ZERO_PADDED.search("\n".join(cells)):
@@ -97,7 +104,7 @@ def to_column(cells: Sequence[str], mark: str) -> Any:
 
 
 def _without_rounding(values: NDArray[Any], cells: Sequence[str], mark: str) -> Any:
-    """The floats, or integers if some are too long for a float, or None if neither will do."""
+    """The floats, or integers if a float would round one of them. None if neither is exact."""
     import pandas as pd
 
     large = np.flatnonzero(np.abs(values) >= _EXACT_IN_A_FLOAT).tolist()

@@ -1,4 +1,4 @@
-"""What every kind of table gives: rows of text from a header on, within limits on their size."""
+"""The rows of text that every table reader returns, and the limits on a table's size."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ MAX_CELLS_PER_STORED_CELL = 100
 _FEW_CELLS = 2**20
 
 Row = tuple[int, list[str]]
-"""Its number in the file, from 1, and its cells."""
+"""A row's number in the file, counted from 1, and its cells."""
 HeaderTest = Callable[[list[str]], bool]
 
 
@@ -19,14 +19,14 @@ class Sheet(NamedTuple):
     """One table of a file, as text."""
 
     rows: Iterator[Row]
-    """From the header on, without empty ones."""
+    """The header and the rows below it, without the empty ones."""
     unit: str | None = None
     delimiter: str | None = None
     coordinate_system: str | None = None
     may_hide_header: bool = False
     """Whether no header was found, and there are rows that were not searched."""
     column_numbers: Sequence[int] = ()
-    """In the file and from 1, if empty columns were left out."""
+    """Each column's number in the file, counted from 1. It is given if empty ones were left out."""
 
 
 def check_size(name: str, size: int) -> None:
@@ -38,7 +38,10 @@ def check_size(name: str, size: int) -> None:
 
 
 def check_cells(name: str, height: int, width: int, stored: int) -> None:
-    """A file can leave out empty cells, and each would take memory and time in a DataFrame."""
+    """Refuses a table that is almost all empty cells.
+
+    A file can leave those out, but each would take memory and time in a DataFrame.
+    """
     if height * width > max(stored * MAX_CELLS_PER_STORED_CELL, _FEW_CELLS):
         raise ValueError(
             f"{name} spans {height:,} rows and {width:,} columns but holds only {stored:,} cells, "
@@ -53,9 +56,10 @@ def filled_in(name: str, rows: Sequence[Mapping[Any, str]], keys: Sequence[Any])
 
 
 def header_among(heads: dict[Any, list[Row]], is_header: HeaderTest) -> tuple[Any, int, bool]:
-    """Which way of reading has a header, in which of its rows, and `Sheet.may_hide_header`.
+    """Finds the header. `heads` has the first rows for each delimiter, or for each sheet.
 
-    If no row `is_header`, the widest stands in for it.
+    Returns that key of `heads`, the header's position among its rows, and `Sheet.may_hide_header`.
+    If no row passes `is_header`, the widest is taken.
     """
     rows = [(way, i, cells) for way, head in heads.items() for i, (_, cells) in enumerate(head)]
     # A title such as "x y positions" splits at its spaces too, so those count last.

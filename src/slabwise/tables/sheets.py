@@ -1,4 +1,4 @@
-"""Reads a file's cells as text, from CSV in any dialect or TrackMate's XML, or else from xlsx."""
+"""Reads a file's cells as text. It may be CSV in any dialect, TrackMate's XML, or xlsx."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ from slabwise.tables.workbooks import read_workbook
 _HEADER_WITHIN_CHARACTERS = 2**20
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _END = "\uffff"
-"""Put after the text. If a cell takes it in, a quote was left open."""
+"""This is appended to the text. If it ends up inside a cell, a quote was left open."""
 _SLICER_COLUMNS = re.compile(r"#\s*columns\s*=\s*")
 _COORDINATE_SYSTEM = re.compile(r"#\s*CoordinateSystem\s*=\s*(\w+)", re.I)
 _COORDINATE_SYSTEMS = {"0": "RAS", "RAS": "RAS", "1": "LPS", "LPS": "LPS"}
 
 
 def read_sheet(file: File, is_header: HeaderTest, sheet: str | None) -> Sheet:
-    """If no row `is_header`, the rows start at the widest of the first few."""
+    """The file's rows from the header on. If none passes `is_header`, a wide early one is taken."""
     check_size(file.name, file.size)
     data = file.head(file.size)
     if data.startswith(b"PK\x03\x04"):
@@ -72,7 +72,7 @@ def _with_slicer_header(rows: list[Row]) -> Iterator[Row]:
 
 
 def _csv_rows(text: str, delimiter: str, name: str) -> Iterator[Row]:
-    """Without a `name` it is a trial, which ends quietly at an error."""
+    """The rows that are not empty. With an empty `name`, as for a trial, errors only end them."""
     reader = csv.reader(
         io.StringIO(f"{text}\n{_END}", newline=""), delimiter=delimiter, skipinitialspace=True
     )

@@ -9,7 +9,8 @@ from slabwise.geometry.units import UNKNOWN_UNIT, millimetres_in
 from slabwise.tables.columns import ANATOMICAL, length_unit, plain_name
 
 UNIT = "unit"
-"""Imaris has a column that repeats the unit, and so has `slabwise measure`."""
+"""The name of a column that repeats the unit in each row, as Imaris and `slabwise measure` write.
+"""
 CENTROID_UNIT = "centroid_unit"
 COORDINATE_SYSTEM = "coordinate_system"
 """The name of a column, and of an entry in a DataFrame's attrs: "RAS" or "LPS"."""
@@ -18,7 +19,10 @@ COORDINATE_SYSTEM = "coordinate_system"
 def units_in_a_column(
     names: Sequence[Any], first_row: Sequence[Any], roles: Mapping[str, int]
 ) -> dict[str, str]:
-    """A cell holds one unit, or one for each coordinate in the order of their columns."""
+    """Each coordinate's unit, if a column states it.
+
+    Its cell holds one unit for all, or one for each in the order of their columns: "um, nm, nm".
+    """
     coordinates = sorted(roles.keys() - {"frame"}, key=roles.__getitem__)
     known = {UNIT, f"{UNIT}s"}
     if plain_name(names[roles["x"]]).startswith("centroid"):
@@ -35,7 +39,10 @@ def units_in_a_column(
 def coordinate_system_in(
     names: Sequence[Any], first_row: Sequence[Any], roles: Mapping[str, int]
 ) -> str | None:
-    """By coordinates that are named l, p and s, as 3D Slicer exports them, or by a column."""
+    """Returns "RAS" or "LPS" if the table states it, and otherwise None.
+
+    A column may state it, or the coordinates may be named l, p and s, as 3D Slicer exports them.
+    """
     letters = "".join(str(names[roles[role]]) for role in "xyz" if role in roles)
     cells = (c for n, c in zip(names, first_row) if plain_name(n) == plain_name(COORDINATE_SYSTEM))
     texts = (str(text).strip().upper() for text in (letters, *cells))

@@ -27,7 +27,7 @@ _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "media
 """What people call the rows that they add below a table."""
 _IMAGEJ_SUMMARY = ("mean", "sd", "min", "max")
 _MOST_HEADER_ROWS = 3
-"""Below the first. TrackMate adds a long name, a short name and a unit."""
+"""How many more may follow the first. TrackMate adds a long name, a short name and a unit."""
 
 
 class Points(NamedTuple):
@@ -44,7 +44,7 @@ def read_with_texts(
     missing: str,
     axes: Sequence[str | None],
 ) -> Points:
-    """The arguments are those of `sw.read_points`."""
+    """Reads a file of points, with the arguments of `sw.read_points`."""
     import pandas as pd
 
     if missing not in ("raise", "drop"):
@@ -101,7 +101,7 @@ def read_with_texts(
 def _data_rows(
     rows: list[Row], header: list[str], roles: dict[str, int], units: dict[str, str], name: str
 ) -> list[Row]:
-    """Without further header rows, whose units go into `units`, comments and closing totals."""
+    """Drops further header rows, comments and closing totals. Units in them go into `units`."""
     headers = [header]
     for _, cells in rows[:_MOST_HEADER_ROWS]:
         own = {role: cells[place].strip() for role, place in roles.items() if place < len(cells)}
@@ -127,7 +127,10 @@ def _data_rows(
 
 
 def _without_totals(rows: list[Row]) -> list[Row]:
-    """Words such as "max" could be a spot's kind, so they count only as ImageJ's whole summary."""
+    """Drops the rows at the end that sum up the table, such as "Total".
+
+    A word such as "max" could also be a spot's kind, so it counts only in ImageJ's whole summary.
+    """
 
     def title(row: Row) -> str:
         texts = (cell.strip(" :").casefold() for cell in row[1][:2])
@@ -180,7 +183,7 @@ def _finished(table: pd.DataFrame, roles: Mapping[str, int], rows: Any, name: st
 def points_from(
     source: Any, columns: Mapping[str, str | None] | None, axes: Sequence[str | None]
 ) -> pd.DataFrame:
-    """A path or a DataFrame, for an array with these `axes`."""
+    """The points in a file or a DataFrame, for an array with these `axes`."""
     if isinstance(source, str | os.PathLike):
         return read_with_texts(source, columns, None, "raise", axes).table
     return standardized(source, columns, axes)
@@ -189,7 +192,7 @@ def points_from(
 def standardized(
     table: pd.DataFrame, columns: Mapping[str, str | None] | None, axes: Sequence[str | None] = ()
 ) -> pd.DataFrame:
-    """A DataFrame under the names that `read_points` would give. Rows are named by its index."""
+    """A copy of a DataFrame, with the column names that `read_points` would give."""
     import pandas as pd
 
     in_index = naming.candidates(table.index.names).keys() - naming.candidates(table.columns).keys()

@@ -1,4 +1,4 @@
-"""Reads an xlsx file's cells as text, at a cost that follows what it holds, not what it claims."""
+"""Reads an xlsx file's cells as text. Only stored cells cost time, however far apart they lie."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MAX_INFLATION = 200
 _FEW_BYTES = 2**24
 
 SparseRow = tuple[int, dict[int, str]]
-"""Its number, and the cells that hold something by their column's number."""
+"""A row's number, and the text of its filled cells by their column's number."""
 
 
 def read_workbook(data: bytes, name: str, is_header: HeaderTest, wanted: str | None) -> Sheet:
@@ -59,7 +59,7 @@ def read_workbook(data: bytes, name: str, is_header: HeaderTest, wanted: str | N
 
 @contextlib.contextmanager
 def _parsing(name: str) -> Iterator[None]:
-    """openpyxl warns of styles that it would not save, and damage ends in any kind of error."""
+    """Turns any error of openpyxl's into a `ValueError`, and hides its warnings about styles."""
     try:
         with ignoring_warnings(UserWarning):
             yield

@@ -24,6 +24,8 @@ def _is_scaled(lengths: Shape, size: Shape) -> bool:
 
 
 class Margin(NamedTuple):
+    """The extra border that a transform gets around a patch, and that is cropped afterwards."""
+
     widths: Shape
     wide: Shape
     """The size of a patch with its margin."""

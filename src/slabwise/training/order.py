@@ -31,6 +31,8 @@ class Ticket(int):
 
 
 class Share(NamedTuple):
+    """The part of an epoch that belongs to one of the ranks of distributed training."""
+
     rank: int
     ranks: int
     drops_rest: bool

@@ -26,6 +26,8 @@ _PARALLEL = 1e-5
 
 
 class Frame:
+    """The axes that all the arrays in one view have between them, matched by name."""
+
     def __init__(self, arrays: Sequence[Expression]) -> None:
         """`arrays` come from `with_names`."""
         self.axes: dict[str, Axis] = {}

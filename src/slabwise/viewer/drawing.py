@@ -22,6 +22,8 @@ _LABEL_OPACITY = 0.3
 
 
 class Panel(NamedTuple):
+    """One coloured plane of a snapshot."""
+
     pixels: Values
     """Rows, columns, and red, green and blue from 0 to 1."""
     sides: str = ""

@@ -16,6 +16,8 @@ _HEIGHT = 90
 
 
 class Histogram(QWidget):  # type: ignore[misc]
+    """The Qt widget that draws the histogram above the window and threshold sliders."""
+
     def __init__(self) -> None:
         super().__init__()
         self.counts, self._range = np.zeros(_BINS, int), (0.0, 1.0)

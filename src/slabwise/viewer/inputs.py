@@ -22,6 +22,8 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xml")
 
 
 class Inputs(NamedTuple):
+    """The arrays and the tables of points to show, each with the name for its layer."""
+
     arrays: list[tuple[str, Expression]]
     tables: list[tuple[str, Any]]
 

@@ -31,6 +31,8 @@ _SAMPLED_PLACES = (0.5, 0.25, 0.75)
 
 @dataclass
 class Picture:
+    """One channel of one array, with how to show it. It becomes a layer, or part of a snapshot."""
+
     name: str
     source: Expression
     """The channel as the user has it, with its own axes."""

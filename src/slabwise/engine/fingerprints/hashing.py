@@ -36,6 +36,8 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
 
 
 class Hasher:
+    """Hashes values by their content. `unknown` names those whose content it cannot see."""
+
     def __init__(self) -> None:
         self.state, self.unknown = hashlib.sha256(), list[str]()
 

@@ -24,6 +24,8 @@ _WITH_PIXELS = ("Dose", "Segmentation", "Parametric Map", "Volume Storage")
 
 @dataclass(frozen=True, eq=False)
 class Frame:
+    """One picture in a DICOM file: where its pixels are stored, and where it lies in space."""
+
     pixels: Pixels
     index: int
     position: Vector | None

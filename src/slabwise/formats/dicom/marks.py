@@ -58,6 +58,8 @@ _B_VALUES = (("SIEMENS MR HEADER", 0x0019, 0x0C), ("Philips Imaging DD 001", 0x2
 
 
 class Marks(NamedTuple):
+    """The fields of one frame by which it is sorted among the frames at the same position."""
+
     values: dict[str, Key]
     """By the names in `AXES`, and "diffusion"."""
     phase: Key

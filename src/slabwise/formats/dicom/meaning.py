@@ -23,6 +23,8 @@ _CENTIMETRES = 3
 
 
 class Meaning(NamedTuple):
+    """The attributes that say what a file's values mean, and the warnings to give about them."""
+
     attrs: dict[str, Any]
     notes: list[str]
     """What the file states and we do not apply, each with its remedy."""
@@ -97,6 +99,8 @@ def _real_world_map(fields: Fields) -> dict[str, Any] | None:
 
 
 class PixelSize(NamedTuple):
+    """The size of a pixel as a file states it, and any warning to give about that size."""
+
     spacing: Vector | None = None
     """Between rows, and between columns."""
     unit: str | None = "mm"

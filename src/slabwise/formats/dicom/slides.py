@@ -14,6 +14,8 @@ from slabwise.geometry.regions import Shape
 
 
 class Tiling(NamedTuple):
+    """How the frames of a whole-slide image fit together into one large picture."""
+
     shape: Shape
     """The rows and columns of the whole picture."""
     layer: str

@@ -28,6 +28,8 @@ if sys.stdin.buffer.read(1) and all([os.pwrite(file, data, at) == len(data) for 
 
 
 class Overlay(io.RawIOBase):
+    """A file object that holds changes to the first `protected_bytes` in memory until `apply`."""
+
     def __init__(self, file: io.FileIO, protected_bytes: int) -> None:
         self._file, self.protected_bytes = file, protected_bytes
         self.size = file.seek(0, os.SEEK_END)

@@ -39,6 +39,8 @@ _NEVER = "so it is never replaced; choose another name"
 
 
 class Hdf5Writer(Writer):
+    """Saves an array as one dataset of an HDF5 file."""
+
     def __init__(self, path: str, key: str, request: SaveRequest) -> None:
         import h5py
 

@@ -17,6 +17,8 @@ DESCENDING = "descend"
 
 @dataclass(frozen=True)
 class Description:
+    """The axes, channel names and stage position that one kind of TIFF metadata states."""
+
     axes: Sequence[Axis] = ()
     """By name, in any order. The series need not have them all."""
     channel_names: Sequence[Any] = ()

@@ -149,6 +149,8 @@ def pages_of(frames: Sequence[Any], files: Sequence[File]) -> list[Page]:
 
 
 class PageReader(FileReader):
+    """Reads the pages of a TIFF series as one array, whose chunks are their strips or tiles."""
+
     def __init__(self, files: list[File], format: str, shape: Shape, pages: list[Page]) -> None:
         coding = pages[0].coding
         for page in pages:

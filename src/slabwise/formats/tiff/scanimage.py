@@ -16,6 +16,8 @@ from slabwise.geometry.regions import Shape
 
 
 class Scan(NamedTuple):
+    """The axes along which the pages of a ScanImage file are ordered."""
+
     axes: str
     """In tifffile's letters."""
     inner_shape: Shape

@@ -60,6 +60,8 @@ def _resolution_tags(meta: Meta) -> dict[str, Any]:
 
 
 class TiffWriter(FileWriter):
+    """Saves an array as an OME-TIFF file."""
+
     def __init__(self, path: str, request: SaveRequest) -> None:
         request.refuse("TIFF", "chunks", "shards", "access", "zarr_format")
         self._compresses = request.compresses("TIFF")

@@ -33,6 +33,8 @@ _CRC32C = {"name": "crc32c"}
 
 
 class Encoding:
+    """Compresses the chunks of a Zarr array that is being saved, and describes that in metadata."""
+
     def __init__(
         self, dtype: np.dtype[Any], fill_value: Any, compression: str | None, zarr_format: int
     ) -> None:

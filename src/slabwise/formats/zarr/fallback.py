@@ -15,6 +15,8 @@ from slabwise.storage.stores import FolderStore, join
 
 
 class FallbackReader(StoreReader):
+    """Reads a local Zarr array through zarr-python, if `ZarrReader` does not know its layout."""
+
     def __init__(self, entry: Entry) -> None:
         import zarr
 

@@ -21,6 +21,8 @@ from slabwise.storage.stores import Store, join
 
 
 class ZarrGroup(Container):
+    """A Zarr group, as a container of named arrays."""
+
     def __init__(self, store: Store, key: str) -> None:
         self._entry = entry = opening.find_entry(store, key)
         if entry.is_array:

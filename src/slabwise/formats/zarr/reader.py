@@ -28,6 +28,8 @@ _MAX_ENCODING_PROBES = 16
 
 
 class ZarrReader(StoreReader):
+    """Reads a Zarr array of version 2 or 3, with or without shards, from any store."""
+
     has_fixed_layout = True
 
     def __init__(self, entry: Entry) -> None:

@@ -19,6 +19,8 @@ ABSENT = 2**64 - 1
 
 @dataclass(frozen=True)
 class Sharding:
+    """The layout of an array's shards: their shape, their chunks, and where their index is."""
+
     shape: Shape
     chunks: Shape
     index_at_start: bool

@@ -20,6 +20,8 @@ PART_OF_A_GROUP = re.compile(rf"zarr\.json|\.z(group|attrs|metadata)|{_LITTER}")
 
 
 class Target:
+    """The key that a save writes to. It decides whether what is there may be replaced."""
+
     def __init__(
         self,
         store: Store,

@@ -36,6 +36,8 @@ def _as(output: Any, mask: Any) -> Array:
 
 
 class _Element(NamedTuple):
+    """The arguments of a binary erosion or dilation, which opening and closing use twice."""
+
     structure: Any
     iterations: int
     mask: Any

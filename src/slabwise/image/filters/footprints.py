@@ -1,4 +1,4 @@
-"""Filters over a footprint of any shape: our own minimum and maximum, and the rest by SciPy."""
+"""Filters over a footprint of any shape. We compute the minimum and maximum, SciPy the rest."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ _MOST_REPEATED = 1.25
 
 
 class _Tiled(Stencil):
+    """A stencil that works through its block in small tiles, so that it can be interrupted."""
+
     def __init__(self, name: str, shape: Shape, origins: Shape, mode: str, cval: float) -> None:
         self.name, self.cval, self.modes = name, cval, (mode,) * len(shape)
         self.befores = tuple(length // 2 + origin for length, origin in zip(shape, origins))
         self.halos = tuple(max(b, length - 1 - b) for b, length in zip(self.befores, shape))
 
     def edges(self, shape: Shape, size: int, run: Run) -> Shape:
-        """Long rows, and edges in proportion to the halos."""
+        """The shape of a tile of about `size` voxels. Rows and axes with wide halos are longer."""
         lengths = [1] * len(shape)
         while tuple(lengths) != shape:
             held, own = self.padded_size(tuple(lengths)), math.prod(lengths)
@@ -42,14 +44,18 @@ class _Tiled(Stencil):
         return tuple(lengths)
 
     def tiles(self, box: Box, size: int, run: Run) -> Iterator[tuple[Box, Box]]:
-        """Each tile's place in the result, and in the block."""
+        """Yields two boxes for each tile: where it lies in the result, and where in the block."""
         for tile in tiles(box_shape(box), self.edges(box_shape(box), size, run)):
             run.check()
             yield tile, tuple(slice(b.start + t.start, b.start + t.stop) for b, t in zip(box, tile))
 
 
 class FlatExtreme(_Tiled):
-    """Each run of the footprint along the last axis is one shifted look at a running extreme."""
+    """The minimum or maximum over a footprint.
+
+    The footprint is split into runs along the last axis. A disc of radius 5 has 11 of them, so its
+    result is put together from 11 shifted copies of a running minimum or maximum.
+    """
 
     def __init__(
         self, name: str, footprint: Values, origins: Shape, mode: str, cval: float, pick: np.ufunc
@@ -90,7 +96,7 @@ class FlatExtreme(_Tiled):
 
 
 class Repeated(Stencil):
-    """Binary erosion or dilation, several times. Only where the second input is true may change."""
+    """Repeats a binary erosion or dilation. A second input is a mask of what may change."""
 
     def __init__(self, once: FlatExtreme, times: int, lengths: Shape) -> None:
         self.name, self._once, self._times, self.modes = once.name, once, times, once.modes
@@ -113,7 +119,11 @@ class Repeated(Stencil):
 
 
 class BySciPy(_Tiled):
-    """A tile has its border already, unless that is a constant, which its dtype may not hold."""
+    """Calls the function `name` of `scipy.ndimage` on each tile.
+
+    We fill in a tile's border before the call. Only a constant border is left to SciPy, because the
+    tile's dtype may be unable to hold the constant.
+    """
 
     def __init__(
         self,
@@ -124,7 +134,7 @@ class BySciPy(_Tiled):
         cval: float,
         arguments: dict[str, Any],
     ) -> None:
-        """`origins` are those of the correlation that SciPy's function comes to."""
+        """`origins` say where the kernel lies, after flipping it to convolve or to dilate."""
         super().__init__(name, shape, origins, mode, cval)
         self._arguments, self._terms = arguments, math.prod(shape)
         self.effort = 4 + self._terms // 2
@@ -175,6 +185,7 @@ def _exceeds_floats(values: Values) -> bool:
 
 
 def _median_by_ranks(tile: Values, cval: float, arguments: dict[str, Any]) -> Values:
+    """The exact median of large integers. It filters their ranks, which float64 holds exactly."""
     from scipy import ndimage
 
     limits = np.iinfo(tile.dtype)

@@ -33,6 +33,7 @@ class _Element(NamedTuple):
     axes: Any
 
     def mask(self, array: Expression) -> tuple[Values, Shape]:
+        """The footprint, with an axis for each of the array's, and its origins."""
         footprint, origin, axes = self.footprint, self.origin, self.axes
         if footprint is None and self.structure is not None:
             footprint = np.ones(np.shape(self.structure), bool)
@@ -52,6 +53,7 @@ class _Element(NamedTuple):
     def extreme(
         self, name: str, input: Any, pick: np.ufunc, output: Any = None, flips: bool = False
     ) -> Array:
+        """A minimum or maximum filter, by the fastest method that suits the footprint."""
         array = read.numbers(name, input)
         size, is_flat = self.size, self.structure is None
         if is_flat and self.footprint is not None and np.all(self.footprint):

@@ -28,6 +28,7 @@ _SMALLEST_SIGMA = 1e-15
 def separable(
     name: str, array: Expression, passes: Sequence[Pass], output: Any, cval: Any
 ) -> Array:
+    """A filter that applies `passes` to `array`, one axis after another."""
     dtype = read.output_dtype(output, array.dtype)
 
     def make(source: Node, real: np.dtype[Any], constant: Any) -> Node:
@@ -98,7 +99,7 @@ def _gaussian(axis: int, sigma: Any, order: Any, mode: Any, truncate: Any, radiu
 
 
 def _derivative(sigma: float, order: int, radius: int) -> Values:
-    """SciPy's own weights, from its answer to an impulse."""
+    """The weights of a Gaussian's derivative, found by letting SciPy filter a single 1."""
     from scipy.ndimage import gaussian_filter1d
 
     impulse = np.eye(1, 2 * radius + 1, radius)[0]
@@ -110,6 +111,7 @@ def _derivative(sigma: float, order: int, radius: int) -> Values:
 def _derivatives(
     name: str, order: int, input: Any, sigma: Any, mode: Any, axes: Any, more: dict[str, Any]
 ) -> list[Any]:
+    """The Gaussian derivative of this `order` along each filtered axis, as lazy arrays."""
     known = ["output", "mode", "cval", "truncate", "radius", "axes"]
     if unknown := [keyword for keyword in more if keyword not in known]:
         raise refused_keyword(name, unknown[0], known)
@@ -169,7 +171,7 @@ def gaussian_gradient_magnitude(
 def windows_of(
     array: Expression, size: Any, origin: Any, mode: Any, axes: Any
 ) -> list[tuple[int, int, int, str]]:
-    """For each axis with a box of more than one voxel: the arguments of a `Pass`."""
+    """The axis, size, `before` and mode of a `Pass`, for each axis whose size is above 1."""
     sizes = per_axis(array, "size", size, axes)
     origins, modes = (
         read.spread(array, n, v, list(sizes)) for n, v in (("origin", origin), ("mode", mode))

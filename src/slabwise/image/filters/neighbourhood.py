@@ -1,4 +1,8 @@
-"""Operations in which each value depends on those around it."""
+"""The node for filters in which each voxel's result depends on its neighbours.
+
+A `Stencil` does the arithmetic on a block in memory. A `Neighbourhood` is the node that requests
+that block, with its halo, and passes it to the stencil.
+"""
 
 from __future__ import annotations
 
@@ -20,20 +24,25 @@ from slabwise.runtime.buffers import allocate, item_bytes
 
 
 class Stencil(ABC):
-    """Computes a box of a block, taking the block's ends for the array's."""
+    """Filters part of a block.
+
+    The border mode applies at the block's edges, so pass the halo too.
+    """
 
     name: str
     halos: Shape
     modes: tuple[str, ...]
-    """How each axis goes on beyond its ends, as `Border` names it."""
+    """The border mode of each axis, such as "reflect"."""
     effort = 4
     calls_user = False
 
     @abstractmethod
-    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None: ...
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+        """Writes into `out` the filtered values of `box`, which is a part of the blocks."""
 
     @abstractmethod
-    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int: ...
+    def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
+        """The temporary memory that `apply` needs for a block of this shape."""
 
     def runs_on(self, device: Device, source: np.dtype[Any]) -> bool:
         return False
@@ -46,7 +55,7 @@ class Stencil(ABC):
 
 
 def extended(block: Values, box: Box, modes: Sequence[str], cval: Any, dtype: Any = None) -> Values:
-    """A contiguous copy of a box that overlaps the block, and may reach beyond its ends."""
+    """A contiguous copy of `box`. What lies outside the block is filled in by the border modes."""
     out = allocate(box_shape(box), np.dtype(dtype or block.dtype))
     inside = [slice(max(part.start, 0), min(part.stop, n)) for part, n in zip(box, block.shape)]
     place = [slice(i.start - part.start, i.stop - part.start) for i, part in zip(inside, box)]
@@ -67,7 +76,7 @@ def extended(block: Values, box: Box, modes: Sequence[str], cval: Any, dtype: An
 
 
 def _gathered(block: Values, box: Box, modes: Sequence[str], cval: Any, out: Values) -> Values:
-    """For a border that is folded from outside the box, as when it wraps."""
+    """The slow path of `extended`, for a border that repeats values from outside the box."""
     borders = map(Border, block.shape, modes)
     folded = [border.fold(np.arange(p.start, p.stop)) for border, p in zip(borders, box)]
     out[...] = block[np.ix_(*folded)]
@@ -82,7 +91,7 @@ def with_halos(box: Box, halos: Sequence[int]) -> Box:
 
 
 class Neighbourhood(Node):
-    """Applies a stencil to inputs of one shape."""
+    """The node that applies a stencil to one or more inputs, all of the same shape."""
 
     has_own_halo = True
 
@@ -137,7 +146,7 @@ class Neighbourhood(Node):
 
 @contextlib.contextmanager
 def noting_region(name: str, box: Box) -> Iterator[None]:
-    """An error keeps its type and its traceback."""
+    """Adds a note with the region to any error. The error keeps its type and its traceback."""
     try:
         yield
     except Exception as error:

@@ -33,14 +33,14 @@ _WORK_PER_TERM = 2
 
 
 def holding(dtype: np.dtype[Any], cval: float, modes: Sequence[str]) -> np.dtype[Any]:
-    """The dtype in which to compare values with the border's constant."""
+    """`dtype`, or float64 if a constant border has a value that `dtype` cannot hold."""
     with np.errstate(all="ignore"):
         fits = "constant" not in modes or np.array(cval).astype(dtype).item() == cval
     return dtype if fits else FLOAT
 
 
 def store(values: Values, out: Values, is_signed: bool = True) -> None:
-    """As SciPy's C does: floats are truncated, and what an integer cannot hold wraps round."""
+    """Casts as SciPy's C code does: it truncates floats, and wraps integers that overflow."""
     if values.dtype.kind == "f" and is_signed and out.dtype.char in "BH":
         values = values.astype(np.int32)
     elif values.dtype.kind == "f" and (out.dtype == bool or (is_signed and out.dtype.kind == "u")):
@@ -56,10 +56,12 @@ def store(values: Values, out: Values, is_signed: bool = True) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Pass(ABC):
+    """A filter along one axis, which slides a window of `size` voxels over each line."""
+
     axis: int
     size: int
     before: int
-    """How many of a window's positions come before its output's."""
+    """How many of the window's voxels lie before the voxel that is being computed."""
     mode: str
 
     @property
@@ -75,23 +77,26 @@ class Pass(ABC):
 
     @property
     def operation(self) -> str:
-        """As a device's kernel names it."""
+        """This pass's name in the device kernel, `lines.c`."""
         _, weights, sign = self.window
         return ("MEAN", "MAXIMUM", "MINIMUM")[int(sign)] if weights is None else "FILTER"
 
     @property
     @abstractmethod
-    def window(self) -> sliding.Window: ...
+    def window(self) -> sliding.Window:
+        """This pass as the compiled CPU kernel takes it."""
 
     @abstractmethod
     def slide(self, line: Values, step: int) -> Values:
-        """With NumPy alone."""
+        """Runs this pass with NumPy, on a flat array whose neighbours lie `step` apart."""
 
 
 @dataclass(frozen=True, eq=False)
 class Correlation(Pass):
+    """A weighted sum, whose weights are symmetric (`sign` is 1) or antisymmetric (-1)."""
+
     weights: Values
-    """From the centre backwards."""
+    """Half of the weights, starting at the centre and going backwards."""
     sign: float
 
     @property
@@ -109,6 +114,8 @@ class Correlation(Pass):
 
 
 class Mean(Pass):
+    """The mean of the window, for `uniform_filter`."""
+
     @property
     def window(self) -> sliding.Window:
         return sliding.Window(self.size)
@@ -119,6 +126,8 @@ class Mean(Pass):
 
 @dataclass(frozen=True, eq=False)
 class Extreme(Pass):
+    """The minimum or the maximum of the window, whichever `pick` is."""
+
     pick: np.ufunc
 
     def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
@@ -133,6 +142,8 @@ class Extreme(Pass):
 
 
 class Passes(Stencil):
+    """The stencil of a separable filter, which runs its passes in turn, on the CPU or a device."""
+
     def __init__(
         self, name: str, rank: int, passes: Sequence[Pass], cval: float, dtype: np.dtype[Any]
     ) -> None:
@@ -224,7 +235,7 @@ class Passes(Stencil):
 
 
 def _repays(terms: int) -> bool:
-    """Each pair of dtypes takes seconds to compile, once, which a small job should not wait for."""
+    """Whether a job is large enough to compile for. Each pair of dtypes takes seconds, once."""
     return terms > _WORK_PER_CALL and jit.is_worth_starting(terms * _WORK_PER_TERM)
 
 

@@ -24,7 +24,7 @@ _LARGEST_PROBE_SIZE = 2**20
 
 
 class Checked:
-    """The user's function, with its results checked."""
+    """Wraps the user's function, to find its dtype and to check the shape and dtype it returns."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Checked:
         self.name = getattr(function, "__name__", type(function).__name__)
 
     def _tried(self, probes: Sequence[tuple[Shape, np.dtype[Any]]]) -> np.dtype[Any] | None:
-        """The dtype that it gives for small made-up blocks, if it accepts those."""
+        """The function's dtype for small made-up blocks, or None if it fails on them."""
         rng = np.random.default_rng(0)
         if math.prod(probes[0][0]) <= _LARGEST_PROBE_SIZE:
             with contextlib.suppress(Exception), ignoring_warnings():

@@ -1,4 +1,4 @@
-"""The user's own function, on blocks with a halo."""
+"""`map_overlap`, which calls the user's own function on blocks with a halo."""
 
 from __future__ import annotations
 
@@ -27,10 +27,12 @@ from slabwise.image.tiled.functions import (
 )
 
 _TEMPORARY_BYTES = 24
-"""Per value: a guess at what the function holds, which cannot be known."""
+"""A guess at the temporary memory that the user's function takes for each voxel."""
 
 
 class _Mapped(Stencil):
+    """The stencil that calls the user's function, for one position at a time along `singly`."""
+
     name = "map_overlap"
     calls_user = True
 

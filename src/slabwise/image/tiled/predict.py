@@ -38,7 +38,11 @@ _LEAST_WEIGHT = 1e-3
 
 
 class _Windows(NamedTuple):
-    """Along one axis. The last is moved back to fit, and one that is too long is centred."""
+    """Where the windows lie along one axis.
+
+    The last window is moved back so that it ends with the axis. A window that is longer than the
+    axis is centred on it.
+    """
 
     length: int
     size: int
@@ -49,7 +53,7 @@ class _Windows(NamedTuple):
         return max(-(-(self.length - self.size) // self.step), 0)
 
     def starts(self, outputs: Indices) -> IntArray:
-        """Of those that hold one of `outputs`."""
+        """The first position of each window that covers one of `outputs`."""
         if self.size > self.length:
             return np.array([-((self.size - self.length) // 2)])
         first = max((outputs.first - self.size) // self.step + 1, 0)

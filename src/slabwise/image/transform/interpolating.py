@@ -1,4 +1,4 @@
-"""What zooming and resampling share: dtypes, and building the node from each axis's sampling."""
+"""Builds the node that interpolates along each axis, for both `zoom` and `resample`."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ from slabwise.graph.summaries import Reduction
 from slabwise.image.transform.separable import Separable
 
 _LARGEST_WINDOW = 2**19
-"""Values that one output may need at once. Beyond it, axes are shrunk in passes of their own."""
+"""The most input values that one output may need. Beyond it, axes are shrunk one at a time."""
 
 
 def interpolated(
     name: str, source: Node, samplings: dict[int, Sampling], dtype: np.dtype[Any], cval: Any
 ) -> Node:
+    """The node that applies one `Sampling` to each of some axes of `source`, and gives `dtype`."""
     shape = tuple(samplings[i].length if i in samplings else n for i, n in enumerate(source.shape))
     if 0 in shape:
         return constant(np.zeros((), dtype), shape)
@@ -45,12 +46,12 @@ def interpolated(
 
 
 def sampled_meta(meta: Meta, only_copies: bool) -> Meta:
-    """Attributes that describe the values still hold for copies of them."""
+    """The result's metadata. Attributes about the values stay if those were only copied."""
     return replace(meta, fill_value=None) if only_copies else meta.with_new_values()
 
 
 def refuse_extended(name: str, dtype: np.dtype[Any]) -> None:
-    """Sums are in float64, and the kernels have no wider type."""
+    """Raises for floats wider than float64, which is the type that the kernels add in."""
     if dtype.kind in "fc" and np.finfo(dtype).bits > 64:
         raise TypeError(f"{name} takes floats of up to 64 bits, not {dtype}; use .astype() first")
 
@@ -63,7 +64,10 @@ def _saturated(values: Values, dtype: np.dtype[Any]) -> Values:
 def by_parts(
     source: Node, dtype: np.dtype[Any], cval: Any, make: Callable[[Node, np.dtype[Any], Any], Node]
 ) -> Node:
-    """Applies a linear operation on real numbers to both parts of complex ones."""
+    """Calls `make`, which builds a linear operation, once for real values and twice for complex.
+
+    The real and the imaginary parts are then computed apart, and joined again.
+    """
     if source.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"complex values need a complex dtype, not {dtype}")
     if dtype.kind != "c":

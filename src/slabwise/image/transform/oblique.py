@@ -1,7 +1,7 @@
-"""Resampling onto a grid whose axes are not the source's.
+"""Resampling onto a grid that is rotated or sheared against the source's.
 
-The source is first continued beyond its borders, and for higher orders prefiltered, by a
-`Separable` node. So the kernel here knows only one way to meet a border: it clamps.
+A `Separable` node first extends the source beyond its borders, and for higher orders applies the
+spline prefilter. The kernel here therefore needs no border modes: it only clamps coordinates.
 """
 
 from __future__ import annotations
@@ -32,7 +32,10 @@ _FLOAT = np.dtype(np.float64)
 
 
 def _bounds(matrix: Floats, limits: Floats, ends: Sequence[tuple[int, int]], order: int) -> Region:
-    """The positions that a box's voxels need. The box's first and last are at `ends`."""
+    """The region of the source that a box of the result needs.
+
+    `ends` holds the box's first and last position along each axis.
+    """
     corners = np.array([(*corner, 1) for corner in itertools.product(*ends)], float) @ matrix.T
     corners = np.clip(corners, limits[:, 0], limits[:, 1]) + 0.5 * (1 - order % 2)
     # The kernel adds in another order, and so may round to the other side of a whole number.
@@ -42,7 +45,10 @@ def _bounds(matrix: Floats, limits: Floats, ends: Sequence[tuple[int, int]], ord
 
 
 class Oblique(Node):
-    """Along the last three axes, voxel `v` of `shape` lies at `matrix @ (*v, 1)` in `source`."""
+    """Samples `source` on a rotated or sheared grid, along its last three axes.
+
+    Voxel `v` of the result lies at `matrix @ (*v, 1)` in the source.
+    """
 
     has_own_halo = True
 

@@ -31,7 +31,10 @@ from slabwise.image.transform.interpolating import (
 from slabwise.image.transform.oblique import Oblique
 
 _SNAP = 1e-5
-"""In voxels, over a whole axis. Affines are often stored in single precision."""
+"""A grid that strays less than this from whole voxels, over a whole axis, is put on them.
+
+Affines are often stored in single precision, and would otherwise blur an exact copy.
+"""
 _SAME_AFFINE_MM = 1e-5
 _DIRECTIONS = {"R": (0, 1), "L": (0, -1), "A": (1, 1), "P": (1, -1), "S": (2, 1), "I": (2, -1)}
 
@@ -80,7 +83,11 @@ def resample(
 
 
 def _both_placed(a: Any, like: Any) -> tuple[Expression, Expression]:
-    """An array without a place, such as a mask from NumPy, is not put in the other's corner."""
+    """`a` and `like` as expressions, after guessing a place for one that states none.
+
+    A mask from NumPy, for example, is stretched over the extent of a scan that has units. Otherwise
+    it would lie in the scan's corner.
+    """
     pair = [to_expression(a), to_expression(like)]
     grids = [[x.meta.axes[i] for i in x.meta.spatial_axes] for x in pair]
     shapes = [[x.shape[i] for i in x.meta.spatial_axes] for x in pair]
@@ -136,16 +143,17 @@ def _along_axes(
 
 
 def _snapped(values: Floats, reach: Any) -> Floats:
-    """Whole numbers in place of those that differ from them by too little to matter."""
+    """Rounds the values that are so near to whole numbers that the difference cannot matter."""
     return np.where(np.abs(values - np.rint(values)) * reach < _SNAP, np.rint(values), values) + 0.0
 
 
 def _grid_axes(meta: Meta) -> tuple[int, ...]:
-    """An affine places all of its axes together, whichever of them `spatial=` has chosen."""
+    """The axes to resample: all those of the affine, or without one the spatial axes."""
     return meta.spatial_axes if meta.world_corner is None else meta.affine_axes
 
 
 def _onto(array: Expression, like: Expression, order: int, mode: str, cval: Any) -> Expression:
+    """`array` on the grid of `like`."""
     mine, theirs = _grid_axes(array.meta), _grid_axes(like.meta)
     shape = tuple(like.shape[axis] for axis in theirs)
     matrix = _voxel_map(array, like)
@@ -176,6 +184,7 @@ def _onto(array: Expression, like: Expression, order: int, mode: str, cval: Any)
 def _mapped(
     source: Expression, matrix: Floats, shape: Shape, order: int, mode: str, cval: Any
 ) -> Node:
+    """The node for a voxel map. It is separable if the map only scales, flips or permutes axes."""
     rank, lead = len(shape), source.ndim - len(shape)
     matrix = _snapped(matrix, [*np.maximum(np.subtract(shape, 1), 1), 1])
     # An axis of length 1 takes no step, in whatever direction it points.
@@ -200,7 +209,7 @@ def _mapped(
 
 
 def _voxel_map(array: Expression, like: Expression) -> Floats:
-    """From the voxels of `like` to those of `array`, over their spatial axes; the shift is last."""
+    """The matrix from spatial voxels of `like` to those of `array`, with the shift last."""
     mine, theirs = ([x.meta.axes[i] for i in _grid_axes(x.meta)] for x in (array, like))
     source, target = array.meta.affine, like.meta.affine
     if (source is None) != (target is None):
@@ -232,7 +241,7 @@ def _voxel_map(array: Expression, like: Expression) -> Floats:
 def _origins_count(
     matrix: Floats, shape: list[int], like_shape: list[int], mine: list[Axis], theirs: list[Axis]
 ) -> bool:
-    """Whether to go by the origins, of which one is 0, perhaps because its file states none."""
+    """Whether to trust the origins if one of them is 0, which may mean that it is unknown."""
     steps, shift = matrix[:, :-1], matrix[:, -1]
     extents = steps @ like_shape
     has_same_extent = bool((abs(extents - shape) <= np.maximum(abs(steps).sum(1), 1)).all())
@@ -250,7 +259,7 @@ def _origins_count(
 
 
 def _partners(mine: list[Axis], theirs: list[Axis]) -> list[int]:
-    """For each of `mine`, which of `theirs` it is: by name if the names agree, or else by order."""
+    """For each of `mine`, its position in `theirs`: by name if the names agree, else by order."""
     names = [axis.usual_name for axis in theirs]
     if all(names) and len(set(names)) == len(names) and set(names) == {a.usual_name for a in mine}:
         return [names.index(axis.usual_name) for axis in mine]
@@ -302,7 +311,7 @@ def reorient(a: Any, to: str = "RAS") -> Array:
 
 
 def _renamed(meta: Meta, worlds: list[int]) -> Meta:
-    """Writers transpose by name, and would undo the new order if the old names stayed."""
+    """Names the spatial axes for their new order, since writers transpose arrays by name."""
     spatial, axes, affine = list(meta.affine_axes), list(meta.axes), meta.affine
     assert affine is not None
     has_names = {axes[i].usual_name for i in spatial} == set("xyz")

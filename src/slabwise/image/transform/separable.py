@@ -1,8 +1,8 @@
-"""Filtering and resampling, one axis at a time.
+"""The node that filters and resamples one axis at a time.
 
-The passes that shrink an axis go first, and then those that filter, each over the whole region.
-The passes that enlarge go last, together, on tiles that stay in the processor's cache. That order
-depends on the node alone, so any region gives the same bits.
+The passes that shrink an axis go first, and then those that filter, each over the whole region. The
+passes that enlarge go last, together, on tiles that stay in the processor's cache. That order is
+the same for every region, so the result does not depend on how the array is cut.
 """
 
 from __future__ import annotations
@@ -33,7 +33,11 @@ _WORK_PER_TERM = 8
 
 
 class Separable(Node):
-    """Where every sampling only copies and the dtype stays, values of any dtype stay exact."""
+    """Applies one `Sampling` to each of some axes of its input.
+
+    If the samplings only copy values, as at order 0, and the dtype stays, nothing is converted to
+    float. Any dtype then stays exact.
+    """
 
     has_own_halo = True
 

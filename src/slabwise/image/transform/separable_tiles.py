@@ -1,4 +1,4 @@
-"""The passes of a separable node on the CPU, on tiles that stay in its cache."""
+"""Runs the passes of a `Separable` node on the CPU, in tiles that fit the processor's cache."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _MOST_RUNS = 6
 _LONGEST_ROW = 2**11
 
 Copies = list[tuple[Any, Any]]
-"""Where to put which rows, or for None the constant."""
+"""Pairs of where to write and which rows to copy there. None for the rows means the constant."""
 
 
 def constant_in(value: Any, dtype: np.dtype[Any]) -> Values:
@@ -51,11 +51,13 @@ def constant_in(value: Any, dtype: np.dtype[Any]) -> Values:
 
 
 class Work:
+    """Runs the passes for one region, with compiled kernels if `compiles`, and else with NumPy."""
+
     def __init__(self, is_exact: bool, cval: Any, compiles: bool, run: Run) -> None:
         self._is_exact, self._cval, self._compiles, self._run = is_exact, cval, compiles, run
 
     def along(self, block: Values, axis: int, steps: Steps, out: Values | None) -> Values:
-        """All the steps of one axis, on tiles of whole lines."""
+        """Extends, filters and resamples `block` along one axis, in tiles of whole lines."""
         extension, kernel, table, _ = steps
         length = longest = block.shape[axis] if extension is None else len(extension)
         length -= 0 if kernel is None else len(kernel) - 1
@@ -135,7 +137,10 @@ class Work:
             self._applied(tile, axis, table, place)
 
     def enlarge(self, block: Values, tables: dict[int, Table], out: Values) -> None:
-        """Applies `tables`, which come innermost axis first, while rows are still few."""
+        """Applies the `tables` of all axes that grow, tile by tile.
+
+        They come with the last axis first. It is the slowest, so it runs while there are few rows.
+        """
         last_three = [out.ndim - 1, out.ndim - 2, out.ndim - 3]
         is_fused = self._compiles and list(tables) == last_three
         if is_fused and enlarging.takes(block, [*tables.values()], out):
@@ -170,7 +175,7 @@ class Work:
 
 
 def _copies(extension: IntArray) -> Copies:
-    """Slices copy far faster than lists do."""
+    """Turns a list of rows into a few slices where it can, since slices copy far faster."""
     copies: Copies = []
     start, rows = 0, extension.tolist()
     while start < len(rows):
@@ -202,7 +207,10 @@ def _parts(table: Table, edge: int) -> Iterator[tuple[slice | IntArray, Table]]:
 
 
 def _tile_shape(shape: Shape, axes: Sequence[int], size: int) -> Shape:
-    """Long rows, and otherwise even edges along `axes`, where each tile repeats a few inputs."""
+    """The shape of a tile of about `size` voxels.
+
+    It has long rows, and similar edges along `axes`, since neighbouring tiles share inputs there.
+    """
     edges = [1] * len(shape)
     for axis in range(max(axes, default=0), len(shape))[::-1]:
         edges[axis] = even_edge(shape[axis], min(_LONGEST_ROW, size // 16) // math.prod(edges))

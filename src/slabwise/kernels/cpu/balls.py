@@ -13,9 +13,10 @@ Floats = NDArray[np.float64]
 
 
 class Shapes(NamedTuple):
-    """A voxel is in a ball if `sum(((position - centre) * step / radius) ** 2) <= limit`.
+    """The balls to draw, with one row for each in every field.
 
-    A round ball has radii of 1 and its radius squared as the limit, so whole numbers are exact.
+    A voxel is in a ball if `sum(((position - centre) * step / radius) ** 2) <= limit`. A round ball
+    has radii of 1 and its squared radius as the limit, so that whole numbers stay exact.
     """
 
     boxes: NDArray[np.int64]
@@ -66,7 +67,11 @@ def draw(
     out: NDArray[Any],
     compiles: bool,
 ) -> None:
-    """Into zeros. The nearest centre wins, and then the earlier ball; a mask has no `nearest`."""
+    """Draws the balls into `out`, which starts as zeros.
+
+    Where balls overlap, the nearest centre wins, and on a tie the earlier ball. `nearest` holds
+    each voxel's squared distance to its winner, and is empty when drawing a mask.
+    """
     if compiles:
         place = out.view(np.uint8) if out.dtype == bool else out
         if out.dtype == np.uint64:

@@ -1,7 +1,7 @@
-"""Linear and cubic interpolation along three axes at once, with the bits that `lines` gives.
+"""Linear and cubic interpolation along three axes at once. It equals `lines` bit for bit.
 
-Each plane of the input is enlarged once, into a ring of planes that stays in the processor's
-cache. The output is then the only large array that is written.
+Each plane of the input is enlarged once, into a ring of planes that stays in the processor's cache.
+The output is then the only large array that is written.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _DTYPES = "bBhHifd"
 
 @functools.cache
 def _kernel(taps: int, half: float, low: float, high: float) -> Callable[..., None]:
-    """With its arguments as constants, which leaves no branch in the loops."""
+    """Makes a kernel with these arguments as constants, so that its loops have no branches."""
 
     def enlarge(
         block: Any, zs: Any, z_weights: Any, needed: Any, ys: Any, y_weights: Any, xs: Any,
@@ -89,7 +89,7 @@ def _kernel(taps: int, half: float, low: float, high: float) -> Callable[..., No
 
 
 def takes(block: NDArray[Any], tables: Sequence[Table], out: NDArray[Any]) -> bool:
-    """Other orders and dtypes are too rare to compile for."""
+    """Whether `enlarge` supports these arrays. Other orders and dtypes are too rare to compile."""
     return (
         {table.rows.shape[1] for table in tables} in ({2}, {4})
         and all(a.dtype.char in _DTYPES and a.flags.aligned for a in (block, out))
@@ -99,7 +99,7 @@ def takes(block: NDArray[Any], tables: Sequence[Table], out: NDArray[Any]) -> bo
 
 
 def enlarge(block: NDArray[Any], z: Table, y: Table, x: Table, out: NDArray[Any]) -> None:
-    """Applies the tables to three axes, the last first. A few planes of `out` must be small."""
+    """Applies the tables along x, y and z. A few planes of `out` should fit the CPU's cache."""
     taps, width = x.rows.shape[1], -(-out.shape[2] // 8) * 8
     needed, places = np.unique(y.rows, return_inverse=True)
     needed = np.append(needed, needed[: len(needed) % 2])

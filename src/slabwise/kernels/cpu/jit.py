@@ -68,7 +68,7 @@ def compiled(
 
 
 def _away_from_signals(work: Callable[[], None]) -> None:
-    """Ctrl-C ends the wait for `work`, which itself goes on to its end."""
+    """Runs `work` off the main thread. Ctrl-C ends the wait for it, but not the work itself."""
     if threading.current_thread() is threading.main_thread():
         for_each(operator.call, [work], 1, waiting=lambda: None)
     else:

@@ -32,7 +32,7 @@ def _as_block(values: NDArray[Any], axis: int) -> NDArray[Any]:
 
 
 def limits_of(dtype: np.dtype[Any]) -> tuple[float, float, float]:
-    """What is added away from zero before truncating, and the range to saturate at."""
+    """How to round to `dtype`: what to add away from zero, and the lowest and highest values."""
     if dtype.kind == "f":
         return 0.0, -math.inf, math.inf
     if dtype.kind == "b":
@@ -54,7 +54,7 @@ def store(values: Floats, out: NDArray[Any]) -> None:
 
 @functools.cache
 def _row_kernel(half: float, low: float, high: float) -> Callable[..., None]:
-    """With its limits as constants, which leaves no branch in the loops."""
+    """Makes a kernel with these limits as constants, so that its loops have no branches."""
 
     def combine_rows(
         block: Any, rows: Any, weights: Any, out: Any, starts: Any, total: Any
@@ -106,7 +106,7 @@ def _row_kernel(half: float, low: float, high: float) -> Callable[..., None]:
 
 
 def _combine_values(block: Any, rows: Any, weights: Any, out: Any) -> None:
-    """For the last axis, where the terms of a sum lie side by side."""
+    """The kernel for the last axis, where the terms of a sum lie side by side in memory."""
     taps = rows.shape[1]
     for outer in range(block.shape[0]):
         for inner in range(block.shape[2]):
@@ -161,7 +161,10 @@ def combine(
 def _combined_as_rows(
     block: Floats, axis: int, rows: Any, weights: Floats, out: NDArray[Any]
 ) -> bool:
-    """Writes straight into `out`, if that has rows behind `axis` that are long enough."""
+    """Tries the kernel that writes straight into `out`, and returns whether it could be used.
+
+    That needs long contiguous rows along the axes after `axis`.
+    """
     split, size = out.ndim, 1
     while split > axis + 1 and size < _LONG_ROW:
         if out.shape[split - 1] > 1 and out.strides[split - 1] != size * out.itemsize:
@@ -196,7 +199,7 @@ def _combined_as_rows(
 
 
 def convert(values: Floats, out: NDArray[Any], compiles: bool) -> None:
-    """`store`, for contiguous `values`."""
+    """Does what `store` does for contiguous `values`, with a kernel where that is faster."""
     one = np.zeros((1, 1), np.int64), np.ones((1, 1))
     if not compiles or out.dtype.kind == "f":
         store(values, out)

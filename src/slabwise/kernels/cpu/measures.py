@@ -1,4 +1,4 @@
-"""Sums over the runs of each label."""
+"""Adds up the sizes, positions and intensities of labelled objects, run by run."""
 
 from __future__ import annotations
 
@@ -32,9 +32,10 @@ def _extents(
 def extents(
     runs: Runs, slots: Any, count: int, rows: NDArray[np.int64], shift: int
 ) -> NDArray[np.int64]:
-    """Per slot: the area, and then per axis the sums of positions, the starts and the stops.
+    """A row for each object: its area, and per axis its summed positions, its start and its stop.
 
-    `rows` has each row's coordinates, and `shift` is the first column's.
+    `slots` says which of the `count` objects each run belongs to. `rows` has the coordinates of
+    each row of the block, and `shift` is the coordinate of its first column.
     """
     rank = rows.shape[1] + 1
     out = np.zeros((count, 1 + 3 * rank), np.int64)
@@ -71,7 +72,7 @@ def _intensities(
 def intensities(
     runs: Runs, slots: Any, count: int, rows: NDArray[np.int64], shift: int, image: NDArray[Any]
 ) -> NDArray[np.float64]:
-    """Per slot: the minimum, the maximum, the sum, and per axis the sum weighted by position."""
+    """A row for each object: its minimum, maximum and sum, and per axis its first moment."""
     out = np.zeros((count, 4 + rows.shape[1]))
     out[:, :2] = np.inf, -np.inf
     types = (_INTS, _INTS, _INTS, _LONGS, _TABLE, "int64", (image.dtype.name, 2, "C", False))

@@ -134,7 +134,7 @@ def sample_linearly(
     outside: float,
     out: NDArray[Any],
 ) -> None:
-    """`locate`, `sample` and `lines.store` in one, for order 1."""
+    """Does the work of `locate`, `sample` and `lines.store` in one kernel, for order 1."""
     place: Any = (
         out.view(np.uint8)
         if out.dtype == bool

@@ -1,4 +1,4 @@
-"""Runs: stretches of foreground along the last axis, and the components that they form."""
+"""Finds connected components from runs, which are stretches of foreground along the last axis."""
 
 from __future__ import annotations
 
@@ -22,13 +22,17 @@ NO_VALUES = np.empty(0, np.uint64)
 
 
 class Runs(NamedTuple):
-    """In C order. Row `i` has the runs `starts[i]` to `starts[i + 1]`."""
+    """A block's foreground as runs, in C order.
+
+    Run `n` covers the columns `firsts[n]` to `lasts[n]`, both included. Row `i` has the runs from
+    `starts[i]` up to `starts[i + 1]`.
+    """
 
     starts: Ints
     firsts: Ints
     lasts: Ints
     values: NDArray[np.uint64]
-    """The bits of each run's value, or nothing where all foreground is alike."""
+    """Each run's value, as bits. It is empty if all foreground counts as one value."""
 
 
 def _packed(flags: NDArray[Any]) -> NDArray[np.uint64]:
@@ -54,7 +58,11 @@ def _list_bits(words: Any, numbers: Any, starts: Any, out: Any) -> None:
 
 
 def find_runs(values: NDArray[Any], by_value: bool, is_joined: bool = True) -> Runs:
-    """Runs of non-zero values: of equal ones if `by_value`, and single unless `is_joined`."""
+    """The runs of non-zero values.
+
+    With `by_value`, a run also ends where the value changes. Without `is_joined`, each voxel is a
+    run of its own.
+    """
     inside = _packed(values if values.dtype.kind in "biu" and values.itemsize == 1 else values != 0)
     begins = ends = inside
     if is_joined:
@@ -148,7 +156,8 @@ def connect(
 ) -> tuple[Ints, Ints]:
     """Each run's component, numbered from 0 in C order, and how many begin before each row.
 
-    Each of `offsets` leads to an earlier row, and ends in how far apart runs may be along the rows.
+    Each row of `offsets` is the step to an earlier neighbouring row. Its last entry is 1 if runs
+    that meet only diagonally touch, and otherwise 0.
     """
     labels, begun = np.empty_like(runs.firsts), np.empty_like(runs.starts)
     kernel = compiled(
@@ -187,9 +196,10 @@ def touching(
     shift: int,
     reach: int,
 ) -> Ints:
-    """The labels of runs that touch, as two rows.
+    """The pairs of labels whose runs touch across two blocks, as an array with two rows.
 
-    `rows` pairs our rows with theirs, whose positions are `shift` further along.
+    `rows` pairs rows of the first block with rows of the second, whose columns start `shift`
+    further along.
     """
     counts = sum(
         int((r.starts[i + 1] - r.starts[i]).sum()) for (r, _), i in zip((mine, theirs), rows)
@@ -217,7 +227,10 @@ def _unite(parents: Any, pairs: Any) -> None:
 
 
 def unite(parents: NDArray[np.uint32], pairs: NDArray[np.int64]) -> None:
-    """`parents` holds 0 for a root, and otherwise one more than a smaller member of the set."""
+    """Merges the sets of each pair in a union-find table.
+
+    An entry of `parents` is 0 for a root, and otherwise 1 plus a smaller member of the same set.
+    """
     compiled(_unite, _PARENTS, _TABLE)(parents, pairs)
 
 

@@ -1,7 +1,7 @@
-"""A compiled pass of a separable filter, with the same bits as `windows` gives.
+"""The compiled pass of a separable filter. It equals the NumPy code in `windows` bit for bit.
 
-Lines are converted into a tile that stays in the processor's cache, slid over as one long line,
-and converted back. Neither array is read or written more than once.
+Lines are converted into a tile that stays in the processor's cache, filtered as one long line, and
+converted back. Neither array is read or written more than once.
 """
 
 from __future__ import annotations
@@ -21,7 +21,11 @@ _GROUP_BYTES = 2**14
 
 
 class Window(NamedTuple):
-    """A correlation if it has `weights`, an extreme if it has only a `sign`, and else a mean."""
+    """What to compute over each window of `size` voxels.
+
+    With `weights` it is a weighted sum. With only a `sign` it is the minimum or the maximum. With
+    neither it is the mean.
+    """
 
     size: int
     weights: Flat | None = None
@@ -146,7 +150,7 @@ def _slide(
 
 
 def takes(window: Window, block: Flat, working: np.dtype[Any], out: Flat) -> bool:
-    """Other dtypes are too rare to compile for."""
+    """Whether `slide` supports these arrays. Other dtypes are too rare to compile for."""
     if not all(a.flags.aligned and min(a.strides) >= 0 for a in (block, out)):
         return False
     if window.weights is None and window.sign:
@@ -157,7 +161,10 @@ def takes(window: Window, block: Flat, working: np.dtype[Any], out: Flat) -> boo
 def slide(
     window: Window, block: Flat, axis: int, rows: Flat, cval: float, out: Flat, room_bytes: int
 ) -> None:
-    """`rows` are the positions in `block` that the windows cover, or -1 where `cval` stands."""
+    """Filters `block` along `axis` into `out`.
+
+    `rows` are the positions in `block` that the windows cover, with -1 for the constant `cval`.
+    """
     block, out = (a.view(np.uint8) if a.dtype == bool else a for a in (block, out))
     is_extreme = window.weights is None and bool(window.sign)
     working = block.dtype if is_extreme else np.dtype(np.float64)

@@ -1,7 +1,7 @@
-"""Memory as compiled loops want it: rows of a strided array, and aligned room.
+"""Lays out memory so that compiled loops can use vector instructions.
 
-Loops use vectors only in an array that is known to be contiguous, so they get the array's whole
-stretch of memory as one, and the place where each row starts.
+numba vectorises only loops over arrays that it knows to be contiguous. So a kernel gets a strided
+array as one flat stretch of memory, with the position at which each row starts.
 """
 
 from __future__ import annotations
@@ -16,7 +16,10 @@ _CACHE_LINE = 64
 
 
 def flat_rows(out: NDArray[Any], split: int) -> tuple[NDArray[Any], NDArray[np.int64]] | None:
-    """The memory, and each row's start in it. None unless the axes from `split` on are one run."""
+    """The memory of `out` as a flat array, and where each row starts in it.
+
+    A row is made of the axes from `split` on. If those are not contiguous, this returns None.
+    """
     size = 1
     for length, stride in zip(out.shape[split:][::-1], out.strides[::-1]):
         if length > 1 and stride != size * out.itemsize:
@@ -32,7 +35,7 @@ def flat_rows(out: NDArray[Any], split: int) -> tuple[NDArray[Any], NDArray[np.i
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> NDArray[Any]:
-    """Room that starts on a cache line: a vector that straddles two costs twice as much."""
+    """An empty array that starts on a cache line. A vector across two lines costs twice as much."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     room = np.empty(size + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % _CACHE_LINE)

@@ -1,4 +1,4 @@
-"""Sums and counts of small integers and booleans, which NumPy first widens through a buffer."""
+"""Fast sums and counts of small integers and booleans, which NumPy first copies to a wider type."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Sliding windows over a flat array, in which neighbours along an axis lie `step` apart.
+"""Sliding windows in NumPy, over a flat array whose neighbours along an axis lie `step` apart.
 
-A result is valid wherever its window fits. It is the same sum, in the same order, wherever the
-array begins, so every region gives the same bits.
+A result is valid wherever its window fits. Its terms are added in the same order wherever the array
+begins, so it does not depend on how the image is cut into regions.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ _TERMS_AT_ONCE = 2**13
 
 
 def correlate(line: Flat, step: int, weights: Flat, sign: float, out: Flat) -> None:
-    """With a kernel that is even, or for `sign` -1 odd, in SciPy's order of terms.
+    """Correlates float64 values with symmetric weights, or antisymmetric ones if `sign` is -1.
 
-    `weights` go from the centre backwards. All is float64.
+    `weights` start at the centre and go backwards. The terms are added in SciPy's order.
     """
     radius, pair = len(weights) - 1, np.empty_like(out)
     np.multiply(line[radius * step :][: len(out)], weights[0], out=out)
@@ -49,7 +49,7 @@ def _add_terms_in_bulk(line: Flat, step: int, weights: Flat, sign: float, out: F
 
 
 def widen_extremes(line: Flat, step: int, size: int, wanted: int, pick: np.ufunc) -> Flat:
-    """From the extremes of windows of `size` to those of `wanted`, by doubling."""
+    """Turns the minima or maxima of windows of `size` into those of `wanted`, by doubling."""
     while size < wanted:
         shift = min(size, wanted - size)
         line, size = pick(line[: -shift * step], line[shift * step :]), size + shift
@@ -57,7 +57,7 @@ def widen_extremes(line: Flat, step: int, size: int, wanted: int, pick: np.ufunc
 
 
 def sums(line: Flat, step: int, size: int) -> Flat:
-    """Of windows of `size`, put together from those of powers of two."""
+    """The sum of each window of `size`, put together from windows whose sizes are powers of two."""
     length, total, done = len(line) - (size - 1) * step, None, 0
     for bit in range(size.bit_length()):
         if bit:
@@ -70,6 +70,6 @@ def sums(line: Flat, step: int, size: int) -> Flat:
 
 
 def laid_out(flat: Flat, shape: tuple[int, ...], tile: Flat) -> Flat:
-    """The first `shape` values of a flat result whose positions are those of a contiguous tile."""
+    """Views a flat result in `shape`, with the strides of the tile that it was computed from."""
     strides = [math.prod(tile.shape[i + 1 :]) * flat.itemsize for i in range(tile.ndim)]
     return np.ndarray(shape, flat.dtype, flat, strides=strides)

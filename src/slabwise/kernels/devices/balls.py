@@ -18,7 +18,7 @@ _MOST_ENTRIES = 2**19
 
 
 def _entries(shape: tuple[int, ...]) -> int:
-    """How many distances and memberships a batch may have. One ball never has more."""
+    """The most table entries that one batch of balls may take. A single ball always fits."""
     depth, height, width = shape
     bins = -(-depth // 4) * -(-height // 4) * -(-width // 16)
     return max(min(depth * height * width // 16, _MOST_ENTRIES), bins + sum(shape) + 2)
@@ -37,7 +37,7 @@ def draw(
     out: NDArray[Any],
     check: Callable[[], None],
 ) -> None:
-    """As `kernels.balls.draw` does, but fills all of a contiguous `out`."""
+    """Does what `cpu.balls.draw` does, but writes all of `out`, which must be contiguous."""
     has_ids, is_flat = out.dtype != bool, len(out) == 1
     edges = np.array([1, 16, 16] if is_flat else [4, 4, 16])
     program = device.program("balls.c", OUT=type_name(out.dtype), HAS_IDS=has_ids)
@@ -76,7 +76,7 @@ def _split(shapes: Shapes, edges: NDArray[np.int64], shape: tuple[int, ...]) -> 
 
 
 def _counting(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each row's number as often as its count, and beside it 0, 1, 2 and so on."""
+    """For the counts [2, 3], returns the owners [0, 0, 1, 1, 1] and the ranks [0, 1, 0, 1, 2]."""
     return np.repeat(np.arange(len(counts)), counts), ranges(0, counts)
 
 
@@ -99,7 +99,7 @@ def _binned(
 def _distances(
     shapes: Shapes, positions: list[Floats], steps: Floats
 ) -> tuple[NDArray[np.int64], Floats, Floats]:
-    """Squared, with and without the radius, by the very operations of the CPU's kernel."""
+    """Squared distances along each axis, scaled by the radius and plain, rounded as on the CPU."""
     lows, lengths = shapes.boxes[..., 0].T, np.diff(shapes.boxes)[..., 0].T
     scaled, plain = [], []
     for axis in range(3):

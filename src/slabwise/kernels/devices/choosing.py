@@ -1,4 +1,4 @@
-"""From a name such as "opencl:1,float32" to a device. One that is absent raises."""
+"""Finds the device for a name such as "opencl:1,float32", and raises if there is none."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def devices_of(back_end: str, allows_float64: bool = True) -> list[Device]:
 
 
 def device_named(name: str) -> Device | None:
-    """None for the CPU."""
+    """The device with this name. None means the CPU."""
     if name == "cpu" or is_inherited(name):
         return None
     match = DEVICE_NAME.fullmatch(name)
@@ -63,7 +63,7 @@ def device_named(name: str) -> Device | None:
 
 
 def device_in_force() -> Device | None:
-    """None for the CPU."""
+    """The device that `sw.options` has chosen. None means the CPU."""
     if is_inherited(name := setting("device")):
         _warn_of_fork(name)
     return device_named(name)

@@ -49,7 +49,7 @@ class _Device(Device):
 
 
 class _Queue(Queue):
-    """Each call names its device and stream, since any thread may make it."""
+    """A CUDA stream. Each call selects its device and stream, since any thread may make it."""
 
     def __init__(self, cupy: Any, number: int) -> None:
         self._cupy, self._device = cupy, cupy.cuda.Device(number)

@@ -21,11 +21,11 @@ SESSIONS = 4
 _LARGEST_INDEX = 2**31 - 2**20
 _SPARE_BYTES = 2**18
 _KEPT_BYTES = 2**23
-"""For each session, between jobs."""
+"""The size of the buffers that each session keeps between jobs."""
 
 
 def type_name(dtype: np.dtype[Any]) -> str:
-    """As `dialect.h` has it."""
+    """The name of `dtype` in `dialect.h`, such as "u16"."""
     return f"{dtype.kind.replace('b', 'u')}{8 * dtype.itemsize}"
 
 
@@ -37,7 +37,10 @@ def source_of(file: str, settings: Mapping[str, Any]) -> str:
 
 
 class Queue(ABC):
-    """Runs in order. Only `download` need wait, and host arrays stay alive until it has."""
+    """A back end's stream of copies and kernel launches, which run in order.
+
+    Only `download` and `finish` have to wait. The caller keeps uploaded arrays alive until then.
+    """
 
     @abstractmethod
     def allocate(self, size_bytes: int) -> Any: ...
@@ -56,6 +59,8 @@ class Queue(ABC):
 
 
 class Device(ABC):
+    """A GPU or another OpenCL device. It compiles each program once, and lends out sessions."""
+
     name: str
     """How to ask for it, such as "opencl:0"."""
     model: str
@@ -79,7 +84,7 @@ class Device(ABC):
 
     @property
     def room_bytes(self) -> int:
-        """For all buffers of one step. Some memory is left to other programs."""
+        """The limit for all the buffers of one step. It leaves some memory to other programs."""
         return min(self.memory_bytes // (2 * SESSIONS), self.largest_buffer_bytes, _LARGEST_INDEX)
 
     def program(self, file: str, **settings: Any) -> Any:
@@ -119,11 +124,15 @@ class Device(ABC):
 
 
 class Buffer(NamedTuple):
+    """A block of memory on a device."""
+
     memory: Any
     size_bytes: int
 
 
 class Session:
+    """A queue and its reusable buffers, which one worker borrows for one step of one region."""
+
     def __init__(self, device: Device) -> None:
         self.device, self._queue = device, device.new_queue()
         self._used: list[Buffer] = []

@@ -14,7 +14,7 @@ from slabwise.kernels.devices.device import GROUP_SIZE, Device, groups_for, type
 
 
 class Line(NamedTuple):
-    """One pass, as `lines.c` describes it."""
+    """One pass along one axis: the arguments of the kernel in `lines.c`."""
 
     operation: str
     axis: int
@@ -37,7 +37,7 @@ def real_type(device: Device) -> np.dtype[Any]:
 
 
 def can_compute_with(device: Device, dtype: np.dtype[Any]) -> bool:
-    """Without float64, only with values that float32 holds exactly."""
+    """Whether a device can compute with `dtype`. Without float64, float32 must hold it exactly."""
     is_number = dtype.kind in "biuf" and dtype.char not in "eg"
     return is_number and (device.has_float64 or np.can_cast(dtype, np.float32))
 
@@ -49,7 +49,10 @@ def run_passes(
     constant: NDArray[Any],
     out: NDArray[Any],
 ) -> None:
-    """Both arrays are contiguous. The border's `constant` has the dtype to compute in."""
+    """Runs `passes` on `block` into `out`, which must both be contiguous.
+
+    `constant` is the border's value, and its dtype is the one to compute in.
+    """
     shape, dtype, work = list(block.shape), block.dtype, constant.dtype
     with device.session() as session:
         values = session.upload(block)

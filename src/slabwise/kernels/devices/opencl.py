@@ -20,7 +20,7 @@ UNKNOWN_PROCESSOR = (
 
 
 def find() -> list[Device]:
-    """GPUs first."""
+    """The usable OpenCL devices, with the GPUs first."""
     cl = require("pyopencl", "opencl", "OpenCL")
     found = [
         device for platform in _listed(cl.get_platforms) for device in _listed(platform.get_devices)
@@ -35,7 +35,7 @@ def find() -> list[Device]:
 
 
 def _listed(function: Any) -> list[Any]:
-    """Where there is nothing to list, OpenCL reports an error."""
+    """Calls a function that lists things. OpenCL raises for an empty list, and this does not."""
     import pyopencl as cl
 
     try:

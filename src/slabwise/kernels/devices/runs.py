@@ -19,7 +19,7 @@ def bytes_per_value(by_value: bool, is_joined: bool, width: int) -> int:
 def connect(
     device: Device, runs: Runs, row_shape: tuple[int, ...], offsets: NDArray[np.int64]
 ) -> tuple[Ints, Ints]:
-    """As `kernels.runs.connect` does."""
+    """Does what `cpu.runs.connect` does, on a device."""
     program, roots = device.program("runs.c"), np.empty_like(runs.firsts)
     count, groups = len(roots), groups_for(len(roots))
     with device.session() as session:

@@ -25,7 +25,7 @@ _S3_CONFIG = {
 
 
 def shown(url: str) -> str:
-    """For messages: without a password or a signature."""
+    """A URL for use in messages, without its password or signature."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
@@ -67,7 +67,7 @@ def _file_system(protocol: str, options: dict[str, Any]) -> Any:
 
 
 class Connection:
-    """Holds only the options, and makes a file system in each process that uses them."""
+    """Access to a server through fsspec. Each process that uses it makes its own file system."""
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         self.protocol = url.partition("://")[0].lower()

@@ -1,7 +1,7 @@
 """Ranged HTTP requests on fsspec's session.
 
-fsspec's own calls will not do: they take a server's whole answer for the range that it ignored,
-and its `info` reports every failure as "not found".
+We do not use fsspec's own calls. If a server ignores a range, they take its whole answer for that
+range, and `info` reports every failure as "not found".
 """
 
 from __future__ import annotations
@@ -27,9 +27,11 @@ _PIECE_BYTES = 2**20
 
 
 class Answer(NamedTuple):
+    """The bytes that a server sent, and what it said about the file's version."""
+
     data: bytes
     stamp: Stamp
-    """Of the whole file."""
+    """The size and version of the whole file, even if `data` is only a part."""
     version: str = ""
     """The ETag or the time of modification, in the server's own words."""
 
@@ -43,6 +45,7 @@ class _Refusal(Exception):
 def fetch(
     system: Any, url: str, start: int, length: int, name: str, needs_size: bool = False
 ) -> Answer | None:
+    """Fetches a range, and tries again after a temporary failure. None means "not found"."""
     import aiohttp
     from fsspec.asyn import sync
 

@@ -1,7 +1,8 @@
 """Lets one save at a time write to a key of an object store, which has no locks.
 
-An object names the owner, who renews it. It is void once it has not been renewed for a while, or
-at once if its owner was a process on this machine that is gone.
+The save writes a small object that names its process, and renews it regularly. This lease expires
+when it has not been renewed for `LIFE_S` seconds, or at once if its process ran on this machine and
+has ended.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ def _read(store: RemoteStore, key: str) -> dict[str, Any]:
 
 
 def holder(store: RemoteStore, key: str) -> str | None:
-    """Who is saving there, in words."""
+    """Describes the process that holds the lease, for a message, or None if the key is free."""
     import psutil
 
     found = _read(store, key)
@@ -42,7 +43,7 @@ def holder(store: RemoteStore, key: str) -> str | None:
 
 
 class Lease:
-    """A copy in another process can `check` it."""
+    """Holds the lease on a key within a `with` block. A copy in another process can `check` it."""
 
     def __init__(self, store: RemoteStore, key: str) -> None:
         self._store, self._key, self._token = store, key, os.urandom(8).hex()

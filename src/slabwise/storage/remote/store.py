@@ -23,7 +23,7 @@ from slabwise.storage.stamps import Stamp, differ
 from slabwise.storage.stores import Store, join
 
 _STAMP_LIFE_S = 2.0
-"""So that a burst of small reads, as from a viewer, does not ask about the metadata each time."""
+"""How long a stamp is reused, so that a viewer's many small reads do not each ask for it."""
 _ABSENT_KEY = "no-such-key"
 _STORE_ROOT = re.compile(r"(.*?://[^/]*/.*?\.(?:zarr|zr|vcz|n5))(?:/(.*))?", re.IGNORECASE)
 
@@ -60,7 +60,7 @@ def is_store_name(url: str) -> bool:
 
 
 def remote_store(url: str, options: StorageOptions) -> tuple[RemoteStore, str]:
-    """The outermost store that a URL's names give away, and the key within it."""
+    """Splits a URL after its first name with a suffix such as .zarr, into a store and a key."""
     connection = Connection(url, options)
     base, query = _split_query(url, connection)
     base = re.sub(r"/(zarr\.json|\.zarray|\.zgroup)$", "", base)
@@ -69,6 +69,8 @@ def remote_store(url: str, options: StorageOptions) -> tuple[RemoteStore, str]:
 
 
 class RemoteStore(Store):
+    """A store on a web server or in a bucket."""
+
     has_cheap_stamps = False
     concurrency = CONCURRENCY
 
@@ -115,7 +117,7 @@ class RemoteStore(Store):
             return latest.stamp
 
     def refuses_absent_keys(self) -> bool:
-        """A server that refuses everything has not shown that."""
+        """Asks for a key that cannot exist, but only once the server has served another key."""
         if self._has_served and self._refuses_absent_keys is None:
             try:
                 self.connection.fetch(self.url(_ABSENT_KEY), 0, 1)
@@ -190,6 +192,8 @@ class RemoteStore(Store):
 
 
 class RemoteFile(File):
+    """A file on a web server or in a bucket, which is read with ranged requests."""
+
     concurrency = CONCURRENCY
 
     def __init__(self, store: RemoteStore, key: str) -> None:
@@ -220,7 +224,11 @@ class RemoteFile(File):
 
     @contextlib.contextmanager
     def holding_a_lock(self) -> Iterator[None]:
-        """A garbage collection on fsspec's thread could need that lock while we wait for it."""
+        """Pauses garbage collection while a library that holds a global lock reads this file.
+
+        A collection on fsspec's thread could need that lock, while we hold it and wait for that
+        thread.
+        """
         global _collector_is_paused
         with _collector_lock.get():
             was_enabled = gc.isenabled()
@@ -234,7 +242,7 @@ class RemoteFile(File):
                     _resume_collector()
 
     def sibling(self, name: str) -> File:
-        """On the same server, whatever the name is."""
+        """A file that this one's header names. It is on the same server, whatever the name says."""
         connection = self._store.connection
         base, query = _split_query(self.path, connection)
         protocol, _, rest = base.partition("://")
