@@ -10,8 +10,7 @@ import slabwise as sw
 from slabwise.engine import computing
 from slabwise.engine.plan import planner
 from slabwise.engine.run import prerequisites
-from slabwise.geometry import masks
-from slabwise.graph import gather
+from slabwise.geometry.tuning import tuning
 
 pytest_plugins = ["servers", "screens"]
 
@@ -34,8 +33,8 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
 def small_regions(monkeypatch):
     """Treats small arrays as large ones are treated: many regions, bit masks, inline reductions."""
     monkeypatch.setattr(planner, "_SMALLEST_SHARED_BYTES", 64)
-    monkeypatch.setattr(masks, "_PIECE", 3)
-    monkeypatch.setattr(gather, "_CELL_SIZE", 48)
+    monkeypatch.setattr(tuning, "listed_positions", 3)
+    monkeypatch.setattr(tuning, "gather_cell_size", 48)
     monkeypatch.setattr(computing, "_SMALLEST_SCATTERED_AXIS", 4)
     monkeypatch.setattr(prerequisites, "_SMALLEST_INLINE_RESULT", 6)
     with np.errstate(all="ignore"):

@@ -27,7 +27,7 @@ from servers import Handler
 from support import Chunked, assert_same, noise, reads_of, run_python, snapshot, stored
 
 import slabwise as sw
-from slabwise.cache import core, description
+from slabwise.geometry.tuning import tuning
 
 VALUES = noise((5, 37, 45)) // 16
 AFFINE = np.array([[0, -2, 0, 5], [1.5, 0, 0, -3], [0, 0, 3, 9], [0, 0, 0, 1]])
@@ -57,8 +57,8 @@ def assert_alike(cached, direct):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(core, "SMALL_BYTES", 1000)
-    monkeypatch.setattr(description, "_SMALLEST_PIECE_BYTES", 1)
+    monkeypatch.setattr(tuning, "cached_at_once_bytes", 1000)
+    monkeypatch.setattr(tuning, "smallest_cached_piece_bytes", 1)
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -467,7 +467,7 @@ def test_a_changed_numpy_array_is_not_stored_under_its_old_name():
 
 
 def test_pieces_fetched_later_have_the_operand_as_it_was_when_cached(monkeypatch):
-    monkeypatch.setattr("slabwise.cache.core.SMALL_BYTES", 0)
+    monkeypatch.setattr(tuning, "cached_at_once_bytes", 0)
     source, dark = sw.asarray(VALUES).save("a.zarr"), VALUES[0].copy()
     cached = sw.Cache("c")(source - dark)
     dark += 1

@@ -17,8 +17,8 @@ from test_cache import assert_alike
 
 import slabwise as sw
 from slabwise.array.wrapping import to_expression
-from slabwise.cache import blocks, core, description, folder, sources
-from slabwise.formats import raw
+from slabwise.cache import blocks, folder, sources
+from slabwise.geometry.tuning import tuning
 
 WRONG = ("lost.zarr", "parts.h5")
 
@@ -33,8 +33,8 @@ def blocks_in(entry):
 def _sources_in_pieces(monkeypatch):
     """Stores are cut into pieces as they were for the entries, and the other sources kept whole."""
     write_sources()
-    monkeypatch.setattr(core, "SMALL_BYTES", 0)
-    monkeypatch.setattr(description, "_SMALLEST_PIECE_BYTES", 1)
+    monkeypatch.setattr(tuning, "cached_at_once_bytes", 0)
+    monkeypatch.setattr(tuning, "smallest_cached_piece_bytes", 1)
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ MISREADINGS = {
 
 @pytest.mark.parametrize(("name", "misreading"), list(zip(MAKERS, itertools.cycle(MISREADINGS))))
 def test_each_format_keeps_the_values_that_its_reader_still_gives(name, misreading, monkeypatch):
-    monkeypatch.setattr(core, "SMALL_BYTES", 2**20)
+    monkeypatch.setattr(tuning, "cached_at_once_bytes", 2**20)
     path = MAKERS[name](MADE)
     right = sw.open(path).compute()
     for values in MISREADINGS[misreading](right), right:
@@ -121,7 +121,7 @@ def test_each_format_keeps_the_values_that_its_reader_still_gives(name, misreadi
 
 @pytest.mark.parametrize("source", ["ct", "pages.tif", "*.npy"])
 def test_two_planes_in_another_order_are_noticed(source, monkeypatch):
-    monkeypatch.setattr(core, "SMALL_BYTES", 2**20)
+    monkeypatch.setattr(tuning, "cached_at_once_bytes", 2**20)
     tifffile.imwrite("pages.tif", VALUES, photometric=1, compression="zlib")
     for z, plane in enumerate(VALUES):
         np.save(f"{z}.npy", plane)
@@ -134,8 +134,8 @@ def test_two_planes_in_another_order_are_noticed(source, monkeypatch):
 def test_a_fixed_layout_is_compared_as_far_as_its_first_varied_chunk(
     name, scale, reads, monkeypatch
 ):
-    monkeypatch.setattr(core, "SMALL_BYTES", 2**20)
-    monkeypatch.setattr(raw, "_CHUNK_BYTES", 8 * 8 * 2)
+    monkeypatch.setattr(tuning, "cached_at_once_bytes", 2**20)
+    monkeypatch.setattr(tuning, "raw_chunk_bytes", 8 * 8 * 2)
     values = np.zeros((8, 8, 8), "u2")
     values[2:5, 2:5, 2:5] = 3
     sw.asarray(values).save(name)

@@ -18,7 +18,7 @@ import pytest
 from support import assert_same, noise, stored
 
 import slabwise as sw
-from slabwise.runtime import buffers
+from slabwise.geometry.tuning import tuning
 from slabwise.storage import inflate
 
 BOMB_BYTES = 2**25
@@ -46,7 +46,7 @@ def assert_refused_cheaply(monkeypatch):
     def check(*source):
         array = sw.open(*source)
         # tracemalloc does not see memory that is mapped.
-        monkeypatch.setattr(buffers, "_SMALLEST_MAPPED", 2**40)
+        monkeypatch.setattr(tuning, "smallest_mapped_bytes", 2**40)
         tracemalloc.start()
         try:
             with pytest.raises(OSError, match="is damaged"):
@@ -184,8 +184,20 @@ def test_a_zip_member_that_holds_more_than_it_states(method, assert_refused_chea
 def test_what_follows_the_values_of_a_stream_is_not_all_inflated(monkeypatch):
     header = b"NRRD0004\ntype: uchar\ndimension: 2\nsizes: 48 40\nencoding: bzip2\n\n"
     Path("a.nrrd").write_bytes(header + bz2.compress(VALUES.tobytes() + bytes(BOMB_BYTES)))
-    advance, pieces = inflate._advance, []
-    monkeypatch.setattr(inflate, "_SURPLUS_BYTES", 2**20)
-    monkeypatch.setattr(inflate, "_advance", lambda *a: pieces.append(advance(*a)) or pieces[-1])
+    pieces, decompressor = [], bz2.BZ2Decompressor
+
+    class Counting:
+        def __init__(self):
+            self.real = decompressor()
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
+        def decompress(self, *arguments):
+            pieces.append(self.real.decompress(*arguments))
+            return pieces[-1]
+
+    monkeypatch.setattr(inflate, "MAX_SURPLUS_BYTES", 2**20)
+    monkeypatch.setattr(bz2, "BZ2Decompressor", Counting)
     assert_same(sw.open("a.nrrd"), VALUES)
-    assert sum(map(len, pieces)) < 2**21
+    assert 0 < sum(map(len, pieces)) < 2**21

@@ -18,8 +18,7 @@ from makers import MAKERS
 from support import Chunked, assert_same, noise, run_python, snapshot, stored
 
 import slabwise as sw
-from slabwise.formats import file_writer, raw
-from slabwise.formats.tiff import pages
+from slabwise.geometry.tuning import tuning
 
 VALUES = noise((5, 37, 45)) // 16
 KEYS = [
@@ -37,10 +36,10 @@ each_format = pytest.mark.parametrize("name", MAKERS)
 
 @pytest.fixture
 def small_chunks(monkeypatch, small_regions):
-    monkeypatch.setattr(raw, "_CHUNK_BYTES", 1000)
-    monkeypatch.setattr(raw, "_WORTH_A_READ_BYTES", 20)
-    monkeypatch.setattr(pages, "_BAND_BYTES", 1000)
-    monkeypatch.setattr(file_writer, "SLAB_BYTES", 1000)
+    monkeypatch.setattr(tuning, "raw_chunk_bytes", 1000)
+    monkeypatch.setattr(tuning, "local_gap_bytes", 20)
+    monkeypatch.setattr(tuning, "tiff_chunk_bytes", 1000)
+    monkeypatch.setattr(tuning, "written_slab_bytes", 1000)
 
 
 def assert_reads(a):

@@ -8,7 +8,7 @@ from PIL import Image
 from support import assert_same, noise
 
 import slabwise as sw
-from slabwise.formats.tiff import writer
+from slabwise.geometry.tuning import tuning
 
 TEXT = '<b>&amp; "µ"\x1b[2J]]>'
 
@@ -121,7 +121,7 @@ def test_another_program_s_calibration_wins_over_our_record():
 
 
 def test_a_large_file_is_bigtiff(monkeypatch):
-    monkeypatch.setattr(writer, "_CLASSIC_LIMIT", 5000)
+    monkeypatch.setattr(tuning, "classic_tiff_bytes", 5000)
     assert_same(sw.asarray(noise((60, 60))).save("a.tif"), noise((60, 60)))
     with tifffile.TiffFile("a.tif") as tiff:
         assert tiff.is_bigtiff

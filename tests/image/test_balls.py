@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import Untouchable, assert_same
 
 import slabwise as sw
-from slabwise.image.objects import ball_node as nodes
+from slabwise.geometry.tuning import tuning
 from slabwise.kernels.cpu import jit
 
 
@@ -33,8 +33,8 @@ def brute_force(points, shape, radii, steps=1):
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.booleans(), st.data())
 def test_any_region_equals_the_definition(small_regions, monkeypatch, shape, compiles, data):
     monkeypatch.setattr(jit, "is_worth_starting", lambda size: compiles)
-    monkeypatch.setattr(nodes, "_SMALLEST_BIN", 4)
-    monkeypatch.setattr(nodes, "_BATCH", 5)
+    monkeypatch.setattr(tuning, "smallest_ball_bin_edge", 4)
+    monkeypatch.setattr(tuning, "balls_at_once", 5)
     rng, rank = np.random.default_rng(data.draw(st.integers(0, 999))), len(shape)
     points = rng.uniform(-6, np.add(shape, 6), (data.draw(st.integers(0, 25)), rank))
     points = points.round(data.draw(st.sampled_from([0, 0, 1, 9])))

@@ -6,7 +6,9 @@ from scipy import ndimage
 from support import Chunked, Untouchable, assert_close, assert_same, noise, reads_of, stored
 
 import slabwise as sw
+from slabwise.geometry.tuning import tuning
 from slabwise.image.filters import passes
+from slabwise.kernels.cpu import jit
 
 MODES = (
     "reflect",
@@ -112,10 +114,10 @@ def _many_regions(small_regions, monkeypatch):
     monkeypatch.setattr(
         "slabwise.engine.plan.halos._worthwhile_growth", lambda regions, *_: 9 * (regions < 6)
     )
-    monkeypatch.setattr(passes, "_LONGEST_LINE", 8)
-    monkeypatch.setattr(passes, "_TILE_BYTES", 2000)
-    monkeypatch.setattr("slabwise.image.filters.footprints._TILE_BYTES", 64)
-    monkeypatch.setattr("slabwise.image.filters.footprints._MOST_REPEATED", 9)
+    monkeypatch.setattr(tuning, "filter_line_length", 8)
+    monkeypatch.setattr(tuning, "separable_tile_bytes", 2000)
+    monkeypatch.setattr(tuning, "footprint_tile_bytes", 64)
+    monkeypatch.setattr(tuning, "footprint_halo_ratio", 9)
 
 
 @pytest.mark.parametrize("compiles", [False, True])
@@ -123,7 +125,8 @@ def _many_regions(small_regions, monkeypatch):
     "name", ["gaussian_filter", "gaussian_laplace", "gaussian_gradient_magnitude"]
 )
 def test_gaussians_have_scipy_s_very_bits(name, compiles, monkeypatch):
-    monkeypatch.setattr(passes, "_repays", lambda size: compiles)
+    monkeypatch.setattr(tuning, "uncompiled_filter_terms", 0)
+    monkeypatch.setattr(jit, "is_worth_starting", lambda size: compiles)
     for seed in range(CASES):
         dtypes = (*DTYPES, "c8") if name == "gaussian_filter" else DTYPES
         case = Case(seed, ("u2", "f4") if compiles else dtypes)
@@ -140,6 +143,7 @@ def test_gaussians_have_scipy_s_very_bits(name, compiles, monkeypatch):
 
 @pytest.mark.parametrize("name", ["uniform_filter", "minimum_filter", "maximum_filter"])
 def test_compiled_windows_have_the_same_bits(name, monkeypatch):
+    monkeypatch.setattr(tuning, "uncompiled_filter_terms", 0)
     for seed in range(CASES):
         case = Case(seed, ("u2", "f4"))
         values = case.values
@@ -147,17 +151,17 @@ def test_compiled_windows_have_the_same_bits(name, monkeypatch):
             values.flat[seed % values.size] = np.nan
         size = case.each([1, 2, 3, 6, 13, 50])
         lazy = getattr(sw, name)(values, size, **case.border(True), **case.settings)
-        monkeypatch.setattr(passes, "_repays", lambda size: False)
+        monkeypatch.setattr(jit, "is_worth_starting", lambda size: False)
         expected = lazy.compute()
-        monkeypatch.setattr(passes, "_repays", lambda size: True)
+        monkeypatch.setattr(jit, "is_worth_starting", lambda size: True)
         assert_same(lazy.compute(), expected)
 
 
 @pytest.mark.parametrize("memory", ["6MB", "2MB"])
 def test_saving_in_planes_does_not_multiply_the_halos(memory, monkeypatch):
     values, sizes = noise((64, 256, 256), "u1"), []
-    monkeypatch.setattr(passes, "_TILE_BYTES", 2**16)
-    monkeypatch.setattr(passes, "_LONGEST_LINE", 256)
+    monkeypatch.setattr(tuning, "separable_tile_bytes", 2**16)
+    monkeypatch.setattr(tuning, "filter_line_length", 256)
     apply = passes.Passes.apply
 
     def counting(self, blocks, *rest):

@@ -12,8 +12,8 @@ from scipy import ndimage
 from support import Chunked, Untouchable, assert_close, assert_same, noise, reads_of, stored
 
 import slabwise as sw
-from slabwise.geometry import sampling
 from slabwise.geometry.sampling import MODES
+from slabwise.geometry.tuning import tuning
 from slabwise.kernels.cpu import enlarging, jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(grid_mode|It is recommended)")
@@ -143,7 +143,7 @@ def test_a_nan_stays_local():
 def test_complex_values_and_a_very_long_axis(monkeypatch):
     values = noise((20, 30), "c16")
     np.testing.assert_allclose(sw.zoom(values, 2).compute(), ndimage.zoom(values, 2), atol=1e-7)
-    monkeypatch.setattr(sampling, "_LONGEST_LISTED", 10)
+    monkeypatch.setattr(tuning, "listed_samples", 10)
     for mode in MODES:
         zoomed = sw.zoom(line := noise(300, "f8"), 2, mode=mode, grid_mode=True)
         expected = scipy_zoom(line, 2, mode=mode, grid_mode=True)

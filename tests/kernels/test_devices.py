@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import glob
 import importlib.util
 import itertools
@@ -300,7 +301,8 @@ def test_a_device_is_chosen_by_number_or_model_and_an_absent_one_raises(first):
 
 @pytest.mark.parametrize(("name", "module"), [("opencl", "pyopencl"), ("cuda", "cupy")])
 def test_a_missing_library_says_what_to_install(name, module, monkeypatch):
-    monkeypatch.setattr(choosing, "_found", {})
+    back_end = {"opencl": opencl, "cuda": cuda}[name]
+    monkeypatch.setattr(choosing, "devices_of", lambda *_: back_end.find())
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModuleNotFoundError, match=rf"pip install 'slabwise\[{name}\]'"):
         sw.options(device=name)
@@ -368,9 +370,10 @@ def test_the_commands(first):
 
 
 def test_the_self_check_notices_a_wrong_kernel(first, monkeypatch, capsys):
-    source_of = base.source_of
-    monkeypatch.setattr(first.device, "_programs", {})
-    monkeypatch.setattr(first.device, "_idle", [])
+    """On devices that are found anew, and so have not yet compiled the right kernel."""
+    source_of, back_ends = base.source_of, {"opencl": opencl, "cuda": cuda}
+    found_anew = functools.cache(lambda back_end, *_: back_ends[back_end].find())
+    monkeypatch.setattr(choosing, "devices_of", found_anew)
     monkeypatch.setattr(
         base, "source_of", lambda *a: source_of(*a).replace("> limits", ">= limits")
     )

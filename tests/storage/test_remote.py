@@ -19,7 +19,8 @@ from servers import Handler
 from support import CORPUS, Chunked, assert_same, noise, require_corpus, run_python, write_zarr
 
 import slabwise as sw
-from slabwise.storage.remote import http, store
+from slabwise.geometry.tuning import tuning
+from slabwise.storage.remote import http
 from slabwise.storage.remote.store import RemoteStore
 
 VALUES = noise((5, 37, 45)) // 16
@@ -28,8 +29,8 @@ IN_ONE_PLACE = [n for n in MAKERS if not n.startswith(("folder", "DICOM", "OME-T
 
 @pytest.fixture(autouse=True)
 def _independent_of_the_clock(monkeypatch):
-    monkeypatch.setattr(http, "_FIRST_PAUSE_S", 0.001)
-    monkeypatch.setattr(store, "_STAMP_LIFE_S", math.inf)
+    monkeypatch.setattr(tuning, "first_retry_pause_s", 0.001)
+    monkeypatch.setattr(tuning, "remote_stamp_life_s", math.inf)
 
 
 @pytest.mark.parametrize("name", IN_ONE_PLACE)

@@ -21,8 +21,9 @@ from scipy import stats
 from support import Chunked, assert_same, noise, reads_of, stored
 
 import slabwise as sw
+from slabwise.geometry.tuning import tuning
 from slabwise.runtime.process_local import ProcessLocal
-from slabwise.training import adapters, samplers
+from slabwise.training import adapters
 
 AFFINE = np.diag([1.0, 2, 3, 1])
 
@@ -192,7 +193,7 @@ def assert_drawn_by(counts, weights):
 @pytest.mark.filterwarnings("ignore:subject 0 has no label 9")
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_draws_follow_their_chances_exactly(is_stored, monkeypatch, small_regions):
-    monkeypatch.setattr(samplers, "_SMALLEST_CELL_SIZE", 8)
+    monkeypatch.setattr(tuning, "smallest_sampler_cell_size", 8)
     seg = np.random.default_rng(0).choice([0, 1, 5], (5, 7, 3), p=[0.6, 0.3, 0.1])
     subject = {"seg": stored(seg, (3, 3, 2)) if is_stored else seg, "w": seg**2 / 7}
     settings = {"cache": sw.Cache("c")} if is_stored else {}
@@ -271,7 +272,7 @@ def test_transforms_in_two_threads_take_turns_with_the_global_generators(monkeyp
         has_come.wait()
         return {**item, "drawn": (random.random(), np.random.random(), torch.rand(1).item())}
 
-    monkeypatch.setattr(adapters, "_generators", ProcessLocal(Announcing))
+    monkeypatch.setattr(adapters, "generators_lock", ProcessLocal(Announcing))
     patches = sw.Patches([ONES], 2, per_subject=9, transform=sw.from_monai(draw), seed=0)
     state = random.getstate()
     with ThreadPoolExecutor(2) as pool:

@@ -42,9 +42,12 @@ def test_slices_keep_their_values_and_proportions_and_only_they_are_read():
 
 def test_the_scale_bar_has_the_length_that_it_says(monkeypatch):
     texts = []
-    monkeypatch.setattr(drawing, "_plain", lambda text: texts.append(text) or "")
+    monkeypatch.setattr(
+        "PIL.ImageDraw.ImageDraw.text", lambda _, at, text, *rest: texts.append(text)
+    )
     pixels = picture(sw.asarray(np.zeros((50, 200)), spacing=0.4, units="um"), size=400)
-    assert (texts[0], (pixels == 255).all(-1).sum(1).max()) == ("20 µm", 100)
+    assert "20 um" in texts
+    assert (pixels == 255).all(-1).sum(1).max() == 100
 
 
 @pytest.mark.parametrize("size", [40, 10])

@@ -19,7 +19,7 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.cache.blocks import mappings
 from slabwise.cache.copies import local_copy
-from slabwise.cache.entry import LARGE_BYTES, SMALL_BYTES, Entry, entry_behind
+from slabwise.cache.entry import LARGE_BYTES, Entry, entry_behind
 from slabwise.cache.folder import Folder, default_folder
 from slabwise.cache.sources import SeenPath, entry_of_expression
 from slabwise.cache.torchio_layout import as_torchio_reads
@@ -27,6 +27,7 @@ from slabwise.cache.warming import Fetch, run_fetches
 from slabwise.formats.kinds import is_image_path
 from slabwise.formats.paths import Request
 from slabwise.geometry.text import format_bytes, parse_bytes
+from slabwise.geometry.tuning import tuning
 from slabwise.geometry.warning import warn
 from slabwise.runtime.threads import for_each
 from slabwise.storage.locations import PathLike, local_path
@@ -92,7 +93,7 @@ class Cache:
         """
         if key is not None and not isinstance(key, str):
             raise TypeError(f"key must be a string, not {type(key).__name__}")
-        entry = self._entry(_seen(source, key), key, SMALL_BYTES, refresh)
+        entry = self._entry(_seen(source, key), key, tuning.cached_at_once_bytes, refresh)
         entry.fetch()
         meta = entry.about.meta if _is_path(source) else to_expression(source).meta
         return Array(Expression(entry.as_expression().node, meta))

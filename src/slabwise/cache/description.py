@@ -14,10 +14,10 @@ from slabwise.formats.record import Json, as_json
 from slabwise.geometry.grids import bounded_grid, largest_shape
 from slabwise.geometry.regions import Shape, grown
 from slabwise.geometry.space import Axis, Fill, Meta
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import natural_grid
 from slabwise.graph.sources import Source, readers_of
 
-_SMALLEST_PIECE_BYTES = 2**18
 _LARGEST_PIECE_BYTES = 2**26
 _FREE_PIECE_SIZE = 2**21
 
@@ -78,7 +78,7 @@ def _pieces_for(array: Expression) -> Shape:
     """The source's chunks, joined where they are not worth a file each."""
     shape, itemsize = array.shape, array.dtype.itemsize
     grid = bounded_grid(natural_grid([array.node]), shape, _FREE_PIECE_SIZE)
-    size = _SMALLEST_PIECE_BYTES // itemsize
+    size = tuning.smallest_cached_piece_bytes // itemsize
     edges = list(grown(largest_shape(grid), shape, lambda edges: math.prod(edges) >= size))
     # A stored chunk costs the same however little of it is wanted.
     while array.node.inputs and math.prod(edges) * itemsize > _LARGEST_PIECE_BYTES > itemsize:

@@ -26,6 +26,7 @@ from slabwise.geometry.regions import (
     slab_shape,
     whole,
 )
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import Reader
 from slabwise.graph.sources import Source, readers_of
@@ -36,11 +37,8 @@ from slabwise.runtime.progress import quietly
 from slabwise.runtime.threads import for_each
 from slabwise.storage.files import Damaged, File
 
-SMALL_BYTES = 2**26
-"""`cache(...)` fetches an array of up to this size at once, and a larger one as it is used."""
 LARGE_BYTES = 2**30
-"""The same, for training and warming, which will come to need all of it."""
-_HELD_PART = 16
+"""Training and warming fetch an array of up to this size at once, as they will need all of it."""
 _RETRY_AFTER_S = 60.0
 _SLAB_BYTES = 2**22
 
@@ -49,7 +47,7 @@ Opener = Callable[[bool], AbstractContextManager[Node]]
 
 
 def fits_in_memory(file: File) -> bool:
-    return bool(file.size * _HELD_PART <= setting("memory"))
+    return bool(file.size <= tuning.held_file_share * setting("memory"))
 
 
 @contextlib.contextmanager

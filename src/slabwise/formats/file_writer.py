@@ -16,6 +16,7 @@ import numpy as np
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.geometry.grids import cell_box, cell_count, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, crop, region_of, slab_shape
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.runtime.buffers import contiguous
 from slabwise.runtime.counters import count
@@ -23,8 +24,6 @@ from slabwise.storage.compressors import deflate
 from slabwise.storage.files import File
 from slabwise.storage.locks import write_lock
 from slabwise.storage.staging import StagedFile, already_there, naming_failures
-
-SLAB_BYTES = 2**20
 
 
 class FileWriter(Writer):
@@ -42,7 +41,9 @@ class FileWriter(Writer):
         self.path, self._request, self._order = path, request, tuple(order)
         self._shape = tuple(request.shape[axis] for axis in order)
         self._dtype = request.dtype.newbyteorder("<")
-        chunks = chunks or slab_shape(self._shape, SLAB_BYTES // max(self._dtype.itemsize, 1))
+        chunks = chunks or slab_shape(
+            self._shape, tuning.written_slab_bytes // max(self._dtype.itemsize, 1)
+        )
         self._grid = regular_grid(self._shape, chunks)
         self.chunks = tuple(chunks[self._order.index(axis)] for axis in range(len(order)))
         self.encoding_bytes = 3 * math.prod(chunks) * self._dtype.itemsize

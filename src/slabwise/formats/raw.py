@@ -12,17 +12,14 @@ from slabwise.formats.file_reader import FileReader
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
 from slabwise.geometry.text import format_bytes
+from slabwise.geometry.tuning import tuning
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
 from slabwise.storage.files import File, naming_damage, read_into
 from slabwise.storage.inflate import Stream
 
-_CHUNK_BYTES = 2**22
 _SMALLEST_STREAMED_BYTES = 2**18
 _STREAMED_CHUNKS = 16
-_WORTH_A_READ_BYTES = 2**13
-"""A gap between wanted rows that costs as much as one more call, on a local disk."""
-_WORTH_A_REQUEST_BYTES = 2**20
 _MAX_INFLATION = {"bzip2": 10**8}
 _DEFLATE_INFLATION = 1040
 
@@ -73,7 +70,7 @@ class RawReader(_Run):
         dtype: np.dtype[Any],
         is_fortran: bool = False,
     ) -> None:
-        super().__init__(files, format, start, shape, dtype, is_fortran, _CHUNK_BYTES)
+        super().__init__(files, format, start, shape, dtype, is_fortran, tuning.raw_chunk_bytes)
         self.part_order = tuple(range(len(shape)))[:: self._step]
         with naming_damage(self._file.name):
             self._file.require(start + math.prod(shape) * dtype.itemsize)
@@ -81,7 +78,7 @@ class RawReader(_Run):
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
         box = cell_box(self.grid, chunk, part)[:: self._step]
         shape, strides = box_shape(box), self._strides
-        gap = _WORTH_A_READ_BYTES if self.concurrency == 1 else _WORTH_A_REQUEST_BYTES
+        gap = tuning.local_gap_bytes if self.concurrency == 1 else tuning.remote_gap_bytes
         # One read spans the axes from `split` on.
         split, span = len(box), self._stored_dtype.itemsize
         while split and (shape[split - 1] == 1 or strides[split - 1] - span <= gap):
@@ -118,7 +115,9 @@ class StreamReader(_Run):
     ) -> None:
         size = math.prod(shape) * dtype.itemsize
         # Several chunks, so that other threads can work while one inflates.
-        chunk_bytes = min(max(size // _STREAMED_CHUNKS, _SMALLEST_STREAMED_BYTES), _CHUNK_BYTES)
+        chunk_bytes = min(
+            max(size // _STREAMED_CHUNKS, _SMALLEST_STREAMED_BYTES), tuning.raw_chunk_bytes
+        )
         super().__init__(files, format, start, shape, dtype, is_fortran, chunk_bytes)
         if size > self._file.size * _MAX_INFLATION.get(codec, _DEFLATE_INFLATION):
             raise OSError(

@@ -21,14 +21,13 @@ from slabwise.geometry.indices import (
     is_contiguous,
     listed,
 )
+from slabwise.geometry.tuning import tuning
 
 Bits = NDArray[np.uint8]
 """Packed with the first position in the lowest bit."""
 
 BLOCK = 512
 _WORDS = BLOCK // 64
-_PIECE = 2**16
-"""Up to this many positions are simply listed."""
 _BITS_PER_LISTED = 64
 _BLOCKS_AT_ONCE = 2**10
 
@@ -78,7 +77,7 @@ class Masked(Indices):
         if start >= stop:
             return EMPTY
         window = Masked(self._bits, self._before, start, stop, self._offset)
-        return window if len(window) > _PIECE else listed(window.to_array())
+        return window if len(window) > tuning.listed_positions else listed(window.to_array())
 
     def pick(self, positions: Indices) -> Indices:
         if not len(positions):
@@ -157,7 +156,7 @@ def from_bits(bits: Bits, offset: int = 0) -> Indices:
     masked = Masked(bits, before, 0, total, offset)
     if masked.last - masked.first + 1 == total:
         return Stride(masked.first, masked.last + 1)
-    if total <= max(_PIECE, 8 * len(bits) // _BITS_PER_LISTED):
+    if total <= max(tuning.listed_positions, 8 * len(bits) // _BITS_PER_LISTED):
         return listed(masked.to_array())
     return masked
 
@@ -170,15 +169,15 @@ def from_mask(mask: NDArray[np.bool_]) -> Indices:
 
 
 def pieces(indices: Indices) -> Iterator[IntArray]:
-    for start in range(0, len(indices), _PIECE):
-        yield indices.part(start, start + _PIECE).to_array()
+    for start in range(0, len(indices), tuning.listed_positions):
+        yield indices.part(start, start + tuning.listed_positions).to_array()
 
 
 def mapped(indices: Indices, function: Callable[[IntArray], IntArray]) -> Indices:
     """The set of `function`'s values on non-empty `indices`. It must be strictly monotonic."""
     low, high = sorted(function(np.array([i]))[0] for i in (indices.first, indices.last))
     results: Iterable[IntArray] = map(function, pieces(indices))
-    if len(indices) <= max(_PIECE, (high - low) // _BITS_PER_LISTED):
+    if len(indices) <= max(tuning.listed_positions, (high - low) // _BITS_PER_LISTED):
         values = np.concatenate(list(results))
         return listed(values if values[0] == low else values[::-1].copy())
     bits = blank_bits(high - low + 1)

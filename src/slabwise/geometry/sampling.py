@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, listed, windows_from
 from slabwise.geometry.splines import OUTSIDE, Border, Floats, prefilter_kernel, spline_weights
+from slabwise.geometry.tuning import tuning
 
 MODES = {
     "constant": "mirror",
@@ -32,7 +33,6 @@ MODES = {
 SCIPY_PADDING = 12
 EDGE_TOLERANCE = 1e-6
 """In voxels. Only rounding puts a coordinate outside by so little."""
-_LONGEST_LISTED = 2**17
 _LARGEST_REMEMBERED = 2**12
 _SHORT_REFLECTED = 16
 _MERGED_FROM_SCALE = 2.0
@@ -143,7 +143,7 @@ class Sampling:
         size = self.border.length
         if self.coefficients is not None:
             return Stride(0, size)
-        if len(outputs) * self.width > _LONGEST_LISTED:
+        if len(outputs) * self.width > tuning.listed_samples:
             return self._bounds(outputs)
         firsts = self._knots(self._coordinates(outputs.to_array())[0])[0]
         low, high = int(firsts.min()) - self.radius, int(firsts.max()) - self.radius + self.width

@@ -27,12 +27,70 @@ class Tuning:
     """How many planes the viewer prefetches in the direction in which a slider moves."""
     prefetch_pause_s: float = 0.25
     """After this long without a step, it prefetches the neighbours on every slider too."""
-    prefetched_plane_share: float = 1 / 32
-    """A plane that takes more of the budget than this is not prefetched."""
 
     # Operations.
 
-    # Formats, the cache on disk, training and viewing.
+    listed_positions: int = 2**16
+    """A selection of up to this many positions is held as a list, and never as a bit mask."""
+    gather_cell_size: int = 2**20
+    """Indexing by points reads an input that has no chunks in cells of this many values."""
+    listed_samples: int = 2**17
+    """Resampling lists up to this many input positions per axis, and else requests their range."""
+    separable_tile_bytes: int = 2**20
+    """A filter that goes axis by axis works on parts of this size, which fit the CPU's cache."""
+    filter_line_length: int = 2**12
+    """Such a filter cuts longer lines into pieces of about this length."""
+    uncompiled_filter_terms: int = 2**26
+    """Such a filter is not compiled for a job that adds up no more terms than this."""
+    footprint_tile_bytes: int = 2**20
+    """A filter with any other footprint works on parts of at least this size, if they fit."""
+    footprint_halo_ratio: float = 1.25
+    """Those parts grow until the halo makes them at most this many times as large."""
+    smallest_ball_bin_edge: int = 32
+    """Balls are sorted into bins whose edges are at least this many voxels long."""
+    balls_at_once: int = 2**14
+    """How many balls are prepared for drawing together."""
+    smallest_mapped_bytes: int = 2**16
+    """A buffer of at least this size is mapped, so that freeing it returns it to the system."""
+
+    # Formats and storage.
+
+    raw_chunk_bytes: int = 2**22
+    """A file without chunks, such as an npy file, is read in chunks of about this size."""
+    local_gap_bytes: int = 2**13
+    """On a local disk, reading a gap of this size between rows costs as much as one more call."""
+    remote_gap_bytes: int = 2**20
+    """Over a network, reading a gap of this size between rows costs as much as one more request."""
+    tiff_chunk_bytes: int = 2**19
+    """A TIFF file's strips, which are often tiny, are joined into chunks of about this size."""
+    classic_tiff_bytes: int = 2**32 - 2**25
+    """A larger TIFF file is written as BigTIFF, since classic TIFF ends at 4 GiB."""
+    written_slab_bytes: int = 2**20
+    """A file without chunks is written in slabs of about this size."""
+    first_retry_pause_s: float = 0.1
+    """The pause before an HTTP request is repeated, which grows fourfold with each failure."""
+    remote_stamp_life_s: float = 2.0
+    """How long small reads trust the last check that a remote file is unchanged."""
+
+    # The cache on disk, and training.
+
+    cached_at_once_bytes: int = 2**26
+    """`Cache` fetches an array of up to this size at once, and a larger one as it is used."""
+    smallest_cached_piece_bytes: int = 2**18
+    """Smaller chunks of a source are joined, since each cached piece is a file."""
+    smallest_sampler_cell_size: int = 2**12
+    """A sampler sums its weights over cells of at least this many voxels."""
+
+    # Shares of the memory budget, outside the engine.
+
+    held_file_share: float = 1 / 16
+    """While `Cache` fetches a source, it may hold a file of up to this share in memory."""
+    viewed_level_share: float = 1 / 8
+    """The viewer adds coarser levels to an image until one fits in this share."""
+    prefetched_plane_share: float = 1 / 32
+    """A plane that takes more of the budget than this is not prefetched."""
+    projection_share: float = 1 / 64
+    """A snapshot's projection that would not fit in this share takes every n-th voxel."""
 
 
 tuning = Tuning()

@@ -39,19 +39,20 @@ from slabwise.geometry.regions import (
     tiles,
 )
 from slabwise.geometry.shuffles import shuffled_axes, sorting
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, deliver, natural_grid
 from slabwise.graph.view import View, view
 from slabwise.runtime.buffers import allocate, item_bytes
 
-_CELL_SIZE = 2**20
-"""For inputs that have no chunks."""
 _Along = tuple[Node, int]
 """A node and one of its axes."""
 
 
 def _leading_grid(source: Node, count: int) -> Grid:
-    return bounded_grid(natural_grid([source])[:count], source.shape[:count], _CELL_SIZE)
+    return bounded_grid(
+        natural_grid([source])[:count], source.shape[:count], tuning.gather_cell_size
+    )
 
 
 class Points(Node):
@@ -145,7 +146,7 @@ class Compressed(Node):
 
     def _pieces(self) -> Iterator[tuple[Region, Values]]:
         """The whole mask, as boxes with their flags."""
-        for box in tiles(self._lead, slab_shape(self._lead, _CELL_SIZE // 4)):
+        for box in tiles(self._lead, slab_shape(self._lead, tuning.gather_cell_size // 4)):
             yield region_of(box), self._flags(self._mask, region_of(box))
 
     @functools.cached_property
@@ -170,7 +171,7 @@ class Compressed(Node):
     def _parts(self, flat: Indices) -> tuple[Region, list[Region]]:
         """The enclosing box, and the parts of it to ask for."""
         box = enclosing_slab(flat.first, flat.last, self._lead)
-        if len(flat) <= _CELL_SIZE // 128:
+        if len(flat) <= tuning.gather_cell_size // 128:
             rows = np.unravel_index(flat.to_array(), self._lead)
             cells = [p.cuts.rank(row + 1) for p, row in zip(self._grid, rows)]
             counts = tuple(map(len, self._grid))

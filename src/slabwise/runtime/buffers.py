@@ -21,9 +21,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.geometry.remedies import spelled
+from slabwise.geometry.tuning import tuning
 from slabwise.runtime.process_local import after_fork
 
-_SMALLEST_MAPPED = 2**16
 _HUGE_PAGE = 2**21
 _GUESSED_OBJECT_BYTES = 64
 _SHORT_ROW_BYTES = 2**10
@@ -115,7 +115,7 @@ BYTE = np.dtype(np.uint8)
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any] = BYTE) -> NDArray[Any]:
     """An uninitialised C-order array."""
     size = int(math.prod(shape)) * dtype.itemsize
-    if size < _SMALLEST_MAPPED or dtype.hasobject:
+    if size < tuning.smallest_mapped_bytes or dtype.hasobject:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, np.asarray(_Lease(pool.take(size))))
 
@@ -133,7 +133,7 @@ def copy_rows(values: NDArray[Any], out: NDArray[Any]) -> None:
     """`out[...] = values`. Short rows are copied a quarter faster if each is taken as one item."""
     if (
         out.ndim > 1
-        and out.nbytes >= _SMALLEST_MAPPED
+        and out.nbytes >= tuning.smallest_mapped_bytes
         and out.dtype.kind in "biufc"
         and (values.shape, values.dtype) == (out.shape, out.dtype)
         and values.strides[-1] == out.strides[-1] == out.itemsize

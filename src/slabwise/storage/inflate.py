@@ -35,7 +35,7 @@ _CURSORS = 4
 _FAST_STARTS = 2
 _INPUT_BYTES = 2**18
 _OUTPUT_BYTES = 2**19
-_SURPLUS_BYTES = 2**26
+MAX_SURPLUS_BYTES = 2**26
 """How much is inflated beyond the values, only to reach the checksum."""
 
 
@@ -183,7 +183,7 @@ class _Index:
 
     def _verify(self, cursor: _Cursor, file: io.RawIOBase) -> None:
         stream = self._stream
-        while not cursor.inflater.eof and cursor.position < stream.size + _SURPLUS_BYTES:
+        while not cursor.inflater.eof and cursor.position < stream.size + MAX_SURPLUS_BYTES:
             if _advance(stream, cursor, file, _OUTPUT_BYTES) and stream.crc is not None:
                 raise Damaged(f"it holds more than the {stream.size:,} bytes that it states")
         if stream.crc not in (None, cursor.crc):

@@ -22,7 +22,7 @@ from slabwise.training.counts import SharedCounts
 from slabwise.training.ids import exceeds
 from slabwise.training.items import Item, current_draw
 
-_generators = ProcessLocal(threading.RLock)
+generators_lock = ProcessLocal(threading.RLock)
 """Guards the global random generators."""
 
 
@@ -63,7 +63,7 @@ def _seeded(rng: np.random.Generator) -> Iterator[int]:
     import torch
 
     seed, generator = int(rng.integers(2**32 - 1)), torch.default_generator
-    with _generators.get():
+    with generators_lock.get():
         states = generator.get_state(), np.random.get_state(legacy=False), random.getstate()
         try:
             generator.manual_seed(seed)

@@ -26,6 +26,7 @@ from slabwise.engine.run.jobs import Job
 from slabwise.engine.run.sinks import Output, Streamed
 from slabwise.geometry.regions import Region, Shape, box_of, grown, whole
 from slabwise.geometry.space import Meta
+from slabwise.geometry.tuning import tuning
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.sources import InMemory
@@ -35,7 +36,6 @@ from slabwise.training.images import Image, Subject
 from slabwise.training.subjects import naming
 
 MAX_CLASSES = 256
-_SMALLEST_CELL_SIZE = 2**12
 _MOST_CELLS = 2**18
 
 
@@ -186,7 +186,7 @@ def _weights(values: Values, rule: Rule, rank: int) -> Values:
 def _cell_for(shape: Shape) -> Shape:
     def is_enough(cell: Shape) -> bool:
         is_coarse = math.prod(_counts(shape, cell)) <= _MOST_CELLS
-        return is_coarse and math.prod(cell) >= _SMALLEST_CELL_SIZE
+        return is_coarse and math.prod(cell) >= tuning.smallest_sampler_cell_size
 
     return grown((1,) * len(shape), shape, is_enough)
 

@@ -17,6 +17,7 @@ from slabwise.array.wrapping import to_expression
 from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.space import Axis
+from slabwise.geometry.tuning import tuning
 from slabwise.geometry.units import conversion
 from slabwise.graph.node import Values
 from slabwise.runtime.options import setting
@@ -24,8 +25,6 @@ from slabwise.viewer.alignment import Frame
 from slabwise.viewer.scene import Picture, first_point
 
 _WHERE_AXES_START = "RAS"
-_PROJECTION_PART = 64
-"""Of the budget, for one projection. A larger one takes every n-th voxel of what it shows."""
 
 Plane = tuple[str, str]
 """The axes that run down and across."""
@@ -120,7 +119,8 @@ class Canvas:
         """What to compute, and along each of its axes each pixel's place in it, or else -1."""
         key: list[Any] = []
         picks, is_outside, along = {}, False, None
-        longest = math.isqrt(setting("memory") // _PROJECTION_PART // array.dtype.itemsize)
+        room_bytes = int(tuning.projection_share * setting("memory"))
+        longest = math.isqrt(room_bytes // array.dtype.itemsize)
         for axis, length in zip(array.meta.axes, array.shape):
             name = str(axis.name)
             indices = self._indices(axis, name in plane)

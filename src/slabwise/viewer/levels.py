@@ -16,6 +16,7 @@ from slabwise.array.indexing import getitem
 from slabwise.formats.paths import open_path
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node
 from slabwise.graph.reader import Reader
@@ -27,7 +28,6 @@ TEXTURE_EDGE = 2048
 """What every graphics card takes, in 2D and in 3D."""
 _COARSEST_EDGE = 1024
 _MOST_VOXELS = 2**26
-_BUDGET_PART = 8
 _ICON_EDGE = 128
 
 
@@ -112,7 +112,8 @@ def _narrowed(leaf: Node, shape: Shape) -> Node | None:
 
 def lazy_levels(array: Expression) -> list[Expression]:
     """Those that must follow `array` for a whole plane, and then a whole volume, to be shown."""
-    most = min(_MOST_VOXELS, setting("memory") // _BUDGET_PART // array.dtype.itemsize)
+    room_bytes = int(tuning.viewed_level_share * setting("memory"))
+    most = min(_MOST_VOXELS, room_bytes // array.dtype.itemsize)
     steps, found = [1] * array.ndim, list[Expression]()
 
     def lengths() -> list[int]:

@@ -15,13 +15,11 @@ from slabwise.formats.file_reader import FileReader
 from slabwise.formats.tiff import pictures
 from slabwise.geometry.grids import Grid, cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, even_edge, region_of
+from slabwise.geometry.tuning import tuning
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import check_chunk
 from slabwise.storage.files import Damaged, File, naming_damage, read_exactly
-
-_BAND_BYTES = 2**19
-"""Strips are often a few kilobytes, so a chunk is several of them."""
 
 
 class _Coding:
@@ -50,7 +48,7 @@ class _Coding:
         if columns < self.shape[3] and not self.is_plain:
             return self.segment
         rows, columns = 1 if self.is_plain else rows, self.shape[3]
-        wanted = _BAND_BYTES // (depth * rows * columns * samples * self.dtype.itemsize)
+        wanted = tuning.tiff_chunk_bytes // (depth * rows * columns * samples * self.dtype.itemsize)
         return 1, depth, rows * even_edge(-(-self.shape[2] // rows), wanted), columns, samples
 
     def decode(self, data: bytes, number: int, tables: bytes | None) -> NDArray[Any]:

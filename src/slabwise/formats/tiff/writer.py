@@ -19,6 +19,7 @@ from slabwise.geometry.grids import cell_count
 from slabwise.geometry.placing import image_roles, in_roles
 from slabwise.geometry.regions import Shape, even_edge
 from slabwise.geometry.space import Meta
+from slabwise.geometry.tuning import tuning
 from slabwise.geometry.units import millimetres_in
 from slabwise.graph.node import Values
 from slabwise.runtime.counters import count
@@ -28,7 +29,6 @@ _STRIP_BYTES = 2**18
 _TILE_EDGE = 512
 _WIDEST_STRIP = 4096
 """ImageJ's own reader knows no tiles, so only planes wider than this get them."""
-_CLASSIC_LIMIT = 2**32 - 2**25
 _PAGE_OVERHEAD_BYTES = 512
 
 
@@ -117,7 +117,7 @@ class TiffWriter(FileWriter):
 
         planes = math.prod(self._shape[: self._counting])
         overhead = planes * _PAGE_OVERHEAD_BYTES + 16 * cell_count(self._grid) + len(self._xml)
-        is_big = self._pieces.size + overhead > _CLASSIC_LIMIT
+        is_big = self._pieces.size + overhead > tuning.classic_tiff_bytes
         layout: dict[str, Any] = (
             {"tile": self._segment} if self._is_tiled else {"rowsperstrip": self._segment[0]}
         )

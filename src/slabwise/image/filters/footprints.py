@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, tiles, whole
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.image.filters.neighbourhood import Stencil, extended, with_halos
 from slabwise.image.filters.passes import holding, store
 from slabwise.kernels.cpu import windows
 
-_TILE_BYTES = 2**20
 _TERMS_PER_TILE = 2**23
 """SciPy cannot be interrupted, so it gets work for a few tenths of a second at a time."""
-_MOST_REPEATED = 1.25
-"""Tiles grow until their halos add no more than this, where the budget allows."""
 
 
 class _Tiled(Stencil):
@@ -34,7 +32,8 @@ class _Tiled(Stencil):
         lengths = [1] * len(shape)
         while tuple(lengths) != shape:
             held, own = self.padded_size(tuple(lengths)), math.prod(lengths)
-            if own >= size and (held <= _MOST_REPEATED * own or held >= 2 * run.tile_size):
+            has_small_halo = held <= tuning.footprint_halo_ratio * own
+            if own >= size and (has_small_halo or held >= 2 * run.tile_size):
                 break
             short = (i for i in reversed(range(len(shape))) if lengths[i] < shape[i])
             axis = min(
@@ -70,13 +69,13 @@ class FlatExtreme(_Tiled):
         self.effort = 2 + len(order) // 8
 
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
-        edges = self.edges(block, min(run.tile_size, _TILE_BYTES // itemsize), run)
+        edges = self.edges(block, min(run.tile_size, tuning.footprint_tile_bytes // itemsize), run)
         return 4 * 8 * self.padded_size(edges)
 
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
         dtype = holding(blocks[0].dtype, self.cval, self.modes)
         for place, part in self.tiles(
-            box, min(run.tile_size, _TILE_BYTES // blocks[0].itemsize), run
+            box, min(run.tile_size, tuning.footprint_tile_bytes // blocks[0].itemsize), run
         ):
             tile = extended(blocks[0], with_halos(part, self.halos), self.modes, self.cval, dtype)
             shape = box_shape(part)

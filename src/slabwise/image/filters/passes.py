@@ -16,6 +16,7 @@ import numpy as np
 
 from slabwise.geometry.regions import Box, Shape, box_shape, crop, even_edge, slab_shape, tiles
 from slabwise.geometry.splines import Border
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.image.filters.neighbourhood import Stencil, extended
 from slabwise.kernels.cpu import jit, sliding, windows
@@ -24,8 +25,6 @@ from slabwise.kernels.devices.lines import Line, can_compute_with, real_type, ru
 from slabwise.runtime.buffers import allocate, contiguous, staged
 
 FLOAT = np.dtype(np.float64)
-_TILE_BYTES = 2**20
-_LONGEST_LINE = 2**12
 _MOST_WASTE = 64
 _WORK_PER_CALL = 2**26
 _WORK_PER_TERM = 2
@@ -155,7 +154,8 @@ class Passes(Stencil):
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
         between = min(len(self._passes) - 1, 2) * math.prod(block) * self._dtype.itemsize
         line = max(
-            min(block[own.axis], _LONGEST_LINE + own.size) + own.size for own in self._passes
+            min(block[own.axis], tuning.filter_line_length + own.size) + own.size
+            for own in self._passes
         )
         tile = min(max(_tile_size(run, FLOAT), line), self.padded_size(block))
         return between + 5 * FLOAT.itemsize * tile
@@ -204,7 +204,7 @@ class Passes(Stencil):
     def _along(self, own: Pass, block: Values, start: int, out: Values, run: Run) -> None:
         axis, dtype = own.axis, own.working_dtype(block.dtype, self._cval)
         is_signed = own.makes_negatives or block.dtype.kind in "if" or self._cval < 0
-        length = even_edge(out.shape[axis], _LONGEST_LINE + own.size)
+        length = even_edge(out.shape[axis], tuning.filter_line_length + own.size)
         others = (*out.shape[:axis], 1, *out.shape[axis + 1 :])
         terms = own.size if isinstance(own, Correlation) else own.size.bit_length()
         compiles = _repays(run.size * terms) and sliding.takes(own.window, block, dtype, out)
@@ -236,8 +236,8 @@ class Passes(Stencil):
 
 def _repays(terms: int) -> bool:
     """Whether a job is large enough to compile for. Each pair of dtypes takes seconds, once."""
-    return terms > _WORK_PER_CALL and jit.is_worth_starting(terms * _WORK_PER_TERM)
+    return terms > tuning.uncompiled_filter_terms and jit.is_worth_starting(terms * _WORK_PER_TERM)
 
 
 def _tile_size(run: Run, dtype: np.dtype[Any]) -> int:
-    return min(run.tile_size * FLOAT.itemsize, _TILE_BYTES) // dtype.itemsize
+    return min(run.tile_size * FLOAT.itemsize, tuning.separable_tile_bytes) // dtype.itemsize

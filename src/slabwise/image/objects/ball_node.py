@@ -12,16 +12,15 @@ from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import IntArray, ranges
 from slabwise.geometry.regions import Region, Shape, shape_of, size_of
 from slabwise.geometry.splines import Floats
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Run, Values
 from slabwise.kernels.cpu import balls, jit
 from slabwise.kernels.devices import balls as device_balls
 from slabwise.kernels.devices.device import Device
 from slabwise.runtime.buffers import allocate, staged
 
-_SMALLEST_BIN = 32
 _MOST_BINS_PER_AXIS = 2**15
 _BALLS_PER_EDGE = 6
-_BATCH = 2**14
 _WORK_PER_BALL = 2**17
 """What NumPy takes to start on one, in the unit of `jit.is_worth_starting`."""
 _NO_DISTANCES = np.empty((0, 0, 0))
@@ -62,7 +61,9 @@ class Balls(Node):
         self._radii = radii if len(radii) == 1 else radii[seen]
         self._ids = None if ids is None else ids[seen]
         self._widest = (self._stops - self._lows).max(axis=0, initial=1)
-        least = np.maximum([1, *[_SMALLEST_BIN] * 3], np.divide(shape, _MOST_BINS_PER_AXIS))
+        least = np.maximum(
+            [1, *[tuning.smallest_ball_bin_edge] * 3], np.divide(shape, _MOST_BINS_PER_AXIS)
+        )
         self._bin = np.ceil(np.maximum(self._widest, least)).astype(np.int64)
         self._bins = tuple((np.array(shape) // self._bin + 1).tolist())
         keys = np.ravel_multi_index(tuple((self._lows // self._bin).T), self._bins)
@@ -74,13 +75,15 @@ class Balls(Node):
 
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
         """A ball that a cut goes through is set up twice."""
-        edges = np.maximum(_BALLS_PER_EDGE * self._widest[1:3], _SMALLEST_BIN).tolist()
+        edges = np.maximum(
+            _BALLS_PER_EDGE * self._widest[1:3], tuning.smallest_ball_bin_edge
+        ).tolist()
         return None, *map(Partition.regular, self.shape[1:3], edges), None
 
     def working_bytes(self, region: Region, run: Run) -> int:
         distances = 0 if self._ids is None else 8 * size_of(region[1:])
         near = min(len(self._lows), 8 * len(self._lows) * size_of(region) // self.size + 1)
-        return distances + 24 * near + 256 * min(near, _BATCH)
+        return distances + 24 * near + 256 * min(near, tuning.balls_at_once)
 
     def runs_on(self, device: Device) -> bool:
         return True
@@ -123,8 +126,8 @@ class Balls(Node):
             zip(out, ranges) if len(region[0]) > 1 else [(out[0], (0, len(near)))]
         ):
             batches = (
-                self._shapes(near[start : min(start + _BATCH, end)], region)
-                for start in range(begin, end, _BATCH)
+                self._shapes(near[start : min(start + tuning.balls_at_once, end)], region)
+                for start in range(begin, end, tuning.balls_at_once)
             )
             if not run.device:
                 for shapes in batches:

@@ -12,12 +12,12 @@ import time
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from slabwise.geometry.tuning import tuning
 from slabwise.storage.stamps import Stamp
 
 ATTEMPTS = 4
 MAX_WAIT_S = 60
 """How long in all one request waits for a server that answers with Retry-After."""
-_FIRST_PAUSE_S = 0.1
 _CONNECT_TIMEOUT_S = 10
 _SILENCE_TIMEOUT_S = 30
 _ABSENT = 404
@@ -73,7 +73,7 @@ def fetch(
             problem = (str(error) or type(error).__name__).replace(url, name)
         if (failures := failures + 1) == ATTEMPTS:
             raise OSError(f"cannot read {name}: {problem}, in each of {ATTEMPTS} attempts")
-        time.sleep(_FIRST_PAUSE_S * 4 ** (failures - 1))
+        time.sleep(tuning.first_retry_pause_s * 4 ** (failures - 1))
 
 
 def byte_range(start: int, length: int) -> str:

@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
+from slabwise.geometry.tuning import tuning
 from slabwise.runtime.process_local import ProcessLocal, after_fork
 from slabwise.storage.files import Bytes, Damaged, File, Handle, removed
 from slabwise.storage.locations import StorageOptions
@@ -22,8 +23,6 @@ from slabwise.storage.remote.connection import CONCURRENCY, Connection, shown, s
 from slabwise.storage.stamps import Stamp, differ
 from slabwise.storage.stores import Store, join
 
-_STAMP_LIFE_S = 2.0
-"""How long a stamp is reused, so that a viewer's many small reads do not each ask for it."""
 _ABSENT_KEY = "no-such-key"
 _STORE_ROOT = re.compile(r"(.*?://[^/]*/.*?\.(?:zarr|zr|vcz|n5))(?:/(.*))?", re.IGNORECASE)
 
@@ -111,7 +110,9 @@ class RemoteStore(Store):
         # The threads that wait here share the next answer.
         with latest.lock:
             now = time.monotonic()
-            if latest.stamp is None or latest.asked_at <= max(since, now - _STAMP_LIFE_S):
+            if latest.stamp is None or latest.asked_at <= max(
+                since, now - tuning.remote_stamp_life_s
+            ):
                 found = self.connection.describe(url)
                 latest.asked_at, latest.stamp = now, found and found.stamp
             return latest.stamp
