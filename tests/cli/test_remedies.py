@@ -11,23 +11,14 @@ import typer
 from command import slabwise
 
 import slabwise as sw
-from slabwise.cli.main import app
-from slabwise.geometry.remedies import FLAGS, spelled, spelling
+from slabwise.cli.main import _flags_of, app
+from slabwise.geometry.remedies import FLAGS, spelled, spelling, spellings_for_command
 from slabwise.runtime.threads import for_each
 
 SOURCES = sorted(Path(sw.__file__).parent.rglob("*.py"))
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
-
-
-def flags_by_command(group):
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            yield name, set().union(*dict(flags_by_command(command)).values())
-        else:
-            yield name, {flag for parameter in command.params for flag in parameter.opts}
-
-
-FLAGS_OF = dict(flags_by_command(typer.main.get_command(app)))
+COMMANDS = typer.main.get_command(app).commands
+FLAGS_OF = {name: _flags_of(command) for name, command in COMMANDS.items()}
 
 
 def test_each_flag_that_a_message_names_exists():
@@ -80,3 +71,10 @@ def test_the_command_names_its_own_flags_and_leaves_paths_alone(arguments, messa
     said = slabwise(*arguments.split(), status=1)
     assert message in said
     assert set(FLAG.findall(said)) <= FLAGS_OF[arguments.split()[0]]
+
+
+def test_a_remedy_whose_flag_a_command_lacks_stays_in_python():
+    for name, expected in (("balls", "--sheet"), ("view", "sheet=")):
+        with spelling(spellings_for_command(FLAGS_OF[name])):
+            assert spelled("sheet") == expected
+            assert spelled("units") == "slabwise convert --units"

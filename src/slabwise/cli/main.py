@@ -26,7 +26,7 @@ from slabwise.cli import (
     viewing,
     zoom,
 )
-from slabwise.geometry.remedies import FLAGS, spelling
+from slabwise.geometry.remedies import spelling, spellings_for_command
 from slabwise.geometry.text import printable
 
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -68,13 +68,23 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _flags_of(command: Any) -> set[str]:
+    """A command's flags, or for a group such as `cache` those of all its commands."""
+    own = {flag for parameter in command.params for flag in parameter.opts}
+    return own.union(*map(_flags_of, getattr(command, "commands", {}).values()))
+
+
 @app.callback()
 def _common(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Holds the options that come before a command."""
+    group: Any = context.command
+    flags = _flags_of(group.commands[context.invoked_subcommand])
+    context.with_resource(spelling(spellings_for_command(flags)))
 
 
 def _message(error: BaseException) -> str:
@@ -111,8 +121,7 @@ def main() -> None:
         signal.signal(signal.SIGTERM, _stop)
         if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
             signal.signal(signal.SIGINT, _stop)
-        with spelling(FLAGS):
-            app(prog_name="slabwise")
+        app(prog_name="slabwise")
     except BaseException as error:
         # A library that is interrupted while it is imported may raise any error instead.
         if _signals:

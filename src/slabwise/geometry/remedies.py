@@ -8,6 +8,7 @@ A message asks for the spelling while it is being built, so errors and warnings 
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 
@@ -66,6 +67,15 @@ def spelled(remedy: str, *values: object) -> str:
     """
     template = _spellings.get()[remedy]
     return template.format(*values) if values else template
+
+
+def spellings_for_command(flags: set[str]) -> dict[str, str]:
+    """The spellings for a command that has these flags. No message names a flag that it lacks."""
+    return {
+        remedy: text
+        for remedy, text in FLAGS.items()
+        if text.startswith("slabwise ") or flags.issuperset(re.findall(r"--[a-z-]+", text))
+    }
 
 
 def spellings_in_force() -> dict[str, str]:
