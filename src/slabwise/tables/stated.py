@@ -9,8 +9,7 @@ from slabwise.geometry.units import UNKNOWN_UNIT, millimetres_in
 from slabwise.tables.columns import ANATOMICAL, length_unit, plain_name
 
 UNIT = "unit"
-"""The name of a column that repeats the unit in each row, as Imaris and `slabwise measure` write.
-"""
+"""A column that repeats the unit in each row. Imaris and `slabwise measure` write one."""
 CENTROID_UNIT = "centroid_unit"
 COORDINATE_SYSTEM = "coordinate_system"
 """The name of a column, and of an entry in a DataFrame's attrs: "RAS" or "LPS"."""
