@@ -41,6 +41,13 @@ def small_regions(monkeypatch):
         yield
 
 
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Caches small arrays as large ones are cached: chunk by chunk, as they are used."""
+    monkeypatch.setattr(tuning, "cached_at_once_bytes", 1000)
+    monkeypatch.setattr(tuning, "smallest_cached_piece_bytes", 1)
+
+
 def pytest_addoption(parser):
     usual = "opencl" if os.environ.get("CI") else None
     parser.addoption("--require-device", default=usual, help="fail if this device is absent")

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+from cached import VALUES as MADE
+from cached import assert_alike
 from make_entries import SOURCES, VALUES, plant, write_sources
 from makers import MAKERS
 from support import assert_same, reads_of, snapshot
-from test_cache import VALUES as MADE
-from test_cache import assert_alike
 
 import slabwise as sw
 from slabwise.array.wrapping import to_expression
