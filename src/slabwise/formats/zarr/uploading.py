@@ -22,6 +22,7 @@ from slabwise.formats.zarr.staged_writes import StagedWrite
 from slabwise.formats.zarr.target import PART_OF_A_GROUP, PART_OF_AN_ARRAY, Target
 from slabwise.formats.zarr.transactions import Transaction
 from slabwise.geometry.remedies import spelled
+from slabwise.runtime.prefetch import Prefetcher, Request
 from slabwise.runtime.threads import for_each
 from slabwise.storage.remote.lease import LEASE, Lease
 from slabwise.storage.remote.store import RemoteStore
@@ -72,7 +73,7 @@ class UploadingWrite(StagedWrite):
         with naming_failures(target):
             self._scratch = ScratchFolder()
         self.folder, self.draft, self._lease = self._scratch.path, draft, lease
-        self._changed = threading.Condition()
+        self._background, self._changed = Prefetcher(), threading.Condition()
         self._uploading: dict[str, int] = {}
         self._error: BaseException | None = None
 
@@ -84,10 +85,12 @@ class UploadingWrite(StagedWrite):
                 self._changed.wait()
             if self._error:
                 raise self._error
-            threading.Thread(None, self._upload, "slabwise", [key], daemon=True).start()
+            upload = Request(key, functools.partial(self._upload, key))
+            self._background.add(self, [upload], self.draft.concurrency)
             self._uploading[key] = size
 
     def _upload(self, key: str) -> None:
+        """Keeps its error for `put` and `wait`, since the prefetcher would drop it."""
         try:
             self._lease.check()
             self.draft.upload(self.path_of(key), key)
