@@ -15,7 +15,7 @@ import zarr
 from support import Chunked, assert_same, noise, snapshot
 
 import slabwise as sw
-from slabwise.formats import documents
+from slabwise.formats.metadata import documents
 from slabwise.storage import staging
 from slabwise.tables.csv_writer import write_csv
 

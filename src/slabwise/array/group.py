@@ -22,9 +22,9 @@ from slabwise.array.wrapping import from_reader, to_expression
 from slabwise.engine.save.room import check_room
 from slabwise.engine.save.saving import refuse_own_source, save_node
 from slabwise.formats.container import Container
+from slabwise.formats.metadata.unapplied import warn_of_attributes
 from slabwise.formats.paths import open_container
 from slabwise.formats.targets import group_transaction
-from slabwise.formats.unapplied import warn_of_attributes
 from slabwise.formats.zarr import ome, vcf
 from slabwise.formats.zarr.groups import GroupWriter
 from slabwise.formats.zarr.missing import for_version

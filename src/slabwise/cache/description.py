@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.array.expression import Expression
-from slabwise.formats.record import Json, as_json
+from slabwise.formats.metadata.record import Json, as_json
 from slabwise.geometry.grids import bounded_grid, largest_shape
 from slabwise.geometry.regions import Shape, grown
 from slabwise.geometry.space import Axis, Fill, Meta

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from slabwise.engine.fingerprints.fingerprint import version_of
+from slabwise.formats.bases.store_reader import StoreReader
 from slabwise.formats.states import Survey
-from slabwise.formats.store_reader import StoreReader
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
 from slabwise.storage.stamps import Stamp

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.bases.raw import RawReader, StreamReader
 from slabwise.formats.container import Opened, check_level, refuse_key
-from slabwise.formats.headers import TextReader, data_file, header_lines
-from slabwise.formats.raw import RawReader, StreamReader
-from slabwise.formats.record import broken
+from slabwise.formats.metadata.headers import TextReader, data_file, header_lines
+from slabwise.formats.metadata.record import broken
 from slabwise.geometry import attributes
 from slabwise.geometry.placing import LPS_TO_RAS, affine_of, placed, stated_axis
 from slabwise.geometry.regions import MAX_RANK, Shape

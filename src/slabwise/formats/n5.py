@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.formats.bases.store_reader import StoreReader
 from slabwise.formats.container import (
     MAX_KEYS_SHOWN,
     Container,
@@ -23,9 +24,8 @@ from slabwise.formats.container import (
     not_a_group,
     only_key,
 )
-from slabwise.formats.documents import read_json
-from slabwise.formats.record import Json, broken
-from slabwise.formats.store_reader import StoreReader
+from slabwise.formats.metadata.documents import read_json
+from slabwise.formats.metadata.record import Json, broken
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.placing import stated_axis
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, crop

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.bases.file_writer import FileWriter
+from slabwise.formats.bases.raw import RawReader, StreamReader
 from slabwise.formats.container import (
     Container,
     Contents,
@@ -19,8 +21,6 @@ from slabwise.formats.container import (
     only_key,
     refuse_key,
 )
-from slabwise.formats.file_writer import FileWriter
-from slabwise.formats.raw import RawReader, StreamReader
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry import attributes
 from slabwise.geometry.regions import Shape

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from slabwise.formats import kinds
 from slabwise.formats.container import Container, KeyNeeded, Opened, not_a_group
+from slabwise.formats.metadata.unapplied import warn_of_attributes
 from slabwise.formats.stacks import listing
 from slabwise.formats.stacks.gaps import in_checked_order
 from slabwise.formats.stacks.listing import Listing
 from slabwise.formats.stacks.stack import open_stack
-from slabwise.formats.unapplied import warn_of_attributes
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.documents import (
     ARRAY_DOCUMENT,

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.formats.bases.file_reader import FileReader
 from slabwise.formats.container import Opened, check_level, refuse_key
-from slabwise.formats.file_reader import FileReader
-from slabwise.formats.resolution import is_for_printing
-from slabwise.formats.unapplied import warn_of_orientation
+from slabwise.formats.metadata.resolution import is_for_printing
+from slabwise.formats.metadata.unapplied import warn_of_orientation
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.placing import stated_axis
 from slabwise.geometry.regions import Box, Shape

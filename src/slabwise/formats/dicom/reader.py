@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.formats.bases.file_reader import FileReader
 from slabwise.formats.dicom.frames import Frame, Mosaic
-from slabwise.formats.file_reader import FileReader
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.regions import Box, Shape, check_shape
 from slabwise.storage.compressors import check_chunk

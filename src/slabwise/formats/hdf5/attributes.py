@@ -9,8 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.record import OUR_KEY, Json, as_json, parse_record, to_record, with_record
-from slabwise.formats.unapplied import warn_of_voxel_size
+from slabwise.formats.metadata.record import (
+    OUR_KEY,
+    Json,
+    as_json,
+    parse_record,
+    to_record,
+    with_record,
+)
+from slabwise.formats.metadata.unapplied import warn_of_voxel_size
 from slabwise.geometry.attributes import gives_voxel_size
 from slabwise.geometry.placing import placed, stated_axis
 from slabwise.geometry.regions import Shape

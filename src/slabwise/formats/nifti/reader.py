@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.bases.raw import RawReader, StreamReader
+from slabwise.formats.bases.scaled import ScaledReader
 from slabwise.formats.container import Opened, check_level, refuse_key
 from slabwise.formats.kinds import CONVERT_WITH_NIBABEL
+from slabwise.formats.metadata.record import broken
 from slabwise.formats.nifti.header import XFORM_CODES, meta_of
-from slabwise.formats.raw import RawReader, StreamReader
-from slabwise.formats.record import broken
-from slabwise.formats.scaled import ScaledReader
 from slabwise.geometry.warning import warn
 from slabwise.storage.files import Damaged, File, naming_damage
 from slabwise.storage.inflate import GZIP_MAGIC, head_of

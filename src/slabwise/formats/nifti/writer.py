@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.bases.file_writer import FileWriter, bytes_of
 from slabwise.formats.container import Opened
-from slabwise.formats.file_writer import FileWriter, bytes_of
 from slabwise.formats.nifti.header import ROLES, new_header, roles_in_nifti
 from slabwise.formats.nifti.reader import open_file
 from slabwise.formats.writer import SaveRequest

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 from xml.etree import ElementTree
 
-from slabwise.formats.resolution import is_for_printing
+from slabwise.formats.metadata.resolution import is_for_printing
 from slabwise.formats.tiff import scanimage
 from slabwise.formats.tiff.description import DESCENDING, Description, in_micrometres, pixel_axes
 from slabwise.geometry.placing import stated_axis

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any
 from xml.etree import ElementTree
 
-from slabwise.formats.record import Json, with_record
+from slabwise.formats.metadata.record import Json, with_record
+from slabwise.formats.metadata.unapplied import warn_of_orientation
 from slabwise.formats.tiff import ome
 from slabwise.formats.tiff.description import DESCENDING, FRAME, Description
 from slabwise.formats.tiff.makers import makers_of
 from slabwise.formats.tiff.values import is_rgb, value_attributes
-from slabwise.formats.unapplied import warn_of_orientation
 from slabwise.geometry.describe import described
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Axis, Meta

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from slabwise.formats.record import OUR_KEY, Json, parse_record
+from slabwise.formats.metadata.record import OUR_KEY, Json, parse_record
 from slabwise.formats.tiff.description import DESCENDING, Description
 from slabwise.geometry.placing import stated_axis
 from slabwise.geometry.regions import Shape

@@ -14,8 +14,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from slabwise.formats.bases.raw import RawReader
 from slabwise.formats.container import Container, Contents, Opened, check_level
-from slabwise.formats.raw import RawReader
 from slabwise.formats.tiff.checks import check_chain, check_claimed_planes, warn_if_unclosed
 from slabwise.formats.tiff.metadata import read_meta
 from slabwise.formats.tiff.pages import PageReader, pages_of

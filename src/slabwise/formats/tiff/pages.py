@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.file_reader import FileReader
+from slabwise.formats.bases.file_reader import FileReader
 from slabwise.formats.tiff import pictures
 from slabwise.geometry.grids import Grid, cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, even_edge, region_of

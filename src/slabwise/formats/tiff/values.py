@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from slabwise.formats.record import Json
-from slabwise.formats.unapplied import warn_of_packing
+from slabwise.formats.metadata.record import Json
+from slabwise.formats.metadata.unapplied import warn_of_packing
 from slabwise.geometry.warning import warn
 
 _MINISWHITE, _MINISBLACK, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6

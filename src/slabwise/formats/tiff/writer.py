@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.bases.file_writer import FileWriter, bytes_of
 from slabwise.formats.container import Opened
-from slabwise.formats.file_writer import FileWriter, bytes_of
-from slabwise.formats.record import as_json, to_record
+from slabwise.formats.metadata.record import as_json, to_record
 from slabwise.formats.tiff.ome import OME_TYPES, ome_xml
 from slabwise.formats.tiff.opening import open_file
 from slabwise.formats.writer import SaveRequest

@@ -11,7 +11,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from slabwise.formats.record import OUR_KEY, Json, as_json, is_record, to_record, with_record
+from slabwise.formats.metadata.record import (
+    OUR_KEY,
+    Json,
+    as_json,
+    is_record,
+    to_record,
+    with_record,
+)
 from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slabwise.formats.record import Json
+from slabwise.formats.metadata.record import Json
 from slabwise.runtime.buffers import allocate
 from slabwise.storage import compressors
 from slabwise.storage.compressors import DECODERS, Size, check_size, limit_of

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from slabwise.formats.documents import read_json
-from slabwise.formats.record import Json
+from slabwise.formats.metadata.documents import read_json
+from slabwise.formats.metadata.record import Json
 from slabwise.formats.zarr.documents import (
     GROUP_DOCUMENT,
     V2_ATTRIBUTES,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.record import Json
+from slabwise.formats.metadata.record import Json
 from slabwise.formats.zarr import bounding
 from slabwise.formats.zarr.shards import ABSENT, Sharding
 from slabwise.geometry.regions import Shape

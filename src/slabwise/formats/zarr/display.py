@@ -9,7 +9,7 @@ import zlib
 
 import numpy as np
 
-from slabwise.formats.record import Json
+from slabwise.formats.metadata.record import Json
 from slabwise.geometry.regions import Box, Shape, crop
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Values

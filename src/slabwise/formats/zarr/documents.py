@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from slabwise.formats.documents import encode_json, read_json
-from slabwise.formats.record import Json, broken
+from slabwise.formats.metadata.documents import encode_json, read_json
+from slabwise.formats.metadata.record import Json, broken
 from slabwise.storage.stores import Store, join
 
 ARRAY_DOCUMENT = {2: ".zarray", 3: "zarr.json"}

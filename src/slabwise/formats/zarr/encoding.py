@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.record import Json
+from slabwise.formats.metadata.record import Json
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Fill

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from slabwise.formats.store_reader import StoreReader
+from slabwise.formats.bases.store_reader import StoreReader
 from slabwise.formats.wrapped import WrappedReader
 from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.regions import Box, Shape

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 
 from slabwise.formats.container import Container, Contents, Opened, not_a_group
-from slabwise.formats.record import Json
+from slabwise.formats.metadata.record import Json
 from slabwise.formats.writer import SaveRequest, Writer
 from slabwise.formats.zarr import opening
 from slabwise.formats.zarr.attributes import storable

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from slabwise.formats.record import Json, broken
+from slabwise.formats.metadata.record import Json, broken
 from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.attributes import gives_offset, gives_voxel_size, without
 from slabwise.geometry.axis_names import SPACE

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from slabwise.formats.container import Opened
-from slabwise.formats.record import Json
+from slabwise.formats.metadata.record import Json
 from slabwise.formats.writer import (
     BatchWriter,
     ManifestEntry,

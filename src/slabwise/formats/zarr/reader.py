@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from slabwise.formats.store_reader import StoreReader
+from slabwise.formats.bases.store_reader import StoreReader
 from slabwise.formats.zarr.attributes import placement
 from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.shards import ABSENT, Sharding

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.record import Json, broken
+from slabwise.formats.metadata.record import Json, broken
 from slabwise.formats.zarr.bounding import can_inflate
 from slabwise.formats.zarr.decoding import (
     Decoder,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from slabwise.formats.record import Json
+from slabwise.formats.metadata.record import Json
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.formats.zarr.attributes import to_attributes
 from slabwise.formats.zarr.batches import ZarrBatches

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.file_reader import FileReader
+from slabwise.formats.bases.file_reader import FileReader
 from slabwise.geometry.regions import Box, Shape
 
 

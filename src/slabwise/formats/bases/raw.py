@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.file_reader import FileReader
+from slabwise.formats.bases.file_reader import FileReader
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
 from slabwise.geometry.text import format_bytes

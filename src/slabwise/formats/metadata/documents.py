@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from slabwise.formats.record import Json, broken
+from slabwise.formats.metadata.record import Json, broken
 from slabwise.storage.files import MAX_HEADER_BYTES, Damaged
 from slabwise.storage.stores import Store
 

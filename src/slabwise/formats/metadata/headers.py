@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.formats.file_reader import FileReader
+from slabwise.formats.bases.file_reader import FileReader
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.warning import ignoring_warnings

@@ -1,0 +1,1 @@
+"""The readers and writers that several formats build on."""

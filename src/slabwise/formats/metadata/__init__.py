@@ -1,0 +1,1 @@
+"""Metadata that several formats read or write in the same way."""
