@@ -7,12 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import slabwise as sw
-from slabwise.engine import computing
-from slabwise.engine.plan import planner
-from slabwise.engine.run import prerequisites
 from slabwise.geometry.tuning import tuning
 
-pytest_plugins = ["servers", "screens"]
+pytest_plugins = ["servers", "screens", "clusters"]
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", max_examples=300, derandomize=True, **_QUIET)
@@ -32,11 +29,11 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def small_regions(monkeypatch):
     """Treats small arrays as large ones are treated: many regions, bit masks, inline reductions."""
-    monkeypatch.setattr(planner, "_SMALLEST_SHARED_BYTES", 64)
+    monkeypatch.setattr(tuning, "smallest_shared_bytes", 64)
     monkeypatch.setattr(tuning, "listed_positions", 3)
     monkeypatch.setattr(tuning, "gather_cell_size", 48)
-    monkeypatch.setattr(computing, "_SMALLEST_SCATTERED_AXIS", 4)
-    monkeypatch.setattr(prerequisites, "_SMALLEST_INLINE_RESULT", 6)
+    monkeypatch.setattr(tuning, "smallest_scattered_axis", 4)
+    monkeypatch.setattr(tuning, "smallest_inline_result", 6)
     with np.errstate(all="ignore"):
         yield
 

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         gaussian_laplace,
         uniform_filter,
     )
+    from slabwise.image.filters.propagation import binary_propagation
     from slabwise.image.objects.balls import balls
     from slabwise.image.objects.keep import keep_labels
     from slabwise.image.objects.label import label
@@ -75,6 +76,7 @@ __all__ = [
     "binary_erosion",
     "binary_fill_holes",
     "binary_opening",
+    "binary_propagation",
     "clean",
     "clear_cache",
     "compute",
@@ -165,6 +167,7 @@ _MODULES = {
     "binary_closing": "image.filters.binary",
     "binary_dilation": "image.filters.binary",
     "binary_erosion": "image.filters.binary",
+    "binary_propagation": "image.filters.propagation",
     "binary_fill_holes": "image.filters.binary",
     "binary_opening": "image.filters.binary",
     "map_frames": "image.tiled.frames",

@@ -57,7 +57,14 @@ def test_numpys_functions_are_lazy_and_give_numpys_answer(call):
 
 @pytest.mark.parametrize(
     "call",
-    [np.sort, np.fft.fft, np.linalg.norm, np.add.accumulate, lambda a: np.matmul(a, a), np.where],
+    [
+        np.sort,
+        np.fft.fft,
+        np.linalg.norm,
+        lambda a: np.add.at(a, 0, 1),
+        lambda a: np.matmul(a, a),
+        np.where,
+    ],
 )
 def test_an_unsupported_function_raises_and_loads_nothing(call):
     with pytest.raises(TypeError, match="slabwise array"):

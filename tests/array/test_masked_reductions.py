@@ -13,6 +13,7 @@ from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.formats.states import Survey
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import whole
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.gather import in_any_order
 from slabwise.graph.node import Run
 from slabwise.graph.schedule import Schedule
@@ -63,7 +64,23 @@ def test_steps_before_the_reduction_read_once(use, kind):
     assert_reads_once(lambda a: use(a, MASKS[kind]), MASKS[kind])
 
 
-def test_a_mask_over_some_axes_reads_once():
+@pytest.mark.parametrize("kind", MASKS)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda values: np.histogram(values, 9, (0, 255), weights=values + 1.0)[0],
+        lambda values: np.unique(values, return_counts=True)[1],
+        lambda values: np.percentile(values.astype("u1"), [1, 50]),
+        lambda values: sw.threshold_otsu(values.astype("u1")),
+    ],
+    ids=["histogram", "unique", "percentile", "threshold"],
+)
+def test_each_statistic_reads_once(use, kind):
+    assert_reads_once(lambda a: use(a[MASKS[kind]]), MASKS[kind])
+
+
+def test_a_mask_over_some_axes_reads_once(monkeypatch):
+    monkeypatch.setattr(tuning, "fold_tile_size", 2**14)
     lead, tail = DENSE[:, :, 100], DENSE[0]
     assert_reads_once(lambda a: a[lead].mean(), lead[..., None])
     assert_reads_once(lambda a: a[lead].mean(axis=0), lead[..., None])

@@ -11,13 +11,12 @@ import pytest
 import zarr
 from command import slabwise
 from scipy import ndimage
-from support import assert_same, noise, stored
+from support import assert_same, noise, spiral, stored
 
 import slabwise as sw
 from slabwise.engine.run import cluster
 from slabwise.geometry.remedies import FLAGS, spelling
 from slabwise.geometry.tuning import tuning
-from slabwise.image.objects import label_joining as joining
 from slabwise.runtime import progress
 
 VALUES = noise((12, 10, 64, 64)) % 1000
@@ -79,6 +78,9 @@ JOBS = {
         lambda block: block[..., ::-1, :].cumsum(0)[..., ::-1, :], a, halo=1
     ),
     "labels": lambda a: sw.keep_labels(sw.label(a > sw.threshold_otsu(a) * 1.5), min_size=3),
+    "float sums": lambda a: (a / np.float32(7)).sum((0, 1, 2)) / a.std(),
+    "cumsum": lambda a: (a / np.float32(7)).cumsum("t"),
+    "propagation": lambda a: sw.binary_propagation(a > 998, mask=a > 600),
     "persisted": lambda a: (a + 1).persist()[3:],
 }
 
@@ -89,8 +91,25 @@ def test_results_are_the_local_ones_and_the_driver_reads_nothing(name, movie, re
     assert_same(found, np.asarray(JOBS[name](movie)))
 
 
+def test_a_spiral_is_followed_from_tile_to_tile(remotely, monkeypatch):
+    monkeypatch.setattr(tuning, "region_bytes", 1)
+    seed, path = spiral(32)
+    lazy = sw.binary_propagation(seed, mask=stored(path, (8, 8)))
+    assert_same(remotely(lambda: lazy.save("a.zarr", resume=True)), path)
+
+
+def test_scratch_space_that_workers_cannot_see_is_not_used(remotely, monkeypatch):
+    monkeypatch.setattr(cluster.Cluster, "sees", lambda self, folder: False)
+    planes = stored(values := noise((64, 256, 256)), (1, 256, 256))
+    with pytest.raises(OSError, match=r"workers cannot see .* name a shared folder"):
+        remotely(planes.persist)
+    saved = remotely(lambda: planes.cumsum(0, "u2").save("a.zarr", access="slices"), "8MB")
+    assert_same(saved, values.cumsum(0, "u2"))
+    assert sorted(os.listdir("a.zarr")) == ["c", "zarr.json"]
+
+
 def test_labels_in_scratch_space_are_saved_and_measured(movie, remotely, monkeypatch):
-    monkeypatch.setattr(joining, "_SENT_BYTES", 0)
+    monkeypatch.setattr(tuning, "sent_bytes", 0)
     saved = remotely(lambda: sw.label(movie[0] > 700).save("a.zarr", chunks=8, shards=16))
     assert_same(saved, ndimage.label(VALUES[0] > 700)[0])
     pd.testing.assert_frame_equal(

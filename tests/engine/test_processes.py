@@ -205,11 +205,11 @@ sys.addaudithook(press)
 
 PACED = """
 import threading, types, numpy as np, slabwise as sw
-from slabwise.engine.run import executor
+from slabwise.geometry.tuning import tuning
 from slabwise.runtime import progress
 
 # The progress bar's clock counts the reads, and each read waits until the bar has looked at it.
-reads, was_updated, executor._TICK_S = [], threading.Event(), 0.001
+reads, was_updated, tuning.tick_s = [], threading.Event(), 0.001
 progress.time = types.SimpleNamespace(monotonic=lambda: PAUSE * len(reads))
 
 def updating(bar, fraction, update=progress.Progress.update):

@@ -56,7 +56,9 @@ def disk(monkeypatch):
         return read(reader, cell, part)
 
     monkeypatch.setattr(ZarrReader, "read", failing)
-    return Disk
+    # A failure would also stop the task of a second worker, wherever that happens to be.
+    with sw.options(workers=1):
+        yield Disk
 
 
 def source():

@@ -14,6 +14,7 @@ import torch
 from support import Chunked, assert_same, noise, run_python
 
 import slabwise as sw
+from slabwise.geometry.tuning import tuning
 from slabwise.geometry.warning import ignoring_warnings
 from slabwise.runtime import options
 from slabwise.runtime.threads import for_each
@@ -23,7 +24,7 @@ VALUES = noise((12, 16, 16), "f4")
 
 @pytest.fixture(autouse=True)
 def _many_regions(small_regions, monkeypatch):
-    monkeypatch.setattr("slabwise.engine.plan.halos._SMALLEST_SHARED_WORK", 1)
+    monkeypatch.setattr(tuning, "smallest_shared_work", 1)
 
 
 def movie():

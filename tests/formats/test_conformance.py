@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import pickle
+import re
 import resource
 import signal
 from pathlib import Path
@@ -59,6 +60,18 @@ def test_any_part_has_the_right_values(name):
 def test_so_it_has_in_many_chunks_and_regions(name, small_chunks):
     with sw.options(workers=3, memory="2MB"):
         assert_reads(sw.open(MAKERS[name](VALUES)))
+
+
+# The files of that folder differ in their strips, and `explain` opens only the first.
+@pytest.mark.parametrize("name", [name for name in MAKERS if name != "folder tif"])
+@pytest.mark.parametrize("key", [np.s_[:], np.s_[1:4, 5:33, 7:41], np.s_[::2, 20]], ids=str)
+def test_explain_says_exactly_what_a_cold_read_counts(name, key, small_chunks):
+    part = sw.open(MAKERS[name](VALUES))[key]
+    sw.clear_cache()
+    planned = re.search(r"reads +([\d,]+) chunk", part.explain())[1]
+    with sw.counters() as counted:
+        part.compute()
+    assert planned == f"{counted.chunks_read:,}"
 
 
 @each_format

@@ -40,15 +40,16 @@ def test_derived_partitions(cuts, other_cuts, unit):
     edges = partition.edges()
     assert partition.longest == np.diff(edges).max()
     assert list(partition.mirrored().edges()) == sorted(LENGTH - edges)
-    assert partition.refined_count(other) == len({*edges, *other.edges()}) - 1
+    assert list(partition.refined(other).edges()) == sorted({*edges, *other.edges()})
+    assert list(partition.common(other).edges()) == sorted({*edges} & {*other.edges()})
     coarse = partition.on_multiples(unit)
     assert list(coarse.cuts.to_array()) == [cut for cut in edges[1:-1] if cut % unit == 0]
     if coarse.longest > unit:
-        halved = coarse.halved(unit)
+        halved = coarse.halved(Partition.regular(LENGTH, unit))
         assert halved.longest < coarse.longest
         assert not (halved.cuts.to_array() % unit).any()
     else:
-        assert coarse.halved(unit) is None
+        assert coarse.halved(Partition.regular(LENGTH, unit)) is None
 
 
 @given(st.data())

@@ -121,3 +121,15 @@ def assert_close(actual, exact, spread):
         limits = np.iinfo(actual.dtype)
         errors = np.abs(actual - np.clip(exact, limits.min, limits.max))
         assert errors.max(initial=0) <= 0.5 + tolerance
+
+
+def spiral(edge):
+    """A seed in a square's corner, and a path one voxel wide that winds from it to the middle."""
+    path = np.zeros((edge, edge), bool)
+    for low in range(0, edge // 2 - 4, 4):
+        high = edge - 1 - low
+        path[low, max(low - 4, 0) : high] = path[low:high, high] = True
+        path[high, low : high + 1] = path[low + 4 : high, low] = True
+    seed = np.zeros_like(path)
+    seed[0, 0] = True
+    return seed, path

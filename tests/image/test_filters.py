@@ -110,10 +110,8 @@ class Case:
 
 @pytest.fixture(autouse=True)
 def _many_regions(small_regions, monkeypatch):
-    monkeypatch.setattr("slabwise.engine.plan.halos._SMALLEST_SHARED_WORK", 1)
-    monkeypatch.setattr(
-        "slabwise.engine.plan.halos._worthwhile_growth", lambda regions, *_: 9 * (regions < 6)
-    )
+    monkeypatch.setattr(tuning, "smallest_shared_work", 1)
+    monkeypatch.setattr(tuning, "least_regions", 6)
     monkeypatch.setattr(tuning, "filter_line_length", 8)
     monkeypatch.setattr(tuning, "separable_tile_bytes", 2000)
     monkeypatch.setattr(tuning, "footprint_tile_bytes", 64)

@@ -13,16 +13,15 @@ from scipy import ndimage
 from support import Chunked, Untouchable, assert_same, noise, stored
 
 import slabwise as sw
+from slabwise.geometry.tuning import tuning
 
 VALUES = noise((4, 2, 30, 41), "f4")
 
 
 @pytest.fixture(autouse=True)
 def _many_regions(small_regions, monkeypatch):
-    monkeypatch.setattr("slabwise.engine.plan.halos._SMALLEST_SHARED_WORK", 1)
-    monkeypatch.setattr(
-        "slabwise.engine.plan.halos._worthwhile_growth", lambda regions, *_: 9 * (regions < 16)
-    )
+    monkeypatch.setattr(tuning, "smallest_shared_work", 1)
+    monkeypatch.setattr(tuning, "least_regions", 16)
 
 
 def movie():

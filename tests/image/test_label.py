@@ -12,7 +12,7 @@ from scipy import ndimage
 from support import Chunked, assert_same, noise, reads_of, run_python, stored
 
 import slabwise as sw
-from slabwise.image.objects import label_joining as joining
+from slabwise.geometry.tuning import tuning
 
 
 def scipy_label(values, connectivity=1, axes=None):
@@ -25,7 +25,7 @@ def scipy_label(values, connectivity=1, axes=None):
 @pytest.fixture
 def small_blocks(monkeypatch, small_regions):
     """A block for each chunk."""
-    monkeypatch.setattr(joining, "_BLOCK_BYTES", 1)
+    monkeypatch.setattr(tuning, "label_tile_bytes", 1)
 
 
 @st.composite

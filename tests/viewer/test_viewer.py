@@ -53,6 +53,22 @@ def assert_shows(viewer, layer, plane):
     assert np.abs(found - np.clip((plane[:-6] - low) / (high - low), 0, 1) * 255).max() < 2
 
 
+def test_a_frame_of_a_function_is_computed_once_while_it_is_on_the_screen():
+    seen = []
+
+    def flipped(frame):
+        seen.append(next(t for t, own in enumerate(MOVIE) if np.array_equal(own, frame)))
+        return frame[::-1]
+
+    viewer = view(sw.map_frames(flipped, movie(), dtype=MOVIE.dtype))
+    for z in range(SHAPE[1]):
+        viewer.dims.set_current_step(1, z)
+        prefetcher.get().flush()
+    assert_shows(viewer, viewer.layers[0], MOVIE[0, 0])
+    assert 0 in seen
+    assert len(seen) == len(set(seen))
+
+
 def test_an_expression_is_shown_in_its_place_and_a_step_reads_only_what_is_near():
     shown = sw.window(movie(), 100, 900)
     expected = np.asarray(sw.window(MOVIE, 100, 900))

@@ -10,9 +10,8 @@ import numpy as np
 from slabwise.geometry.index_map import IndexMap
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
+from slabwise.graph.barrier import Stored
 from slabwise.graph.node import Node, walk
-from slabwise.graph.reducers import Unchanged
-from slabwise.graph.summaries import Reduction
 from slabwise.graph.view import view
 
 _COSTLY = 4
@@ -37,9 +36,11 @@ class Expression:
 
     def viewed(self, index_map: IndexMap) -> Expression:
         node = self.node
-        if node.cost >= _COSTLY and index_map.broadcasts:
+        if node.cost >= _COSTLY and (
+            index_map.broadcasts_widely or (index_map.broadcasts and node.has_halo)
+        ):
             # Otherwise each frame of `movie - background` would make the background again.
-            node = Reduction(Unchanged(node.dtype), [node], ())
+            node = Stored("broadcast operand", node)
         return Expression(view(node, index_map), self.meta.viewed(index_map))
 
     def broadcast_to(self, shape: Shape) -> Expression:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.array import elementwise, indexing, joining, rearranging
+from slabwise.array.cumulative import accumulate
 from slabwise.array.reductions import REDUCTIONS
 from slabwise.array.statistics import counting
 from slabwise.array.statistics.percentiles import numpy_percentile
@@ -78,6 +79,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): reduction for name, reduction in REDUCTIONS.items()},
     np.amin: REDUCTIONS["min"],
     np.amax: REDUCTIONS["max"],
+    np.cumsum: functools.partial(accumulate, np.add),
+    np.cumprod: functools.partial(accumulate, np.multiply),
     np.histogram: counting.histogram,
     np.bincount: counting.bincount,
     np.unique: counting.unique,

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
+from slabwise.array.cumulative import accumulate
 from slabwise.array.elementwise import IMMUTABLE, apply_operator, apply_ufunc
 from slabwise.array.expression import Expression
 from slabwise.array.functions import FUNCTIONS, unsupported
@@ -40,7 +41,14 @@ def _call(function: Callable[..., Any], name: str, arguments: Any, keywords: Any
 
 def _reduction(name: str) -> Callable[..., Any]:
     def method(self: Protocols, *arguments: Any, **keywords: Any) -> Any:
-        return self._wrap(_call(REDUCTIONS[name], name, (self, *arguments), keywords))
+        return self._wrap(
+            _call(
+                REDUCTIONS.get(name) or FUNCTIONS[getattr(np, name)],
+                name,
+                (self, *arguments),
+                keywords,
+            )
+        )
 
     method.__name__ = name
     method.__doc__ = f"`np.{name}`, lazily. `axis` takes numbers or names."
@@ -65,6 +73,8 @@ class Protocols:
         if method == "reduce" and ufunc in UFUNC_REDUCTIONS:
             reduction = REDUCTIONS[UFUNC_REDUCTIONS[ufunc]]
             return self._wrap(reduction(*inputs, **{"axis": 0, **keywords}))
+        if method == "accumulate" and ufunc in (np.add, np.multiply, np.minimum, np.maximum):
+            return self._wrap(accumulate(ufunc, *inputs, **{"axis": 0, **keywords}))
         if method != "__call__" or ufunc.signature is not None:
             raise unsupported(f"np.{ufunc.__name__}.{method}".removesuffix(".__call__"))
         return self._wrap(apply_ufunc(ufunc, inputs, **keywords))
@@ -84,6 +94,7 @@ class Protocols:
         return self
 
     sum = _reduction("sum")
+    cumsum, cumprod = _reduction("cumsum"), _reduction("cumprod")
     prod = _reduction("prod")
     mean = _reduction("mean")
     std = _reduction("std")

@@ -26,7 +26,7 @@ from slabwise.geometry.space import Meta
 from slabwise.graph.gather import in_any_order
 from slabwise.graph.node import Values
 from slabwise.graph.reducers import ArgExtreme, ByUfunc, Reducer, Variance
-from slabwise.graph.summaries import Reduction
+from slabwise.graph.reduction import Reduction
 from slabwise.graph.table import CHECKING
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -11,18 +12,23 @@ import numpy as np
 from slabwise.array.colours import with_colour_axis
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_reader
-from slabwise.engine.computing import output_into
+from slabwise.engine.computing import goal_into
 from slabwise.engine.explain import explain as explain_job
-from slabwise.engine.run.jobs import Job
-from slabwise.engine.save.saving import job_of_save, save_node
+from slabwise.engine.run.jobs import run_passes
+from slabwise.engine.save.batches import InBatches
+from slabwise.engine.save.saving import goal_of_save, save_node
 from slabwise.formats.paths import Request
 from slabwise.formats.targets import holds_only_numbers, writer_for
 from slabwise.formats.writer import OtherLayout, SaveRequest, Writer
+from slabwise.geometry.grids import regular_grid
+from slabwise.geometry.layouts import SHARDED_CHUNK_BYTES, choose_chunks
 from slabwise.geometry.space import Meta
-from slabwise.graph.node import natural_grid
+from slabwise.graph.node import Node, natural_grid
+from slabwise.graph.passes import Constraints, Context, Materialize, Passes
+from slabwise.graph.sources import blank
+from slabwise.runtime.buffers import item_bytes
 from slabwise.runtime.options import setting
 from slabwise.storage.locations import PathLike, StorageOptions
-from slabwise.storage.scratch import ScratchFolder
 
 
 def request_for(array: Expression, **settings: Any) -> SaveRequest:
@@ -65,30 +71,36 @@ def _bare(array: Expression) -> Expression:
 
 
 def persist(array: Expression) -> Expression:
-    folder = ScratchFolder()
-    try:
-        writer = _writer(
-            _bare(array), os.path.join(folder.path, "persisted.zarr"), None, compression="lz4"
-        )
-        save_node(array.node, writer, "persisting")
-    except BaseException:
-        folder.remove()
-        raise
-    reader = writer.reopen()[0]
-    reader.keepsake = folder
-    return from_reader(reader, array.meta)
+    if not array.node.size:
+        return replace(array, node=blank(array.shape, array.dtype))
+    itemsize, grid = item_bytes(array.dtype), natural_grid([array.node])
+    chunks = choose_chunks(array.shape, itemsize, array.meta, "auto", SHARDED_CHUNK_BYTES, grid)
+    # The chunks never depend on the budget, so a tiny budget must not forbid them.
+    constraints = Constraints(chunks, grace_bytes=8 * math.prod(chunks) * itemsize)
+
+    def passes(inputs: list[Node], context: Context) -> Passes[Node]:
+        blocks = regular_grid(array.shape, chunks)
+        stored: Node = yield Materialize(inputs, blocks, constraints=constraints)
+        return stored
+
+    node = run_passes([array.node], passes, "persisting")
+    node.reader.name, node.reader.is_counted = "a persisted array", True
+    return replace(array, node=node)
 
 
 def explain(array: Expression, target: PathLike | None, key: str | None, **settings: Any) -> str:
     if target is not None:
         array = _storable(array, target)
         writer = _writer(array, target, key, **settings)
-        return explain_job(array.node, job_of_save(array.node, writer), writer.describe(), True)
+        resumes, batches = bool(settings.get("resume")), None
+        if writer.file_shape is not None and (resumes or setting("cluster")):
+            batches = InBatches(array.shape, writer.file_shape)
+        goal = goal_of_save(array.node, writer, batches)
+        return explain_job(goal, writer.describe(), True, resumes)
     try:
         layout = _writer(
             _bare(array), os.path.join(setting("scratch"), "a.zarr"), None, **settings
         ).describe()
     except TypeError as error:
         layout = str(error)
-    job = Job([output_into(array.node, np.empty(0))])
-    return explain_job(array.node, job, layout, False)
+    return explain_job(goal_into(array.node, np.empty(0)), layout, False)

@@ -20,9 +20,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.cache.folder import FORMAT_VERSION, mark_used, storing
-from slabwise.engine.plan.constraints import Constraints
-from slabwise.engine.run.jobs import Job
-from slabwise.engine.run.sinks import Output, Streamed
+from slabwise.engine.computing import stream
 from slabwise.geometry.grids import cell_region, overlaps, regular_grid
 from slabwise.geometry.layouts import choose_chunks
 from slabwise.geometry.regions import (
@@ -37,6 +35,7 @@ from slabwise.geometry.regions import (
 )
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.passes import Constraints
 from slabwise.runtime.buffers import contiguous, copy_rows
 from slabwise.storage import compressors
 
@@ -98,7 +97,7 @@ def write_block(path: str, node: Node, compresses: bool) -> None:
             with storing():
                 os.posix_fallocate(file.fileno(), 0, draft.end)
         needs = Constraints(draft.unit, fixed_bytes=2 * math.prod(draft.unit) * node.dtype.itemsize)
-        Job([Output((node,), needs, Streamed(draft.write))]).run("caching")
+        stream(node, needs, draft.write, "caching")
         fields = {"version": FORMAT_VERSION, "bytes": node.nbytes, "end": draft.end}
         footer = json.dumps({**fields, "shape": node.shape, "tiles": draft.tiles}).encode()
         with storing():

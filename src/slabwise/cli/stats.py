@@ -8,7 +8,7 @@ import numpy as np
 import typer
 
 import slabwise as sw
-from slabwise.array.statistics.percentiles import frame_axes, percentiles_along
+from slabwise.array.statistics.percentiles import compute_percentiles, frame_axes
 from slabwise.cli import parameters as p
 from slabwise.cli.settings import with_settings
 from slabwise.geometry.text import printable
@@ -73,7 +73,7 @@ def _rows(array: Any, per: Any, q: tuple[float, ...]) -> list[dict[str, Any]]:
     with ignoring_warnings(RuntimeWarning):
         columns = dict(zip(lazy, sw.compute(*lazy.values())))
         if q:
-            found = percentiles_along(array._expression.node, over, q, "nonfinite").squeeze(over)
+            found = compute_percentiles(array._expression.node, over, q, "nonfinite").squeeze(over)
             columns |= {f"p{share:.15g}": found[..., i] for i, share in enumerate(q)}
     names = array.axes or (None,) * array.ndim
     frames = [names[i] or f"axis_{i}" for i in range(array.ndim) if i not in over]

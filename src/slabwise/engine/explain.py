@@ -2,56 +2,75 @@
 
 from __future__ import annotations
 
-from slabwise.engine.plan.planner import Plan
-from slabwise.engine.plan.spills import Stages
+import math
+from collections.abc import Mapping
+
+from slabwise.engine.plan.footprint import Reads, footprint
+from slabwise.engine.plan.plan import Plan
+from slabwise.engine.run.activities import Goal
+from slabwise.engine.run.cluster import Cluster
 from slabwise.engine.run.jobs import Job
-from slabwise.geometry.grids import cell_count, largest_shape
+from slabwise.engine.run.runner import Outlined, Runner
+from slabwise.geometry.grids import cell_count, cell_region, largest_shape, sample_cells
+from slabwise.geometry.indices import union
+from slabwise.geometry.regions import Region
 from slabwise.geometry.text import counted, format_bytes, printable
 from slabwise.graph.node import Node, walk
-from slabwise.graph.sources import Source
+from slabwise.graph.reader import Reader
 from slabwise.kernels.devices.choosing import device_in_force
 from slabwise.runtime.options import setting
 
 _STEPS_SHOWN = 12
+_REGIONS_COUNTED = 1000
 
 
-def explain(node: Node, job: Job, layout: str, is_save: bool) -> str:
+def explain(goal: Goal, layout: str, is_save: bool, resumes: bool = False) -> str:
+    """Plans the job as running it would, and reads nothing."""
+    (node,), runner = goal.inputs, Runner("", resumes=resumes, is_outline=True)
+    Job(runner).run([goal])
     rows = [("result", f"{node.dtype} {node.shape}, {format_bytes(node.nbytes)}")]
     rows += [("steps" if not i else "", step) for i, step in enumerate(_steps(node))]
     if device := device_in_force():
         rows.append(("device", f"{device.name} is {device.model}"))
-    peak_bytes = 0.0
-    for work in job.passes:
-        if len(job.passes) > 1:
-            rows.append(("pass", work.purpose or "the result"))
-        rows += _stage_rows(work.stages)
-        for plan in (*(spill.plan for spill in work.stages.spills), work.stages.final):
-            peak_bytes = max(peak_bytes, work.held_bytes + _peak_bytes(plan))
-    peak = format_bytes(peak_bytes)
+    has_barriers = sum(not each.is_spill for each in runner.outline) > 1
+    cached: dict[Reader, Region] = {}
+    for each, before in zip(runner.outline, [None, *runner.outline]):
+        plan = each.plan
+        if each.is_spill:
+            size = format_bytes(plan.roots[0].nbytes)
+            text = f"up to {size} through {setting('scratch')}, because the layouts clash"
+            rows.append(("spill", text))
+        elif has_barriers:
+            more = "; more may follow, depending on the values" if each.is_data_dependent else ""
+            rows.append(("pass", f"{each.purpose or 'the result'}{more}"))
+        elif before:
+            rows.append(("then", "from the spill"))
+        rows += _pass_rows(plan, _cached_chunks(plan, cached), runner.cluster)
+        if plan.total.cells:
+            cached = plan.total.cells if plan.keeps_all_chunks and not plan.is_on_cluster else {}
+    peak = format_bytes(max(map(_peak_bytes, runner.outline), default=0))
     memory = f"about {peak} at the peak, of a budget of {format_bytes(setting('memory'))}"
     rows.append(("memory", memory if is_save else f"{memory}, beside the result"))
     rows.append(("writes" if is_save else "if saved", layout))
     return "\n".join(f"{name:<9}{printable(text)}" for name, text in rows)
 
 
-def _stage_rows(stages: Stages) -> list[tuple[str, str]]:
-    rows = []
-    for spill in stages.spills:
-        size = format_bytes(spill.plan.roots[0].nbytes)
-        rows.append(
-            ("spill", f"up to {size} through {setting('scratch')}, because the layouts clash")
-        )
-        rows += _pass_rows(spill.plan)
-    if stages.spills:
-        rows.append(("then", "from the spill"))
-    return rows + _pass_rows(stages.final)
+def _cached_chunks(plan: Plan, cached: Mapping[Reader, Region]) -> Reads:
+    """Those that the pass before has left in the cache for this one."""
+    found = Reads()
+    for reader, cells in plan.total.cells.items() if plan.keeps_all_chunks else ():
+        if reader in cached and not reader.reads_parts:
+            both = zip(cells, cached[reader])
+            chunks = math.prod(len(a) + len(b) - len(union([a, b])) for a, b in both)
+            found += Reads(chunks, chunks * reader.chunk_bytes, chunks if reader.is_counted else 0)
+    return found
 
 
 def _steps(node: Node) -> list[str]:
     steps, device = [], device_in_force()
     for step in walk([node]):
         text = step.describe()
-        if isinstance(step, Source):
+        if step.reader:
             text += f", in chunks of {step.reader.chunks}"
         elif device:
             text += f", on {device.name if step.runs_on(device) else 'the CPU'}"
@@ -62,19 +81,41 @@ def _steps(node: Node) -> list[str]:
     return steps
 
 
-def _pass_rows(plan: Plan) -> list[tuple[str, str]]:
-    reads, place = plan.forecast.reads, counted(plan.workers, "worker")
-    if plan.cluster:
-        place = f"a cluster of {counted(plan.cluster.threads, 'thread')}"
-    return [
-        (
-            "reads",
-            f"{counted(round(reads.chunks), 'chunk')}, {format_bytes(reads.bytes)} decoded, "
-            f"read amplification {plan.amplification:.2f}",
-        ),
-        ("regions", f"{cell_count(plan.grid):,} of up to {largest_shape(plan.grid)}, on {place}"),
-    ]
+def _as_counted(plan: Plan) -> Reads:
+    """Counters also count each part of a chunk, and each chunk that a stream passes on its way."""
+    reads, total, readers = plan.forecast.reads, plan.total, plan.total.readers
+    if readers and all(reader.reads_parts and reader.is_counted for reader in readers):
+        grid = plan.parts or plan.grid
+        cells = sample_cells(grid, _REGIONS_COUNTED)
+        parts = sum(footprint(plan.roots, cell_region(grid, c)).summed.counted for c in cells)
+        count = parts * cell_count(grid) / len(cells)
+    elif len(readers) == 1 and total.stream_bytes:
+        passed = (total.stream_start + total.stream_bytes) // next(iter(readers)).chunk_bytes
+        count = max(reads.counted, passed)
+    else:
+        return reads
+    return Reads(count, reads.bytes, count)
 
 
-def _peak_bytes(plan: Plan) -> float:
-    return plan.working_bytes + min(plan.cache_bytes, plan.total.distinct.cached_bytes)
+def _pass_rows(plan: Plan, cached: Reads, cluster: Cluster | None) -> list[tuple[str, str]]:
+    reads = _as_counted(plan) + cached * -1
+    text = f"{counted(max(round(reads.counted), 0), 'chunk')}, "
+    if blocks := max(round(reads.chunks - reads.counted), 0):
+        text = f"{text[:-2]} and {counted(blocks, 'block')} of scratch space, "
+    text += f"{format_bytes(max(reads.bytes, 0))} decoded, "
+    text += f"read amplification {plan.amplification:.2f}"
+    if cached.chunks:
+        text += f"; {cached.chunks:,.0f} more are in the cache"
+    regions = f"{cell_count(plan.grid):,} of up to {largest_shape(plan.grid)}"
+    if plan.tasks:
+        regions += f" in {counted(cell_count(plan.tasks), 'task')}"
+    place = counted(plan.workers, "worker")
+    if cluster and plan.is_on_cluster:
+        place = f"a cluster of {counted(cluster.threads, 'thread')}"
+    return [("reads", text), ("regions", f"{regions}, on {place}")]
+
+
+def _peak_bytes(outlined: Outlined) -> float:
+    plan = outlined.plan
+    cache_bytes = min(plan.cache_bytes, plan.total.distinct.cached_bytes)
+    return outlined.held_bytes + plan.workers * plan.worker_bytes + cache_bytes

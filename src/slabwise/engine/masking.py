@@ -6,23 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slabwise.engine.computing import check_fit
-from slabwise.engine.plan.constraints import Constraints
-from slabwise.engine.run.jobs import Job
-from slabwise.engine.run.sinks import Output, Streamed
+from slabwise.engine.computing import check_fit, stream
 from slabwise.geometry import masks
 from slabwise.geometry.indices import Indices
 from slabwise.geometry.regions import Region, box_of, slab_shape, tiles
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.sources import InMemory
+from slabwise.graph.passes import Constraints
 
 _REPACKED_BYTES = 2**17
 
 
 def compute_mask(node: Node) -> Indices:
     """The flat positions at which a boolean node is true."""
-    if isinstance(node, InMemory) or not node.size:
-        return masks.from_mask(node.values if isinstance(node, InMemory) else np.zeros(0, bool))
+    values = node.values_in_memory() if node.size else np.zeros(0, bool)
+    if values is not None:
+        return masks.from_mask(values)
     shape = node.shape or (1,)
     check_fit(node.size // 4, "mask")
     # Each row starts on a byte of its own, so that no two regions write to the same byte.
@@ -34,7 +32,7 @@ def compute_mask(node: Node) -> Indices:
         rows[box[:-1]][..., box[-1].start // 8 :][..., : packed.shape[-1]] = packed
 
     unit = (*(1,) * (len(node.shape) - 1), 8) if node.shape else None
-    Job([Output((node,), Constraints(unit, 1), Streamed(pack))]).run("reading the mask")
+    stream(node, Constraints(unit, 1), pack, "reading the mask")
     bits, rows = masks.blank_bits(node.size), rows.reshape(-1, rows.shape[-1])
     for lines, columns in tiles(rows.shape, slab_shape(rows.shape, _REPACKED_BYTES)):
         count = min(8 * columns.stop, shape[-1]) - 8 * columns.start

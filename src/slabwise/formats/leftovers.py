@@ -1,9 +1,10 @@
-"""Finds and removes what killed saves have left."""
+"""Finds and removes what killed saves and jobs have left."""
 
 from __future__ import annotations
 
 import os
 import posixpath
+import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from slabwise.storage.locations import PathLike, StorageOptions, as_text, is_url
 from slabwise.storage.locks import locked
 from slabwise.storage.remote.lease import LEASE, Lease, holder
 from slabwise.storage.remote.store import RemoteStore, remote_store
+from slabwise.storage.scratch import abandoned
 from slabwise.storage.staging import HIDDEN, MARKER, RESUMABLE, WHOLE, remove_draft, stems
 from slabwise.storage.stores import join
 
@@ -35,6 +37,8 @@ def clean(
 ) -> list[Leftover]:
     """Removes what killed saves left of the target `path`, or anywhere in that folder.
 
+    Given the scratch folder, it also removes the temporary files of killed processes.
+
     Returns all that it found, each with `path`, `size_bytes`, `is_resumable`, and in `kept` the
     reason if it must stay.
 
@@ -48,7 +52,7 @@ def clean(
     """
     if is_url(path):
         return list(_in_bucket(*remote_store(as_text(path), storage_options), dry_run, resumable))
-    found = []
+    found = list(_in_scratch(local_path(path), dry_run))
     for stem, paths in _local_drafts(local_path(path)).items():
         with locked(f"{stem}.lock") as is_free:
             for draft in filter(os.path.lexists, paths):
@@ -58,6 +62,13 @@ def clean(
                 if not (own.kept or dry_run):
                     (remove_draft if os.path.isdir(draft) else os.remove)(draft)
     return found
+
+
+def _in_scratch(folder: str, dry_run: bool) -> Iterator[Leftover]:
+    for path in abandoned(folder):
+        yield Leftover(path, _size_on_disk(path), False)
+        if not dry_run:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _local_drafts(path: str) -> dict[str, list[str]]:
@@ -82,8 +93,6 @@ def _local_drafts(path: str) -> dict[str, list[str]]:
 
 
 def _judged(stem: str, draft: str, is_free: bool, removes_resumable: bool) -> Leftover:
-    files = [os.path.join(folder, n) for folder, _, names in os.walk(draft) for n in names]
-    size = sum(map(_size, files if os.path.isdir(draft) else [draft]))
     is_resumable = draft.endswith(RESUMABLE) and os.path.exists(os.path.join(draft, MARKER))
     is_only_copy = draft.endswith(".old") and not any(
         next(stems(entry.path)) == stem for entry in list(os.scandir(os.path.dirname(stem)))
@@ -91,7 +100,12 @@ def _judged(stem: str, draft: str, is_free: bool, removes_resumable: bool) -> Le
     kept = _reason(not is_free, is_only_copy, is_resumable and not removes_resumable)
     if os.path.exists(draft + WHOLE):
         kept = "it is a finished save whose rename was refused; rename it, or remove it yourself"
-    return Leftover(draft, size, is_resumable, kept)
+    return Leftover(draft, _size_on_disk(draft), is_resumable, kept)
+
+
+def _size_on_disk(path: str) -> int:
+    files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+    return sum(map(_size, files if os.path.isdir(path) else [path]))
 
 
 def _size(path: str) -> int:

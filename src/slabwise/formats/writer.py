@@ -174,6 +174,8 @@ class Writer(ABC):
     """The shape of the units that `write` takes, in the array's own order of axes."""
     encoding_bytes: int
     """The most that one call of `write` holds beside its values."""
+    file_shape: Shape | None = None
+    """The shape that one file holds, if the format can be written `in_batches`."""
     copies = 1
     """How many times the stored array lies on the disk, just before the save ends."""
     size_depends_on_values = True

@@ -122,19 +122,26 @@ class Partition:
         """Neighbouring cells joined in pairs."""
         return Partition(self.length, self.cuts.pick(Stride(1, len(self.cuts), 2)))
 
-    def halved(self, unit: int) -> Partition | None:
-        """The long cells cut in two at multiples of `unit`, or None if none can be."""
-        edges = self.edges()
-        units = -(-np.diff(edges) // unit)
-        if units.max() < 2:
+    def halved(self, allowed: Partition | None = None) -> Partition | None:
+        """The long cells cut near their middles, where `allowed` is cut, or None if none can be."""
+        edges, cuts = self.edges(), allowed.cuts if allowed else Stride(1, self.length)
+        lows, highs = cuts.rank(edges[:-1] + 1), cuts.rank(edges[1:])
+        inside = highs - lows
+        if inside.max() <= 0:
             return None
-        middles = (edges[:-1] + -(-units // 2) * unit)[units > -(-units.max() // 2)]
-        return self.refined(Partition(self.length, listed(middles)))
+        middles = ((lows + highs) // 2)[inside > inside.max() // 2]
+        return self.refined(Partition(self.length, cuts.pick(listed(middles))))
 
-    def refined_count(self, other: Partition) -> int:
-        """`len(self.refined(other))`, at the cost of `other`'s cuts alone."""
-        cuts = other.cuts.to_array()
-        return len(self) + int((self.cuts.rank(cuts) == self.cuts.rank(cuts + 1)).sum())
+    def common(self, other: Partition | None) -> Partition:
+        """Cut only where both are. None stands for an axis that may be cut anywhere."""
+        if other is None or self.cuts == other.cuts:
+            return self
+        for one, two in ((self, other), (other, self)):
+            if len(two.cuts) and two.cuts == Stride(two.cuts.first, self.length, two.cuts.first):
+                return one.on_multiples(two.cuts.first)
+        few, many = sorted((self.cuts, other.cuts), key=len)
+        values = few.to_array()
+        return Partition(self.length, listed(values[many.rank(values + 1) > many.rank(values)]))
 
     def refined(self, other: Partition) -> Partition:
         """Cut wherever either is cut."""
@@ -186,7 +193,7 @@ def subdivided(grid: Grid, size: int) -> Grid:
     """Cut further, outermost axis first, until no cell holds more than `size` values."""
     finer = list(grid)
     for axis in range(len(finer)):
-        while math.prod(largest_shape(tuple(finer))) > size and (halved := finer[axis].halved(1)):
+        while math.prod(largest_shape(tuple(finer))) > size and (halved := finer[axis].halved()):
             finer[axis] = halved
     return tuple(finer)
 
@@ -202,14 +209,30 @@ def bounded_grid(natural: NaturalGrid, shape: Shape, size: int) -> Grid:
 
 
 def regions_of(
-    grid: Grid, axis_order: Sequence[int], numbers: range | None = None
+    grid: Grid, axis_order: Sequence[int], within: Region | None = None
 ) -> Iterator[Region]:
-    """Every cell, one at a time, with the last axis of `axis_order` varying fastest."""
+    """Every cell, or those `within` a box, with the last axis of `axis_order` varying fastest."""
+    spans = [Stride(0, len(p)) for p in grid] if within is None else touched_cells(grid, within)
     cell = [0] * len(grid)
-    for number in range(cell_count(grid)) if numbers is None else numbers:
+    for number in range(math.prod(map(len, spans))):
         for axis in reversed(axis_order):
-            number, cell[axis] = divmod(number, len(grid[axis]))
+            number, place = divmod(number, len(spans[axis]))
+            cell[axis] = spans[axis].first + place
         yield cell_region(grid, cell)
+
+
+def cells_near(grid: Grid, region: Region, reach: Shape) -> Iterator[Shape]:
+    """The cells that a box touches, if it is widened by `reach` on both sides of each axis."""
+    wider = (
+        Stride(max(part.first - more, 0), min(part.last + 1 + more, partition.length))
+        for partition, part, more in zip(grid, region, reach)
+    )
+    return itertools.product(*(c.to_array().tolist() for c in touched_cells(grid, tuple(wider))))
+
+
+def cell_of(grid: Grid, region: Region) -> Shape:
+    """The cell in which a non-empty region begins."""
+    return tuple(p.cuts.count_below(part.first + 1) for p, part in zip(grid, region))
 
 
 def sample_cells(grid: Grid, count: int) -> list[Shape]:

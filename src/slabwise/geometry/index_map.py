@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import Indices, IntArray, Stride, listed
 from slabwise.geometry.regions import Region, Shape, select
+
+_MANY_CHANNELS = 4
+_MANY_SAMPLES = 64
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -105,6 +109,13 @@ class IndexMap:
         return cls(tuple(map(len, chosen)), tuple(range(len(source))), chosen)
 
     @classmethod
+    def of_region(cls, region: Region) -> IndexMap:
+        """Selects one region of the source."""
+        return cls(
+            tuple(map(len, region)), tuple(range(len(region))), tuple(map(Selection, region))
+        )
+
+    @classmethod
     def transposing(cls, source: Shape, axes: Sequence[int]) -> IndexMap:
         view_axes = [axes.index(axis) for axis in range(len(source))]
         return cls.moving(source, view_axes, tuple(source[axis] for axis in axes))
@@ -133,6 +144,17 @@ class IndexMap:
     @property
     def broadcasts(self) -> bool:
         return any(n > 1 and axis not in self.view_axes for axis, n in enumerate(self.shape))
+
+    @property
+    def broadcasts_widely(self) -> bool:
+        """Whether it broadcasts along more than a few colours or channels.
+
+        One region usually holds all of those, so it needs each source value only once.
+        """
+        added = [axis for axis in range(len(self.shape)) if axis not in self.view_axes]
+        is_trailing = added == list(range(len(self.shape) - len(added), len(self.shape)))
+        most = _MANY_SAMPLES if is_trailing else _MANY_CHANNELS
+        return math.prod(self.shape[axis] for axis in added) > most
 
     @property
     def shuffles(self) -> bool:
@@ -164,8 +186,7 @@ class IndexMap:
 
     def restricted(self, region: Region) -> IndexMap:
         """The map of one region of this view."""
-        axes = tuple(range(len(region)))
-        return self.then(IndexMap(tuple(map(len, region)), axes, tuple(map(Selection, region))))
+        return self.then(IndexMap.of_region(region))
 
     def source_region(self) -> Region:
         return tuple(selection.indices for selection in self.selections)

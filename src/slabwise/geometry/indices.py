@@ -204,4 +204,9 @@ def windows_from(starts: IntArray, width: int) -> IntArray:
 def union(parts: list[Indices]) -> Indices:
     if all(part == parts[0] for part in parts[1:]):
         return parts[0]
+    if all(len(part) and is_contiguous(part) for part in parts):
+        first, last = min(part.first for part in parts), max(part.last for part in parts)
+        # Long stretches that overlap or touch are joined without listing their positions.
+        if max(part.first for part in parts) <= min(part.last for part in parts) + 1:
+            return Stride(first, last + 1)
     return listed(distinct(np.sort(np.concatenate([part.to_array() for part in parts]))))

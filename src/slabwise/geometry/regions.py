@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from slabwise.geometry.indices import Indices, IntArray, Stride, is_contiguous, listed
+from slabwise.geometry.indices import Indices, IntArray, Stride, is_contiguous, listed, union
 
 Shape = tuple[int, ...]
 Region = tuple[Indices, ...]
@@ -167,3 +167,20 @@ def tiles(shape: Shape, tile_shape: Shape) -> Iterator[Box]:
 
 def resized(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+Bounds = tuple[tuple[int, int], ...]
+
+
+def bounds_of(region: Region) -> Bounds:
+    """The box that holds a non-empty region, as plain numbers that can be hashed and stored."""
+    return tuple((indices.first, indices.last + 1) for indices in region)
+
+
+def region_in(bounds: Bounds) -> Region:
+    return tuple(Stride(*pair) for pair in bounds)
+
+
+def enclosing(regions: Sequence[Region]) -> Region:
+    """The smallest region that holds all of these."""
+    return tuple(union(list(parts)) for parts in zip(*regions))

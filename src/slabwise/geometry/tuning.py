@@ -10,8 +10,51 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Tuning:
+    # Shares of the memory budget.
+
+    idle_share: float = 1 / 16
+    most_idle_bytes: int = 2**26
+    """Buffers that are kept for reuse take that share, and at most this much."""
+    held_share: float = 1 / 4
+    """For the results of a job's barriers. What does not fit goes to scratch space."""
+    workers_shares: tuple[float, ...] = (3 / 4, 1 / 3, 1 / 8)
+    """The planner tries giving each of these to the workers. The rest is for the chunk cache."""
+    result_cache_share: float = 1 / 8
+    """For what the user's functions and models have returned."""
+    inline_share: float = 1 / 16
+    """An axis is short if one column of chunks along it fits in this share."""
+    accumulator_share: float = 1 / 64
+    """For one frame's counters in a statistic. Each worker holds a few of them."""
+    block_share: float = 1 / 64
+    """For one block of an array in scratch space."""
+    returned_share: float = 1 / 8
+    """For what one task sends back from a cluster, or writes to the journal."""
+    shown_frame_share: float = 1 / 128
+    """A frame of `map_frames` that is on the screen goes to scratch space if it is larger."""
+
     # Planning and running.
 
+    region_bytes: int = 2**23
+    """Work enough to hide a region's overhead, and small enough for the processor's cache."""
+    smallest_shared_bytes: int = 2**19
+    smallest_shared_work: int = 2**17
+    """Smaller regions, without halos and with them, are not cut to give idle workers a part."""
+    least_regions: int = 1
+    """Regions that are not too small for that are cut until there are this many."""
+    most_amplification: float = 2
+    """If each chunk would be read more often than this, the planner looks for a spill."""
+    smallest_inline_result: int = 2**12
+    """A reduction with fewer values gets a pass of its own, even if its axes are short."""
+    smallest_scattered_axis: int = 2**10
+    """Shorter shuffles, such as of a cohort's columns, are done within each region."""
+    fold_tile_size: int = 2**18
+    """Floats are summed in tiles of up to this many values. It shows in the last bits of a sum."""
+    label_tile_bytes: int = 2**23
+    """Labelling works on tiles of about this size."""
+    sent_bytes: int = 2**22
+    """A cluster's workers are sent this much of a ragged store, and read the rest from disk."""
+    patience_s: float = 2
+    """How long a job waits for the budget before it goes first, or goes on without it."""
     smallest_task_bytes: int = 2**20
     """A task of a save that resumes or runs on a cluster is not made smaller than this."""
     task_bytes: int = 2**28

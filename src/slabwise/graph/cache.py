@@ -13,14 +13,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slabwise.runtime import budget
 from slabwise.runtime.buffers import pool
 from slabwise.runtime.process_local import after_fork
-
-Chunk = NDArray[Any] | None
-"""Decoded values, or None for a chunk that the store does not hold."""
 
 Cached = TypeVar("Cached")
 
@@ -62,14 +58,17 @@ class ChunkCache:
         with self._lock:
             return key in self._entries or key in self._decoding
 
-    def peek(self, key: Hashable) -> Chunk:
+    def peek(self, key: Hashable) -> Any:
         """The chunk under `key`, or None if it is not held."""
         with self._lock:
             if key not in self._entries:
                 return None
             self._entries.move_to_end(key)
-            chunk: Chunk = self._entries[key][0]
-            return chunk
+            return self._entries[key][0]
+
+    def put(self, key: Hashable, value: object, size_bytes: int) -> None:
+        """Keeps something that is already made, if there is room."""
+        self.get(key, lambda: value, size_bytes)
 
     def get(
         self,

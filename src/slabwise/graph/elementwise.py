@@ -19,6 +19,8 @@ MAX_INPUTS = 8
 class Elementwise(Node):
     """A program over inputs that all have the result's shape."""
 
+    is_pointwise = True
+
     def __init__(self, program: Program, inputs: Sequence[Node]) -> None:
         super().__init__(inputs[0].shape, program.dtype, inputs)
         self.program = program

@@ -19,11 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.geometry.grids import NaturalGrid, coarsest
+from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Region, Shape, check_shape, size_of
 from slabwise.runtime.buffers import expect_few_writes, item_bytes
 from slabwise.runtime.threads import Cancelled as Cancelled
 
 if TYPE_CHECKING:
+    from slabwise.graph.reader import Reader
     from slabwise.kernels.devices.device import Device
 
 Values = NDArray[Any]
@@ -42,6 +44,10 @@ class Run:
     """The most values that the budget allows in a tile."""
     keeps_chunks: bool
     device: Device | None = None
+    result_cache_bytes: int = 0
+    """What each node that `caches_results` may keep in memory, for all workers together."""
+    overlaps: bool = False
+    """Whether several regions ask those nodes for the same values, as halos do."""
     cancelled: bool = False
     zeros: Sequence[Values] = ()
     """Results that begin as zeros. Each part of them is given to one node, once."""
@@ -68,6 +74,9 @@ class Run:
                 return True
         return False
 
+    def cancel(self) -> None:
+        self.cancelled = True
+
     def check(self) -> None:
         """Nodes call this between short pieces of work, so that Ctrl-C is quick."""
         if self.cancelled:
@@ -79,8 +88,18 @@ class Node(ABC):
 
     returns_view = False
     """Whether `fill` without `out` only looks at values that are already in memory."""
-    is_summary = False
-    """Whether the engine may compute it in a pass of its own, before its consumers."""
+    is_barrier = False
+    """Whether it is a `Barrier`, which the engine runs before its consumers and then replaces."""
+    is_pointwise = False
+    """Whether each value depends only on its inputs' values at the same position."""
+    repeats_input = False
+    """Whether regions far apart ask for the same input, as those of a broadcast do."""
+    reader: Reader | None = None
+    """What it reads from, if it is a stored array."""
+    frame_axes: Shape | None = None
+    """If it is computed a whole frame at a time: the axes of one frame."""
+    caches_results = False
+    """Whether it keeps results for other regions, in `Run.result_cache_bytes`."""
     effort = 1
     """The time that one value takes, where an addition takes 1."""
     has_own_halo = False
@@ -97,13 +116,14 @@ class Node(ABC):
     def _connect(self, inputs: Sequence[Node]) -> None:
         self.inputs = tuple(inputs)
         self.depth: int = 1 + max((node.depth for node in inputs), default=0)
-        self.has_summary: bool = self.is_summary or any(node.has_summary for node in inputs)
+        self._natural: NaturalGrid | None = None
+        self.has_barrier: bool = self.is_barrier or any(node.has_barrier for node in inputs)
         self.has_halo: bool = self.has_own_halo or any(node.has_halo for node in inputs)
         self.cost: int = min(self._cost([node.cost for node in inputs]), _MAX_COST)
 
     def _cost(self, input_costs: Sequence[int]) -> int:
         """Roughly how many stored values go into making one value."""
-        return 1 if self.is_summary else max(input_costs, default=1)
+        return 1 if self.is_barrier else max(input_costs, default=1)
 
     @property
     def size(self) -> int:
@@ -137,6 +157,14 @@ class Node(ABC):
 
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
         return coarsest(input_grids) if input_grids else (None,) * len(self.shape)
+
+    def shuffled_axes(self) -> dict[int, IntArray]:
+        """The axes whose positions go back and forth in the source, each with its order."""
+        return {}
+
+    def values_in_memory(self) -> Values | None:
+        """All of its values, if it is a NumPy array."""
+        return None
 
     def destinations(self, region: Region, out: Values) -> Sequence[Values] | None:
         """Views of `out` that the requests can fill directly, leaving `fill` nothing to do."""
@@ -175,30 +203,31 @@ def deliver(values: Values, out: Values | None) -> Values:
     return out
 
 
-def walk(roots: Iterable[Node]) -> list[Node]:
-    """Every node once, inputs before their consumers."""
+def walk(roots: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node once, inputs before their consumers. What lies behind a leaf is left out."""
     found: dict[Node, None] = {}
     pending = list(roots)[::-1]
     while pending:
         node = pending.pop()
         if node not in found:
             found[node] = None
-            pending += node.inputs[::-1]
+            if not (is_leaf and is_leaf(node)):
+                pending += node.inputs[::-1]
     return sorted(found, key=lambda node: node.depth)
 
 
 def natural_grid(roots: Sequence[Node]) -> NaturalGrid:
     """Where nodes of one shape can be cut without cutting through a stored chunk."""
-    grids: dict[Node, NaturalGrid] = {}
-    for node in walk(roots):
-        grids[node] = node.natural_grid([grids[child] for child in node.inputs])
-    return coarsest([grids[root] for root in roots])
+    for node in walk(roots, lambda node: node._natural is not None):
+        if node._natural is None:
+            node._natural = node.natural_grid([child._natural or () for child in node.inputs])
+    return coarsest([root._natural or () for root in roots])
 
 
 def substituted(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """The expressions with some nodes replaced by others that hold the same values."""
     current = dict(replacements)
-    for node in walk(roots):
+    for node in walk(roots, replacements.__contains__):
         if node not in current and any(child in current for child in node.inputs):
             current[node] = node.with_inputs([current.get(child, child) for child in node.inputs])
     return [current.get(root, root) for root in roots]

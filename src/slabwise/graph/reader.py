@@ -60,8 +60,8 @@ class Reader(ABC):
     channel_displays: tuple[ChannelDisplay, ...] = ()
     """One for each position on `channel_axis`, or one for all if that is None."""
     channel_axis: int | None = None
-    keepsake: object = None
-    """Lives as long as the reader does, for files that go when it does."""
+    is_counted = True
+    """Whether `counters` counts its chunks. Those of a spill are not the user's."""
     has_fixed_layout = False
     """Whether the format alone says where each chunk lies, so that nothing was sorted or joined."""
     _replacements = 0

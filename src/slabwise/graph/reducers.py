@@ -16,7 +16,7 @@ import numpy as np
 from slabwise.geometry.regions import Region, Shape
 from slabwise.graph.node import Run, Values
 from slabwise.kernels.cpu import jit, sums
-from slabwise.runtime.buffers import allocate, item_bytes
+from slabwise.runtime.buffers import allocate, contiguous, item_bytes
 
 State = tuple[Values, ...]
 
@@ -30,6 +30,8 @@ class Reducer(ABC):
     """Per value of the result."""
     working_bytes = 0
     """Per value of the input."""
+    depends_on_order = False
+    """Whether merging in another order could give other bits, as it does for sums of floats."""
 
     @abstractmethod
     def partial(self, inputs: Sequence[Values], axes: Shape, region: Region, run: Run) -> State:
@@ -43,6 +45,26 @@ class Reducer(ABC):
     def finish(self, state: State) -> Values: ...
 
 
+def _rounds(ufunc: np.ufunc, dtype: np.dtype[Any]) -> bool:
+    return ufunc in (np.add, np.multiply) and dtype.kind in "fc"
+
+
+def _reduce_floats(ufunc: np.ufunc, values: Values, axes: Shape, dtype: Any) -> Values:
+    """Each result's bits depend only on its own values, and not on the block's shape or strides.
+
+    NumPy adds in pairs along the axis that is innermost in memory, and in sequence along others.
+    """
+    shape = tuple(1 if axis in axes else n for axis, n in enumerate(values.shape))
+    size = math.prod(shape)
+    if values.ndim - 1 in axes:
+        rows = contiguous(np.moveaxis(values, axes, range(-len(axes), 0)), dtype)
+        return np.asarray(ufunc.reduce(rows.reshape(size, -1), 1)).reshape(shape)
+    columns = contiguous(np.moveaxis(values, axes, range(len(axes)))).reshape(-1, size)
+    if size == 1:
+        return np.array(ufunc.accumulate(columns, 0, dtype)[-1]).reshape(shape)
+    return np.asarray(ufunc.reduce(columns, 0, dtype)).reshape(shape)
+
+
 def _reduce(ufunc: np.ufunc, values: Values, axes: Shape, dtype: Any, run: Run) -> Values:
     """`ufunc.reduce` with kept axes, around NumPy's slow cases."""
     if ufunc is np.add and jit.is_worth_starting(run.size) and sums.can_sum(values, axes, dtype):
@@ -54,6 +76,8 @@ def _reduce(ufunc: np.ufunc, values: Values, axes: Shape, dtype: Any, run: Run) 
         for i in range(1, values.shape[last]):
             ufunc(total, values[..., i : i + 1], out=total, casting="unsafe", dtype=dtype)
         return total
+    if axes and _rounds(ufunc, dtype):
+        return _reduce_floats(ufunc, values, axes, dtype)
     # A ufunc takes only a kind of dtype, and not one with a time unit.
     stated = dtype if dtype.kind in "biufc" else None
     return np.array(
@@ -68,6 +92,14 @@ class ByUfunc(Reducer):
         self.name, self.dtype, self._ufunc, self._wide = name, dtype, ufunc, wide_dtype
         self.state_bytes = item_bytes(wide_dtype)
 
+    @property
+    def depends_on_order(self) -> bool:  # type: ignore[override]
+        return _rounds(self._ufunc, self._wide) or self._wide.hasobject
+
+    @property
+    def working_bytes(self) -> int:  # type: ignore[override]
+        return self.state_bytes if _rounds(self._ufunc, self._wide) else 0
+
     def partial(self, inputs: Sequence[Values], axes: Shape, region: Region, run: Run) -> State:
         return (_reduce(self._ufunc, inputs[0], axes, self._wide, run),)
 
@@ -78,22 +110,6 @@ class ByUfunc(Reducer):
         return state[0].astype(self.dtype, copy=False)
 
 
-class Unchanged(Reducer):
-    """Over no axes: it only has the engine compute its input once, before its consumers."""
-
-    def __init__(self, dtype: np.dtype[Any], name: str = "broadcast operand") -> None:
-        self.name, self.dtype, self.state_bytes = name, dtype, item_bytes(dtype)
-
-    def partial(self, inputs: Sequence[Values], axes: Shape, region: Region, run: Run) -> State:
-        return (inputs[0].copy(),)
-
-    def merge(self, total: State, more: State) -> State:
-        raise AssertionError("no two regions overlap, so there is nothing to merge")
-
-    def finish(self, state: State) -> Values:
-        return state[0]
-
-
 class Variance(Reducer):
     """Counts, means and squared deviations, which merge without cancellation (Chan et al.).
 
@@ -102,6 +118,7 @@ class Variance(Reducer):
     """
 
     name = "variance"
+    depends_on_order = True
 
     def __init__(self, source_dtype: np.dtype[Any], ddof: float) -> None:
         self._wide, self._ddof = np.promote_types(source_dtype, np.float64), ddof

@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps, touched_cells
 from slabwise.geometry.indices import Stride
@@ -21,6 +24,8 @@ class Source(Node):
 
     Decoding costs the same however small the region, so the planner counts it apart.
     """
+
+    reader: Reader
 
     def __init__(self, reader: Reader) -> None:
         super().__init__(reader.shape, reader.dtype)
@@ -118,6 +123,9 @@ class InMemory(Node):
     def describe(self) -> str:
         return "constant" if math.prod(self.shape) == 1 else "array in memory"
 
+    def values_in_memory(self) -> Values:
+        return self.values
+
     def working_bytes(self, region: Region, run: Run) -> int:
         return 0 if all(isinstance(i, Stride) for i in region) else self.result_bytes(region)
 
@@ -130,5 +138,10 @@ class InMemory(Node):
         return deliver(values, out)
 
 
+def blank(shape: Shape, dtype: np.dtype[Any]) -> Node:
+    """Zeros that take no memory."""
+    return InMemory(np.broadcast_to(np.zeros((), dtype), shape))
+
+
 def readers_of(roots: Sequence[Node]) -> list[Reader]:
-    return list(dict.fromkeys(node.reader for node in walk(roots) if isinstance(node, Source)))
+    return list(dict.fromkeys(node.reader for node in walk(roots) if node.reader))

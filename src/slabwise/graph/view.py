@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from slabwise.geometry.grids import NaturalGrid
-from slabwise.geometry.index_map import IndexMap, Selection
+from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Box, Region, region_of
+from slabwise.geometry.shuffles import shuffled_axes
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, deliver
 
@@ -18,6 +20,13 @@ class View(Node):
         super().__init__(index_map.shape, source.dtype, [source])
         self.index_map = index_map
         self.returns_view = not index_map.shuffles
+
+    @property
+    def repeats_input(self) -> bool:  # type: ignore[override]
+        return self.index_map.broadcasts_widely
+
+    def shuffled_axes(self) -> dict[int, IntArray]:
+        return shuffled_axes(self.index_map)
 
     @property
     def key(self) -> Hashable:
@@ -55,8 +64,13 @@ def view(node: Node, index_map: IndexMap) -> Node:
     return _collapsed(node, index_map)
 
 
+def region_view(node: Node, region: Region) -> Node:
+    """One region of `node`, as a node of its own."""
+    return view(node, IndexMap.of_region(region))
+
+
 def part_of(node: Node, box: Box) -> Node:
-    return view(node, IndexMap.along(node.shape, dict(enumerate(map(Selection, region_of(box))))))
+    return region_view(node, region_of(box))
 
 
 def _collapsed(node: Node, index_map: IndexMap) -> Node:

@@ -10,9 +10,9 @@ import numpy as np
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.statistics.accumulators import EXTREMES, count_values, counter_bytes
 from slabwise.array.statistics.counting import fits_counters, histogram_of
+from slabwise.array.statistics.frames import Procedure, run_per_frame
 from slabwise.array.statistics.percentiles import frame_axes
 from slabwise.array.wrapping import to_expression
-from slabwise.engine.run.tallying import Procedure, run_per_frame
 from slabwise.graph.node import Values
 
 _GUESSED_STATE_BYTES = 2**14

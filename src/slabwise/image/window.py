@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,18 @@ from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.reductions import REDUCTIONS
+from slabwise.array.statistics.counting import fits_counters
 from slabwise.array.statistics.percentiles import check_percentiles, frame_axes, percentiles_along
 from slabwise.array.wrapping import to_expression
-from slabwise.geometry.regions import Shape, crop
+from slabwise.geometry.regions import Region, Shape, crop, shape_of
 from slabwise.geometry.space import Meta
-from slabwise.graph.node import Values
+from slabwise.graph.barrier import PerFrame
+from slabwise.graph.gather import in_any_order
+from slabwise.graph.node import Node, Values
+from slabwise.graph.passes import Context, Passes
 from slabwise.graph.reader import native
-from slabwise.graph.summaries import Statistic
+from slabwise.graph.reduction import reduced_shape
+from slabwise.graph.sources import InMemory, blank
 
 
 @explaining_keywords
@@ -93,6 +99,34 @@ def _pair(percentiles: Any) -> tuple[float, float]:
     return float(percentiles[0]), float(percentiles[1])
 
 
+class _FoundBounds(PerFrame):
+    """Two percentiles of each frame's finite values, along a new last axis."""
+
+    def __init__(self, source: Node, axes: Shape, q: tuple[float, float]) -> None:
+        dtype = np.percentile(np.zeros(1, source.dtype), q).dtype
+        super().__init__(
+            (*reduced_shape(source.shape, axes), 2), dtype, in_any_order([source], axes), axes
+        )
+        self.name = "percentiles"
+        self.function = functools.partial(percentiles_along, q=q, skip="nonfinite")
+
+    @property
+    def is_data_dependent(self) -> bool:  # type: ignore[override]
+        return not fits_counters(self.inputs[0].dtype)
+
+    def describe(self) -> str:
+        return f"{self.name} along axes {self.axes}"
+
+    def passes(self, scope: Region, context: Context) -> Passes[Node]:
+        parts = self.parts(scope)
+        passes = self.function(parts, context, self.axes)
+        if context.is_outline:
+            # Only the first round is known, and it stands for that of every batch of frames.
+            yield replace(next(passes), inputs=parts)
+            return blank(shape_of(scope), self.dtype)
+        return InMemory((yield from passes))
+
+
 def _found_bounds(array: Expression, axes: Shape, q: tuple[float, float] | None) -> list[Any]:
     """Both bounds, lazily, with length one along `axes`. NaN or crossed if no value is finite."""
     if not array.node.size:
@@ -101,10 +135,7 @@ def _found_bounds(array: Expression, axes: Shape, q: tuple[float, float] | None)
         array = astype(array, np.uint8)
     if q is not None:
         check_percentiles(array, q)
-        function = functools.partial(percentiles_along, q=q, skip="nonfinite")
-        dtype = np.percentile(np.zeros(1, array.dtype), q).dtype
-        both = Statistic("percentiles", function, array.node, axes, dtype, (2,))
-        pair = Expression(both, Meta.blank(array.ndim + 1))
+        pair = Expression(_FoundBounds(array.node, axes, q), Meta.blank(array.ndim + 1))
         return [getitem(pair, (..., 0)), getitem(pair, (..., 1))]
     if array.dtype.kind != "f":
         return [REDUCTIONS[name](array, axes, keepdims=True) for name in ("min", "max")]

@@ -17,7 +17,8 @@ from slabwise.geometry.text import format_bytes, parse_bytes
 from slabwise.runtime import machine
 from slabwise.runtime.process_local import after_fork
 
-MAX_DEFAULT_MEMORY_BYTES = 4 * 10**9
+DEFAULT_MEMORY_BYTES = 4 * 10**9
+DEFAULT_BYTES_PER_CORE = 5 * 10**8
 MAX_WORKERS = 1024
 DEVICE_NAME = re.compile(r"cpu|(opencl|cuda)(?::([^,]+))?(,float32)?")
 _SWITCHES = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
@@ -66,7 +67,8 @@ def _cluster(value: Any) -> Any:
 
 
 def _default_memory() -> int:
-    return min(machine.total_memory_bytes() // 4, MAX_DEFAULT_MEMORY_BYTES)
+    wanted = max(DEFAULT_MEMORY_BYTES, DEFAULT_BYTES_PER_CORE * machine.usable_cores())
+    return min(machine.total_memory_bytes() // 4, wanted)
 
 
 @functools.cache

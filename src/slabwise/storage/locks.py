@@ -58,7 +58,7 @@ def locked(path: str) -> Iterator[bool]:
     """
     while True:
         with open(path, "a+b") as file:
-            if not _try_lock(file.fileno()):
+            if not try_lock(file.fileno()):
                 yield False
                 return
             # The last holder may have removed the file after we opened it.
@@ -81,7 +81,8 @@ def _is_at(path: str, descriptor: int) -> bool:
         return False
 
 
-def _try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
+    """False if another process has locked the file. The lock lasts until the file is closed."""
     try:
         if sys.platform == "win32":
             import msvcrt

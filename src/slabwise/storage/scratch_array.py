@@ -1,12 +1,13 @@
-"""Scratch files of blocks on any grid, written in one order and read in another.
+"""An array in scratch space, which is written in one order and can be read in another.
 
-Blocks are compressed, and appended as they come. Their places are kept in memory.
+Its blocks are compressed, and appended to files as they come. Their places are kept in memory.
 """
 
 from __future__ import annotations
 
 import math
 import os
+import pickle
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,54 +15,53 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.grids import Grid, cell_region, overlaps, subdivided
+from slabwise.geometry.grids import Grid, cell_region, overlaps
 from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of
-from slabwise.geometry.remedies import spelled
 from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
-from slabwise.runtime.buffers import allocate, item_bytes
+from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
 from slabwise.storage import compressors
 from slabwise.storage.files import Damaged
+from slabwise.storage.scratch import ScratchFolder, naming_scratch_failures
 from slabwise.storage.stores import FolderStore
 
 Place = tuple[Shape, int, int, int]
-"""A block, and its file, start and length."""
+"""A block, and the number of its file, its start there and its length."""
 
 
-class BlockFile(Reader):
-    _salt = 0
+class ScratchArray(Reader):
+    """It can be planned with at once, and written after `create`."""
 
-    def __init__(self, dtype: np.dtype[Any], grid: Grid, block_bytes: int) -> None:
-        """Cells of `grid` that are larger than `block_bytes` are cut further."""
-        super().__init__("the spill", dtype, subdivided(grid, block_bytes // item_bytes(dtype)))
+    is_counted = False
 
-    def create(self, folder: str) -> None:
-        os.mkdir(folder)
-        self.path, self._store = folder, FolderStore(folder)
+    def __init__(self, dtype: np.dtype[Any], blocks: Grid) -> None:
+        super().__init__("the spill", dtype, blocks)
+        self._salt = secrets.randbits(31) << 32
+
+    def create(self, folder: ScratchFolder | str) -> None:
+        """A plain path is for a save that resumes. Its files must then outlast a power cut."""
+        self._folder, self._flushes = folder, isinstance(folder, str)
+        self._store, self.paths = FolderStore(os.fspath(folder)), (os.fspath(folder),)
         self._places = np.zeros((*map(len, self.grid), 3), np.int64)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Threads on other machines may have the same numbers.
         self.__dict__.update(state, _salt=secrets.randbits(31) << 32)
 
-    def write(self, region: Region, values: Values, run: Run) -> None:
-        for place in self.append(region, [values], run):
-            self.note(region, place, run)
-
     def append(self, region: Region, values: Sequence[Values], run: Run) -> list[Place]:
-        """Any process may. The blocks can be read once their places are noted."""
-        try:
+        """Writes whole blocks, from any process. They can be read once their places are noted."""
+        with naming_scratch_failures(f"the spill {self._store.path}"):
             return list(self._append(region, values[0], run))
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"cannot write the spill {self.path}: {error.strerror}; choose a folder with more "
-                f"room with {spelled('scratch')}, or raise {spelled('memory')}",
-            ) from None
 
-    def note(self, region: Region, place: Place, run: Run) -> None:
-        self._places[place[0]] = place[1:]
+    def note(self, region: Region, places: Sequence[Place], run: Run) -> None:
+        for block, *place in places:
+            self._places[block] = place
+
+    def has(self, places: Sequence[Place]) -> bool:
+        """Whether the blocks that an interrupted run wrote are still there."""
+        ends = {self._store.locate(str(n)): start + length for _, n, start, length in places}
+        return all(os.path.exists(p) and os.path.getsize(p) >= end for p, end in ends.items())
 
     def _append(self, region: Region, values: Values, run: Run) -> Iterator[Place]:
         # A file for each thread, since the system lets only one at a time append to a file.
@@ -72,19 +72,25 @@ class BlockFile(Reader):
                 run.check()
                 piece = allocate(shape_of(in_block), self.dtype)
                 piece[...] = crop(values, in_region)
-                data = compressors.encode_quickly(piece)
+                data = (pickle.dumps if self.dtype.hasobject else compressors.encode_quickly)(piece)
                 yield block, number, start, len(data)
                 start += file.write(data)
                 count(bytes_spilled=len(data))
+            if self._flushes:
+                file.flush()
+                os.fsync(file.fileno())
 
     def read(self, chunk: Shape, part: Box | None = None) -> Values:
         number, start, length = map(int, self._places[chunk])
         shape = shape_of(cell_region(self.grid, chunk))
         try:
-            data = self._store.read(str(number), length, start)
-            if data is None:
+            if (data := self._store.read(str(number), length, start)) is None:
                 raise Damaged("it was removed")
+            if self.is_counted:
+                count(chunks_read=1, bytes_read=length)
+            if self.dtype.hasobject:
+                return np.asarray(pickle.loads(data.data))
             decoded = compressors.decode("blosc", data, math.prod(shape) * self.dtype.itemsize)
         except Damaged as error:
-            raise OSError(f"the spill {self.path} was damaged while in use: {error}") from None
+            raise OSError(f"{self._store.path} was damaged while in use: {error}") from None
         return decoded.view(self.dtype).reshape(shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import replace
@@ -15,14 +16,14 @@ from slabwise.array.expression import Expression
 from slabwise.array.rearranging import transpose
 from slabwise.cache.entry import Entry, entry_behind
 from slabwise.cache.torchio_layout import check_signed, tensor_dtype
-from slabwise.engine.computing import compute_nodes
+from slabwise.engine.prepared import Prepared
 from slabwise.geometry.aligning import misplacement_mm
-from slabwise.geometry.regions import Box, Shape, crop
+from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.regions import Box, Shape, crop, region_of
 from slabwise.geometry.space import Meta
 from slabwise.geometry.units import millimetres_in
 from slabwise.graph.node import Values
 from slabwise.graph.sources import InMemory
-from slabwise.graph.view import part_of
 from slabwise.runtime.buffers import allocate, copy_rows
 from slabwise.runtime.progress import quietly
 from slabwise.training.subjects import Opened, Subjects, file_of, naming
@@ -61,6 +62,10 @@ class Image:
         self.channels, self.dtype = math.prod(self._lead), tensor_dtype(array.dtype)
         self.entry = entry_behind(array.node)
         self.is_label = array.meta.kind == "labels"
+
+    @functools.cached_property
+    def _prepared(self) -> Prepared:
+        return Prepared(self.array.node)
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.file})" if self.file else repr(self.name)
@@ -153,7 +158,7 @@ class Image:
             elif isinstance(node, InMemory):
                 copy_rows(crop(node.values, box), out)
             else:
-                out[...] = compute_nodes([part_of(node, box)])[0]
+                out[...] = self._prepared.compute(IndexMap.of_region(region_of(box)))
         check_signed(node.dtype, out)
 
 

@@ -20,15 +20,14 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.cache.entry import LARGE_BYTES, Entry
+from slabwise.engine.computing import stream
 from slabwise.engine.fingerprints.fingerprint import digest
-from slabwise.engine.plan.constraints import Constraints
-from slabwise.engine.run.jobs import Job
-from slabwise.engine.run.sinks import Output, Streamed
 from slabwise.geometry.regions import Region, Shape, box_of, grown, whole
 from slabwise.geometry.space import Meta
 from slabwise.geometry.tuning import tuning
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.passes import Constraints
 from slabwise.graph.sources import InMemory
 from slabwise.runtime.progress import quietly
 from slabwise.training.counts import SharedCounts
@@ -212,7 +211,7 @@ def _running_totals(array: Expression, cell: Shape, rules: tuple[Rule, ...]) -> 
             sums[number][place] = weights
 
     with quietly():
-        Job([Output((array.node,), Constraints((*lead, *cell), 10), Streamed(add))]).run("indexing")
+        stream(array.node, Constraints((*lead, *cell), 10), add, "indexing")
     return np.cumsum(sums.reshape(len(rules), -1), axis=1)
 
 

@@ -317,7 +317,7 @@ def _with_channels(stack: Expression, rank: int) -> Expression:
 def _is_costly(node: Node) -> bool:
     """Whether a patch would cost much more than its own bytes."""
     return (
-        node.has_summary
+        node.has_barrier
         or node.has_halo
         or any(
             reader.stream_order

@@ -16,14 +16,12 @@ from numpy.typing import DTypeLike
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.engine.computing import compute_nodes
-from slabwise.engine.run.prerequisites import source_state
+from slabwise.engine.prepared import Prepared
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Values
-from slabwise.graph.view import view
 from slabwise.runtime import budget as budget
 from slabwise.runtime.options import setting
 from slabwise.runtime.prefetch import Prefetcher, Request
@@ -38,18 +36,17 @@ class _Level:
     def __init__(self, array: Expression, owner: object) -> None:
         self.array, self._owner, self._number = array, owner, next(_numbers)
         self._last: Ranges | None = None
-        self._chunks = Array(array).chunks
+        self._chunks, self._prepared = Array(array).chunks, Prepared(array.node)
 
     def _compute(self, ranges: Ranges, along: int | None) -> Values:
         selections = dict(enumerate(map(Selection.of_range, ranges)))
-        node = view(self.array.node, IndexMap.along(self.array.shape, selections))
         # Playing a movie uses no chunk twice, and filling the cache with them only costs time.
-        is_passing = along is not None and self._chunks[along] == 1
-        return compute_nodes([node], is_passing=is_passing)[0]
+        no_cache_hint = along is not None and self._chunks[along] == 1
+        return self._prepared.compute(IndexMap.along(self.array.shape, selections), no_cache_hint)
 
     def _kept(self, ranges: Ranges, along: int | None) -> Values:
         """`along` is the axis of the step that leads there."""
-        key = "plane", self._number, source_state(self.array.node), ranges
+        key = "plane", self._number, self._prepared.state(), ranges
         values = chunk_cache.get(key, lambda: self._compute(ranges, along), self._bytes(ranges))
         assert values is not None
         return values

@@ -13,8 +13,9 @@ from slabwise.array.elementwise import apply, astype
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.array.joining import stack
-from slabwise.engine.computing import compute_nodes
+from slabwise.engine.prepared import Prepared
 from slabwise.formats.zarr.display import default_display, usual_limits
+from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis
@@ -45,6 +46,11 @@ class Picture:
     def levels(self) -> list[Expression]:
         return stored_levels(self.array)
 
+    @functools.cached_property
+    def _coarsest(self) -> Prepared:
+        """It shares the frames of a user's function with the layer, which shows them next."""
+        return Prepared(self.levels[-1].node)
+
     def limits(self) -> tuple[float, float]:
         if self.array.dtype == bool:
             return 0.0, 1.0
@@ -56,8 +62,10 @@ class Picture:
         sizes = zip(point, self.array.shape, array.shape[:-2])
         place = [min(max(int((index + 0.5) * n / full), 0), n - 1) for index, full, n in sizes]
         starts = (max((length - _SAMPLED_EDGE) // 2, 0) for length in array.shape[-2:])
-        middle = (slice(start, start + _SAMPLED_EDGE) for start in starts)
-        return compute_nodes([getitem(array, (*place, *middle)).node])[0]
+        middle = [range(a, min(a + _SAMPLED_EDGE, n)) for a, n in zip(starts, array.shape[-2:])]
+        ranges = [*(range(index, index + 1) for index in place), *middle]
+        part = IndexMap.along(array.shape, dict(enumerate(map(Selection.of_range, ranges))))
+        return self._coarsest.compute(part).reshape(part.shape[-2:])
 
     def sample(self) -> Values:
         """From the plane that is shown first, or if that is blank, from up to two more."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.engine.run.tallying import Procedure, Tally
+from slabwise.array.statistics.frames import Accumulator, Procedure
 from slabwise.graph.node import Values
 from slabwise.kernels.cpu import jit, sums
 
@@ -55,9 +55,9 @@ def _merge_runs(runs: list[Counted], more: list[Counted]) -> list[Counted]:
 def count_values(dtype: np.dtype[Any], size: int, uses_counters: bool = True) -> Procedure:
     """Returns `Counted`. `size` is the size of the whole job."""
     if not (uses_counters and is_narrow(dtype)):
-        return functools.reduce(_joined, (yield Tally(_distinct, _merge_runs)))
+        return functools.reduce(_joined, (yield Accumulator(_distinct, _merge_runs)))
     part = functools.partial(_count_codes, jit.is_worth_starting(size))
-    counts = yield Tally(part, operator.iadd)
+    counts = yield Accumulator(part, operator.iadd)
     codes = np.flatnonzero(counts)
     values = codes.astype(f"u{dtype.itemsize}").view(dtype)
     order = np.argsort(values)
@@ -72,5 +72,5 @@ def _outermost(a: Values, b: Values) -> Values:
     return _extremes(np.concatenate([a, b]))
 
 
-EXTREMES = Tally(_extremes, _outermost)
+EXTREMES = Accumulator(_extremes, _outermost, is_last=False)
 """The least and the greatest value, or NaN twice."""

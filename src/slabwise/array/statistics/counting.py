@@ -12,9 +12,9 @@ from slabwise.array.elementwise import astype
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.statistics.accumulators import EXTREMES, count_values, counter_bytes, is_narrow
+from slabwise.array.statistics.frames import Accumulator, Procedure, run_per_frame, state_room_bytes
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.computing import check_fit
-from slabwise.engine.run.tallying import Procedure, Tally, run_per_frame, state_room_bytes
 from slabwise.graph.node import Values
 
 MAX_BINS = 2**26
@@ -52,7 +52,9 @@ def histogram_of(
         values, counts = yield from count_values(dtype, size)
         return np.histogram(values, bins, limits, weights=counts)
     if limits is None and np.ndim(bins) == 0:
-        extremes = yield Tally(lambda values, *_: EXTREMES.part(values), EXTREMES.merge)
+        extremes = yield Accumulator(
+            lambda values, *_: EXTREMES.part(values), EXTREMES.merge, False
+        )
         if dtype.kind == "f" and not np.isfinite(extremes).all():
             raise ValueError(
                 f"autodetected range of {extremes.tolist()} is not finite; give a range"
@@ -63,7 +65,7 @@ def histogram_of(
     def part(values: Values, weights: Values | None = None) -> Values:
         return np.histogram(values, bins, limits, weights=weights)[0]
 
-    return (yield Tally(part, operator.iadd)), edges
+    return (yield Accumulator(part, operator.iadd)), edges
 
 
 @explaining_keywords
@@ -138,7 +140,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Values:
         return np.bincount(values.astype(np.intp, copy=False), weights, minlength)
 
     def start() -> Procedure:
-        return (yield Tally(part, _add_padded))
+        return (yield Accumulator(part, _add_padded))
 
     if weights is not None:
         return np.asarray(_over_all(arrays, start, 8 * minlength, "counting values"))

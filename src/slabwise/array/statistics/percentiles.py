@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,14 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.statistics.accumulators import count_values
 from slabwise.array.statistics.counting import fits_counters
+from slabwise.array.statistics.frames import Accumulator, Procedure, per_frame, state_room_bytes
 from slabwise.array.wrapping import is_lazy, to_expression
-from slabwise.engine.run.tallying import Procedure, Tally, run_per_frame, state_room_bytes
+from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Shape
+from slabwise.graph.gather import in_any_order
 from slabwise.graph.node import Node, Values
+from slabwise.graph.passes import Context, Passes
 
 _LARGEST_STATE_BYTES = 2**22
 _DIGIT_BITS = 16
@@ -81,7 +84,7 @@ class _Percentiles:
             room_bits = (self._room_bytes // (8 * len(slots))).bit_length() - 1
             bits = max(min(room_bits, _DIGIT_BITS, width - known), 1)
             part = functools.partial(self._count_digits, slots, known, bits)
-            counts = yield Tally(part, operator.iadd)
+            counts = yield Accumulator(part, operator.iadd, is_last=bits == width)
             if not known:
                 if self._is_void(count := int(counts.sum())):
                     return self._nan()
@@ -118,7 +121,11 @@ class _Percentiles:
         return np.bincount(digits, minlength=len(slots) << bits)
 
     def _sorted_keys(self, slots: Values, known: int) -> Procedure:
-        parts = yield Tally(lambda v: [self._matching(slots, known, v)[0].copy()], operator.iadd)
+        parts = yield Accumulator(
+            lambda values: [self._matching(slots, known, values)[0].copy()],
+            operator.iadd,
+            not known,
+        )
         return np.sort(np.concatenate(parts))
 
     def _is_void(self, count: int) -> bool:
@@ -150,17 +157,26 @@ def check_percentiles(array: Expression, q: Any) -> None:
     np.percentile(np.zeros(1, array.dtype), q)
 
 
-def percentiles_along(node: Node, axes: Shape, q: Any, skip: str | None) -> Values:
+def percentiles_along(
+    nodes: Sequence[Node], context: Context, axes: Shape, q: Any, skip: str | None
+) -> Passes[Values]:
     """Keeps `axes` with length one, and has the axes of `q` last."""
+    (node,) = nodes
     size = math.prod(node.shape[axis] for axis in axes)
     if not size:
         raise ValueError(f"an empty array has no percentiles; the shape is {node.shape}")
     room_bytes = min(state_room_bytes(), _LARGEST_STATE_BYTES)
     start = _Percentiles(node, size, q, skip, room_bytes)
     state_bytes = min(room_bytes, max(size * node.dtype.itemsize, 2**19 * (size > 2**14)))
-    results = run_per_frame([node], axes, start, state_bytes, "percentiles")
+    results = yield from per_frame(nodes, context, axes, start, state_bytes)
     dtype = np.asarray(np.percentile(np.zeros(1, node.dtype), q)).dtype
     return np.array(list(results.flat), dtype).reshape(results.shape + np.shape(q))
+
+
+def compute_percentiles(node: Node, axes: Shape, q: Any, skip: str | None) -> Values:
+    """Runs `percentiles_along` now."""
+    passes = functools.partial(percentiles_along, axes=axes, q=q, skip=skip)
+    return np.asarray(run_passes(in_any_order([node], axes), passes, "percentiles"))
 
 
 def frame_axes(array: Expression, per: Any) -> Shape:
@@ -172,7 +188,7 @@ def frame_axes(array: Expression, per: Any) -> Shape:
 def _percentile(a: Any, q: Any, per: Any, skip: str | None) -> Any:
     array, q = to_expression(a), np.asarray(q) if is_lazy(q) else q
     check_percentiles(array, q)
-    values = percentiles_along(array.node, frame_axes(array, per), q, skip)
+    values = compute_percentiles(array.node, frame_axes(array, per), q, skip)
     if per is None:
         return values.reshape(np.shape(q))[()]
     return np.moveaxis(values, range(array.ndim), range(-array.ndim, 0))

@@ -19,7 +19,6 @@ from slabwise.formats.paths import Request
 from slabwise.formats.states import Survey
 from slabwise.graph.node import Node, walk
 from slabwise.graph.reader import Reader
-from slabwise.graph.sources import InMemory, Source
 from slabwise.storage.locations import is_url
 
 _DIGITS = 32
@@ -56,7 +55,7 @@ def fingerprint(
     names: dict[Node, str] = {}
     versions, unknown = [], list[str]()
     for node in walk([root]):
-        if isinstance(node, Source):
+        if node.reader:
             names[node], version, more = _of_reader(node.reader, survey)
             is_final = hasattr(node.reader, "fingerprint")
             versions.append(version if is_final else renewed(names[node], version))
@@ -73,7 +72,8 @@ def fingerprint(
 def memory_digest(root: Node) -> str:
     """Of the NumPy arrays that an expression refers to, which their owner may change."""
     hasher = Hasher()
-    hasher.add([node.values for node in walk([root]) if isinstance(node, InMemory)])
+    arrays = (node.values_in_memory() for node in walk([root]))
+    hasher.add([values for values in arrays if values is not None])
     return hasher.state.hexdigest()
 
 

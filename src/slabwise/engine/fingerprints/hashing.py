@@ -20,8 +20,9 @@ _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, ty
 _KNOWN_PACKAGES = ("slabwise", "numpy", "scipy", "builtins", "operator", "_operator", "math")
 _NOT_VALUES = (
     "inputs",
-    "memo",
-    "latest",
+    "results",
+    "_natural",
+    "_input_grid",
     "_is_touched",
     "_chunked_mask",
     "calls_user",
@@ -81,7 +82,10 @@ class Hasher:
         for name, usual in _ADDED_FIELDS.get(kind.__qualname__, {}).items():
             if fields[name] == usual:
                 del fields[name]
-        self.add([kind.__qualname__, fields])
+        fields = {released_names.FIELDS.get(name, name): own for name, own in fields.items()}
+        fields |= released_names.DROPPED_FIELDS.get(kind.__qualname__, {})
+        name = released_names.CLASSES.get(kind.__qualname__, kind.__qualname__)
+        self.add([name, dict(sorted(fields.items()))])
 
     def _add_array(self, values: Any) -> None:
         self._text(type(values) is np.ndarray, values.dtype.descr, values.shape)

@@ -27,3 +27,7 @@ MODULES = {
     "runtime.counters": "graph.counters",
 }
 """For each module below `slabwise` whose functions can be part of an expression."""
+
+CLASSES = {"_FoundBounds": "Statistic"}
+FIELDS = {"has_barrier": "has_summary"}
+DROPPED_FIELDS: dict[str, dict[str, object]] = {"_Label": {"axes": ()}, "_Keep": {"axes": ()}}

@@ -1,368 +1,372 @@
-"""Cuts an array into regions that suit its sources, its target and the memory budget.
+"""Plans one pass within the memory budget: its tasks, its regions, their order and the workers.
 
-The search starts from the finest grid that cuts through no chunk of a source or of the target.
-Regions that are too small to be worth their overhead are joined. Regions that do not fit in a
-worker's share of the budget are halved, each time along the axis that adds the fewest reads. If
-the smallest region does not fit, workers are dropped, and only then does planning fail.
+`workers` is a ceiling. More workers each get less memory, and so smaller regions, which may read
+the same chunks again or be mostly halo. The planner therefore tries fewer too, and takes the
+fastest plan that does not read much more than the thriftiest one.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 
-from slabwise.engine.plan.constraints import Constraints
-from slabwise.engine.plan.halos import HaloSearch
-from slabwise.engine.plan.reads import (
-    Footprint,
-    Forecast,
-    axes_in_stream_order,
-    footprint,
-    forecast,
-    with_gaps,
-)
-from slabwise.engine.run.cluster import Cluster, cluster_in_force
+from slabwise.engine.plan.cutting import HARMLESS_GROWTH, IDLE_GROWTH, MODEST_GROWTH, Cutter
+from slabwise.engine.plan.footprint import footprint
+from slabwise.engine.plan.forecast import Forecast, forecast, reads_apart, with_gaps
+from slabwise.engine.plan.plan import Plan
 from slabwise.geometry.grids import (
     Grid,
     Partition,
     cell_count,
     cell_region,
     largest_shape,
+    middle_region,
     sample_cells,
 )
 from slabwise.geometry.regions import Shape, shape_of, whole
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.text import format_bytes
-from slabwise.graph.node import Node, Run, natural_grid, walk
+from slabwise.geometry.tuning import tuning
+from slabwise.graph.node import Node, Run, walk
+from slabwise.graph.passes import Constraints
 from slabwise.graph.schedule import Schedule
+from slabwise.graph.view import region_view
 from slabwise.kernels.devices.choosing import device_in_force
-from slabwise.kernels.devices.device import Device
-from slabwise.runtime import budget as budget
+from slabwise.runtime import budget
+from slabwise.runtime.buffers import item_bytes
 from slabwise.runtime.options import overriding, setting
 
 TILE_SIZE = 2**19
-_SMALLEST_SHARED_BYTES = 2**19
-CHUNK_OVERHEAD_BYTES = 2**13
-"""What finding and opening a chunk costs, in bytes that could be decoded meanwhile."""
-_REGION_OVERHEAD_BYTES = 2**15
-_REGIONS_PER_WORKER = 4
-_HARMLESS_AMPLIFICATION = 1.05
-_WITH_HALOS_AMPLIFICATION = 3
-_MOSTLY_HALO = 2
-_WORKERS_PARTS = (3 / 4, 1 / 3, 1 / 8)
-"""How much of the budget to try giving to the workers. The rest is cache."""
+_REGION_COST = 2**16
+"""The Python around one region, which no two threads can run at once."""
+_CALL_EFFORT = 64
+"""A guess at what a user's function takes for one value."""
+_EXTRA_READS = 1.5
+_EXTRA_EFFORT = 3
 _ALWAYS_CACHED_BYTES = 2**26
-_SHORT_AXIS = 64
+_MOST_RETURNED_BYTES = 2**25
+_RESUMED_THREADS = 8
+"""A save that resumes gets as many tasks as a cluster of this many threads would."""
+_LARGEST_RESUMED_TASKS = 16
 
 
-@dataclass(frozen=True)
-class Plan:
-    roots: tuple[Node, ...]
-    grid: Grid
-    workers: int
-    tile_size: int
-    schedule_bytes: int
-    """A worker splits any region whose schedule would hold more than this."""
-    working_bytes: int
-    """What all workers hold together, outside the cache."""
-    capacity_bytes: int
-    """What that leaves for the cache."""
-    cache_bytes: int
-    """How much of the capacity the job will fill. With none, it keeps no chunk."""
-    total: Footprint
-    forecast: Forecast
-    run_size: int
-    halo_work: float = 0
-    """The effort of all regions together, if the expression has halos."""
-    device: Device | None = None
-    cluster: Cluster | None = None
-    """With one, `workers` and the bytes are those of a single task."""
-    returned_bytes: int = 0
-    """About what a task sends back for a region, beside any values."""
+class Workers(Protocol):
+    """What the planner must know of a cluster."""
+
+    threads: int
+    settings: dict[str, Any]
+
+
+class Planner:
+    """Plans the passes of one job, under the settings in force."""
+
+    def __init__(self, cluster: Workers | None = None, resumes: bool = False) -> None:
+        self._cluster, self._resumes = cluster, resumes
+        self.held_bytes = 0
+        """What the job holds between its passes."""
 
     @property
-    def amplification(self) -> float:
-        """How many times each chunk is read."""
-        distinct = self.total.distinct.bytes
-        return self.forecast.reads.bytes / distinct if distinct else 1.0
+    def budget_bytes(self) -> int:
+        """Of one task, which on a cluster is a part of its worker's."""
+        return int(self._cluster.settings["memory"] if self._cluster else setting("memory"))
 
-    @property
-    def halo_growth(self) -> float:
-        """How many times the whole array's work the regions take together; 0 without halos."""
-        return self.halo_work / max(self.total.work, 1)
+    def plan(self, roots: Sequence[Node], constraints: Constraints, workers: int = 0) -> Plan:
+        """For nodes of one shape. `workers` stands in for the setting."""
+        if self._cluster:
+            with overriding(self._cluster.settings):
+                search = _Search(tuple(roots), constraints, 0)
+                search.cut_tasks(self._cluster.threads, is_on_cluster=True)
+                plan = search.best(1)
+            if plan.total.cells or cell_count(plan.grid) > 1:
+                return plan
+        search = _Search(tuple(roots), constraints, self.held_bytes)
+        if self._resumes:
+            search.cut_tasks(_RESUMED_THREADS, is_on_cluster=False)
+        return search.best(workers or setting("workers"))
 
-    @property
-    def cost_bytes(self) -> float:
-        """The time that reads, regions and halos take, in bytes that could be decoded in it."""
-        overhead = cell_count(self.grid) * _REGION_OVERHEAD_BYTES
-        return self.forecast.reads.bytes + overhead + self.halo_work
 
-    def start(self) -> Run:
-        return Run(self.run_size, self.tile_size, self.cache_bytes > 0, self.device)
+def duration(plan: Plan, workers: int = 0) -> float:
+    """About the time that a plan takes, in the unit of `Footprint.cost`."""
+    shared = plan.forecast.reads.cost + plan.work + _CALL_EFFORT * plan.total.called_size
+    return shared / (workers or plan.workers) + cell_count(plan.parts or plan.grid) * _REGION_COST
 
 
-def make_plan(roots: Sequence[Node], needs: Constraints) -> Plan:
-    """A plan for nodes of one shape, under the settings in force."""
-    if cluster := cluster_in_force():
-        with overriding(cluster.settings):
-            task = make_plan(roots, needs)
-        if task.total.readers or cell_count(task.grid) > 1:
-            returned = replace(needs, bytes_per_value=0).buffer_bytes(largest_shape(task.grid))
-            return replace(task, cluster=cluster, returned_bytes=returned)
-    search = _Search(tuple(roots), needs)
-    workers = setting("workers")
-    widest = None
-    while workers:
-        plan = search.best_plan(workers)
-        if plan and not plan.forecast.rewinds:
-            return search.with_less_halo(plan)
-        # Fewer workers need less of a stream in the cache.
-        widest = widest or plan
-        workers = min(workers - 1, workers * 3 // 4)
-    if widest:
-        return widest
-    for share_bytes in (search.room_bytes, search.last_resort_bytes):
-        if (grid := search.grid_within(share_bytes, 1)) is not None:
-            return search.plan(grid, 1, share_bytes)
-    raise search.failure()
+def _not_wasteful(plans: Sequence[Plan]) -> list[Plan]:
+    """Leaves out those whose regions are so small that no saving in reads can pay for them."""
+    least = min(duration(plan, 1) for plan in plans)
+    return [plan for plan in plans if duration(plan, 1) <= _EXTRA_EFFORT * least]
 
 
 class _Search:
-    def __init__(self, roots: tuple[Node, ...], needs: Constraints) -> None:
-        self.roots, self.needs = roots, needs
-        self.shape = roots[0].shape
-        self.unit = needs.unit or (1,) * len(self.shape)
-        self.budget_bytes = int(setting("memory"))
-        self.room_bytes = (
-            self.budget_bytes - budget.slack_bytes(self.budget_bytes) - budget.reserved_bytes()
-        )
-        # A job may always take what it must, even if jobs on other threads hold the budget.
-        self.last_resort_bytes = self.budget_bytes + needs.grace_bytes
-        self.total = footprint(roots, whole(self.shape))
-        self.axis_order = axes_in_stream_order(roots, self.total)
-        self.natural = natural_grid(roots)
-        if self.total.readers:
-            self.natural = tuple(
-                Partition(self.shape[axis]) if cuts is None and self._shares_reads(axis) else cuts
-                for axis, cuts in enumerate(self.natural)
-            )
-        self.decoding_bytes = max((r.decoding_bytes for r in self.total.readers), default=0)
-        self.fixed_bytes = self.decoding_bytes + needs.fixed_bytes
-        reads = self.total.summed
-        self.work_bytes = max(
-            sum(root.nbytes for root in roots), reads.bytes + reads.chunks * CHUNK_OVERHEAD_BYTES
-        )
-        tile_size = self.budget_bytes // setting("workers") // 512
-        device = device_in_force()
-        if device and not (needs.device_per_value or any(n.runs_on(device) for n in walk(roots))):
-            device = None
-        self.run = Run(self.total.largest_size, min(max(tile_size, 64), TILE_SIZE), False, device)
-        has_halo = any(root.has_halo for root in roots)
-        self._halos = HaloSearch(roots, self.unit) if has_halo else None
+    def __init__(self, roots: tuple[Node, ...], constraints: Constraints, held_bytes: int) -> None:
+        self._roots, self._constraints, self._shape = roots, constraints, roots[0].shape
+        self._budget_bytes, self._room_bytes = int(setting("memory")), budget.room_bytes(held_bytes)
+        self._cutter = Cutter(roots, constraints, self._room_bytes // 4)
+        self._total = total = self._cutter.total
+        self._tasks: Grid | None = None
+        self._is_on_cluster = False
+        self._decoding_bytes = max((reader.decoding_bytes for reader in total.cells), default=0)
+        self._fixed_bytes = self._decoding_bytes + constraints.fixed_bytes
+        self._result_cache_bytes = self._shared_bytes = 0
+        if total.cached_size:
+            caching = [node for node in walk(roots) if node.caches_results]
+            share_bytes = int(self._budget_bytes * tuning.result_cache_share)
+            self._shared_bytes = min(share_bytes, 2 * sum(node.nbytes for node in caching))
+            self._result_cache_bytes = self._shared_bytes // len(caching)
+        self._device = device = device_in_force()
+        if device and not constraints.device_per_value:
+            self._device = device if any(n.runs_on(device) for n in walk(roots)) else None
         self._peaks: dict[Shape, int] = {}
 
-    def _shares_reads(self, axis: int) -> bool:
-        """Whether a short axis stacks results of the same chunks, and so is best left uncut."""
-        if not 1 < self.shape[axis] <= _SHORT_AXIS:
-            return False
-        region = list(whole(self.shape))
-        region[axis] = region[axis].part(0, 1)
-        first = footprint(self.roots, tuple(region)).distinct
-        return first.bytes >= 0.9 * self.total.distinct.bytes
+    def cut_tasks(self, threads: int, is_on_cluster: bool) -> None:
+        largest_bytes = tuning.task_bytes * (1 if is_on_cluster else _LARGEST_RESUMED_TASKS)
+        returned = min(int(self._budget_bytes * tuning.returned_share) + 1, _MOST_RETURNED_BYTES)
+        self._tasks = self._constraints.tasks or self._cutter.tasks(
+            threads, largest_bytes, returned, IDLE_GROWTH if is_on_cluster else MODEST_GROWTH
+        )
+        self._constraints, self._is_on_cluster = (
+            replace(self._constraints, placed=()),
+            is_on_cluster,
+        )
+        self._shared_bytes += min(self._cutter.returned_bytes(self._tasks), 2 * returned)
 
-    def best_plan(self, workers: int) -> Plan | None:
+    def best(self, workers: int) -> Plan:
+        plans = []
+        while workers:
+            if plan := self._plan_for(workers):
+                plans.append(plan)
+                if self._is_efficient(plan):
+                    break
+            workers = min(workers - 1, workers * 3 // 4)
+        if not plans:
+            return self._last_resort()
+        plans = _not_wasteful(plans)
+        least = min(plan.amplification for plan in plans)
+        limit = max(min(_EXTRA_READS * least, tuning.most_amplification), HARMLESS_GROWTH * least)
+        return min((plan for plan in plans if plan.amplification <= limit), key=duration)
+
+    def _is_efficient(self, plan: Plan) -> bool:
+        """Whether fewer workers could gain nothing."""
+        is_cramped = plan.workers * plan.worker_bytes > self._room_bytes // 16
+        is_overhead = 2 * cell_count(plan.grid) * _REGION_COST > duration(plan)
+        wastes = plan.amplification > HARMLESS_GROWTH or plan.halo_growth > MODEST_GROWTH
+        return not (wastes or (is_cramped and is_overhead))
+
+    def _plan_for(self, workers: int) -> Plan | None:
         """Large regions cut through few chunks, and small ones leave more room for the cache."""
-        best = None
-        for part in _WORKERS_PARTS:
-            share_bytes = int(self.room_bytes * part / workers)
-            if (grid := self.grid_within(share_bytes, workers)) is None:
+        plans, room_bytes = [], self._room_bytes - self._shared_bytes
+        kept_bytes = self._total.distinct.cached_bytes if self._constraints.keeps_chunks else 0
+        most_bytes = room_bytes - kept_bytes if 4 * kept_bytes <= 3 * room_bytes else room_bytes
+        for share in tuning.workers_shares:
+            plan = self._plan_within(int(min(room_bytes * share, most_bytes) / workers), workers)
+            if plan is None:
                 break
-            plan = self.plan(grid, workers, share_bytes)
-            if best is None or plan.cost_bytes < best.cost_bytes:
-                best = plan
-            # With halos, smaller regions cost more in computing than they save in reading.
-            if plan.amplification <= (_WITH_HALOS_AMPLIFICATION if self._halos else 1):
+            plans.append(plan)
+            if plan.amplification <= (MODEST_GROWTH if self._cutter.has_halo else 1):
                 break
-        return best
-
-    def with_less_halo(self, plan: Plan) -> Plan:
-        """Fewer workers get larger regions, and so end sooner if regions are mostly halo."""
-        while plan.workers > 1 and plan.halo_growth > _MOSTLY_HALO:
-            fewer = self.best_plan(plan.workers // 2)
-            if not fewer or fewer.forecast.rewinds:
-                break
-            if fewer.halo_work / fewer.workers >= plan.halo_work / plan.workers:
-                break
-            plan = fewer
-        return plan
-
-    def grid_within(self, share_bytes: int, workers: int) -> Grid | None:
-        """The best grid whose regions fit in `share_bytes`."""
-        if 0 in self.shape:
-            return tuple(map(Partition, self.shape))
-        if self.fixed_bytes > share_bytes:
+        if not plans:
             return None
-        if self._halos:
-            return self._halos.grid(lambda grid: self._fits(grid, share_bytes), workers)
-        per_worker = self.work_bytes / (_REGIONS_PER_WORKER * workers)
+        return min(_not_wasteful(plans), key=lambda p: (round(p.amplification, 1), duration(p)))
+
+    def _last_resort(self) -> Plan:
+        """One worker may take all that there is, even if an outer job holds the budget."""
+        graces = sorted({self._constraints.grace_bytes >> shift for shift in range(5)})
+        for share_bytes in (self._room_bytes, *(self._budget_bytes + more for more in graces)):
+            if plan := self._plan_within(share_bytes - self._shared_bytes, 1):
+                return plan
+        raise self._failure()
+
+    def _goal_bytes(self) -> int:
+        """How much work a region should be, if it has no halo."""
+        total, constraints = self._total, self._constraints
         # A worker can only wait for as many chunks at once as its region holds.
-        waited = (r.concurrency * r.chunk_bytes for r in self.total.readers if r.concurrency > 1)
-        goal = max([self.needs.region_bytes, *waited])
-        if not self.total.readers and self.needs.placed == (True,) and not self.roots[0].inputs:
+        waited = (r.concurrency * r.chunk_bytes for r in total.cells if r.concurrency > 1)
+        goal = max([constraints.region_bytes, *waited])
+        if not total.cells and constraints.placed == (True,) and not self._roots[0].inputs:
             # Values that go straight to their place gain nothing from the processor's cache.
             goal *= 2
-        if self.total.is_glimpse:
+        if total.is_partial_read:
             # Its chunks may well be cached, and then little is left to hide a region's overhead.
             goal *= 4
-        if self.run.device:
-            # Each region waits for a round trip, and the device has no cache to suit.
-            goal *= 2
-        if workers > 1:
-            goal = min(goal, max(int(per_worker), _SMALLEST_SHARED_BYTES))
-        # Joining less keeps the cuts between chunks, where halving would cut through them.
-        grid, joined_bytes = self._joined(goal), goal
-        while (
-            not self._fits(grid, share_bytes) and self._region_work(self._joined(0)) < joined_bytes
-        ):
-            joined_bytes //= 2
-            grid = self._joined(joined_bytes)
-        while True:
-            must = not self._fits(grid, share_bytes)
-            if not must and self._region_work(grid) <= 4 * goal:
-                return grid
-            smaller = self._halved(grid)
-            if smaller is None:
-                return None if must else grid
-            if not must and not self._is_worth_halving(grid, smaller, workers):
-                return grid
-            grid = smaller
+        # On a device each region waits for a round trip, and there is no cache to suit.
+        return 2 * goal if self._device else goal
 
-    def _region_work(self, grid: Grid) -> float:
-        return self.work_bytes * math.prod(largest_shape(grid)) / math.prod(self.shape)
+    def _run_for(self, workers: int) -> Run:
+        tile_size = (self._budget_bytes >> (workers - 1).bit_length()) // 512
+        return Run(
+            self._total.largest_size, min(max(tile_size, 64), TILE_SIZE), False, self._device
+        )
 
-    def _joined(self, goal_bytes: int) -> Grid:
-        if self.work_bytes <= goal_bytes:
-            return tuple(map(Partition, self.shape))
-        grid = [
-            Partition.regular(length, unit) if natural is None else natural.on_multiples(unit)
-            for natural, length, unit in zip(self.natural, self.shape, self.unit)
-        ]
-        for axis in reversed(self.axis_order):
-            while len(grid[axis]) > 1 and self._region_work(tuple(grid)) * 1.5 < goal_bytes:
-                grid[axis] = grid[axis].doubled()
-        return tuple(grid)
+    def _fits(self, share_bytes: int, run: Run, grid: Grid) -> bool:
+        room = share_bytes - self._outside_bytes(grid)
+        return room >= 0 and self._peak_bytes(grid, run) <= room and self._fits_device(grid, run)
 
-    def _halved(self, grid: Grid) -> Grid | None:
-        """Among equals the outermost axis is halved, which keeps rows long."""
-        choices = []
-        for axis, partition in enumerate(grid):
-            if (smaller := partition.halved(self.unit[axis])) is not None:
-                cost = self._cut_cost(axis, smaller) / self._cut_cost(axis, partition)
-                choices.append((round(cost, 3), axis, (*grid[:axis], smaller, *grid[axis + 1 :])))
-        return min(choices)[2] if choices else None
-
-    def _cut_cost(self, axis: int, partition: Partition) -> float:
-        """The factor by which these cuts multiply the reads, if nothing is cached."""
-        natural = self.natural[axis]
-        return 1 if natural is None else natural.refined_count(partition) / len(natural)
-
-    def _is_worth_halving(self, grid: Grid, smaller: Grid, workers: int) -> bool:
-        if math.prod(map(self._cut_cost, range(len(grid)), smaller)) <= _HARMLESS_AMPLIFICATION:
-            return True
-        # Workers that would otherwise idle can share chunks through the cache.
-        fits_cache = self.total.distinct.cached_bytes <= self.room_bytes // 4
-        return cell_count(grid) < workers and fits_cache
-
-    def _fits(self, grid: Grid, share_bytes: int) -> bool:
-        room = share_bytes - self.fixed_bytes - self._buffer_bytes(grid)
-        return room >= 0 and self._schedule_bytes(grid) <= room and self._fits_device(grid)
-
-    def _fits_device(self, grid: Grid) -> bool:
-        device = self.run.device
-        return not device or (
-            self._device_bytes(grid) <= device.room_bytes
-            and all(schedule.fits_device(self.run) for schedule in self._samples(grid))
+    def _fits_device(self, grid: Grid, run: Run) -> bool:
+        return not self._device or (
+            self._device_bytes(grid) <= self._device.room_bytes
+            and all(schedule.fits_device(run) for schedule in self._schedules(grid))
         )
 
     def _device_bytes(self, grid: Grid) -> int:
-        return self.needs.device_per_value * math.prod(largest_shape(grid))
+        return self._constraints.device_per_value * math.prod(largest_shape(grid))
 
-    def _buffer_bytes(self, grid: Grid) -> int:
-        is_shared = self.run.device is not None and self.run.device.shares_memory
-        return self.needs.buffer_bytes(largest_shape(grid)) + is_shared * self._device_bytes(grid)
+    def _outside_bytes(self, grid: Grid) -> int:
+        """What a worker holds beside its schedule."""
+        regions = self._regions_of(grid)
+        held = self._fixed_bytes + self._buffer_bytes(regions, regions is not grid)
+        is_shared = self._device is not None and self._device.shares_memory
+        return held + self._device_bytes(grid) if is_shared else held
 
-    def _samples(self, grid: Grid) -> Iterator[Schedule]:
+    def _buffer_bytes(self, regions: Grid, has_parts: bool) -> int:
+        shape = largest_shape(regions)
+        filled = sum(item_bytes(root.dtype) for root in self._roots) if has_parts else 0
+        return self._constraints.buffer_bytes(shape) + filled * math.prod(shape)
+
+    def _grid_within(self, share_bytes: int, run: Run, workers: int) -> Grid | None:
+        """The regions, or their parts if not even one of a fold's tiles can be filled in one go."""
+        fits, goal_bytes = functools.partial(self._fits, share_bytes, run), self._goal_bytes()
+        if 0 in self._shape:
+            return tuple(map(Partition, self._shape))
+        if self._fixed_bytes > share_bytes:
+            return None
+        if (settled := self._constraints.grid) is not None:
+            return settled if fits(settled) else None
+        grid = self._cutter.regions(self._tasks, fits, workers, goal_bytes)
+        if grid is not None or not self._constraints.tiles:
+            return grid
+
+        def leaves_room(regions: Grid) -> bool:
+            return 3 * self._buffer_bytes(regions, True) <= 2 * (share_bytes - self._fixed_bytes)
+
+        regions = self._cutter.regions(self._tasks, leaves_room, workers, goal_bytes)
+        return regions and self._cutter.parts(regions, fits, goal_bytes)
+
+    def _regions_of(self, grid: Grid) -> Grid:
+        """The grid itself, unless its cells are parts of a fold's tiles."""
+        if not self._constraints.tiles:
+            return grid
+        regions = tuple(map(Partition.common, grid, self._cutter.finest))
+        return grid if cell_count(regions) == cell_count(grid) else regions
+
+    def _schedules(self, grid: Grid) -> Iterator[Schedule]:
         """Of the largest region and of a few others. Workers check each region again."""
         cells = {tuple(p.longest_cell() for p in grid), *sample_cells(grid, 2)}
-        for region in (cell_region(grid, cell) for cell in cells if 0 not in self.shape):
+        for region in (cell_region(grid, cell) for cell in cells if 0 not in self._shape):
             out = np.broadcast_to(np.False_, shape_of(region))
-            outs = [out if is_placed else None for is_placed in self.needs.placed]
-            yield Schedule(self.roots, region, outs)
+            outs = [out if is_placed else None for is_placed in self._constraints.placed]
+            yield Schedule(self._roots, region, outs)
 
-    def _schedule_bytes(self, grid: Grid) -> int:
-        key = tuple(map(len, grid))
+    def _peak_bytes(self, grid: Grid, run: Run) -> int:
+        key = (run.tile_size, *map(len, grid))
         if key not in self._peaks:
-            self._peaks[key] = max((s.peak_bytes(self.run) for s in self._samples(grid)), default=0)
+            self._peaks[key] = max((s.peak_bytes(run) for s in self._schedules(grid)), default=0)
         return self._peaks[key]
 
-    def plan(self, grid: Grid, workers: int, share_bytes: int) -> Plan:
-        total = self.total
-        workers = min(workers, cell_count(grid))
-        outside = self.fixed_bytes + self._buffer_bytes(grid)
+    def _plan_within(self, share_bytes: int, workers: int) -> Plan | None:
+        """With that much memory for each worker."""
+        run, total = self._run_for(workers), self._total
+        if (grid := self._grid_within(share_bytes, run, workers)) is None:
+            return None
+        workers = min(workers, cell_count(regions := self._regions_of(grid)))
+        outside, sampled = self._outside_bytes(grid), self._peak_bytes(grid, run)
         # Regions that were not sampled get some headroom before they are split.
-        sampled = self._schedule_bytes(grid)
         spare = max(share_bytes - outside - sampled, 0)
         schedule_bytes = sampled + min(spare, max(sampled // 4, share_bytes // 64))
-        working_bytes = workers * (outside + schedule_bytes)
-        is_small = total.distinct.bytes <= _ALWAYS_CACHED_BYTES
+        working_bytes = workers * (outside + schedule_bytes) + self._shared_bytes
         # A chunk that is being decoded into the cache is counted there, and not twice.
-        credit = max((r.chunk_bytes for r in total.readers if not r.reads_parts), default=0)
-        capacity_bytes = max(self.room_bytes - working_bytes + credit, 0)
-        is_browsed = total.is_glimpse and not self.needs.is_passing
-        is_wanted_again = is_small or is_browsed or self.needs.keeps_chunks
-        inner = self.needs.inner_axes
-        if not total.readers or (total.distinct.cached_bytes <= capacity_bytes and is_wanted_again):
-            # The next request, such as a viewer's next plane, is likely to want these again.
-            order = tuple(sorted(self.axis_order, key=inner.__contains__))
-            expected = with_gaps(
-                Forecast(total.distinct, order, capacity_bytes), self.roots, grid, total
-            )
-        else:
-            expected = forecast(self.roots, grid, total, capacity_bytes, workers, inner)
-            expected = replace(expected, cache_bytes=2 * expected.cache_bytes)
-        cache_bytes = min(int(expected.cache_bytes), capacity_bytes) if total.readers else 0
+        credit = max((r.chunk_bytes for r in total.cells if not r.reads_parts), default=0)
+        capacity_bytes = max(self._room_bytes - working_bytes + credit, 0)
+        keeps_all = total.distinct.cached_bytes <= capacity_bytes and self._is_wanted_again
+        expected = max(
+            (
+                self._forecast(cells, capacity_bytes, workers, keeps_all or not total.cells)
+                for cells in ([grid] if regions is grid else [regions, grid])
+            ),
+            key=lambda found: found.reads.bytes,
+        )
+        cache_bytes = min(int(expected.cache_bytes), capacity_bytes) if total.cells else 0
+        found, count = self._cutter.sample(grid) if self._cutter.has_halo else (total, 1)
         return Plan(
-            self.roots,
-            grid,
+            self._roots,
+            regions,
+            None if regions is grid else grid,
+            self._tasks,
+            self._inner_last(self._cutter.axis_order),
+            expected,
+            total,
+            count * found.work,
             workers,
-            self.run.tile_size,
+            self._budget_bytes,
+            (working_bytes - (credit if cache_bytes else 0)) // workers,
             schedule_bytes,
-            working_bytes - (credit if cache_bytes else 0),
             capacity_bytes,
             cache_bytes,
-            total,
-            expected,
-            total.largest_size * self.needs.repeats,
-            self._halos.total_work(grid) if self._halos and 0 not in self.shape else 0,
-            self.run.device,
+            keeps_all,
+            run.tile_size,
+            self._result_cache_bytes,
+            count * found.cached_size > 1.001 * total.cached_size,
+            self._device,
+            self._is_on_cluster,
         )
 
-    def failure(self) -> MemoryError:
-        smallest = tuple(map(Partition.regular, self.shape, self.unit))
-        needed = self.fixed_bytes + self._buffer_bytes(smallest) + self._schedule_bytes(smallest)
-        cause = f"an output chunk of {self.unit}" if self.needs.unit else "one value"
-        if self.run.device and not self._fits_device(smallest):
-            return MemoryError(
-                f"working on {cause} takes more than a region may use on {self.run.device.name}, "
-                f"which is {format_bytes(self.run.device.room_bytes)}; use the CPU"
+    @property
+    def _is_wanted_again(self) -> bool:
+        """Whether the next request, such as a viewer's next plane, is likely to want the chunks."""
+        total, constraints = self._total, self._constraints
+        is_browsed = total.is_partial_read and not constraints.no_cache_hint
+        is_small = total.distinct.bytes <= _ALWAYS_CACHED_BYTES
+        return is_small or is_browsed or constraints.keeps_chunks
+
+    def _inner_last(self, order: Sequence[int]) -> Shape:
+        return tuple(sorted(order, key=self._constraints.inner_axes.__contains__))
+
+    def _forecast(self, grid: Grid, capacity_bytes: int, workers: int, keeps_all: bool) -> Forecast:
+        roots, total, tasks, inner = (
+            self._roots,
+            self._total,
+            self._tasks,
+            self._constraints.inner_axes,
+        )
+        if keeps_all:
+            reads = (
+                reads_apart(roots, tasks, total)
+                if tasks and self._is_on_cluster
+                else total.distinct
             )
-        if self.decoding_bytes * 2 >= needed:
-            reader = max(self.total.readers, key=lambda reader: reader.decoding_bytes)
+            order = self._inner_last(self._cutter.axis_order)
+            return with_gaps(Forecast(reads, order, capacity_bytes), roots, grid, total)
+        if not tasks or cell_count(tasks) == 1:
+            expected = forecast(roots, grid, total, capacity_bytes, workers, inner)
+        else:
+            # Each task reads for itself, and as the one in the middle does.
+            task = middle_region(tasks)
+            parts = [region_view(root, task) for root in roots]
+            own = footprint(parts, whole(parts[0].shape))
+            inside = tuple(map(Partition.seen_through, grid, task))
+            expected = forecast(parts, inside, own, capacity_bytes, workers, inner)
+            again = max(expected.reads.bytes / max(own.distinct.bytes, 1), 1)
+            expected = replace(expected, reads=reads_apart(roots, tasks, total) * again)
+        return replace(expected, cache_bytes=2 * expected.cache_bytes)
+
+    def _failure(self) -> MemoryError:
+        unit, run = self._constraints.unit, self._run_for(1)
+        smallest = self._constraints.grid or self._cutter.units
+        needed = self._outside_bytes(smallest) + self._peak_bytes(smallest, run)
+        cause = f"an output chunk of {unit}" if unit else "one value"
+        if self._device and not self._fits_device(smallest, run):
+            return MemoryError(
+                f"working on {cause} takes more than a region may use on {self._device.name}, "
+                f"which is {format_bytes(self._device.room_bytes)}; use the CPU"
+            )
+        if self._decoding_bytes * 2 >= needed:
+            reader = max(self._total.cells, key=lambda reader: reader.decoding_bytes)
             cause = f"a {format_bytes(reader.chunk_bytes)} chunk of {reader.name}"
         return MemoryError(
-            f"working on {cause} takes {format_bytes(needed)}, and the memory budget is "
-            f"{format_bytes(self.budget_bytes)}; raise it with {spelled('memory')}"
+            f"working on {cause} takes {format_bytes(needed + self._shared_bytes)}, and the memory "
+            f"budget is {format_bytes(self._budget_bytes)}; raise it with {spelled('memory')}"
         )

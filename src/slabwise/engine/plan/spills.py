@@ -1,206 +1,280 @@
-"""One pass as stages: first the spills that it needs, then the work itself.
+"""Inserts a `Materialize` pass, a spill, where a plan would read or compute much again.
 
 Where the source's chunks and the wanted regions clash, as planes do with time series, the budget
-can force each chunk to be read many times. The expression is then evaluated once in the order
-that suits its source, into scratch blocks that both orders read or write whole. Shuffled indices
-clash with every order, and a compressed stream with all but its own; both are treated likewise.
-So are regions that the target's chunks make so thin that they consist mostly of halos.
+can force each chunk to be read many times. The expression is then computed once in the order that
+suits its source, into blocks in scratch space that both orders read or write whole. Shuffled
+indices clash with every order, and a compressed stream with all but its own. A filter is spilled
+if the target's chunks would make its regions so thin that they consist mostly of halos, and
+any step is if no region fits in the budget otherwise.
+
+Spills are chosen as if there were two workers, so that the number of cores never adds one.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from slabwise.engine.plan.constraints import Constraints
-from slabwise.engine.plan.planner import Plan, make_plan
-from slabwise.engine.plan.reads import footprint, forecast
-from slabwise.engine.run.executor import execute
-from slabwise.engine.run.sinks import Digested, Receivers
-from slabwise.geometry.grids import Grid, Partition
+from slabwise.engine.plan.cutting import HARMLESS_GROWTH, MODEST_GROWTH
+from slabwise.engine.plan.footprint import footprint
+from slabwise.engine.plan.forecast import forecast
+from slabwise.engine.plan.plan import Plan
+from slabwise.engine.plan.planner import Planner
+from slabwise.geometry.grids import Grid, Partition, largest_shape, middle_region, subdivided
 from slabwise.geometry.index_map import IndexMap, Selection
-from slabwise.geometry.regions import whole
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.shuffles import in_two_steps, shuffled_axes, sorting
-from slabwise.geometry.text import format_bytes
-from slabwise.geometry.warning import warn
-from slabwise.graph.elementwise import Elementwise
+from slabwise.geometry.indices import IntArray
+from slabwise.geometry.regions import (
+    Region,
+    Shape,
+    bounds_of,
+    enclosing,
+    grown,
+    region_in,
+    shape_of,
+    size_of,
+    whole,
+)
+from slabwise.geometry.shuffles import in_two_steps, sorting
+from slabwise.geometry.tuning import tuning
+from slabwise.graph.barrier import Result
 from slabwise.graph.node import Node, substituted, walk
-from slabwise.graph.sources import InMemory, Source
-from slabwise.graph.view import View, view
-from slabwise.runtime.options import setting
-from slabwise.storage.scratch import Scratch
-from slabwise.storage.scratch_array import BlockFile
+from slabwise.graph.passes import Constraints, Materialize, Passes
+from slabwise.graph.schedule import Schedule
+from slabwise.graph.sources import Source, blank
+from slabwise.graph.view import region_view, view
+from slabwise.runtime.buffers import item_bytes
+from slabwise.storage.scratch_array import ScratchArray
 
-MAX_AMPLIFICATION = 3
-MAX_SHUFFLED_AMPLIFICATION = 1.05
-_MAX_HALO_GROWTH = 1.25
-_ALARMING_HALO_GROWTH = 20
-_NOTICEABLE_WORK = 2**28
+_FEW_WORKERS = 2
 _SPILL_EFFORT = 4
+_STEPS_TRIED = 12
 _BLOCK_BYTES = 2**18
 """Blocks are where written and read regions meet, so regions grow until blocks are this large."""
-_SPILL_REGION_BYTES = 2**24
+_SMALLEST_BLOCK_BYTES = 2**14
 _LARGEST_BLOCK_BYTES = 2**22
+_SPILL_REGION_BYTES = 2**24
 
 
-@dataclass(frozen=True)
-class Spill:
-    plan: Plan
-    file: BlockFile
-    replacement: Node
+@dataclass
+class Spill(Materialize):
+    """`identity` tells it from any other spill of the same pass, for the journal."""
 
-    def write(self, label: str) -> None:
-        execute(self.plan, [(Digested(self.file.append, self.file.note), 1)], label)
+    identity: Any = None
 
 
-@dataclass(frozen=True)
-class Stages:
-    spills: tuple[Spill, ...]
-    final: Plan
+class _Choice(NamedTuple):
+    """A node to replace, how its values are spilled, and how they are read back."""
 
-    def run(self, receivers: Receivers, label: str, scratch: Scratch) -> None:
-        for number, spill in enumerate(self.spills, 1):
-            spill.file.create(scratch.new_path())
-            spill.write(f"{label}, step {number} of {len(self.spills) + 1}")
-        execute(self.final, receivers, f"{label}, last step" if self.spills else label)
+    node: Node
+    own: Plan
+    read_grid: Grid
+    region: Region = ()
+    """The part of the node that is spilled, if that is not all."""
+    shuffle: tuple[int, IntArray] | None = None
+    """An axis, and the positions along it that put the spilled values in order."""
 
+    def restored(self, stored: Node) -> Node:
+        return Result(
+            self.region, _picked(stored, *self.shuffle) if self.shuffle else stored
+        ).standing_for(self.node)
 
-def make_stages(roots: Sequence[Node], needs: Constraints) -> Stages:
-    stages = _with_thick_regions(roots, needs)
-    for find, limit in (
-        (_shuffles, MAX_SHUFFLED_AMPLIFICATION),
-        (_clashes, MAX_AMPLIFICATION),
-        (_streams, MAX_AMPLIFICATION),
-        (_clashes, MAX_AMPLIFICATION),
-    ):
-        if stages.final.amplification > limit and (spills := find(stages.final)):
-            replacements = {node: spill.replacement for node, spill in spills.items()}
-            final = make_plan(substituted(stages.final.roots, replacements), needs)
-            stages = Stages((*stages.spills, *spills.values()), final)
-    for plan in (*(spill.plan for spill in stages.spills), stages.final):
-        if plan.halo_growth > _ALARMING_HALO_GROWTH and plan.halo_work > _NOTICEABLE_WORK:
-            warn(
-                f"the memory budget of {format_bytes(int(setting('memory')))} leaves regions that "
-                f"are mostly halo, which takes {plan.halo_growth:,.0f} times the work; raise it "
-                f"with {spelled('memory')}"
-            )
-    return stages
+    def blocks(self) -> Grid:
+        size = block_bytes(self.own.budget_bytes) // item_bytes(self.node.dtype)
+        return subdivided(tuple(map(Partition.refined, self.own.grid, self.read_grid)), size)
 
 
-def _with_thick_regions(roots: Sequence[Node], needs: Constraints) -> Stages:
-    if needs.unit is None or len(roots) > 1 or not roots[0].has_halo:
-        return Stages((), make_plan(roots, needs))
+def block_bytes(budget_bytes: int) -> int:
+    return min(_LARGEST_BLOCK_BYTES, int(budget_bytes * tuning.block_share))
+
+
+def plan_with_spills(
+    planner: Planner, roots: Sequence[Node], constraints: Constraints
+) -> Passes[Plan]:
+    """Yields the spills that a pass needs, and returns its plan, which reads them."""
+    search = _Search(planner, constraints)
     try:
-        direct, refusal = make_plan(roots, needs), None
-    except MemoryError as error:
-        direct, refusal = make_plan(roots, Constraints()), error
-    limit = math.inf if refusal else direct.halo_work / direct.workers / _MAX_HALO_GROWTH
-    if refusal or direct.halo_growth > _MAX_HALO_GROWTH:
-        own = _own_plan(roots[0], direct, math.inf)
-        if own and (own.halo_work + _SPILL_EFFORT * roots[0].size) / own.workers < limit:
-            blank = InMemory(np.broadcast_to(np.zeros((), roots[0].dtype), roots[0].shape))
-            file = _file_for(own, make_plan([blank], needs).grid, direct)
-            spill = Spill(own, file, Source(file))
-            return Stages((spill,), make_plan([spill.replacement], needs))
-    if refusal:
-        raise refusal
-    return Stages((), direct)
+        plan: Plan | None = planner.plan(roots, constraints)
+    except MemoryError:
+        if len(roots) > 1 or not (choice := search.making_room(roots[0])):
+            raise
+        direct, plan = (yield from search.spilled(roots, [choice])), None
+    else:
+        assert plan
+        is_thin = bool(constraints.unit) and len(roots) == 1 and plan.halo_growth > MODEST_GROWTH
+        if plan.amplification <= HARMLESS_GROWTH and not is_thin:
+            return plan
+        direct = search.plan(roots)
+        if is_thin and (choice := search.thickened(roots[0], direct)):
+            direct, plan = (yield from search.spilled(roots, [choice])), None
+    steps: list[tuple[Callable[[Plan], Iterator[_Choice]], float]] = [
+        (search.shuffles, HARMLESS_GROWTH),
+        (search.clashes, tuning.most_amplification),
+        (search.sources, tuning.most_amplification),
+    ]
+    for find, limit in steps:
+        if direct.amplification > limit and (choices := list(find(direct))):
+            direct, plan = (yield from search.spilled(direct.roots, choices)), None
+    return plan or planner.plan(direct.roots, constraints)
+
+
+class _Search:
+    def __init__(self, planner: Planner, constraints: Constraints) -> None:
+        self._planner, self._constraints = planner, constraints
+
+    def plan(self, roots: Sequence[Node]) -> Plan:
+        return self._planner.plan(roots, self._constraints, _FEW_WORKERS)
+
+    def spilled(self, roots: Sequence[Node], choices: Sequence[_Choice]) -> Passes[Plan]:
+        nodes, replacements = walk(roots), {}
+        texts = [node.describe() for node in nodes]
+        for choice in choices:
+            own, identity = choice.own, (texts, nodes.index(choice.node), choice.shuffle)
+            fixed = Constraints(grid=own.grid, tasks=own.tasks)
+            stored = yield Spill(own.roots, choice.blocks(), identity=identity, constraints=fixed)
+            replacements[choice.node] = choice.restored(stored)
+        return self.plan(substituted(roots, replacements))
+
+    def own_plan(self, node: Node, limit: float = 0) -> Plan | None:
+        """A plan for spilling `node` in the order that suits its sources, if that reads little."""
+        if node.dtype.hasobject or not node.size:
+            return None
+        constraints = Constraints(
+            fixed_bytes=2 * block_bytes(self._planner.budget_bytes),
+            region_bytes=_region_bytes(node),
+        )
+        try:
+            plan = self._planner.plan([node], constraints, _FEW_WORKERS)
+        except MemoryError:
+            return None
+        is_thrifty = plan.amplification <= (limit or tuning.most_amplification)
+        return plan if is_thrifty and (plan.total.cells or node.has_halo) else None
+
+    def making_room(self, root: Node) -> _Choice | None:
+        """The latest step that can be computed on its own, and without which a region fits."""
+        unit = self._constraints.unit or (1,) * len(root.shape)
+        last = region_in(tuple((max(n - edge, 0), n) for n, edge in zip(root.shape, unit)))
+        wanted, asked = _asked([root], whole(root.shape)), _asked([root], last)
+        for node in [node for node in reversed(asked) if node.inputs][:_STEPS_TRIED]:
+            choice = self._boxed(node, wanted[node], shape_of(enclosing(asked[node])), math.inf)
+            with contextlib.suppress(MemoryError):
+                if choice and self._tried([root], choice):
+                    return choice
+        return None
+
+    def _boxed(
+        self, node: Node, wanted: Sequence[Region], asked: Shape, limit: float = 0
+    ) -> _Choice | None:
+        """Spills the box around what is wanted of a node, for requests of the shape `asked`."""
+        box = region_in(bounds_of(region := enclosing(wanted)))
+        if size_of(box) > 2 * size_of(region):
+            return None
+        own = self.own_plan(region_view(node, box), limit)
+        return _Choice(node, own, _blocks_like(asked, own), box) if own else None
+
+    def _tried(self, roots: Sequence[Node], choice: _Choice) -> Plan:
+        """The plan that would follow a spill."""
+        trial = choice.restored(Source(ScratchArray(choice.node.dtype, choice.blocks())))
+        return self.plan(substituted(roots, {choice.node: trial}))
+
+    def thickened(self, root: Node, direct: Plan) -> _Choice | None:
+        if direct.halo_growth <= MODEST_GROWTH or not (own := self.own_plan(root, math.inf)):
+            return None
+        work = (own.work + _SPILL_EFFORT * root.size) / own.workers
+        if work * MODEST_GROWTH >= direct.work / direct.workers:
+            return None
+        return _Choice(root, own, self.plan([blank(root.shape, root.dtype)]).grid)
+
+    def clashes(self, direct: Plan) -> Iterator[_Choice]:
+        """The nodes that cost far more to read in `direct`'s regions than in their own order."""
+        seen, pending = set(), list(direct.roots)
+        while pending:
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            if own := self.own_plan(node):
+                clashing = direct.forecast.reads.bytes
+                if (node,) != direct.roots:
+                    total, room = footprint([node], whole(node.shape)), direct.capacity_bytes
+                    clashing = forecast(
+                        [node], direct.grid, total, room, direct.workers
+                    ).reads.bytes
+                if clashing - own.forecast.reads.bytes > max(clashing / 2, node.nbytes):
+                    yield _Choice(node, own, direct.grid)
+                    continue
+            if node.is_pointwise:
+                # The clash may be between the operands, as in `a + a.T`.
+                pending += node.inputs
+
+    def sources(self, direct: Plan) -> Iterator[_Choice]:
+        """Sources anywhere in the graph whose chunks do not suit what is asked of them."""
+        wanted = _asked(direct.roots, whole(direct.roots[0].shape))
+        typical = _asked(direct.roots, middle_region(direct.grid))
+        for node in (n for n in typical if n.reader and n.reader.is_counted):
+            asked = shape_of(enclosing(typical[node]))
+            if any(root.has_halo for root in direct.roots):
+                # A halo reaches into the blocks all around, so these must be small.
+                asked = tuple(-(-length // 4) for length in asked)
+            if choice := self._boxed(node, wanted[node], asked):
+                after = self._tried(direct.roots, choice).forecast.reads.bytes
+                if after + choice.own.forecast.reads.bytes < direct.forecast.reads.bytes:
+                    yield choice
+
+    def shuffles(self, direct: Plan) -> Iterator[_Choice]:
+        chosen: set[Node] = set()
+        for node, regions in _asked(direct.roots, whole(direct.roots[0].shape)).items():
+            if len(regions) > 1 or not node.shuffled_axes():
+                continue
+            part = region_view(node, regions[0])
+            if (orders := part.shuffled_axes()) and chosen.isdisjoint(walk(node.inputs)):
+                axis = max(orders, key=lambda axis: len(orders[axis]))
+                if choice := self._unshuffled(part, axis, orders[axis], direct):
+                    chosen.add(node)
+                    yield choice._replace(node=node, region=regions[0])
+
+    def _unshuffled(self, node: Node, axis: int, order: IntArray, direct: Plan) -> _Choice | None:
+        """Shuffles within the source's regions, spills, and shuffles within the target's."""
+        # A small shuffle, such as a border's, is not what makes a job read again.
+        if footprint([node], whole(node.shape)).distinct.bytes * 4 < direct.total.distinct.bytes:
+            return None
+        ascending = sorting(order)
+        if (written := self.own_plan(_picked(node, axis, ascending))) is None:
+            return None
+        room = min(_region_bytes(node), direct.budget_bytes // (8 * _FEW_WORKERS))
+        read = Partition.regular(len(order), max(len(order) * room // node.nbytes, 1))
+        first, second, blocks = in_two_steps(ascending, written.grid[axis], read)
+        own = self.own_plan(_picked(node, axis, first))
+        if not own or len(read) == 1 or own.forecast.reads.bytes >= direct.forecast.reads.bytes:
+            return None
+        grid = tuple(blocks if i == axis else Partition(n) for i, n in enumerate(node.shape))
+        return _Choice(node, own, grid, shuffle=(axis, second))
+
+
+def _picked(node: Node, axis: int, positions: IntArray) -> Node:
+    return view(node, IndexMap.along(node.shape, {axis: Selection.of_array(positions)}))
 
 
 def _region_bytes(node: Node) -> int:
     return max(math.isqrt(node.nbytes * _BLOCK_BYTES), _SPILL_REGION_BYTES)
 
 
-def _block_bytes(direct: Plan) -> int:
-    return min(_LARGEST_BLOCK_BYTES, int(setting("memory")) // (32 * direct.workers))
+def _asked(roots: Sequence[Node], region: Region) -> dict[Node, list[Region]]:
+    """What `region` asks of each node, with inputs before their consumers."""
+    regions: dict[Node, list[Region]] = {}
+    for step in Schedule(roots, region).steps:
+        regions.setdefault(step.node, []).append(step.region)
+    return regions
 
 
-def _own_plan(node: Node, direct: Plan, limit: float = MAX_AMPLIFICATION) -> Plan | None:
-    """A plan for spilling `node` in the order that suits its sources, if there is a good one."""
-    if node.dtype.hasobject or not node.size:
-        return None
-    needs = Constraints(fixed_bytes=2 * _block_bytes(direct), region_bytes=_region_bytes(node))
-    try:
-        plan = make_plan([node], needs)
-    except MemoryError:
-        return None
-    return plan if (plan.total.readers or node.has_halo) and plan.amplification <= limit else None
-
-
-def _file_for(own: Plan, read_grid: Grid, direct: Plan) -> BlockFile:
-    blocks = tuple(map(Partition.refined, own.grid, read_grid))
-    return BlockFile(own.roots[0].dtype, blocks, _block_bytes(direct))
-
-
-def _clashes(direct: Plan) -> dict[Node, Spill]:
-    """The nodes that cost far more to read in `direct`'s regions than in their own order."""
-    spills: dict[Node, Spill] = {}
-    seen, pending = set(), list(direct.roots)
-    while pending:
-        if (node := pending.pop()) in seen:
-            continue
-        seen.add(node)
-        if own := _own_plan(node, direct):
-            total = footprint([node], whole(node.shape))
-            clashing = forecast([node], direct.grid, total, direct.capacity_bytes, direct.workers)
-            saved_bytes = clashing.reads.bytes - own.forecast.reads.bytes
-            if saved_bytes > max(clashing.reads.bytes / 2, node.nbytes):
-                file = _file_for(own, direct.grid, direct)
-                spills[node] = Spill(own, file, Source(file))
-                continue
-        if isinstance(node, Elementwise):
-            # The clash may be between the operands, as in `a + a.T`.
-            pending += node.inputs
-    return spills
-
-
-def _streams(direct: Plan) -> dict[Node, Spill]:
-    """Sources that can only be read in order, where most of one is wanted in another order."""
-    spills: dict[Node, Spill] = {}
-    nodes = walk(direct.roots) if direct.forecast.rewinds else []
-    for node in (n for n in nodes if isinstance(n, Source) and n.reader.stream_order):
-        if 2 * direct.total.stream_bytes >= node.nbytes and (own := _own_plan(node, direct)):
-            file = _file_for(own, own.grid, direct)
-            spills[node] = Spill(own, file, Source(file))
-    return spills
-
-
-def _shuffles(direct: Plan) -> dict[Node, Spill]:
-    spills: dict[Node, Spill] = {}
-    for node in walk(direct.roots):
-        if not (isinstance(node, View) and node.index_map.shuffles):
-            continue
-        if spills.keys().isdisjoint(walk(node.inputs)) and (spill := _unshuffled(node, direct)):
-            spills[node] = spill
-    return spills
-
-
-def _unshuffled(node: View, direct: Plan) -> Spill | None:
-    """Shuffles within the source's regions, spills, and shuffles within the target's."""
-    orders = shuffled_axes(node.index_map)
-    # A small shuffle, such as a border's, is not what makes a job read again.
-    if (
-        not orders
-        or footprint([node], whole(node.shape)).distinct.bytes * 4 < direct.total.distinct.bytes
-    ):
-        return None
-    axis, order = max(orders.items(), key=lambda item: len(item[1]))
-    ascending = sorting(order)
-    in_order = view(node, IndexMap.along(node.shape, {axis: Selection.of_array(ascending)}))
-    if (written := _own_plan(in_order, direct)) is None:
-        return None
-    room = min(_region_bytes(node), int(setting("memory")) // (8 * direct.workers))
-    read = Partition.regular(len(order), max(len(order) * room // node.nbytes, 1))
-    first, second, blocks = in_two_steps(ascending, written.grid[axis], read)
-    halfway = view(node, IndexMap.along(node.shape, {axis: Selection.of_array(first)}))
-    own = _own_plan(halfway, direct)
-    if own is None or len(read) == 1 or own.forecast.reads.bytes >= direct.forecast.reads.bytes:
-        return None
-    read_grid = tuple(blocks if i == axis else Partition(n) for i, n in enumerate(node.shape))
-    file = _file_for(own, read_grid, direct)
-    restored = view(Source(file), IndexMap.along(node.shape, {axis: Selection.of_array(second)}))
-    return Spill(own, file, restored)
+def _blocks_like(asked: tuple[int, ...], own: Plan) -> Grid:
+    """A grid of requests of that shape, made coarser if it would cut `own`'s regions to crumbs."""
+    node, written = own.roots[0], largest_shape(own.grid)
+    least = min(_SMALLEST_BLOCK_BYTES, block_bytes(own.budget_bytes)) // item_bytes(node.dtype)
+    edges = grown(
+        tuple(map(min, asked, node.shape)),
+        node.shape,
+        lambda edges: math.prod(map(min, edges, written)) >= least,
+    )
+    return tuple(map(Partition.regular, node.shape, edges))

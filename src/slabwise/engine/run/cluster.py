@@ -1,6 +1,6 @@
 """Runs tasks on a Dask cluster, a bounded number at a time.
 
-Dask only places and retries them. Each is a job of one thread, with its share of its worker's
+Dask only places and retries them. Each runs on one thread, with its share of its worker's
 budget. What all tasks of a pass have in common is pickled once, and unpickled once per worker.
 """
 
@@ -24,7 +24,8 @@ from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
 from slabwise.runtime.extras import require
 from slabwise.runtime.options import (
-    MAX_DEFAULT_MEMORY_BYTES,
+    DEFAULT_BYTES_PER_CORE,
+    DEFAULT_MEMORY_BYTES,
     is_chosen,
     overriding,
     setting,
@@ -63,6 +64,8 @@ def cluster_in_force() -> Cluster | None:
 
 
 class Cluster:
+    """The workers of a Dask client, as one job sees them."""
+
     def __init__(self, client: Any) -> None:
         self._client, self._surveyed, self._has_said_so = client, time.monotonic(), False
         self.threads = max(sum(client.nthreads().values()), 1)
@@ -72,11 +75,19 @@ class Cluster:
         limits = [worker["memory_limit"] // 2 for worker in workers if worker["memory_limit"]]
         memory = setting("memory")
         if limits and not is_chosen("memory"):
-            memory = min(*limits, MAX_DEFAULT_MEMORY_BYTES)
-        self.settings = {"memory": memory // sharers, "sharers": sharers, "workers": 1}
+            memory = min(*limits, max(DEFAULT_MEMORY_BYTES, DEFAULT_BYTES_PER_CORE * sharers))
+        self.settings: dict[str, Any] = {
+            "memory": memory // sharers,
+            "sharers": sharers,
+            "workers": 1,
+        }
         self.settings |= {"cluster": False, "device": setting("device")}
         if is_chosen("scratch"):
             self.settings["scratch"] = setting("scratch")
+
+    def sees(self, folder: str) -> bool:
+        """Whether every worker that answers has a folder that was just made here."""
+        return all(self._client.run(os.path.isdir, folder, on_error="ignore").values())
 
     def _most_in_flight(self) -> int:
         if time.monotonic() - self._surveyed > _SURVEY_S:

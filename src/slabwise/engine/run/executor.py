@@ -1,118 +1,202 @@
-"""Runs a plan on threads.
+"""Runs a plan, on threads or on a cluster.
 
-Each pass starts its own threads, so a forked child inherits no pool. Unless there is only one
-region, the calling thread only waits, draws progress and receives Ctrl-C. The first error stops all
-workers.
+Threads take one region after another, also across tasks. Unless there is only one region, the
+calling thread only waits, draws progress and receives Ctrl-C. A cluster is sent whole tasks.
 """
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
+import functools
 import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from slabwise.engine.plan.planner import Plan
-from slabwise.engine.run.dispatching import dispatch
-from slabwise.engine.run.filling import fill_region, working
-from slabwise.engine.run.sinks import Receivers
+from slabwise.engine.plan.plan import Plan
+from slabwise.engine.run.cluster import Cluster
+from slabwise.engine.run.sinks import Collector, Opener, Sink, TaskLog
 from slabwise.geometry.grids import cell_count, regions_of
-from slabwise.geometry.regions import size_of
-from slabwise.graph.node import Cancelled
-from slabwise.graph.reader import Reader
+from slabwise.geometry.regions import Region, box_of, crop, halves, shape_of, size_of
+from slabwise.graph.node import Run, Values
+from slabwise.graph.schedule import Schedule
+from slabwise.kernels.devices.choosing import device_in_force
+from slabwise.runtime.budget import Account
+from slabwise.runtime.buffers import allocate
 from slabwise.runtime.progress import Progress
-from slabwise.runtime.torch_modes import TorchModes
-
-_TICK_S = 0.1
-_PATIENCE_S = 0.5
-"""How long Ctrl-C waits for a worker that is stuck in a slow read."""
+from slabwise.runtime.threads import for_each
 
 
-def execute(plan: Plan, receivers: Receivers, label: str) -> None:
-    if not plan.roots[0].size:
-        return
-    with unchanged(plan.total.readers):
-        if plan.cluster:
-            dispatch(plan.cluster, plan, receivers, label)
+def execute(
+    plan: Plan, sinks: Sequence[Sink], label: str, log: TaskLog, cluster: Cluster | None
+) -> None:
+    """Runs the tasks that `log` does not have."""
+    root, named = plan.roots[0], sinks[0].tasks
+    tasks = (
+        task for task in (plan.task_regions() if named is None else named) if not log.has(task)
+    )
+    size = root.size if named is None else sum(map(size_of, named))
+    done_size, lock = log.done * size, threading.Lock()
+
+    def advance(region: Region) -> None:
+        nonlocal done_size
+        with lock:
+            done_size += size_of(region)
+
+    def finish(task: Region, results: Sequence[Any], run: Run) -> None:
+        with lock:
+            # First, since a sink may reuse the memory of what it takes.
+            log.add(task, results)
+            for sink, result in zip(sinks, results):
+                sink.take(task, result, run)
+
+    def show() -> None:
+        progress.update(min(done_size / size, 1))
+
+    items = ((task, [sink.argument(task) for sink in sinks]) for task in tasks)
+    widths = [len(sink.inputs) for sink in sinks]
+    with Progress(label, max(root.nbytes, plan.total.used_bytes), log.done) as progress:
+        if cluster and plan.is_on_cluster:
+            openers, run = [sink.open for sink in sinks], plan.start()
+            work = functools.partial(_run_task, replace(plan, device=None), widths, openers)
+            with contextlib.closing(cluster.results(label, plan.roots, work, items, show)) as found:
+                for (task, _), results in found:
+                    finish(task, results, run)
+                    advance(task)
             return
-        job = _Pass(plan, receivers)
-        with working(plan, job.run):
-            if cell_count(plan.grid) == 1:
-                job.work()
+        is_single = cell_count(plan.grid) == 1 or (named is not None and len(named) == 1)
+        workers = _Workers(plan, widths, advance, None if is_single else show)
+        if plan.tasks is None and named is None:
+            workers.fill_places(tasks, sinks)
+        else:
+            workers.run_tasks(items, [sink.open for sink in sinks], finish)
+
+
+Item = tuple[Region, Sequence[Any]]
+"""A task, and each sink's argument for it."""
+
+
+def _run_task(plan: Plan, widths: Sequence[int], openers: Sequence[Opener], item: Item) -> Any:
+    """On a cluster's worker."""
+    found: list[Sequence[Any]] = []
+    workers = _Workers(replace(plan, device=device_in_force()), widths, lambda _: None, None)
+    workers.run_tasks([item], openers, lambda task, results, run: found.append(results))
+    return found[0]
+
+
+class _Workers:
+    """The threads of one pass. It holds their part of the budget, and their sources' files."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        widths: Sequence[int],
+        advance: Callable[[Region], None],
+        waiting: Callable[[], None] | None,
+    ) -> None:
+        """`widths` says how many roots each sink takes. Without `waiting` no thread is started."""
+        self._plan, self._widths, self._advance, self._waiting = plan, widths, advance, waiting
+        self._run = plan.start()
+        self._account = Account(plan.workers, plan.worker_bytes, plan.cache_bytes)
+
+    def _each(self, function: Callable[[Any], None], items: Iterable[Any]) -> None:
+        plan, run = self._plan, self._run
+        with self._account, run.closing:
+            if run.device:
+                run.closing.callback(run.device.rest)
+            for reader in plan.total.readers:
+                run.closing.enter_context(reader.reading())
+            if self._waiting:
+                for_each(function, items, plan.workers, waiting=self._waiting, stop=run.cancel)
             else:
-                job.run_on_threads(label)
+                for_each(function, items, 1)
 
+    def _fill(self, region: Region, outs: Sequence[Values | None], takers: Sequence[Any]) -> None:
+        plan, run = self._plan, self._run
+        with self._account.task(run.check):
+            values = _fill_region(plan, region, outs, run)
+            for taker, width in zip(takers, self._widths):
+                taker.add(region, values[:width], run)
+                del values[:width]
+        self._advance(region)
 
-@contextlib.contextmanager
-def unchanged(readers: Sequence[Reader]) -> Iterator[None]:
-    before = [reader.replacements() for reader in readers]
-    yield
-    for reader, count in zip(readers, before):
-        if reader.replacements() != count:
-            raise OSError(f"{reader.name} was changed while it was being read; try again")
+    def fill_places(self, tasks: Iterable[Region], sinks: Sequence[Sink]) -> None:
+        """Hands each region straight to the sinks."""
 
+        def work(region: Region) -> None:
+            self._fill(region, [sink.place(region) for sink in sinks for _ in sink.inputs], sinks)
 
-class _Pass:
-    def __init__(self, plan: Plan, receivers: Receivers) -> None:
-        self._plan, self._receivers = plan, receivers
-        self.run = plan.start()
-        self.run.zeros = [sink.zeros for sink, _ in receivers if sink.zeros is not None]
-        self._regions = regions_of(plan.grid, plan.forecast.axis_order)
-        self._lock = threading.Lock()
-        self._done_size = 0
-        self._errors: list[BaseException] = []
+        self._run.zeros = [sink.zeros for sink in sinks if sink.zeros is not None]
+        self._each(work, (region for task in tasks for region in self._plan.regions(task)))
 
-    def work(self) -> None:
-        size = 0
-        while True:
-            with self._lock:
-                self._done_size += size
-                region = next(self._regions, None)
-            if region is None:
-                return
-            outs = [sink.place(region) for sink, count in self._receivers for _ in range(count)]
-            values = fill_region(self._plan, region, outs, self.run)
-            for sink, count in self._receivers:
-                sink.accept(region, values[:count], self.run)
-                del values[:count]
-            size = size_of(region)
+    def run_tasks(
+        self,
+        items: Iterable[Item],
+        openers: Sequence[Opener],
+        finish: Callable[[Region, Sequence[Any], Run], None],
+    ) -> None:
+        """The thread that fills a task's last region finishes the task."""
+        left: dict[Region, int] = {}
+        under_way: dict[Region, list[Collector]] = {}
+        lock = threading.Lock()
 
-    def _work_and_report(self, finished: threading.Event, modes: TorchModes) -> None:
+        def close(task: Region) -> None:
+            for collector in under_way.pop(task, ()):
+                collector.close()
+
+        def regions() -> Iterator[tuple[Region, Region]]:
+            for task, arguments in items:
+                under_way[task] = [open(task, own) for open, own in zip(openers, arguments)]
+                left[task] = size_of(task)
+                yield from ((task, region) for region in self._plan.regions(task))
+
+        def work(item: tuple[Region, Region]) -> None:
+            task, region = item
+            self._fill(region, [None] * len(self._plan.roots), collectors := under_way[task])
+            with lock:
+                left[task] -= size_of(region)
+                if left[task]:
+                    return
+                del left[task]
+            finish(task, [collector.finish() for collector in collectors], self._run)
+            close(task)
+
         try:
-            with modes.entered():
-                self.work()
-        except Cancelled:
-            pass
-        except BaseException as error:
-            self._errors.append(error)
-            self.run.cancelled = True
+            self._each(work, regions())
         finally:
-            finished.set()
+            for task in list(under_way):
+                close(task)
 
-    def run_on_threads(self, label: str) -> None:
-        root, modes = self._plan.roots[0], TorchModes.of_this_thread()
-        # Events, since an interrupted `Thread.join` can take a running thread for a finished one.
-        workers: list[tuple[threading.Thread, threading.Event]] = []
-        try:
-            for _ in range(self._plan.workers):
-                # The copied context carries the caller's np.errstate.
-                call = (self._work_and_report, finished := threading.Event(), modes)
-                context = contextvars.copy_context()
-                thread = threading.Thread(None, context.run, "slabwise", call, daemon=True)
-                thread.start()
-                workers.append((thread, finished))
-            with Progress(label, max(root.nbytes, self._plan.total.used_bytes)) as progress:
-                for thread, finished in workers:
-                    while not finished.wait(_TICK_S):
-                        progress.update(self._done_size / root.size)
-                    thread.join()
-        except BaseException:
-            self.run.cancelled = True
-            deadline = time.monotonic() + _PATIENCE_S
-            for _, finished in workers:
-                finished.wait(max(deadline - time.monotonic(), 0))
-            raise
-        if self._errors:
-            del self._errors[1:]
-            raise self._errors.pop()
+
+def _fill_region(
+    plan: Plan, region: Region, outs: Sequence[Values | None], run: Run
+) -> list[Values]:
+    if not plan.parts:
+        return _fill_within(plan, region, outs, run, plan.schedule_bytes)
+    values = _allocated(plan, region, outs)
+    for part in regions_of(plan.parts, plan.forecast.axis_order, region):
+        box = box_of(tuple(own.shifted(-outer.first) for own, outer in zip(part, region)))
+        _fill_within(plan, part, [crop(out, box) for out in values], run, plan.schedule_bytes)
+    return values
+
+
+def _allocated(plan: Plan, region: Region, outs: Sequence[Values | None]) -> list[Values]:
+    pairs = zip(plan.roots, outs)
+    return [allocate(shape_of(region), root.dtype) if out is None else out for root, out in pairs]
+
+
+def _fill_within(
+    plan: Plan, region: Region, outs: Sequence[Values | None], run: Run, room_bytes: int
+) -> list[Values]:
+    """A region's values, made in parts if it needs more memory than the planner's samples did."""
+    schedule = Schedule(plan.roots, region, outs)
+    is_tiny = all(size_of(step.region) <= run.tile_size // 8 for step in schedule.steps)
+    fits = is_tiny or schedule.peak_bytes(run) <= room_bytes
+    if size_of(region) == 1 or (fits and (not run.device or schedule.fits_device(run))):
+        return schedule.evaluate(run)
+    values = _allocated(plan, region, outs)
+    room_bytes -= sum(own.nbytes for own, out in zip(values, outs) if out is None)
+    room_bytes = max(room_bytes, plan.schedule_bytes // 4)
+    for half, box in halves(region):
+        _fill_within(plan, half, [crop(out, box) for out in values], run, room_bytes)
+    return values

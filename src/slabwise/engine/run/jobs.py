@@ -1,242 +1,171 @@
-"""A job: the passes over data that some outputs need, all planned before any is run.
+"""A job: runs the passes of some goals, and before them those of the barriers that they need.
 
-Summaries go first, innermost first. Everything that can share a pass does: outputs and reductions
-over one shape are filled from the same regions, and so from the same reads.
+Each goal and each barrier is a generator of passes. Passes that are ready at the same time and have
+one shape run as one, and so share their reads.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-import numpy as np
+from slabwise.engine.run.activities import Activities, Activity, Goal
+from slabwise.engine.run.journal import name_of
+from slabwise.engine.run.runner import Loan, Runner
+from slabwise.geometry.regions import Region
+from slabwise.geometry.warning import warn
+from slabwise.graph.barrier import Barrier, Result
+from slabwise.graph.node import Node, walk
+from slabwise.graph.passes import Pass, Passes
 
-from slabwise.engine.plan.constraints import Constraints, combined
-from slabwise.engine.plan.spills import Stages, make_stages
-from slabwise.engine.run import prerequisites
-from slabwise.engine.run.executor import unchanged
-from slabwise.engine.run.reducing import Reducing
-from slabwise.engine.run.sinks import Output, Sink
-from slabwise.geometry.regions import Region, Shape, box_of, crop, shape_of, size_of
-from slabwise.graph.node import Node, Run, Values, substituted, walk
-from slabwise.graph.prepared import Findings, Prepared
-from slabwise.graph.sources import InMemory, Source, readers_of
-from slabwise.graph.summaries import Reduction, Statistic, Summary
-from slabwise.runtime import budget as budget
-from slabwise.runtime.buffers import item_bytes
-from slabwise.runtime.options import setting
-from slabwise.storage.scratch import Scratch
-from slabwise.storage.scratch_array import BlockFile
-
-_HELD_PART = 4
-"""Results of prerequisites may take up one part in this many of the budget; the rest spill."""
+_MANY_REPEATS = 5
 
 
-@dataclass
-class Pass:
-    purpose: str
-    """Empty for the pass that makes the job's own outputs."""
-    stages: Stages
-    held_bytes: int
-    work: Callable[[str, Scratch], None]
-    files: list[BlockFile] = field(default_factory=list)
+class _Running:
+    """An activity whose generator has started."""
+
+    def __init__(self, activity: Activity, passes: Passes[Any], loan: Loan) -> None:
+        self.activity, self.passes, self.loan = activity, passes, loan
+        self.wanted: Pass
+        self.state: Hashable = None
+        self.has_run = False
 
 
 class Job:
-    def __init__(self, outputs: Sequence[Output]) -> None:
-        self.passes: list[Pass] = []
-        self._outputs = [output for output in outputs if output.nodes[0].size]
-        self._given = _roots(self._outputs)
-        self._held_bytes = 0
-        self._budget_bytes = int(setting("memory"))
-        self._results: list[tuple[Summary, Hashable, Values]] = []
-        self._states: dict[object, Hashable | None] = {}
-        while self._add_prerequisites():
-            pass
-        self._add_last_passes()
+    """`claim(barrier, scope)` can make it wait while another job runs the same barrier."""
 
-    def _add_last_passes(self) -> None:
-        groups = _by_shape(self._outputs)
-        readers = [set(readers_of(_roots(group))) for group in groups] if len(groups) > 1 else []
-        are_shared = sum(map(len, readers)) > len(set().union(*readers))
-        for group in groups:
-            self._add_pass("", group, are_shared)
+    def __init__(
+        self,
+        runner: Runner,
+        claim: Callable[[Barrier, Region], contextlib.AbstractContextManager[object]] | None = None,
+    ) -> None:
+        self._runner, self._claim, self._claims = runner, claim, contextlib.ExitStack()
+        self._ready: collections.deque[Activity] = collections.deque()
+        self._asking: list[_Running] = []
+        self._answers: dict[Activity, Any] = {}
+        self._to_keep: list[tuple[Barrier, Hashable, Result]] = []
 
-    def run(self, label: str) -> None:
-        with self.running(label):
-            pass
+    def run(self, goals: Sequence[Goal]) -> list[Any]:
+        """What the generator of each goal returns."""
+        with self._claims:
+            try:
+                with self._runner:
+                    self._run(goals)
+            finally:
+                self._keep_results()
+        return [self._answers[activity] for activity in self._activities.goals]
 
-    @contextlib.contextmanager
-    def running(self, label: str) -> Iterator[None]:
-        """Runs the passes, and keeps their scratch files until the block ends."""
-        # Each pass checks for itself.
-        watched = readers_of(self._given) if len(self.passes) > 1 else []
-        with unchanged(watched), contextlib.closing(Scratch()) as scratch:
-            for work in self.passes:
-                for file in work.files:
-                    file.create(scratch.new_path())
-                with budget.reserve(work.held_bytes, 0):
-                    work.work(f"{label} ({work.purpose})" if work.purpose else label, scratch)
-            for node, key, values in self._results:
-                node.memo.put(key, values)
-            with budget.reserve(self._held_bytes, 0):
-                yield
+    def _run(self, goals: Sequence[Goal]) -> None:
+        self._activities = activities = Activities(goals, self._recall)
+        self._uses = collections.Counter(r for each in activities.all for r in each.readers)
+        self._may_inline = len({goal.inputs[0].shape for goal in goals}) == 1
+        self._numbers: dict[Node, int] = {}
+        if self._runner.journal:
+            nodes = walk(node for goal in goals for node in goal.inputs)
+            self._numbers = {node: number for number, node in enumerate(nodes)}
+        self._ready += (each for each in activities.all if not each.waits_for)
+        while self._ready or self._asking:
+            if self._ready:
+                self._start(self._ready.popleft())
+            else:
+                self._run_next()
 
-    def _add_prerequisites(self) -> bool:
-        """Plans the summaries whose inputs are ready, and says whether there were any."""
-        roots = _roots(self._outputs)
-        parts = prerequisites.needed_parts(roots)
-        for node in parts:
-            if node.memo not in self._states:
-                self._states[node.memo] = prerequisites.lasting_state(node)
-                if self._states[node.memo] is None:
-                    prerequisites.count_repeat(node)
-        found = {n: prerequisites.remembered(n, r, self._states[n.memo]) for n, r in parts.items()}
-        results: dict[Node, Node] = {n: result for n, result in found.items() if result is not None}
-        known = (node.latest.copy() for node in results if isinstance(node, Prepared))
-        self._held_bytes += sum(found.held_bytes for each in known for found in each.values())
-        if not results and parts:
-            room = self._budget_bytes // (8 * setting("workers"))
-            first = prerequisites.must_run_first(roots, list(parts), room)
-            ready = {n: parts[n] for n in first if set(first).isdisjoint(walk(n.inputs))}
-            results = self._add_summaries(ready)
-        new_roots = iter(substituted(_roots(self._outputs), results) if results else roots)
-        self._outputs = [
-            output._replace(nodes=tuple(next(new_roots) for _ in output.nodes))
-            for output in self._outputs
-        ]
-        return bool(results)
+    def _recall(self, barrier: Barrier, scope: Region) -> Result | None:
+        results = barrier.results
+        self._runner.watch(results.readers)
+        found = results.find(scope)
+        if not found and self._claim:
+            self._claims.enter_context(self._claim(barrier, scope))
+            found = results.find(scope)
+        if found:
+            self._runner.account.held_bytes += found.held_bytes
+        return found
 
-    def _add_summaries(self, parts: dict[Summary, Region]) -> dict[Node, Node]:
-        results: dict[Node, Node] = {}
-        groups: dict[tuple[Shape, Shape | None], list[tuple[Reduction, list[Node]]]] = {}
-        streamed: dict[Node, bool] = {}
-        for node, region in parts.items():
-            if isinstance(node, Prepared):
-                results[node] = self._add_preparation(node)
-                continue
-            inputs = node.inputs_for(region)
-            if isinstance(node, Statistic):
-                results[node] = self._add_statistic(node, region, inputs[0])
-            elif isinstance(node, Reduction):
-                per_value = node.reducer.state_bytes + item_bytes(node.dtype)
-                streamed[node] = not self._hold(size_of(region) * per_value)
-                key = inputs[0].shape, node.axes if streamed[node] else None
-                groups.setdefault(key, []).append((node, inputs))
-        for shape, axes in [key for key in groups if key[1] is not None]:
-            groups[shape, axes] += groups.pop((shape, None), [])
-        for (shape, axes), members in groups.items():
-            sinks = [Reducing(node.reducer, node.axes) for node, _ in members]
-            outputs = [
-                Output(tuple(inputs), _needs_of(node, axes), sink)
-                for (node, inputs), sink in zip(members, sinks)
-            ]
-            names = ", ".join(dict.fromkeys(node.reducer.name for node, _ in members))
-            work = self._add_pass(names, outputs + self._take_outputs(shape))
-            for (node, _), sink in zip(members, sinks):
-                grid = sink.follow(work.stages.final)
-                if streamed[node] and not node.dtype.hasobject:
-                    work.files.append(file := BlockFile(node.dtype, grid, self._budget_bytes // 64))
-                    sink.deliver, results[node] = file.write, Source(file)
-                else:
-                    values = self._new_result(node, parts[node])
-                    sink.deliver, results[node] = functools.partial(_put, values), InMemory(values)
-        return {n: prerequisites.standing_for(n, results[n], region) for n, region in parts.items()}
+    def _start(self, activity: Activity) -> None:
+        inputs = self._activities.resolved(activity.inputs)
+        if activity.goal:
+            loan = Loan(self._runner)
+            self._advance(_Running(activity, activity.goal.passes(inputs, loan), loan), None)
+            return
+        barrier, scope = activity.barrier, activity.scope
+        loan = Loan(self._runner, barrier.name, barrier.results.newest(), barrier.is_data_dependent)
+        if self._numbers:
+            loan.name = name_of(self._numbers[barrier], [part.as_index() for part in scope])
+        ready: Any = barrier.with_inputs(inputs)
+        passes = ready.passes(scope, loan)
+        running = _Running(activity, passes, loan)
+        running.state = barrier.results.state()
+        self._advance(running, None)
 
-    def _add_statistic(self, node: Statistic, region: Region, source: Node) -> Node:
-        values = self._new_result(node, region)
-        self._held_bytes += values.nbytes
+    def _advance(self, running: _Running, answer: Any) -> None:
+        try:
+            running.wanted = running.passes.send(answer)
+        except StopIteration as stop:
+            self._finish(running, stop.value)
+        else:
+            self._asking.append(running)
 
-        def work(label: str, scratch: Scratch) -> None:
-            values[...] = node.function(source, node.axes)
+    def _finish(self, running: _Running, value: Any) -> None:
+        activity, loan = running.activity, running.loan
+        has_files = loan.finish()
+        if activity.goal:
+            self._answers[activity] = value
+            return
+        barrier = activity.barrier
+        result = Result(activity.scope, value, loan.held_bytes, barrier.holds_values or has_files)
+        self._activities.replace(barrier, result)
+        if running.has_run and not self._runner.is_outline:
+            self._to_keep.append((barrier, running.state, result))
+        for consumer in activity.consumers:
+            consumer.waits_for -= 1
+            if not consumer.waits_for:
+                self._ready.append(consumer)
 
-        # It plans its own passes when it runs. This plan is for `explain`.
-        self.passes.append(
-            Pass(node.name, make_stages([source], Constraints()), self._held_bytes, work)
-        )
-        return InMemory(values)
+    def _run_next(self) -> None:
+        """Barriers go first, and goals ride along. A goal that waits may share a later pass."""
+        groups: dict[Hashable, list[_Running]] = {}
+        for running in sorted(self._asking, key=lambda each: each.activity.goal is not None):
+            inputs = running.wanted.inputs
+            groups.setdefault(inputs[0].shape if inputs else running, []).append(running)
+        if inlined := [each for group in groups.values() for each in self._inlined(group)]:
+            group, answers = inlined, [each.wanted.alternative for each in inlined]
+        else:
+            group = next(iter(groups.values()))
+            uses = collections.Counter(r for each in group for r in each.activity.readers)
+            is_read_again = any(self._uses[reader] > count for reader, count in uses.items())
+            answers = self._runner.run([(each.wanted, each.loan) for each in group], is_read_again)
+            for each in group:
+                each.has_run = True
+        answered = set(group)
+        self._asking = [each for each in self._asking if each not in answered]
+        for running, answer in zip(group, answers):
+            self._advance(running, answer)
 
-    def _add_preparation(self, node: Prepared) -> Node:
-        findings, state = Findings(), self._states[node.memo]
-        room_bytes = node.room_bytes(max(self._budget_bytes // _HELD_PART - self._held_bytes, 0))
-        self._held_bytes += room_bytes
+    def _inlined(self, group: list[_Running]) -> list[_Running]:
+        """Those that need no pass. What a pass is going to read anyway is cheaper to do in it."""
+        barriers = [each for each in group if not each.activity.goal]
+        can = all(e.wanted.alternative and not e.activity.is_repeated for e in barriers)
+        return barriers if can and self._may_inline else []
 
-        def work(label: str, scratch: Scratch) -> None:
-            node.prepare(findings, room_bytes)
-            if state is not None:
-                node.latest.keep(state, findings)
-
-        stages = make_stages(node.inputs, Constraints())
-        self.passes.append(Pass(node.name, stages, self._held_bytes, work))
-        return node.stand_in(findings)
-
-    def _hold(self, size_bytes: int) -> bool:
-        fits = self._held_bytes + size_bytes <= max(self._budget_bytes // _HELD_PART, 2**10)
-        self._held_bytes += size_bytes * fits
-        return fits
-
-    def _new_result(self, node: Summary, region: Region) -> Values:
-        values = np.empty(shape_of(region), node.dtype)
-        if (state := self._states[node.memo]) is not None:
-            self._results.append((node, (state, region), values))
-        return values
-
-    def _take_outputs(self, shape: Shape) -> list[Output]:
-        """The job's own outputs that can ride along on a pass over `shape`."""
-        taken: list[Output] = []
-        left: list[Output] = []
-        for output in self._outputs:
-            is_ready = not any(node.has_summary for node in output.nodes)
-            (taken if is_ready and output.nodes[0].shape == shape else left).append(output)
-        self._outputs = left
-        return taken
-
-    def _add_pass(self, purpose: str, outputs: list[Output], keeps_chunks: bool = False) -> Pass:
-        placed = tuple(output.sink.has_places for output in outputs for _ in output.nodes)
-        needs = combined([output.needs for output in outputs])
-        with budget.reserve(self._held_bytes, 0):
-            stages = make_stages(
-                _roots(outputs), replace(needs, placed=placed, keeps_chunks=keeps_chunks)
-            )
-        work = functools.partial(stages.run, [(o.sink, len(o.nodes)) for o in outputs])
-        self.passes.append(Pass(purpose, stages, self._held_bytes, work))
-        return self.passes[-1]
+    def _keep_results(self) -> None:
+        for barrier, state, result in self._to_keep:
+            results = barrier.results
+            if not results.are_lasting:
+                results.repeats += 1
+                if results.repeats == _MANY_REPEATS:
+                    warn(
+                        "each job runs your function or model again, for a statistic of its "
+                        "results; call .persist() or .save() on those results first"
+                    )
+            # Files in a draft go when the save ends.
+            elif not self._runner.has_used_draft or result.node.values_in_memory() is not None:
+                results.keep(state, result)
 
 
-class Prerequisites(Job):
-    """Only the passes that must come first. `root` is the node with their results in place."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__([Output((node,), Constraints(), Sink())])
-        self.root = self._outputs[0].nodes[0]
-
-    def _add_last_passes(self) -> None:
-        pass
-
-    def _take_outputs(self, shape: Shape) -> list[Output]:
-        return []
-
-
-def _roots(outputs: Sequence[Output]) -> list[Node]:
-    return [node for output in outputs for node in output.nodes]
-
-
-def _by_shape(outputs: Sequence[Output]) -> list[list[Output]]:
-    groups: dict[Shape, list[Output]] = {}
-    for output in outputs:
-        groups.setdefault(output.nodes[0].shape, []).append(output)
-    return list(groups.values())
-
-
-def _needs_of(node: Reduction, inner_axes: Shape | None) -> Constraints:
-    # A worker's partial result, the total that it joins, and the temporaries of merging them.
-    partials = ((node.axes, 3 * node.reducer.state_bytes),)
-    return Constraints(
-        None, node.reducer.working_bytes, partials=partials, inner_axes=inner_axes or ()
-    )
-
-
-def _put(result: Values, region: Region, values: Values, run: Run) -> None:
-    crop(result, box_of(region))[...] = values
+def run_passes(
+    inputs: Sequence[Node], passes: Callable[[list[Node], Any], Passes[Any]], label: str
+) -> Any:
+    """Runs a generator without a node, for a result such as a table, and gives what it returns."""
+    return Job(Runner(label)).run([Goal(inputs, passes)])[0]

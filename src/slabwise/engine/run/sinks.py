@@ -1,69 +1,164 @@
-"""Where the regions of a pass go."""
+"""Where the regions of a pass go.
+
+On plain threads a sink takes each region at once. If the pass runs in tasks, each task has a
+collector, which may be on another machine. The sink then takes what that returns, exactly once.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from slabwise.engine.plan.constraints import Constraints
-from slabwise.geometry.regions import Region, box_of, crop
+from slabwise.engine.plan.plan import Plan
+from slabwise.geometry.regions import Region, bounds_of, box_of, crop, region_in
 from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.passes import Constraints, Pass
+from slabwise.runtime.buffers import item_bytes
+
+
+class Collector(Protocol):
+    """Takes the regions of one task, from several threads at once."""
+
+    def add(self, region: Region, values: Sequence[Values], run: Run) -> None:
+        """It gets one array for each input, and must not change them."""
+
+    def finish(self) -> Any:
+        """The task's result, once all of its regions are added."""
+
+    def close(self) -> None:
+        """Removes whatever is unfinished."""
+
+
+Opener = Callable[[Region, Any], Collector]
+"""Makes a task's collector, from the task and from the sink's `argument`. It must pickle."""
+
+
+class TaskLog:
+    """Knows which tasks an earlier run has finished. This one remembers nothing."""
+
+    done = 0.0
+    """The fraction of the pass that those make."""
+
+    def has(self, task: Region) -> bool:
+        return False
+
+    def add(self, task: Region, results: Sequence[Any]) -> None:
+        """Learns of a task that has just been finished, with its result for each sink."""
 
 
 class Sink:
-    """Used from several threads at once, on contiguous regions that do not overlap."""
+    """Its methods are called from several threads at once, for regions that do not overlap."""
 
+    open: Opener
     has_places = False
     zeros: Values | None = None
     """What the places are part of, if they hold zeros."""
+    log: TaskLog | None = None
+    """Its own, if it keeps one."""
+    tasks: Sequence[Region] | None = None
+    """The only ones to run, if it names them."""
+    form: Any = None
+    """What the form of its tasks' results depends on, beside the pass and the plan."""
+
+    def __init__(self, inputs: Sequence[Node], constraints: Constraints) -> None:
+        self.inputs, self.constraints = tuple(inputs), constraints
+
+    def begin(self, plan: Plan, name: str | None) -> None:
+        """`name` is the pass's in the journal, if it has one."""
 
     def place(self, region: Region) -> Values | None:
         """Where the region's values belong, if the sink `has_places`."""
         return None
 
-    def accept(self, region: Region, values: Sequence[Values], run: Run) -> None:
-        """Takes the region's values, one array per node, and must not change them."""
+    def add(self, region: Region, values: Sequence[Values], run: Run) -> None:
+        raise NotImplementedError
+
+    def argument(self, task: Region) -> Any:
+        """What to send along with a task."""
+
+    def take(self, task: Region, result: Any, run: Run) -> None:
+        """Is given what a task's collector returned."""
+
+    def can_take(self, result: Any) -> bool:
+        """Whether a result from the journal is still of use."""
+        return True
+
+    def result(self) -> Any:
+        """What the pass gives."""
 
 
-class Output(NamedTuple):
-    """Nodes of one shape, and what receives them."""
-
-    nodes: tuple[Node, ...]
-    needs: Constraints
-    sink: Sink
+Mapper = Callable[[Region, Sequence[Values], Run], Any]
+Reducer = Callable[[Region, Any, Run], None]
 
 
-class IntoArray(Sink):
+class Mapped(Sink):
+    """Calls `mapper` where a region's values are, and `reducer` here with what that returns."""
+
+    def use(self, mapper: Mapper, reducer: Reducer) -> None:
+        self._mapper, self._reducer = mapper, reducer
+        self.open = functools.partial(Parts, mapper)
+
+    def add(self, region: Region, values: Sequence[Values], run: Run) -> None:
+        self._reducer(region, self._mapper(region, values, run), run)
+
+    def take(self, task: Region, result: Any, run: Run) -> None:
+        for bounds, part in result:
+            self._reducer(region_in(bounds), part, run)
+
+
+class Parts:
+    """The collector that lists what a mapper returns for each region."""
+
+    def __init__(self, mapper: Mapper, task: Region, argument: Any) -> None:
+        self._mapper, self._parts = mapper, list[Any]()
+
+    def add(self, region: Region, values: Sequence[Values], run: Run) -> None:
+        self._parts.append((bounds_of(region), self._mapper(region, values, run)))
+
+    def finish(self) -> list[Any]:
+        return self._parts
+
+    def close(self) -> None:
+        self._parts = []
+
+
+def unchanged(region: Region, values: Sequence[Values], run: Run) -> list[Values]:
+    """The mapper of a sink that needs the values themselves."""
+    return list(values)
+
+
+class Streamed(Mapped):
+    """Hands each region's values to `receive`, in this process."""
+
+    def __init__(self, node: Node, constraints: Constraints, receive: Reducer) -> None:
+        super().__init__([node], replace(constraints, returned_per_value=item_bytes(node.dtype)))
+        self.use(unchanged, receive)
+
+
+class IntoArray(Streamed):
+    """Threads fill their regions straight into an array of zeros."""
+
     has_places = True
 
-    def __init__(self, zeros: Values) -> None:
+    def __init__(self, node: Node, constraints: Constraints, zeros: Values) -> None:
+        super().__init__(node, constraints, functools.partial(copy_into, zeros))
         self._result = self.zeros = zeros
 
     def place(self, region: Region) -> Values:
         return crop(self._result, box_of(region))
 
-
-class Streamed(Sink):
-    def __init__(self, receive: Callable[[Region, Sequence[Values], Run], None]) -> None:
-        self._receive = receive
-
-    def accept(self, region: Region, values: Sequence[Values], run: Run) -> None:
-        self._receive(region, values, run)
+    def add(self, region: Region, values: Sequence[Values], run: Run) -> None:
+        """They are in their place already."""
 
 
-Digest = Callable[[Region, Sequence[Values], Run], Iterable[Any]]
+def copy_into(result: Values, region: Region, values: Sequence[Values], run: Run) -> None:
+    crop(result, box_of(region))[...] = values[0]
 
 
-class Digested(Sink):
-    """Needs less than the values. On a cluster `digest` runs where they are, so it must pickle."""
+@dataclass
+class Output(Pass):
+    """The pass that makes what the user asked for, such as an array in memory or a saved one."""
 
-    def __init__(self, digest: Digest, take: Callable[[Region, Any, Run], None]) -> None:
-        self.digest, self.take = digest, take
-
-    def accept(self, region: Region, values: Sequence[Values], run: Run) -> None:
-        for part in self.digest(region, values, run):
-            self.take(region, part, run)
-
-
-Receivers = Sequence[tuple[Sink, int]]
-"""Each sink, and how many of a plan's roots it takes, in their order."""
+    sink: Sink

@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from slabwise.engine.fingerprints.fingerprint import digest, fingerprint
+from slabwise.engine.run.journal import Journal
 from slabwise.formats.states import Survey
 from slabwise.formats.writer import ANYWAY, BatchWriter, ManifestEntry, OtherLayout, Writer
 from slabwise.geometry.remedies import spelled
@@ -94,6 +95,15 @@ class Checkpoint:
             f"cannot resume {self._path}, because {cause}; {remedy}to start afresh, run: "
             f"slabwise clean --resumable {shlex.quote(self._path)}"
         )
+
+    def journal(self, folder: str) -> Journal:
+        """The journal of the save's barriers. Only a draft with a record outlasts its run."""
+
+        def begin() -> None:
+            self._is_written = False
+            self.write()
+
+        return Journal(folder, self._facts, begin)
 
     def finished(self, name: str, writer: BatchWriter) -> list[ManifestEntry]:
         """Of one array, whose other files are removed."""

@@ -8,16 +8,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slabwise.engine.plan.constraints import Constraints
+from slabwise.engine.computing import goal_of
+from slabwise.engine.run.activities import Goal
 from slabwise.engine.run.jobs import Job
-from slabwise.engine.run.sinks import Output, Streamed
-from slabwise.engine.save.batches import save_batches
+from slabwise.engine.run.runner import Runner
+from slabwise.engine.run.sinks import Sink, Streamed
+from slabwise.engine.save.batches import InBatches
 from slabwise.engine.save.room import check_room
 from slabwise.formats.writer import ManifestEntry, Writer
 from slabwise.geometry.layouts import FILE_CHUNK_BYTES
-from slabwise.geometry.regions import box_of
+from slabwise.geometry.regions import Region, box_of, whole
 from slabwise.geometry.remedies import spelled
-from slabwise.graph.node import Node
+from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.passes import Constraints
 from slabwise.graph.sources import readers_of
 from slabwise.runtime.options import setting
 
@@ -27,15 +30,21 @@ if TYPE_CHECKING:
 _GRACE_CHUNKS = 8
 
 
-def _needs_of(writer: Writer) -> Constraints:
+def goal_of_save(node: Node, writer: Writer, batches: InBatches | None = None) -> Goal:
+    """Without `batches`, the regions are written by this process as they come."""
     # The layout never depends on the budget, so a tiny budget must not forbid our own layouts.
     grace_bytes = min(_GRACE_CHUNKS * writer.encoding_bytes // 2, _GRACE_CHUNKS * FILE_CHUNK_BYTES)
-    return Constraints(writer.chunks, writer.bytes_per_value, writer.encoding_bytes, grace_bytes)
+    constraints = Constraints(
+        writer.chunks, writer.bytes_per_value, writer.encoding_bytes, grace_bytes
+    )
 
+    def write(region: Region, values: Sequence[Values], run: Run) -> None:
+        writer.write(box_of(region), values[0], run)
 
-def job_of_save(node: Node, writer: Writer) -> Job:
-    sink = Streamed(lambda region, values, run: writer.write(box_of(region), values[0], run))
-    return Job([Output((node,), _needs_of(writer), sink)])
+    def sink(ready: Node) -> Sink:
+        return batches.sink(ready, constraints) if batches else Streamed(ready, constraints, write)
+
+    return goal_of(node, sink)
 
 
 def save_node(
@@ -46,42 +55,53 @@ def save_node(
     label = label or f"saving {os.path.basename(writer.path)}"
     try:
         writer.begin()
-        record = None
+        checkpoint = None
         if resume:
             from slabwise.engine.save.checkpoint import Checkpoint
 
-            record = Checkpoint(node, writer, resume)
-        _write(node, writer, label, record, "0")
+            checkpoint = Checkpoint(node, writer, resume)
+        _write(node, writer, label, checkpoint, "0")
         for number, level in enumerate(writer.pyramid_levels(), 1):
             level.writer.begin()
-            _write(level.node, level.writer, f"{label}, {level.name}", record, str(number))
+            _write(level.node, level.writer, f"{label}, {level.name}", checkpoint, str(number))
             level.writer.commit()
         writer.commit()
     finally:
         writer.abort()
 
 
-def _write(node: Node, writer: Writer, label: str, record: Checkpoint | None, name: str) -> None:
-    batches = writer.in_batches() if record or setting("cluster") else None
-    if batches is None:
-        job_of_save(node, writer).run(label)
+def _write(
+    node: Node, writer: Writer, label: str, checkpoint: Checkpoint | None, name: str
+) -> None:
+    """Saves one array, which the checkpoint knows by `name`."""
+    if not (checkpoint or setting("cluster")) or (files := writer.in_batches()) is None:
+        Job(Runner(label)).run([goal_of_save(node, writer)])
         return
 
     def receive(entry: ManifestEntry) -> None:
         writer.receive(entry)
-        if record:
-            record.add(name, entry)
+        if checkpoint:
+            checkpoint.add(name, entry)
 
-    done = record.finished(name, batches) if record else []
+    done = checkpoint.finished(name, files) if checkpoint else []
     for entry in done:
         writer.receive(entry)
+    batches, folder = (
+        InBatches(node.shape, files.file_shape, files, done, receive),
+        writer.state_folder(),
+    )
+    if not node.size or batches.has(whole(node.shape)):
+        return
+    # The coarser levels of a pyramid have no barriers.
+    journal = checkpoint.journal(folder) if checkpoint and folder and name == "0" else None
     try:
-        save_batches(node, batches, _needs_of(writer), label, done, receive)
+        runner = Runner(label, resumes=bool(checkpoint), journal=journal, draft=folder)
+        Job(runner).run([goal_of_save(node, writer, batches)])
     finally:
         # On a full disk, the first error is the one to report.
         with contextlib.suppress(OSError):
-            if record:
-                record.write()
+            if checkpoint:
+                checkpoint.write()
 
 
 def refuse_own_source(nodes: Sequence[Node], target_path: str, can_persist: bool = True) -> None:

@@ -77,6 +77,8 @@ class OmeWriter(Writer):
             grid = (None,) * len(shape)
         first = self._writers[0]
         self.chunks = tuple(first.chunks[order.index(axis)] for axis in range(len(order)))
+        edges_stored = first.shards or first.chunks
+        self.file_shape = tuple(edges_stored[order.index(axis)] for axis in range(len(order)))
         self.encoding_bytes = first.encoding_bytes
         check_documents(group_documents(transaction.zarr_format, self._attributes()), self.path)
         if not image:

@@ -55,6 +55,7 @@ class ZarrWriter(Writer):
             request.dtype, request.meta.fill_value, request.compression, self._format
         )
         self.chunks, self.shards = _layout(request, self._format)
+        self.file_shape = self.shards or self.chunks
         self.encoding_bytes = 2 * math.prod(self.chunks) * item_bytes(request.dtype)
         self._attrs = to_attributes(request.meta, self._format)
         check_documents(self._documents(), self.path)

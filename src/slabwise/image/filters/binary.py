@@ -23,7 +23,7 @@ from slabwise.image.objects.label import label
 _BOOL = np.dtype(bool)
 
 
-def _structure(array: Expression, structure: Any, origin: Any, axes: Any) -> tuple[Values, Shape]:
+def structure_of(array: Expression, structure: Any, origin: Any, axes: Any) -> tuple[Values, Shape]:
     if structure is None:
         axes = sorted(mixed_axes(array, axes))
         structure = read.neighbours(len(axes), 1)
@@ -31,7 +31,15 @@ def _structure(array: Expression, structure: Any, origin: Any, axes: Any) -> tup
     return kernel.astype(bool), origins
 
 
-def _as(output: Any, mask: Any) -> Array:
+def with_mask(array: Expression, mask: Any) -> tuple[Expression, Expression]:
+    """Both, checked. An array that says nothing about its axes takes the mask's."""
+    allowed = to_expression(mask)
+    if allowed.shape != array.shape:
+        raise ValueError(f"the mask has the shape {allowed.shape}, not {array.shape}")
+    return Expression(array.node, allowed.meta) if array.meta.has_blank_axes else array, allowed
+
+
+def as_output(output: Any, mask: Any) -> Array:
     return Array(elementwise.astype(mask, read.output_dtype(output, _BOOL)))
 
 
@@ -52,18 +60,16 @@ class _Element(NamedTuple):
         return self._applied("binary_dilation", input, np.maximum)
 
     def _applied(self, name: str, input: Any, pick: np.ufunc) -> Expression:
-        array = read.numbers(name, input)
-        masks = [array] if self.mask is None else [array, to_expression(self.mask)]
-        if masks[-1].shape != array.shape:
-            raise ValueError(f"the mask has the shape {masks[-1].shape}, not {array.shape}")
-        if array.meta.has_blank_axes:
-            array = Expression(array.node, masks[-1].meta)
+        masks = [array := read.numbers(name, input)]
+        if self.mask is not None:
+            array, mask = with_mask(array, self.mask)
+            masks.append(mask)
         if (times := operator.index(self.iterations)) < 1:
             raise ValueError(
                 f"iterations must be at least 1, not {times}: repeating until nothing changes has "
-                "no halo; use sw.binary_fill_holes, or sw.label and sw.keep_labels"
+                "no halo; use sw.binary_propagation or sw.binary_fill_holes"
             )
-        kernel, origins = _structure(array, self.structure, self.origin, self.axes)
+        kernel, origins = structure_of(array, self.structure, self.origin, self.axes)
         if not kernel.any():
             raise ValueError("the structure is all zeros")
         if pick is np.maximum:
@@ -89,7 +95,7 @@ def binary_erosion(
 ) -> Array:
     """`scipy.ndimage.binary_erosion`, lazily. `brute_force` makes no difference."""
     element = _Element(structure, iterations, mask, border_value, origin, axes)
-    return _as(output, element.erode(input))
+    return as_output(output, element.erode(input))
 
 
 @explaining_keywords
@@ -114,7 +120,7 @@ def binary_dilation(
            [0, 1, 0]])
     """
     element = _Element(structure, iterations, mask, border_value, origin, axes)
-    return _as(output, element.dilate(input))
+    return as_output(output, element.dilate(input))
 
 
 @explaining_keywords
@@ -132,7 +138,7 @@ def binary_opening(
 ) -> Array:
     """`scipy.ndimage.binary_opening`, lazily: removes what the structure does not fit into."""
     element = _Element(structure, iterations, mask, border_value, origin, axes)
-    return _as(output, element.dilate(element.erode(input)))
+    return as_output(output, element.dilate(element.erode(input)))
 
 
 @explaining_keywords
@@ -150,7 +156,7 @@ def binary_closing(
 ) -> Array:
     """`scipy.ndimage.binary_closing`, lazily: bridges gaps that the structure does not fit into."""
     element = _Element(structure, iterations, mask, border_value, origin, axes)
-    return _as(output, element.erode(element.dilate(input)))
+    return as_output(output, element.erode(element.dilate(input)))
 
 
 @explaining_keywords
@@ -167,9 +173,9 @@ def binary_fill_holes(
     array([0, 1, 1, 1, 1, 0])
     """
     array = read.numbers("binary_fill_holes", input)
-    joined, connectivity = read.connections(*_structure(array, structure, origin, axes))
+    joined, connectivity = read.connections(*structure_of(array, structure, origin, axes))
     if not array.node.size:
-        return _as(output, elementwise.astype(array, bool))
+        return as_output(output, elementwise.astype(array, bool))
     # A rim of background joins all that reaches the border into one object.
     background = elementwise.apply_ufunc(np.logical_not, [from_node(array.node)])
     rims = [(int(axis in joined),) * 2 for axis in range(array.ndim)]
@@ -181,4 +187,4 @@ def binary_fill_holes(
     filled: Any = part(slice(1, -1)) != part(slice(1))
     if len(joined) == 1:
         filled &= part(slice(1, -1)) != part(slice(-1, None))
-    return _as(output, read.in_place_of(array, to_expression(filled).node, "image"))
+    return as_output(output, read.in_place_of(array, to_expression(filled).node, "image"))

@@ -14,9 +14,11 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node
+from slabwise.geometry.regions import Region
+from slabwise.graph.barrier import Barrier
 from slabwise.graph.node import Node, Values
-from slabwise.graph.prepared import Findings, Prepared
-from slabwise.image.objects.label_sums import tally
+from slabwise.graph.passes import Context, Passes
+from slabwise.image.objects.label_sums import sum_labels
 from slabwise.image.objects.measure import as_labels, frame_columns
 
 _ENTRIES_PER_LABEL = 16
@@ -43,10 +45,10 @@ class _Choice(NamedTuple):
         return cls(old, new, table, exceptions)
 
 
-def _kept(labels: Values, frames: Any, findings: Findings) -> Values:
+def _kept(labels: Values, frames: Any, choice: _Choice) -> Values:
     if not labels.size:
         return labels
-    old, new, table, exceptions = findings.value
+    old, new, table, exceptions = choice
     if table is not None and not len(exceptions) and labels.dtype != np.uint64:
         return np.asarray(table.take(labels, mode="clip"))
     if not len(old):
@@ -59,11 +61,11 @@ def _kept(labels: Values, frames: Any, findings: Findings) -> Values:
     return np.asarray(np.where(stays, new[ranks], labels.dtype.type(0)))
 
 
-def _applied(source: Node, frame_axes: list[int], findings: Findings) -> Node:
+def _applied(source: Node, frame_axes: list[int], choice: _Choice) -> Node:
     shape = [n if axis in frame_axes else 1 for axis, n in enumerate(source.shape)]
     frames: Any = np.arange(math.prod(shape)).reshape(shape) if math.prod(shape) > 1 else 0
     return elementwise.apply(
-        "keep labels", _kept, [from_node(source), frames], inner_bytes=32, findings=findings
+        "keep labels", _kept, [from_node(source), frames], inner_bytes=32, choice=choice
     ).node
 
 
@@ -72,7 +74,7 @@ def _as_items(rows: Values) -> Values:
     return np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
 
 
-class _Keep(Prepared):
+class _Keep(Barrier):
     """`ids` are labels, or rows of a position along each axis of frames and then a label."""
 
     name = "sizes of labels"
@@ -86,13 +88,13 @@ class _Keep(Prepared):
         sizes: tuple[float, float],
         relabel: bool,
     ) -> None:
-        super().__init__(source, source.dtype)
+        super().__init__(source.shape, source.dtype, [source])
         self._order, self._frame_rank = order, frame_rank
         self._ids, self._sizes, self._relabel = ids, sizes, relabel
 
-    def prepare(self, findings: Findings, room_bytes: int) -> None:
+    def passes(self, scope: Region, context: Context) -> Passes[Node]:
         source = rearranging.transpose(from_node(self.inputs[0]), self._order)
-        sums = tally(source.node, [], self._frame_rank)
+        sums = yield from sum_labels([source.node], self._frame_rank)
         areas = sums.extents[:, 0]
         stays = (areas >= self._sizes[0]) & (areas <= self._sizes[1])
         if self._ids is not None and self._ids.ndim == 1:
@@ -105,10 +107,8 @@ class _Keep(Prepared):
         counts = source.shape[: self._frame_rank]
         frames = np.ravel_multi_index(tuple(sums.frames[odd].T), counts) if counts else 0
         exceptions = np.sort(frames * len(old) + np.searchsorted(old, sums.labels[odd]))
-        findings.value = _Choice.of(old, self._relabel, exceptions)
-
-    def stand_in(self, findings: Findings) -> Node:
-        return _applied(self.inputs[0], self._order[: self._frame_rank], findings)
+        choice = _Choice.of(old, self._relabel, exceptions)
+        return _applied(self.inputs[0], self._order[: self._frame_rank], choice)
 
 
 @explaining_keywords
@@ -139,9 +139,7 @@ def keep_labels(
     if relabel or sizes != (0, math.inf) or (wanted is not None and wanted.ndim == 2):
         node = _Keep(node, order, frame_rank, wanted, sizes, relabel)
     elif wanted is not None:
-        findings = Findings()
-        findings.value = _Choice.of(wanted, False, np.empty(0, np.int64))
-        node = _applied(node, [], findings)
+        node = _applied(node, [], _Choice.of(wanted, False, np.empty(0, np.int64)))
     return Array(Expression(node, replace(array.meta, kind="labels").with_new_values()))
 
 

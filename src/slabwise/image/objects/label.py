@@ -15,13 +15,19 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
+from slabwise.engine.run.jobs import run_passes
+from slabwise.geometry.indices import Stride
+from slabwise.geometry.regions import Region, whole
 from slabwise.geometry.warning import warn
-from slabwise.graph.node import Node
-from slabwise.graph.prepared import Findings, Prepared
+from slabwise.graph.barrier import Barrier
+from slabwise.graph.concatenate import concatenate
+from slabwise.graph.node import Node, natural_grid
+from slabwise.graph.passes import Context, Passes
+from slabwise.graph.view import region_view
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import as_dtype, mixed_axes
 from slabwise.image.objects.label_blocks import LABEL, Painted
-from slabwise.image.objects.label_joining import Labelling
+from slabwise.image.objects.label_joining import label_runs
 from slabwise.kernels.devices.device import Device
 
 MAX_JOINED_AXES = 8
@@ -31,26 +37,48 @@ _NOT_A_PAIR = (
 )
 
 
-class _Label(Prepared):
+class _Label(Barrier):
+    """Labels are numbered across frames, so a frame needs the earlier ones, but no later one."""
+
     name = "label"
-    reads_input_again = False
+    holds_values = True
 
     def __init__(self, source: Node, joined: list[int], connectivity: int, by_value: bool) -> None:
-        super().__init__(source, LABEL)
+        super().__init__(source.shape, LABEL, [source])
         self._settings = joined, connectivity, by_value
 
     def runs_on(self, device: Device) -> bool:
         return True
 
-    def room_bytes(self, allowed_bytes: int) -> int:
-        return min(allowed_bytes, 64 * self.size + 2**12)
+    def scope(self, region: Region) -> Region:
+        stop, cuts = self.shape[0], natural_grid(self.inputs)[0]
+        if 0 not in self._settings[0] and len(self.shape) > 1:
+            stop = region[0].last + 1
+            # The rest of a chunk is read anyway.
+            stop = stop if cuts is None else cuts.bounds(cuts.cuts.count_below(stop))[1]
+        return Stride(0, stop), *whole(self.shape[1:])
 
-    def prepare(self, findings: Findings, room_bytes: int) -> None:
-        findings.value = Labelling(self.inputs[0], *self._settings, room_bytes).run()
-        findings.held_bytes = findings.value.shelf.held_bytes
+    def input_regions(self, scope: Region) -> list[Region]:
+        return [scope]
 
-    def stand_in(self, findings: Findings) -> Node:
-        return Painted(self.inputs[0], findings)
+    def passes(self, scope: Region, context: Context) -> Passes[Node]:
+        earlier = context.take_earlier()
+        # Another thread may have got further since this job looked.
+        pieces = _pieces(earlier) if earlier and earlier.shape[0] < len(scope[0]) else []
+        start, first = sum(p.shape[0] for p in pieces), pieces[-1].count if pieces else 0
+        source = region_view(self.inputs[0], (Stride(start, len(scope[0])), *scope[1:]))
+        pieces.append((yield from label_runs(source, *self._settings, first, context)))
+        return concatenate(pieces, 0)
+
+
+def _pieces(replacement: Any) -> list[Painted]:
+    """Of some frames each."""
+    return list(replacement.inputs or [replacement])
+
+
+def _count(inputs: list[Node], context: Context) -> Passes[int]:
+    yield from ()
+    return _pieces(inputs[0])[-1].count
 
 
 class Labels(Array):
@@ -61,13 +89,7 @@ class Labels(Array):
     @property
     def count(self) -> int:
         """The number of labels. Finding it reads the input, unless that was done before."""
-        node = self._expression.node
-        if not self.size:
-            return 0
-        assert isinstance(node, Prepared)
-        self[(0,) * self.ndim].compute()
-        *_, findings = node.latest.values()
-        return int(findings.value.count)
+        return int(run_passes([self._expression.node], _count, "labelling")) if self.size else 0
 
     def __iter__(self) -> Iterator[Array]:
         caller = sys._getframe(1)
@@ -100,8 +122,8 @@ def label(
     `by_value` only equal values join, as in `skimage.measure.label`. SciPy's `structure` may
     stand for `connectivity`, if `generate_binary_structure` gives it. `output` can only be int32.
 
-    The input is read once, when the first label or `.count` is needed. Any part of the result is
-    then drawn from its runs, without reading it again.
+    The input is read once, when its labels or `.count` are first needed; a frame needs only the
+    frames before it. Any part of the result is then drawn from its runs, without reading again.
 
     >>> import slabwise as sw
     >>> labels = sw.label([[1, 0, 1], [0, 1, 1], [0, 0, 0]])

@@ -1,6 +1,6 @@
 """Finds the connected components of an array, reading it once.
 
-1. Each block's runs are labelled on their own, and put on a shelf.
+1. Each block's runs are labelled on their own, and kept in a ragged store.
 2. The array falls into *segments*: stretches that are contiguous in C order and lie in one block.
    Counting the components that begin in each gives every block's components provisional numbers
    in the whole array's C order.
@@ -19,26 +19,22 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.engine.plan.constraints import Constraints
-from slabwise.engine.run.jobs import Job
-from slabwise.engine.run.sinks import Digested, Output
-from slabwise.geometry.grids import cell_box
+from slabwise.geometry.grids import Grid, cell_box, cell_region
 from slabwise.geometry.indices import IntArray, Stride
-from slabwise.geometry.regions import Region, Shape, shape_of
+from slabwise.geometry.regions import Shape, shape_of
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Run, Values
-from slabwise.image.objects.label_blocks import Block, Components
+from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
+from slabwise.graph.sources import readers_of
+from slabwise.image.objects.label_blocks import Block, Painted
 from slabwise.kernels.cpu import runs
-from slabwise.kernels.cpu.runs import Ints, Runs
 from slabwise.kernels.devices import runs as device_runs
 from slabwise.runtime.threads import for_each
-from slabwise.storage.ragged import Shelf, Workspace
+from slabwise.storage.ragged import PagedArray, Tiles
 
 MAX_LABELS = 2**31 - 1
 _MAX_PIECES = 2**32 - 2
-_BLOCK_BYTES = 2**23
 _STEP = 2**20
-_SENT_BYTES = 2**22
-"""Of runs, to each of a cluster's workers. They read the rest from scratch space."""
 
 
 def neighbours(rank: int, joined: Sequence[int], connectivity: int) -> IntArray:
@@ -50,90 +46,113 @@ def neighbours(rank: int, joined: Sequence[int], connectivity: int) -> IntArray:
     return np.array(rows, np.int64)
 
 
-class Labelling:
+def label_runs(
+    source: Node,
+    joined: Sequence[int],
+    connectivity: int,
+    by_value: bool,
+    first: int,
+    context: Context,
+) -> Passes[Painted]:
+    """The labels begin after `first`."""
+    steps = neighbours(len(source.shape), joined, connectivity)
+    earlier, is_along = (
+        np.ascontiguousarray(steps[: len(steps) // 2]),
+        len(source.shape) - 1 in joined,
+    )
+    per_value = (48 if by_value else 8 if is_along else 16) + 32 // source.shape[-1]
+    tiles = yield Map(
+        [source],
+        functools.partial(_label_tile, by_value, is_along, earlier),
+        constraints=Constraints(
+            bytes_per_value=per_value,
+            region_bytes=tuning.label_tile_bytes,
+            device_per_value=device_runs.bytes_per_value(by_value, is_along, source.shape[-1]),
+        ),
+    )
+    joining = _Joining(tiles, joined, steps, int(context.budget_bytes * tuning.held_share) // 4)
+    count = joining.run(first, context.workers) if tiles.items else first
+    return Painted(tiles.store, tiles.grid, joining.blocks, count, bool(readers_of([source])))
+
+
+def _split_axis(grid: Grid) -> int:
+    """The last axis that is cut. A segment spans a block along it and along all after it."""
+    return max((axis for axis, cuts in enumerate(grid) if len(cuts) > 1), default=0)
+
+
+def _label_tile(
+    by_value: bool, is_along: bool, earlier: IntArray, tile: Tile, run: Run
+) -> tuple[Ragged | None, None]:
+    """The arrays of a `Block`, if the tile has any foreground."""
+    own, shape = runs.find_runs(tile.values[0], by_value, is_along), tile.values[0].shape
+    if not len(own.firsts):
+        return None, None
+    connect = functools.partial(device_runs.connect, run.device) if run.device else runs.connect
+    labels, begun = connect(own, shape[:-1], earlier)
+    begun = np.ascontiguousarray(begun[:: math.prod(shape[_split_axis(tile.grid) : -1])])
+    return (*own[:3], labels, begun, *([own.values] if by_value else [])), None
+
+
+class _Joining:
+    """Steps 2 and 3, in this process."""
+
     def __init__(
-        self,
-        source: Node,
-        joined: Sequence[int],
-        connectivity: int,
-        by_value: bool,
-        room_bytes: int,
+        self, tiles: Tiles, joined: Sequence[int], steps: IntArray, room_bytes: int
     ) -> None:
-        self._shape, self._joined, self._by_value = source.shape, joined, by_value
-        self._steps = neighbours(len(source.shape), joined, connectivity)
-        self._earlier = np.ascontiguousarray(self._steps[: len(self._steps) // 2])
-        self._is_along = len(source.shape) - 1 in joined
-        per_value = (48 if by_value else 8 if self._is_along else 16) + 32 // source.shape[-1]
-        there = device_runs.bytes_per_value(by_value, self._is_along, source.shape[-1])
-        needs = Constraints(
-            bytes_per_value=per_value, region_bytes=_BLOCK_BYTES, device_per_value=there
-        )
-        digest = functools.partial(_label_block, by_value, self._is_along, self._earlier)
-        self._job = Job([Output((source,), needs, Digested(digest, self._shelve))])
-        plan = self._job.passes[-1].stages.final
-        held_bytes = min(room_bytes // 2, _SENT_BYTES) if plan.cluster else room_bytes // 2
-        self._found = Components(Shelf(held_bytes), plan.grid)
-        self._workers, self._room_bytes, self._lock = (
-            plan.workers,
-            room_bytes // 4,
+        self._store, self._grid, self._joined, self._steps = tiles.store, tiles.grid, joined, steps
+        self._room_bytes, self._split, self._lock = (
+            room_bytes,
+            _split_axis(tiles.grid),
             threading.Lock(),
         )
-        self._split = max((axis for axis, cuts in enumerate(plan.grid) if len(cuts) > 1), default=0)
+        self.blocks = {
+            cell: Block(shape_of(cell_region(tiles.grid, cell)), *items)
+            for cell, items in sorted(tiles.items.items())
+        }
 
-    def run(self) -> Components:
-        found = self._found
-        segments = (*self._shape[: self._split], len(found.grid[self._split]))
-        self._before = found.shelf.workspace(segments, np.int64, self._room_bytes)
-        self._job.run("labelling")
-        # It refers back to us, which would keep the runs until the next garbage collection.
-        del self._job
+    def run(self, first: int, workers: int) -> int:
+        """Gives each run its final label, and returns the highest."""
+        lengths = [cuts.length for cuts in self._grid[: self._split]]
+        segments = (*lengths, len(self._grid[self._split]))
+        self._before = PagedArray.zeros(segments, np.int64, self._room_bytes)
+        for cell, block in self.blocks.items():
+            counts = np.diff(self._store.get(block.begun))
+            self._segments(cell)[...] = counts.reshape(block.shape[: self._split])
+            self._before.release()
         if (pieces := _accumulate(self._before)) > _MAX_PIECES:
             raise _too_many()
-        self._parents = parents = found.shelf.workspace((pieces,), np.uint32, self._room_bytes)
-        for_each(self._join, sorted(found.blocks), self._workers)
+        self._parents = parents = PagedArray.zeros((pieces,), np.uint32, self._room_bytes)
+        for_each(self._join, self.blocks, workers)
+        count = first
         for start in range(0, pieces, _STEP):
-            found.count = runs.number(
-                parents.values, start, min(start + _STEP, pieces), found.count
-            )
+            count = runs.number(parents.values, start, min(start + _STEP, pieces), count)
             parents.release()
-        if found.count > MAX_LABELS:
+        if count > MAX_LABELS:
             raise _too_many()
-        for_each(self._renumber, sorted(found.blocks), self._workers)
-        return found
+        for_each(self._renumber, self.blocks, workers)
+        return count
 
     def _segments(self, cell: Shape) -> Values:
         """A block's entries in the table of segments."""
-        index: Any = (*cell_box(self._found.grid, cell)[: self._split], cell[self._split], ...)
+        index: Any = (*cell_box(self._grid, cell)[: self._split], cell[self._split], ...)
         return np.asarray(self._before.values[index])
 
-    def _shelve(self, region: Region, block: tuple[Runs, Ints, Ints], run: Run) -> None:
-        found, shape, (own, labels, begun) = self._found, shape_of(region), block
-        begun = np.ascontiguousarray(begun[:: math.prod(shape[self._split : -1])])
-        cell = tuple(p.cuts.count_below(part.first + 1) for p, part in zip(found.grid, region))
-        self._segments(cell)[...] = np.diff(begun).reshape(shape[: self._split])
-        self._before.release()
-        starts, firsts, lasts, *rest = map(found.shelf.put, (*own[:3], labels, begun))
-        bits = found.shelf.put(own.values) if self._by_value else None
-        with self._lock:
-            found.blocks[cell] = Block(shape, starts, firsts, lasts, bits, *rest)
-            found.runs += len(labels)
-
     def _provisional(self, cell: Shape, labels: Values) -> IntArray:
-        begun = self._found.shelf.get(self._found.blocks[cell].begun)
+        begun = self._store.get(self.blocks[cell].begun)
         shifts = self._segments(cell).reshape(-1) - begun[:-1]
         return np.asarray(labels + shifts[np.searchsorted(begun, labels, "right") - 1])
 
     def _earlier_cells(self, cell: Shape) -> Iterator[tuple[Shape, Shape]]:
-        grid = self._found.grid
+        grid = self._grid
         choices = [
             (-1, 0, 1) if i in self._joined and len(p) > 1 else (0,) for i, p in enumerate(grid)
         ]
         for way in itertools.takewhile(any, itertools.product(*choices)):
-            if (other := tuple(map(int.__add__, cell, way))) in self._found.blocks:
+            if (other := tuple(map(int.__add__, cell, way))) in self.blocks:
                 yield other, way
 
     def _join(self, cell: Shape) -> None:
-        shelf, blocks = self._found.shelf, self._found.blocks
+        store, blocks = self._store, self.blocks
         for other, way in self._earlier_cells(cell):
             both = blocks[cell], blocks[other]
             shift = (-both[1].shape[-1], 0, both[0].shape[-1])[way[-1] + 1]
@@ -144,7 +163,7 @@ class Labelling:
                     continue
                 rows = np.concatenate(facing, axis=1)
                 lows, highs = rows.min(axis=1), rows.max(axis=1)
-                mine, theirs = (b.load(shelf, low, high) for b, low, high in zip(both, lows, highs))
+                mine, theirs = (b.load(store, low, high) for b, low, high in zip(both, lows, highs))
                 pairs = runs.touching(mine, theirs, rows - lows[:, None], shift, reach)
                 numbers = np.stack(
                     [self._provisional(cell, pairs[0]), self._provisional(other, pairs[1])]
@@ -155,27 +174,13 @@ class Labelling:
         self._before.release()
 
     def _renumber(self, cell: Shape) -> None:
-        shelf, block = self._found.shelf, self._found.blocks[cell]
-        begun = shelf.get(block.begun)
+        store, block = self._store, self.blocks[cell]
+        begun = store.get(block.begun)
         shifts = np.repeat(self._segments(cell).reshape(-1) - begun[:-1], np.diff(begun))
         final = self._parents.values[np.arange(len(shifts)) + shifts].view(np.int32)
-        shelf.replace(block.labels, final.take(shelf.get(block.labels)))
+        store.replace(block.labels, final.take(store.get(block.labels)))
         self._parents.release()
         self._before.release()
-
-
-def _label_block(
-    by_value: bool,
-    is_along: bool,
-    earlier: IntArray,
-    region: Region,
-    values: Sequence[Values],
-    run: Run,
-) -> Iterator[tuple[Runs, Ints, Ints]]:
-    own = runs.find_runs(values[0], by_value, is_along)
-    if len(own.firsts):
-        connect = functools.partial(device_runs.connect, run.device) if run.device else runs.connect
-        yield own, *connect(own, values[0].shape[:-1], earlier)
 
 
 def _facing(mine: Block, theirs: Block, way: Shape, step: list[int]) -> IntArray | None:
@@ -193,7 +198,7 @@ def _facing(mine: Block, theirs: Block, way: Shape, step: list[int]) -> IntArray
     return np.stack([mine.rows(ours), theirs.rows(others)]) if all(map(len, ours)) else None
 
 
-def _accumulate(counts: Workspace) -> int:
+def _accumulate(counts: PagedArray) -> int:
     """Replaces each count by the sum of those before it, and returns the total."""
     flat, total = counts.values.reshape(-1), 0
     for start in range(0, len(flat), _STEP):

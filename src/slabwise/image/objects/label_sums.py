@@ -6,16 +6,17 @@ threads' timing does not change a bit.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from slabwise.engine.plan.constraints import Constraints
-from slabwise.engine.run.jobs import Job
-from slabwise.engine.run.sinks import Digested, Output
 from slabwise.geometry.regions import Region, Shape
-from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.node import Node, Run, Values, natural_grid
+from slabwise.graph.passes import Constraints, Fold, Passes
+from slabwise.graph.totals import fold_tiles
 from slabwise.kernels.cpu import measures, runs
 from slabwise.runtime.buffers import contiguous
 
@@ -33,25 +34,22 @@ class Sums(NamedTuple):
     """For each image."""
 
 
-def tally(labels: Node, images: Sequence[Node], frame_rank: int) -> Sums:
-    """The first `frame_rank` axes are frames. Rows come sorted by frame and then by label."""
-    parts: dict[Shape, list[Sums]] = {}
+def sum_labels(nodes: Sequence[Node], frame_rank: int) -> Passes[Sums]:
+    """The nodes are the labels, and then any images. Their first `frame_rank` axes are frames.
 
-    def digest(region: Region, values: Sequence[Values], run: Run) -> Iterator[Sums]:
-        corner = tuple(part.first for part in region)
-        for frame in np.ndindex(values[0].shape[:frame_rank]):
-            run.check()
-            start = np.add(corner[:frame_rank], frame, dtype=np.int64, casting="unsafe")
-            if sums := _of_block(start, corner[frame_rank:], [v[frame] for v in values]):
-                yield sums
-
-    def take(region: Region, sums: Sums, run: Run) -> None:
-        parts.setdefault(tuple(part.first for part in region), []).append(sums)
-
-    needs = Constraints(
-        bytes_per_value=_BYTES_PER_VALUE + 8 * bool(images) + 64 // max(labels.shape[-1], 1)
+    Rows come sorted by frame and then by label.
+    """
+    (labels, *images), shape, tiles = nodes, nodes[0].shape, None
+    if any(image.dtype.kind == "f" for image in images):
+        tiles = fold_tiles(shape, tuple(range(len(shape))), natural_grid(nodes))
+    per_value = _BYTES_PER_VALUE + (8 if images else 0) + 64 // max(shape[-1], 1)
+    parts = yield Fold(
+        nodes,
+        functools.partial(_of_region, frame_rank),
+        operator.iadd,
+        tiles,
+        constraints=Constraints(bytes_per_value=per_value),
     )
-    Job([Output((labels, *images), needs, Digested(digest, take))]).run("measuring")
     rank = len(labels.shape) - frame_rank
     empty = Sums(
         np.empty((0, frame_rank), np.int64),
@@ -59,7 +57,21 @@ def tally(labels: Node, images: Sequence[Node], frame_rank: int) -> Sums:
         np.empty((0, 1 + 3 * rank), np.int64),
         (np.empty((0, 3 + rank)),) * len(images),
     )
-    return _merged([empty, *(sums for corner in sorted(parts) for sums in parts.pop(corner))], rank)
+    in_order = sorted(parts or (), key=lambda part: part[0])
+    return _merged([empty, *(sums for _, sums in in_order)], rank)
+
+
+def _of_region(
+    frame_rank: int, region: Region, values: Sequence[Values], run: Run
+) -> list[tuple[Shape, Sums]]:
+    """A table for each frame that has labels, with the region's corner."""
+    corner, found = tuple(part.first for part in region), []
+    for frame in np.ndindex(values[0].shape[:frame_rank]):
+        run.check()
+        start = np.add(corner[:frame_rank], frame, dtype=np.int64, casting="unsafe")
+        if sums := _of_block(start, corner[frame_rank:], [v[frame] for v in values]):
+            found.append((corner, sums))
+    return found
 
 
 def _of_block(frame: Values, corner: Shape, blocks: list[Values]) -> Sums | None:

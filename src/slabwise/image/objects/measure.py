@@ -14,6 +14,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.indexing import select_along
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
+from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.aligning import aligned
 from slabwise.geometry.axis_names import SPACE
 from slabwise.geometry.remedies import spelled
@@ -21,7 +22,7 @@ from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.units import UNKNOWN_UNIT
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
-from slabwise.image.objects.label_sums import Sums, tally
+from slabwise.image.objects.label_sums import Sums, sum_labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,7 +100,8 @@ def measure(
     names = frame_columns(array.meta, order[:frame_rank])
     array.meta.warn_of_mixing(axis for axis in order[frame_rank:] if array.shape[axis] > 1)
     array, *channels = (rearranging.transpose(x, order) for x in (array, *channels))
-    sums = tally(array.node, [channel.node for channel in channels], frame_rank)
+    nodes = [each.node for each in (array, *channels)]
+    sums = run_passes(nodes, lambda ready, _: sum_labels(ready, frame_rank), "measuring")
     axes = array.meta.axes[frame_rank:] if physical else (Axis(),) * (array.ndim - frame_rank)
     columns: dict[str, Any] = dict(zip(names, sums.frames.T))
     columns["label"] = sums.labels.astype(np.uint64 if array.dtype == np.uint64 else np.int64)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -28,7 +27,7 @@ from slabwise.image.tiled.functions import (
     operands_of,
     result_of,
 )
-from slabwise.image.tiled.result_cache import Keeper, room_bytes
+from slabwise.image.tiled.result_cache import result_cache
 from slabwise.runtime.buffers import allocate
 
 
@@ -36,11 +35,15 @@ class _Frames(Node):
     """Its inputs have the axes that count frames first."""
 
     has_own_halo = True
-    calls_user = True
+    calls_user = caches_results = True
 
     def __init__(self, function: Checked, inputs: Sequence[Node], rank: int, order: Shape) -> None:
         super().__init__(inputs[0].shape, function.dtype, inputs)
         self._function, self._rank, self._order = function, rank, order
+
+    @property
+    def frame_axes(self) -> Shape:  # type: ignore[override]
+        return tuple(range(self._rank, len(self.shape)))
 
     def describe(self) -> str:
         return f"{self._function.name} on frames of {self.shape[self._rank :]}"
@@ -56,7 +59,7 @@ class _Frames(Node):
     def working_bytes(self, region: Region, run: Run) -> int:
         sizes = [math.prod(node.shape[self._rank :]) for node in self.inputs]
         copies = sum(size * node.dtype.itemsize for size, node in zip(sizes, self.inputs))
-        return copies + 2 * sizes[0] * self.dtype.itemsize + min(room_bytes(), self.nbytes)
+        return copies + 2 * sizes[0] * self.dtype.itemsize
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
@@ -75,9 +78,9 @@ class _Frames(Node):
             # The function may write its next result into the same array.
             return [result.astype(self.dtype)]
 
-        keeper = run.shared(self, lambda: contextlib.closing(Keeper(self.shape[rank:])))
+        cache = result_cache(self, self.shape[rank:], run)
         wanted = [(frame, region[rank:]) for frame in frames]
-        for place, part in zip(places, keeper.parts(wanted, make, 1, run)):
+        for place, part in zip(places, cache.parts(wanted, make, 1, run)):
             out[place] = part
         return out
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -27,7 +26,7 @@ from slabwise.image.arguments import per_axis
 from slabwise.image.filters.neighbourhood import extended, noting_region
 from slabwise.image.tiled.functions import channel_axes
 from slabwise.image.tiled.models import ModelThread, call_model, training_modules
-from slabwise.image.tiled.result_cache import Keeper, room_bytes
+from slabwise.image.tiled.result_cache import result_cache
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.torch_modes import TorchModes
 
@@ -101,7 +100,7 @@ class _Predicted(Node):
     """
 
     has_own_halo = True
-    calls_user = True
+    calls_user = caches_results = True
     effort = 4
 
     def __init__(
@@ -139,7 +138,7 @@ class _Predicted(Node):
             size_of(region[self._rank + 1 :])
             + (self._batch_size + 1) * channels * self._weights.size
         )
-        return _FLOAT.itemsize * values + room_bytes()
+        return _FLOAT.itemsize * values
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
@@ -179,13 +178,11 @@ class _Predicted(Node):
                 thread.call(self._weigh, batch, results, run, modes)
             return results
 
-        keeper = run.shared(
-            self, lambda: contextlib.closing(Keeper((self.shape[rank], *self._size)))
-        )
+        cache = result_cache(self, (self.shape[rank], *self._size), run)
         wanted = [((frame, starts), (channels, *part)) for (_, frame), (starts, part, _, _) in jobs]
         out[...] = 0
         for ((place, _), (_, _, target, _)), part in zip(
-            jobs, keeper.parts(wanted, make, self._batch_size, run)
+            jobs, cache.parts(wanted, make, self._batch_size, run)
         ):
             out[(*place, slice(None), *target)] += part
         total = np.zeros(shape_of(spatial), _FLOAT)

@@ -1,12 +1,14 @@
 """Results that several regions of a job need, such as a network's answer for one window.
 
-Each is made once. It is kept until all of it has been used, in memory while there is room and
-otherwise in scratch space, and never beyond its job: the user's function may have changed by then.
+Each is made once, and kept in memory while there is room and otherwise in scratch space. It goes
+soon after all of it has been used, and at the latest with its job: the user's function may have
+changed by then.
 """
 
 from __future__ import annotations
 
-import os
+import contextlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,26 +16,19 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from slabwise.geometry.regions import Region, Shape, select
-from slabwise.graph.node import Run, Values
-from slabwise.runtime.counters import count
-from slabwise.runtime.options import setting
-from slabwise.storage.scratch import Scratch, naming_scratch_failures
+from slabwise.graph.node import Node, Run, Values
+from slabwise.storage.ragged import Item, RaggedStore
+from slabwise.storage.scratch import ScratchFolder
 
-_BUDGET_PART = 8
 _LATTICE_POINTS = 8
 _POLL_S = 0.05
-
-
-def room_bytes() -> int:
-    """For each worker."""
-    return int(setting("memory") // _BUDGET_PART // setting("workers"))
 
 
 class _Result:
     def __init__(self, shape: Shape) -> None:
         self.is_made = threading.Event()
         self.values: Values | None = None
-        self.path = ""
+        self.filed: Item | None = None
         # Use is tracked on a lattice that includes both ends of each axis.
         self._lattice = [
             np.unique(np.linspace(0, n - 1, _LATTICE_POINTS).astype(int)) for n in shape
@@ -50,18 +45,22 @@ class _Result:
         return not self.users and not self._is_unused.any()
 
 
-class Keeper:
-    def __init__(self, shape: Shape) -> None:
-        """Each result has this shape along its last axes, and is used in parts of those."""
-        self._shape, self._room_bytes = shape, room_bytes() * setting("workers")
+def result_cache(node: Node, shape: Shape, run: Run) -> ResultCache:
+    """The node's, for this job. Each result has `shape`, and is used in parts."""
+    return run.shared(node, lambda: contextlib.closing(ResultCache(shape, run)))
+
+
+class ResultCache:
+    def __init__(self, shape: Shape, run: Run) -> None:
+        self._shape, self._room_bytes, self._overlaps = shape, run.result_cache_bytes, run.overlaps
         self._results: dict[Hashable, _Result] = {}
         self._held: OrderedDict[Hashable, _Result] = OrderedDict()
         self._spent: OrderedDict[Hashable, _Result] = OrderedDict()
-        self._held_bytes = 0
-        self._lock, self._scratch = threading.Lock(), Scratch()
+        self._held_bytes = self._spent_kept = 0
+        self._lock, self._store = threading.Lock(), RaggedStore(0, ScratchFolder)
 
     def close(self) -> None:
-        self._scratch.close()
+        self._results, self._store = {}, RaggedStore(0, ScratchFolder)
 
     def parts(
         self,
@@ -72,6 +71,10 @@ class Keeper:
     ) -> Iterator[Values]:
         """A part of each result, in order. `make` gets the places in `wanted` of missing ones."""
         pinned: dict[int, _Result] = {}
+        if self._overlaps:
+            # A halo asks again for what the sweep of regions before its own has spent.
+            in_use = len(self._results) - len(self._spent) + len(wanted)
+            self._spent_kept = max(self._spent_kept, 2 * in_use)
         for number, (key, part) in enumerate(wanted):
             run.check()
             if number not in pinned and (
@@ -105,6 +108,7 @@ class Keeper:
                     continue
                 pinned[number] = self._results[key]
                 pinned[number].users += 1
+                self._spent.pop(key, None)
         return missing
 
     def _hold(self, key: Hashable, result: _Result, values: Values) -> None:
@@ -114,40 +118,39 @@ class Keeper:
         result.is_made.set()
 
     def _use(self, key: Hashable, result: _Result, part: Region) -> Values:
-        values = result.values
+        values, index = result.values, [indices.as_index() for indices in part]
         if values is None:
-            values = np.load(result.path, "r")
-        values = select(
-            values, [slice(None)] * (values.ndim - len(part)) + [i.as_index() for i in part]
-        )
-        values = np.array(values) if isinstance(values, np.memmap) else values
+            assert result.filed is not None
+            # Only the rows that hold the part are read.
+            rows, row_size = part[0], math.prod(self._shape[1:])
+            flat = self._store.get(result.filed, rows.first * row_size, (rows.last + 1) * row_size)
+            values = flat.reshape(-1, *self._shape[1:])
+            index[0] = rows.shifted(-rows.first).as_index()
         with self._lock:
             result.users -= 1
             result.mark(part)
-            if result.is_spent and result.values is None:
-                os.remove(self._results.pop(key).path)
-            elif result.is_spent:
+            if result.is_spent:
                 self._spent[key] = result
             self._make_room()
-        return values
+        return select(values, index)
 
     def _make_room(self) -> None:
-        """What is spent stays while there is room, since a halo may ask for it again."""
+        """The oldest spent results are dropped first, and then others go to scratch space."""
+        while len(self._spent) > self._spent_kept:
+            key, result = next(iter(self._spent.items()))
+            if result.values is not None and self._held_bytes <= self._room_bytes:
+                break
+            del self._spent[key], self._results[key]
+            if result.filed is not None:
+                self._store.remove(result.filed)
+            self._release(key)
         while self._held_bytes > self._room_bytes:
-            key, result = (
-                self._spent.popitem(last=False) if self._spent else next(iter(self._held.items()))
-            )
+            key, result = next(iter(self._held.items()))
             assert result.values is not None
-            if result.is_spent:
-                del self._results[key]
-            else:
-                self._spill(result, result.values)
+            result.filed = self._store.put(result.values.reshape(-1))
+            self._release(key)
+
+    def _release(self, key: Hashable) -> None:
+        if (result := self._held.pop(key, None)) and result.values is not None:
             self._held_bytes -= result.values.nbytes
             result.values = None
-            del self._held[key]
-
-    def _spill(self, result: _Result, values: Values) -> None:
-        result.path = f"{self._scratch.new_path()}.npy"
-        with naming_scratch_failures():
-            np.save(result.path, values)
-        count(bytes_spilled=values.nbytes)

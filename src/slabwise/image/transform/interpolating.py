@@ -14,9 +14,8 @@ from slabwise.array.joining import constant
 from slabwise.array.wrapping import from_node
 from slabwise.geometry.sampling import Sampling
 from slabwise.geometry.space import Meta
+from slabwise.graph.barrier import Stored
 from slabwise.graph.node import Node, Values
-from slabwise.graph.reducers import Unchanged
-from slabwise.graph.summaries import Reduction
 from slabwise.image.transform.separable import Separable
 
 _LARGEST_WINDOW = 2**19
@@ -92,6 +91,6 @@ def _staged(
     for axis in sorted(windows, key=windows.__getitem__, reverse=True):
         if math.prod(windows.values()) > _LARGEST_WINDOW and samplings[axis].merges:
             shrunk = Separable(name, source, {axis: samplings.pop(axis)}, np.dtype(float), cval)
-            source = Reduction(Unchanged(shrunk.dtype, "shrunk axis"), [shrunk], ())
+            source = Stored("shrunk axis", shrunk)
             del windows[axis]
     return Separable(name, source, samplings, dtype, cval)

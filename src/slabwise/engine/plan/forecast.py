@@ -1,131 +1,28 @@
-"""Estimates what a grid of regions will read, by scheduling a few of its regions."""
+"""Chooses the order of a grid's regions, and forecasts their reads from a sample of them."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from slabwise.engine.plan.footprint import Footprint, Reads, footprint
 from slabwise.geometry.grids import (
     Grid,
     Partition,
     cell_count,
     cell_region,
     sample_cells,
-    touched_cells,
 )
-from slabwise.geometry.indices import Stride, union
-from slabwise.geometry.regions import Region, size_of, whole
+from slabwise.geometry.indices import Stride
+from slabwise.geometry.regions import Region, whole
 from slabwise.graph.cache import ENTRY_OVERHEAD_BYTES
 from slabwise.graph.node import Node
-from slabwise.graph.reader import Reader
-from slabwise.graph.schedule import Schedule
-from slabwise.graph.sources import Source
-from slabwise.runtime.buffers import item_bytes
 
 _SAMPLES = 12
 _CUTS_SAMPLED = 3
-_ROW_OVERHEAD = 16
-_CALL_BYTES = 2**13
 _PASSES_OUT_OF_ORDER = 4
 """About what a stream costs when it is not read in its order."""
-
-
-@dataclass(frozen=True)
-class Reads:
-    """A number of chunks, and their decoded bytes."""
-
-    chunks: float = 0
-    bytes: float = 0
-
-    def __add__(self, other: Reads) -> Reads:
-        return Reads(self.chunks + other.chunks, self.bytes + other.bytes)
-
-    def __mul__(self, factor: float) -> Reads:
-        return Reads(self.chunks * factor, self.bytes * factor)
-
-    @property
-    def cached_bytes(self) -> float:
-        return self.bytes + self.chunks * ENTRY_OVERHEAD_BYTES
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """What one region reads."""
-
-    summed: Reads
-    """A chunk counts once for each request that touches it."""
-    distinct: Reads
-    used_bytes: int
-    readers: tuple[Reader, ...]
-    largest_size: int
-    """How many values the largest step makes."""
-    work: int = 0
-    """The effort of all steps, with a little more for each row that they begin."""
-    gap_bytes: int = 0
-    """What short runs cost beyond their own bytes. No cache saves that."""
-    stream_start: int = 0
-    stream_bytes: int = 0
-    """Where the wanted chunks begin in sources that are streams, and how far they are spread."""
-
-    @property
-    def is_glimpse(self) -> bool:
-        """Whether only a small part of each chunk is used, as of a volume by a plane."""
-        return 0 < self.used_bytes * 8 <= self.distinct.bytes
-
-
-def footprint(roots: Sequence[Node], region: Region) -> Footprint:
-    requests: dict[Reader, list[Region]] = {}
-    steps = Schedule(roots, region).steps if size_of(region) else []
-    for step in steps:
-        if isinstance(step.node, Source):
-            requests.setdefault(step.node.reader, []).append(step.region)
-    summed, distinct, used_bytes = Reads(), Reads(), 0
-    gap_bytes = stream_start = stream_bytes = 0
-    for reader, regions in requests.items():
-        cells = [touched_cells(reader.grid, region) for region in regions]
-        gap_bytes += sum(_gap_bytes(reader, region) for region in regions if reader.part_order)
-        if reader.stream_order:
-            first = min(_stream_position(reader, [i.first for i in c]) for c in cells)
-            last = max(_stream_position(reader, [i.last for i in c]) for c in cells)
-            stream_start += first * reader.chunk_bytes
-            stream_bytes += (last + 1 - first) * reader.chunk_bytes
-        chunks = sum(map(size_of, cells))
-        used = sum(map(size_of, regions)) * item_bytes(reader.dtype)
-        reads = Reads(chunks, used if reader.reads_parts else chunks * reader.chunk_bytes)
-        enclosing = math.prod(len(union(list(axis))) for axis in zip(*cells))
-        summed += reads
-        distinct += reads if reader.reads_parts else reads * min(enclosing / chunks, 1)
-        used_bytes += used
-    largest_size = max((size_of(step.region) for step in steps), default=0)
-    work = sum(
-        size_of(s.region) * s.node.effort + _ROW_OVERHEAD * size_of(s.region[:-1]) for s in steps
-    )
-    return Footprint(
-        summed,
-        distinct,
-        used_bytes,
-        tuple(requests),
-        largest_size,
-        work,
-        gap_bytes,
-        stream_start,
-        stream_bytes,
-    )
-
-
-def _gap_bytes(reader: Reader, region: Region) -> int:
-    """Each gap between runs is either read, or skipped at the price of another call."""
-    run_bytes = stride = item_bytes(reader.dtype)
-    runs, total = size_of(region), 0
-    for axis in reversed(reader.part_order or ()):
-        indices = region[axis]
-        step = stride * (indices.last - indices.first) // max(len(indices) - 1, 1)
-        total += (runs - runs // len(indices)) * min(max(step - run_bytes, 0), _CALL_BYTES)
-        run_bytes += stride * (indices.last - indices.first)
-        runs, stride = runs // len(indices), stride * reader.shape[axis]
-    return total
 
 
 def with_gaps(expected: Forecast, roots: Sequence[Node], grid: Grid, total: Footprint) -> Forecast:
@@ -137,13 +34,6 @@ def with_gaps(expected: Forecast, roots: Sequence[Node], grid: Grid, total: Foot
     # Scaled, so that a job that is all gaps anyway does not look amplified.
     extra *= total.distinct.bytes / (total.distinct.bytes + total.gap_bytes or 1)
     return replace(expected, reads=expected.reads + Reads(0, extra))
-
-
-def _stream_position(reader: Reader, cell: Sequence[int]) -> int:
-    position = 0
-    for axis in reader.stream_order or ():
-        position = position * len(reader.grid[axis]) + cell[axis]
-    return position
 
 
 def axes_in_stream_order(roots: Sequence[Node], total: Footprint) -> list[int]:
@@ -274,10 +164,26 @@ def _in_order(
     if is_caught:
         return Forecast(total.summed, order, cache_bytes or in_flight + one.cached_bytes)
     outer = tuple(Partition(p.length) if axis in swept else p for axis, p in enumerate(grid))
-    cells = sample_cells(outer, _SAMPLES)
-    sampled = sum((measure(cell_region(outer, cell)) for cell in cells), Reads())
-    reads = sampled * (cell_count(outer) / len(cells))
-    return Forecast(max(reads, total.distinct, key=lambda r: r.bytes), order, cache_bytes)
+    return Forecast(_sampled(measure, outer, total), order, cache_bytes)
+
+
+def reads_apart(roots: Sequence[Node], grid: Grid, total: Footprint) -> Reads:
+    """What the cells read if each has a cache of its own, as the tasks on a cluster do."""
+
+    @functools.cache
+    def measure(region: Region) -> Reads:
+        found = footprint(roots, region)
+        return found.distinct + Reads(0, max(found.stream_bytes - found.distinct.bytes, 0))
+
+    if not any(_sharing(measure, grid, axis) for axis in range(len(grid))):
+        return total.distinct
+    return _sampled(measure, grid, total)
+
+
+def _sampled(measure: Callable[[Region], Reads], grid: Grid, total: Footprint) -> Reads:
+    cells = sample_cells(grid, _SAMPLES)
+    sampled = sum((measure(cell_region(grid, cell)) for cell in cells), Reads())
+    return max(sampled * (cell_count(grid) / len(cells)), total.distinct, key=lambda r: r.bytes)
 
 
 def _sharing(measure: Callable[[Region], Reads], grid: Grid, axis: int) -> float:

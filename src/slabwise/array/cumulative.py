@@ -1,0 +1,73 @@
+"""`np.cumsum` and `np.cumprod` along an axis, with NumPy's own values, bit for bit."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabwise.array import elementwise, rearranging
+from slabwise.array.expression import Expression
+from slabwise.array.wrapping import to_expression
+from slabwise.geometry.indices import Stride
+from slabwise.geometry.regions import Region
+from slabwise.graph.barrier import Barrier
+from slabwise.graph.node import Node, Values
+from slabwise.graph.passes import Context, Passes
+from slabwise.graph.scan import scan
+from slabwise.graph.sources import blank
+
+_LONG_ROW_BYTES = 2**10
+
+
+class _Accumulated(Barrier):
+    def __init__(self, ufunc: np.ufunc, source: Node, axis: int, dtype: np.dtype[Any]) -> None:
+        super().__init__(source.shape, dtype, [source])
+        self.name, self._ufunc, self._axis = f"{ufunc.__name__} along axis {axis}", ufunc, axis
+
+    def scope(self, region: Region) -> Region:
+        """A value needs all that come before it, and none that come after."""
+        axis = self._axis
+        return *region[:axis], Stride(0, region[axis].last + 1), *region[axis + 1 :]
+
+    def input_regions(self, scope: Region) -> list[Region]:
+        return [scope]
+
+    def passes(self, scope: Region, context: Context) -> Passes[Node]:
+        step = functools.partial(_accumulate, self._ufunc, self._axis, self.dtype)
+        return scan(self.parts(scope)[0], self._axis, step, self.dtype, context)
+
+
+def _accumulate(
+    ufunc: np.ufunc, axis: int, dtype: np.dtype[Any], values: Values, before: Values | None
+) -> Values:
+    """Starts from the plane before, so that floats round as they would in one array."""
+    blocks = [values] if before is None else [before, values]
+    results = np.concatenate(blocks, axis, dtype=dtype, casting="unsafe")
+    planes = np.moveaxis(results, axis, 0)
+    # NumPy's own loop is slow across rows. Its vector code rounds complex products differently.
+    if abs(planes.strides[0]) >= _LONG_ROW_BYTES and dtype.kind in "biuf":
+        for earlier, plane in itertools.pairwise(planes):
+            ufunc(earlier, plane, out=plane)
+    else:
+        ufunc.accumulate(results, axis, dtype if dtype.kind in "biufc" else None, results)
+    return np.moveaxis(planes[len(blocks) - 1 :], 0, axis)
+
+
+def accumulate(
+    ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
+) -> Expression:
+    elementwise.refuse_out(out)
+    array = to_expression(a)
+    if not array.ndim:
+        array = rearranging.expand_dims(array, 0)
+    if axis is None and array.ndim > 1:
+        raise TypeError(f"give an axis, since a lazy array of shape {array.shape} is not flattened")
+    number = 0 if axis is None else array.axis_number(axis)
+    result = ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype
+    node = _Accumulated(ufunc, array.node, number, result)
+    meta = replace(array.meta, kind="image").with_new_values()
+    return Expression(node if node.size else blank(node.shape, result), meta)

@@ -1,0 +1,131 @@
+"""`scipy.ndimage.binary_propagation`, however far it has to travel.
+
+The first round reads each tile once, lets its seeds spread within it, and keeps the result and the
+mask as bits. Each later round lets them spread again in the tiles beside those that changed.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabwise.array import elementwise
+from slabwise.array.core import Array
+from slabwise.array.migration_hints import explaining_keywords
+from slabwise.geometry.grids import cell_of, cell_region, cells_near, overlaps
+from slabwise.geometry.indices import Stride
+from slabwise.geometry.regions import Bounds, Region, Shape, crop, region_in, shape_of
+from slabwise.graph.barrier import PerFrame
+from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
+from slabwise.image import filter_arguments as read
+from slabwise.image.filters.binary import as_output, structure_of, with_mask
+from slabwise.storage.bit_tiles import BitTiles, pack, unpack
+
+_BYTES_PER_VALUE = 16
+"""The block, its mask and its result, and SciPy's list of the voxels that changed."""
+
+
+class _Spreading(NamedTuple):
+    """The structure is padded so that its origin is its centre, `reach` from its edges."""
+
+    structure: Values
+    reach: Shape
+    border_value: bool
+
+    def in_tile(self, tile: Tile, run: Run) -> tuple[Ragged | None, Bounds | None]:
+        """The tile's new bits, and the box in which it has news for its neighbours."""
+        from scipy import ndimage
+
+        cell, shape = cell_of(tile.grid, tile.region), shape_of(tile.region)
+        inner = tuple(slice(more, more + n) for more, n in zip(self.reach, shape))
+        seeds = self._surroundings(tile)
+        mask = np.zeros(seeds.shape, bool)
+        before = seeds[inner].copy()
+        if tile.earlier:
+            mask[inner] = unpack(tile.earlier[cell][1], shape)
+        else:
+            seeds[inner], mask[inner] = tile.values
+        after = ndimage.binary_propagation(seeds, self.structure, mask)[inner]
+        news = _bounds_of_true(after != before, tile.region)
+        return (pack(after), pack(mask[inner])) if news or not tile.earlier else None, news
+
+    def _surroundings(self, tile: Tile) -> Values:
+        """The tile with its halo, as the last round left them."""
+        inside, place = [], []
+        for part, more, cuts in zip(tile.region, self.reach, tile.grid):
+            inside.append(Stride(max(part.first - more, 0), min(part.last + 1 + more, cuts.length)))
+            place.append(inside[-1].shifted(more - part.first).as_index())
+        shape = [len(part) + 2 * more for part, more in zip(tile.region, self.reach)]
+        block = np.full(shape, self.border_value)
+        (known := crop(block, tuple(place)))[...] = False
+        for cell, box, own in overlaps(tile.grid, tuple(inside)) if tile.earlier else ():
+            known[box] = unpack(tile.earlier[cell][0], shape_of(cell_region(tile.grid, cell)), own)
+        return block
+
+
+def _bounds_of_true(flags: Values, region: Region) -> Bounds | None:
+    if not flags.any():
+        return None
+    axes = range(flags.ndim)
+    lines = (flags.any(tuple(other for other in axes if other != axis)) for axis in axes)
+    ends = (np.flatnonzero(line)[[0, -1]] + part.first for line, part in zip(lines, region))
+    return tuple((int(first), int(last) + 1) for first, last in ends)
+
+
+class _Propagation(PerFrame):
+    name = "binary_propagation"
+    holds_values = is_data_dependent = True
+
+    def __init__(self, inputs: list[Node], spreading: _Spreading) -> None:
+        axes = tuple(axis for axis, more in enumerate(spreading.reach) if more)
+        super().__init__(inputs[0].shape, np.dtype(bool), inputs, axes)
+        self._spreading = spreading
+
+    def passes(self, scope: Region, context: Context) -> Passes[Node]:
+        reach, limits = self._spreading.reach, Constraints(bytes_per_value=_BYTES_PER_VALUE)
+        in_tiles = functools.partial(Map, function=self._spreading.in_tile, constraints=limits)
+        tiles = yield in_tiles(self.parts(scope))
+        while cells := {
+            near
+            for cell, news in tiles.summaries.items()
+            for near in cells_near(tiles.grid, region_in(news), reach)
+            if near != cell
+        }:
+            tiles = yield in_tiles([], earlier=tiles, cells=sorted(cells), reach=reach)
+        return BitTiles(tiles)
+
+
+@explaining_keywords
+def binary_propagation(
+    input: Any,
+    structure: Any = None,
+    mask: Any = None,
+    output: Any = None,
+    border_value: Any = 0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.binary_propagation`: dilates `input` within `mask` until nothing changes.
+
+    Both are read once, when a value of their frame is first needed. `structure` must be true at
+    its origin, since dilating might otherwise never settle.
+
+    >>> import slabwise as sw
+    >>> sw.binary_propagation([1, 0, 0, 0, 0], mask=[1, 1, 1, 0, 1], output=int).compute()
+    array([1, 1, 1, 0, 0])
+    """
+    array = read.numbers("binary_propagation", input)
+    array, allowed = with_mask(array, np.broadcast_to(True, array.shape) if mask is None else mask)
+    kernel, origins = structure_of(array, structure, origin, axes)
+    centre = [length // 2 + shift for length, shift in zip(kernel.shape, origins)]
+    if not kernel[tuple(centre)]:
+        raise ValueError(f"the structure must be true at its origin, which is at {tuple(centre)}")
+    reach = tuple(max(at, length - 1 - at) for at, length in zip(centre, kernel.shape))
+    widths = [(r - at, r - (n - 1 - at)) for r, at, n in zip(reach, centre, kernel.shape)]
+    nodes = [elementwise.astype(each, bool).node for each in (array, allowed)]
+    node = _Propagation(nodes, _Spreading(np.pad(kernel, widths), reach, bool(border_value)))
+    return as_output(output, read.in_place_of(array, node, "image"))
