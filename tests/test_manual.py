@@ -35,6 +35,9 @@ def test_the_examples_run(page, request, monkeypatch):
             slabwise(*shlex.split(line, comments=True))
             ran += 1
     assert ran
+    if page == "how-it-works.md":
+        *_, shown = re.findall(r"```text\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+        assert shown in names["plan"]
 
 
 def test_the_picture_of_seams_is_drawn():
