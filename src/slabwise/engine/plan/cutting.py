@@ -118,26 +118,24 @@ class Cutter:
             found, count = self.sample(grid)
             return count * (found.cost(1) + self.returned_bytes(grid)) * self._computing(grid)
 
-        while 0 not in self.shape:
+        def is_allowed(grid: Grid, smaller: Grid) -> bool:
             returned = self.returned_bytes(grid)
-            if self._cell_bytes(grid) <= goal and returned <= most_returned_bytes:
-                break
             limit = idle_growth if cell_count(grid) < threads else MODEST_GROWTH
-            is_too_large = files and self._cell_bytes(grid) > largest_bytes
-            choices = []
-            for smaller in self._halvings(grid, finest, between_chunks=True):
-                excess = returned / most_returned_bytes
-                excess = excess if self.returned_bytes(smaller) < returned else 0
-                is_needed = excess > 1 or is_too_large
-                is_wanted = self._cell_bytes(grid) > goal and self._reading(smaller) <= limit
-                if excess > 4 or (
-                    (is_needed or is_wanted)
-                    and self._computing(smaller) <= (IDLE_GROWTH if is_needed else limit)
-                ):
-                    choices.append(smaller)
+            excess = returned / most_returned_bytes * (self.returned_bytes(smaller) < returned)
+            if excess > 1 or (files and self._cell_bytes(grid) > largest_bytes):
+                return excess > 4 or self._computing(smaller) <= IDLE_GROWTH
+            is_wanted = self._cell_bytes(grid) > goal and self._computing(smaller) <= limit
+            return is_wanted and self._reading(smaller) <= limit
+
+        while 0 not in self.shape and (
+            self._cell_bytes(grid) > goal or self.returned_bytes(grid) > most_returned_bytes
+        ):
+            choices = list(self._halvings(grid, finest, between_chunks=True))
+            while choices and not is_allowed(grid, smaller := self._cheapest(choices, cost)):
+                choices = [other for other in choices if other is not smaller]
             if not choices:
                 break
-            grid = self._cheapest(choices, cost)
+            grid = smaller
         return tuple(map(Partition.refined, grid, self.constraints.breaks or grid))
 
     def _reading(self, grid: Grid) -> float:
