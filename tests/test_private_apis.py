@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import inspect
 import io
-import os
 import re
 import tomllib
 from pathlib import Path
@@ -18,7 +17,7 @@ from slabwise.kernels.cpu import jit
 
 ADAPTERS = {
     "napari": "viewer/napari_patches.py",
-    "numba": "kernels/cpu/jit.py",
+    "numba": "kernels/cpu/compiler.py",
     "openpyxl": "tables/workbooks.py",
     "s3fs": "storage/remote/connection.py",
     "zarr": "formats/wrapped.py",
@@ -26,7 +25,7 @@ ADAPTERS = {
 }
 PRIVATE_NAMES = {
     "napari": "_thumbnail_level _level_materializer _slicing_state _layer_slicer _force_sync",
-    "numba": "_nrt global_compiler_lock",
+    "numba": "_nrt global_compiler_lock _get_compiled_object llvm_func_name",
     "openpyxl": "WorkSheetParser _get_source _shared_strings _date_formats _timedelta_formats",
     "s3fs": "_error_wrapper version_id_kw _call_s3",
     "zarr": "zarr.core",
@@ -67,20 +66,21 @@ def test_a_private_import(module, names):
     assert_has(module.partition(".")[0], importlib.import_module(module), *names.split())
 
 
-def test_numbas_option_nrt_turns_reference_counting_off():
+def test_numbas_object_code_and_its_convention_for_calls(monkeypatch, tmp_path):
     def allocate(length):
-        return np.empty(length)
+        return len(np.empty(length))
 
-    def add_one(number):
-        return number + 1
+    def fields(values, number, out):
+        out[0], out[1], out[2] = values.size, values.itemsize, values[1, 2] * number
+        out[3], out[4], out[5] = values.shape[1], values.strides[0], values.strides[1]
+        return len(values)
 
-    with pytest.raises(Exception, match=r"Only accept returning|NRT required"):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    with pytest.raises(Exception, match=r"NRT required|No implementation of function"):
         jit.compiled(allocate, "int64")
-    kernel = jit.compiled(add_one, "int64")
-    assert kernel(2) == 3
-    # Without these the adapter still works, but compiles every kernel anew in each process.
-    assert_has("numba", kernel, "stats")
-    assert os.path.isdir(kernel.stats.cache_path)
+    kernel = jit.compiled(fields, ("int16", 2, "A", False), "float64", ("int64", 1, "C", True))
+    values, out = np.arange(24, dtype="i2").reshape(4, 6)[::-1, ::2], np.zeros(6, "i8")
+    assert (kernel(values, 0.5, out), *out) == (4, 12, 2, 8, 3, -12, 4), ADAPTERS["numba"]
 
 
 def test_the_private_members_of_an_openpyxl_sheet():

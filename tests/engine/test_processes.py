@@ -65,21 +65,6 @@ def test_children_can_work_while_the_parent_does(method, rounds):
     subprocess.run([sys.executable, "children.py", method, str(rounds)], check=True, timeout=120)
 
 
-def test_kernels_work_without_a_usable_disk_cache(tmp_path):
-    code = """
-        import numpy as np
-        from slabwise.kernels.cpu.lookup import look_up
-        out = np.empty(2, "u1")
-        look_up(np.arange(256, dtype="u1")[::-1].copy(), np.array([0, 5], "u1"), out)
-        assert out.tolist() == [255, 250]
-    """
-    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    run_python(code, env=environment)
-    (index,) = tmp_path.rglob("*.nbi")
-    index.write_bytes(b"")
-    run_python(code, env=environment)
-
-
 SLOW = """
 import itertools, time, numpy as np, slabwise as sw
 reads = itertools.count()
@@ -177,7 +162,7 @@ def test_a_signal_stops_the_job_and_the_exit_waits_for_the_compiler(job, number,
     )
     assert (done.returncode, done.stdout) == (status, "compiled\n"), done.stderr
     assert os.listdir("work") == ["a.npy"]
-    assert list(tmp_path.rglob("*.nbc"))
+    assert list(tmp_path.glob("kernels/slabwise/kernels/*"))
 
 
 @posix

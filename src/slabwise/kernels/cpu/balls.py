@@ -29,10 +29,10 @@ class Shapes(NamedTuple):
 
 def _draw(
     zs: Any, ys: Any, xs: Any, steps: Any, boxes: Any, centres: Any, radii: Any, limits: Any,
-    ids: Any, nearest: Any, out: Any,
+    ids: Any, nearest: Any, out: Any, work: Any,
 ) -> None:  # fmt: skip
     competes = nearest.size > 0
-    plain, scaled = np.empty(len(xs)), np.empty(len(xs))
+    plain, scaled = work[0], work[1]
     for n in range(len(boxes)):
         begin, end = np.uint64(boxes[n, 2, 0]), np.uint64(boxes[n, 2, 1])
         for x in range(begin, end):
@@ -86,9 +86,9 @@ def draw(
                 ("float64", 3, "C", True),
                 (place.dtype.name, 3, "A", True),
             ),
-            allocates=True,
+            ("float64", 2, "C", True),
         )
-        kernel(*positions, steps, *shapes, nearest, place)
+        kernel(*positions, steps, *shapes, nearest, place, np.empty((2, len(positions[2]))))
         return
     for box, centre, radii, limit, number in zip(*shapes):
         index = tuple(slice(*ends) for ends in box)

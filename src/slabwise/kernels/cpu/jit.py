@@ -1,13 +1,10 @@
 """Compiles loops with numba, safely across threads, forks and processes.
 
-Kernels are plain functions that call no other kernel, because numba's disk cache does not notice
-when a callee in another file changes.
+Kernels are plain functions that call no other kernel and allocate nothing. Their object code
+therefore stands alone, and a later process loads it from disk without starting numba.
 
 The compiler survives neither an interruption nor the end of the process. So it never runs on the
 main thread, which receives Ctrl-C, and the process waits for it before it ends.
-
-This is the only module that imports numba. It uses two private parts of it: the compiler's lock,
-and the option `_nrt`, which turns reference counting off.
 """
 
 from __future__ import annotations
@@ -21,49 +18,43 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from slabwise.runtime.process_local import ProcessLocal
+from slabwise.kernels.cpu.machine_code import ArrayType as ArrayType
+from slabwise.kernels.cpu.machine_code import Kernel
 from slabwise.runtime.threads import for_each
 
-_compiled: dict[tuple[Callable[..., Any], tuple[Any, ...]], Callable[..., Any]] = {}
-_compiling = ProcessLocal(threading.RLock)
+_compiled: dict[tuple[Callable[..., Any], tuple[Any, ...]], Kernel] = {}
+_compiling = threading.RLock()
+_locks: list[Any] = [_compiling]
+"""Ours, and numba's once it has been started."""
 _left_behind: set[threading.Thread] = set()
 """The threads that were still running when the process began to end."""
-_fork_is_guarded = False
-_LOCK_WAIT_S = 60
 COMPILE_ABOVE_SIZE = 2**28
-
-ArrayType = tuple[str, int, str, bool]
-"""An array argument: dtype name, rank, layout ("C", or "A" for any), and if it is written."""
 
 
 def is_worth_starting(size: int) -> bool:
-    """Whether a job on `size` values repays the half second that numba takes to start, once."""
+    """Whether a job on `size` values repays the time that its kernels may take to compile."""
     return size > COMPILE_ABOVE_SIZE or bool(_compiled)
 
 
-def compiled(
-    function: Callable[..., Any], *arguments: ArrayType | str, allocates: bool = False
-) -> Callable[..., Any]:
-    """`function` compiled without the GIL for one signature; scalars go by dtype name.
+def compiled(function: Callable[..., Any], *types: ArrayType | str) -> Kernel:
+    """`function` compiled for one signature, in which scalars go by the name of their dtype."""
+    key = (function, types)
 
-    Only a kernel that `allocates` arrays counts references. That takes an atomic operation for
-    every view that it makes, and was measured at a fifth of the time of one that works on rows.
-    """
-    key = (function, arguments)
+    def make() -> list[bytes]:
+        from slabwise.kernels.cpu import compiler
 
-    def compile_once() -> None:
-        with _compiling.get():
+        _locks[1:] = [compiler.lock]
+        return compiler.object_code(function, types)
+
+    def load_once() -> None:
+        with _compiling:
             if threading.current_thread() in _left_behind:
                 raise SystemExit
-            from numba.core.compiler_lock import global_compiler_lock
-
-            with global_compiler_lock:
-                _guard_forks(global_compiler_lock)
-                if key not in _compiled:
-                    _compiled[key] = _compile(function, arguments, allocates)
+            if key not in _compiled:
+                _compiled[key] = Kernel(function, types, make)
 
     if key not in _compiled:
-        _away_from_signals(compile_once)
+        _away_from_signals(load_once)
     return _compiled[key]
 
 
@@ -80,7 +71,7 @@ def _await_compiler() -> None:
     """Lets a compilation under way finish, and keeps an interrupted job from starting another."""
     _left_behind.update(threading.enumerate())
     while True:
-        with contextlib.suppress(KeyboardInterrupt), _compiling.get():
+        with contextlib.suppress(KeyboardInterrupt), _compiling:
             break
     # After an uncaught KeyboardInterrupt, Python ends by SIGINT, which stops a shell's loop. Any
     # `exec` of text, as the compiler makes, resets that note, and one that raises sets it again.
@@ -89,39 +80,18 @@ def _await_compiler() -> None:
             exec("raise KeyboardInterrupt")
 
 
-def _guard_forks(lock: Any) -> None:
+def _before_fork() -> None:
     """A fork while another thread compiles would hang the child, so forks wait for the compiler."""
-    global _fork_is_guarded
-    if not _fork_is_guarded and hasattr(os, "register_at_fork"):
-        _fork_is_guarded = True
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
+    for lock in _locks:
+        lock.acquire()
 
 
-def _compile(
-    function: Callable[..., Any], arguments: tuple[ArrayType | str, ...], allocates: bool
-) -> Any:
-    import filelock
-    import numba
+def _after_fork() -> None:
+    for lock in reversed(_locks):
+        lock.release()
 
-    signature = tuple(
-        getattr(numba.types, argument)
-        if isinstance(argument, str)
-        else numba.types.Array(
-            getattr(numba.types, argument[0]), argument[1], argument[2], readonly=not argument[3]
-        )
-        for argument in arguments
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )
-    settings = {"nogil": True, "_nrt": allocates}
-    try:
-        kernel = numba.njit(cache=True, **settings)(function)
-        # Processes that compile at the same moment can poison the disk cache.
-        with filelock.FileLock(os.path.join(kernel.stats.cache_path, "lock"), _LOCK_WAIT_S):
-            kernel.compile(signature)
-    except Exception:
-        # No writable cache folder, or a damaged cache. A real fault is raised again below.
-        kernel = numba.njit(**settings)(function)
-        kernel.compile(signature)
-    kernel.disable_compile()
-    return kernel

@@ -50,7 +50,7 @@ def locate(matrix: Floats, limits: Floats, positions: list[Floats]) -> Floats:
 
 
 def _nearest(block: Any, corner: Any, at: Any, outside: Any, out: Any) -> None:
-    rows, columns, flat = block.shape[1], block.shape[2], block.reshape(-1)
+    rows, columns, flat = block.shape[1], block.shape[2], block.flat
     base = (corner[0] * rows + corner[1]) * columns + corner[2]
     for n in range(len(out)):
         if at[0, n] != at[0, n]:
@@ -73,16 +73,19 @@ def _linear(
     third: Any,
     ends: Any,
     out: Any,
+    work: Any,
+    near: Any,
+    is_inside: Any,
 ) -> None:
     """Locates, interpolates and stores a row at a time, since order 1 does little else."""
-    rows, columns, flat, size = block.shape[1], block.shape[2], block.reshape(-1), len(third)
+    rows, columns, flat, size = block.shape[1], block.shape[2], block.flat, len(third)
     one, down, deep = np.uint64(1), np.uint64(columns), np.uint64(rows * columns)
     outside, half, lowest, highest = ends[0], ends[1], ends[2], ends[3]
-    firsts, parts, values = np.empty(size), np.empty((3, size)), np.empty(size)
-    near, is_inside = np.empty((8, size), block.dtype), np.empty(size, np.bool_)
+    firsts, values, parts = work[0], work[1], work[2:]
     for i in range(len(first)):
         for j in range(len(second)):
-            firsts[:], is_inside[:] = 0, True
+            for n in range(size):
+                firsts[n], is_inside[n] = 0, True
             for axis in range(3):
                 start = matrix[axis, 3] + matrix[axis, 0] * first[i] + matrix[axis, 1] * second[j]
                 step, part, length = matrix[axis, 2], parts[axis], block.shape[axis]
@@ -145,18 +148,27 @@ def sample_linearly(
     types: Any = (
         *((block.dtype.name, 3, "C", False), _CORNER, _MATRIX, _MATRIX),
         *(*[_POSITIONS] * 4, (place.dtype.name, 3, "A", True)),
+        *(("float64", 2, "C", True), (block.dtype.name, 2, "C", True), ("bool", 1, "C", True)),
     )
     ends = np.array([outside, *limits_of(out.dtype)])
-    compiled(_linear, *types, allocates=True)(
-        block, corner, matrix, limits, *positions, ends, place
-    )
+    size = len(positions[2])
+    work = np.empty((5, size)), np.empty((8, size), block.dtype), np.empty(size, bool)
+    compiled(_linear, *types)(block, corner, matrix, limits, *positions, ends, place, *work)
     if out.dtype == np.float16:
         store(place, out)
 
 
-def _spline(block: Any, corner: Any, at: Any, outside: float, polynomials: Any, out: Any) -> None:
+def _spline(
+    block: Any,
+    corner: Any,
+    at: Any,
+    outside: float,
+    polynomials: Any,
+    out: Any,
+    weights: Any,
+    firsts: Any,
+) -> None:
     taps = len(polynomials)
-    weights, firsts = np.empty((3, taps)), np.empty(3, np.int64)
     for n in range(len(out)):
         if at[0, n] != at[0, n]:
             out[n] = outside
@@ -201,5 +213,7 @@ def sample(
         return out
     out = np.empty(at.shape[1])
     types = [("float64", 3, "C", False), *types, "float64", _MATRIX, ("float64", 1, "C", True)]
-    compiled(_spline, *types, allocates=True)(block, corner, at, float(outside), polynomials, out)
+    types += [("float64", 2, "C", True), ("int64", 1, "C", True)]
+    work = np.empty((3, len(polynomials))), np.empty(3, np.int64)
+    compiled(_spline, *types)(block, corner, at, float(outside), polynomials, out, *work)
     return out

@@ -284,5 +284,5 @@ def paint(
     clears: bool,
 ) -> None:
     """Draws `size` positions of each of `rows`, from `low` on, at `places` in `out`."""
-    kernel = compiled(_paint, *[_INTS] * 4, _LONGS, "int64", "int64", _NEW_INTS, _LONGS, "boolean")
+    kernel = compiled(_paint, *[_INTS] * 4, _LONGS, "int64", "int64", _NEW_INTS, _LONGS, "bool")
     kernel(*runs[:3], labels, rows, low, size, out, places, clears)

@@ -193,7 +193,7 @@ def slide(
         *((block.dtype.name, 1, "C", False), table, table, table, "int64", "int64"),
         "none" if is_extreme else ("float64", 1, "C", False),
         *("float64", (working.name, 1, "C", False), (working.name, 2, "C", True), "int64"),
-        *((out.dtype.name, 1, "C", True), table, "int64", "boolean"),
+        *((out.dtype.name, 1, "C", True), table, "int64", "bool"),
     )
     places, constant = np.where(rows < 0, -1, rows * step), np.array([cval]).astype(working)
     kernel(
