@@ -1,4 +1,4 @@
-"""A Gaussian, a pipeline from TIFFs to measured labels, and sliding-window inference."""
+"""A Gaussian, medians, a correlation, a pipeline from TIFFs to labels, and inference."""
 
 import functools
 import os
@@ -10,6 +10,7 @@ from benchmarks.harness import arguments, compare, near
 
 SIGMA, BACKGROUND, MIN_SIZE = 2, (15, 31, 31), 200
 WINDOW = (64, 64, 64)
+WEIGHTS = np.random.default_rng(0).random((5, 5, 5))
 
 
 def loaded(path):
@@ -38,6 +39,49 @@ def smooth_with_dask(path, chunks):
 
     values = da.from_array(loaded(path), chunks, name=False)
     return lambda: ndfilters.gaussian_filter(values, SIGMA).compute()
+
+
+def read(path, key):
+    import zarr
+
+    return zarr.open_array(path, mode="r")[key].astype(np.uint16).view(np.uint16)
+
+
+def median_with_slabwise(path, key, size):
+    import slabwise as sw
+
+    values = read(path, key)
+    return lambda: sw.median_filter(values, size, mode="mirror").compute()
+
+
+def median_with_scipy(path, key, size):
+    from scipy import ndimage
+
+    values = read(path, key)
+    return lambda: ndimage.median_filter(values, size, mode="mirror")
+
+
+def median_with_diplib(path, key, size):
+    """It uses all cores, and lists the axes from the last to the first."""
+    import diplib
+
+    image, kernel = read(path, key), diplib.Kernel(list(size[::-1]), "rectangular")
+    image = diplib.Image(image, None)
+    return lambda: np.asarray(diplib.MedianFilter(image, kernel, ["mirror"]))
+
+
+def correlate_with_slabwise(path):
+    import slabwise as sw
+
+    values = loaded(path)
+    return lambda: sw.correlate(values, WEIGHTS).compute()
+
+
+def correlate_with_scipy(path):
+    from scipy import ndimage
+
+    values = loaded(path)
+    return lambda: ndimage.correlate(values, WEIGHTS)
 
 
 def pipeline_with_slabwise(folder, target, memory=None):
@@ -137,6 +181,16 @@ def main():
                 smooth_with_dask, chunks=chunks
             )
         compare("Gaussian, in memory", contestants, (inputs.volume(given.folder, 4),), given.runs)
+    if given.only in ("", "median"):
+        contestants = {"slabwise": median_with_slabwise, "SciPy": (median_with_scipy, 1)}
+        contestants["DIPlib"] = median_with_diplib
+        cube = inputs.volume(given.folder), ..., (3, 3, 3)
+        compare("Median of 3x3x3", contestants, cube, given.runs)
+        square = inputs.movie(given.folder), np.s_[0, :2], (1, 15, 15)
+        compare("Median of 15x15, on two planes", contestants, square, given.runs)
+    if given.only in ("", "correlate"):
+        contestants = {"slabwise": correlate_with_slabwise, "SciPy": correlate_with_scipy}
+        compare("Correlation with 5x5x5", contestants, (inputs.volume(given.folder),), given.runs)
     if given.only in ("", "pipeline"):
         contestants = {
             "slabwise": pipeline_with_slabwise,

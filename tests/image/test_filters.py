@@ -200,15 +200,52 @@ def test_means():
         case.check("uniform_filter", size, origin=int(origin), compare=close, **case.border(True))
 
 
+@pytest.fixture(params=[False, True], ids=["NumPy", "compiled"])
+def _either_way(request, monkeypatch):
+    monkeypatch.setattr(tuning, "uncompiled_filter_terms", -1)
+    monkeypatch.setattr(jit, "is_worth_starting", lambda size: request.param)
+
+
+@pytest.mark.usefixtures("_either_way")
+@pytest.mark.parametrize(
+    ("dtype", "shape", "footprint"),
+    [
+        ("u2", (9, 40, 700), np.ones((3, 3, 3))),
+        ("?", (9, 30, 40), np.ones((5, 5, 5))),
+        ("u1", (40, 1500), np.ones((15, 15))),
+        ("f2", (40, 90), np.hypot(*np.ogrid[-7:8, -7:8]) <= 7),
+        ("f8", (3000,), np.ones(301)),
+        ("i8", (60, 60), np.ones((46, 46))),
+    ],
+    ids=["cube", "mask", "square", "disc", "line", "too large for a network"],
+)
+def test_medians_of_large_windows_and_long_rows(dtype, shape, footprint, monkeypatch):
+    monkeypatch.setattr(tuning, "footprint_tile_bytes", 2**20)
+    values = noise(shape, "i2" if dtype == "i8" else dtype).astype(dtype)
+    expected = median(values.astype("f4") if dtype == "f2" else values, footprint=footprint)
+    assert_same(sw.median_filter(values, footprint=footprint), expected.astype(dtype))
+
+
+@pytest.mark.usefixtures("_either_way")
+def test_nan_and_infinity_spread_as_they_do_in_scipy():
+    values = noise((30, 40), "f4")
+    values[3, 4], values[20, 20], values[21, 21], values[10, 30] = np.nan, np.inf, -np.inf, np.nan
+    assert_same(sw.median_filter(Chunked(values, (7, 9)), 3), median(values, size=3))
+    for weights in [[1, 0, -2], [1e-20, 3, 0.5]], np.zeros((2, 2)):
+        assert_same(sw.correlate(values, weights), ndimage.correlate(values, weights))
+
+
+@pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize("name", ["correlate", "convolve", "median_filter"])
-def test_what_scipy_computes_by_region(name):
+def test_medians_and_correlations_have_scipy_s_very_bits(name):
     for seed in range(CASES):
         case = Case(seed)
         mask, origin = case.kernel()
         if name == "median_filter":
             more = case.pick([{"footprint": mask}, {"size": mask.shape}])
         else:
-            more = {"weights": mask * case.rng.random(mask.shape) / mask.sum()}
+            more = {"weights": mask * (case.rng.random(mask.shape) - 0.2) / mask.sum()}
+        more["output"] = case.pick([None, None, "f4", "f8"])
         case.check(name, origin=origin, **more, **case.border())
 
 

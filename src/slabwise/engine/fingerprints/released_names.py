@@ -28,6 +28,6 @@ MODULES = {
 }
 """For each module below `slabwise` whose functions can be part of an expression."""
 
-CLASSES = {"_FoundBounds": "Statistic"}
+CLASSES = {"_FoundBounds": "Statistic", "Median": "BySciPy", "Weighted": "BySciPy"}
 FIELDS = {"has_barrier": "has_summary"}
 DROPPED_FIELDS: dict[str, dict[str, object]] = {"_Label": {"axes": ()}, "_Keep": {"axes": ()}}

@@ -1,4 +1,4 @@
-"""Filters over a footprint of any shape. We compute the minimum and maximum, SciPy the rest."""
+"""Filters over a footprint of any shape: the minimum and maximum, and what is left to SciPy."""
 
 from __future__ import annotations
 
@@ -157,7 +157,7 @@ class BySciPy(_Tiled):
                 wide = tuple(
                     slice(max(w.start, 0), min(w.stop, n)) for w, n in zip(wide, block.shape)
                 )
-            tile = extended(block, wide, self.modes, self.cval, _for_scipy(block.dtype))
+            tile = extended(block, wide, self.modes, self.cval, for_scipy(block.dtype))
             arguments = self._arguments
             if self.name == "median_filter" and tile.ndim == 1:
                 # SciPy's path for one axis reads beyond a short line, writes in the input's dtype
@@ -168,7 +168,7 @@ class BySciPy(_Tiled):
             else:
                 result = getattr(ndimage, self.name)(
                     tile,
-                    output=_for_scipy(out.dtype),
+                    output=for_scipy(out.dtype),
                     mode="constant",
                     cval=self.cval,
                     **arguments,
@@ -196,5 +196,5 @@ def _median_by_ranks(tile: Values, cval: float, arguments: dict[str, Any]) -> Va
     return np.asarray(values[chosen])
 
 
-def _for_scipy(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def for_scipy(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype == np.float16 else dtype

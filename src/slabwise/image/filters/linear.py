@@ -17,6 +17,7 @@ from slabwise.array.wrapping import from_node
 from slabwise.graph.node import Node, Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
+from slabwise.image.filters.dense import Weighted
 from slabwise.image.filters.footprints import BySciPy
 from slabwise.image.filters.neighbourhood import Neighbourhood
 from slabwise.image.filters.passes import Correlation, Mean, Pass, Passes
@@ -258,5 +259,7 @@ def _weighted(
     cval = complex(cval) if array.dtype.kind == "c" else read.constant_of(cval)
     reach = read.mirrored(origins, kernel.shape) if name == "convolve" else origins
     arguments = {"weights": kernel, "origin": origins}
-    stencil = BySciPy(name, kernel.shape, reach, read.border_mode(mode), cval, arguments)
+    is_real = kernel.ndim and "c" not in (array.dtype.kind, kernel.dtype.kind, dtype.kind)
+    kind = Weighted if is_real else BySciPy
+    stencil = kind(name, kernel.shape, reach, read.border_mode(mode), cval, arguments)
     return Array(read.in_place_of(array, Neighbourhood(stencil, [array.node], dtype)))

@@ -207,7 +207,9 @@ class Passes(Stencil):
         length = even_edge(out.shape[axis], tuning.filter_line_length + own.size)
         others = (*out.shape[:axis], 1, *out.shape[axis + 1 :])
         terms = own.size if isinstance(own, Correlation) else own.size.bit_length()
-        compiles = _repays(run.size * terms) and sliding.takes(own.window, block, dtype, out)
+        compiles = repays_compiling(run.size * terms) and sliding.takes(
+            own.window, block, dtype, out
+        )
         lines = _tile_size(run, dtype) // (length + own.size - 1)
         if own.size > _MOST_WASTE * length and isinstance(own, Correlation):
             # Windows that straddle two lines would be nearly all of the work.
@@ -234,7 +236,7 @@ class Passes(Stencil):
             store(windows.laid_out(slid, box_shape(box), tile), crop(out, box), is_signed)
 
 
-def _repays(terms: int) -> bool:
+def repays_compiling(terms: int) -> bool:
     """Whether a job is large enough to compile for. Each pair of dtypes takes seconds, once."""
     return terms > tuning.uncompiled_filter_terms and jit.is_worth_starting(terms * _WORK_PER_TERM)
 
