@@ -25,6 +25,7 @@ manual: $(VENV)/.has-manual
 benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.window
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.small
 	$(BIN)/python -m benchmarks.save
 	$(BIN)/python -m benchmarks.genotypes
 	$(BIN)/python -m benchmarks.formats

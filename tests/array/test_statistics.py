@@ -37,6 +37,17 @@ def test_percentiles(movie, q, budget):
         assert_same(sw.percentile(array, q, per="t"), expected)
 
 
+@pytest.mark.parametrize("per", ["t", "x", "tx"])
+def test_many_small_frames_with_different_numbers_of_nans(per):
+    values = noise((50, 9, 11), "f4")
+    values[np.random.default_rng(0).random(values.shape) < 0.002] = np.nan
+    lazy = sw.asarray(Chunked(values, (7, 4, 5)), axes="tyx")
+    axes = tuple(i for i, name in enumerate("tyx") if name not in per)
+    with sw.options(memory="200kB"):
+        found = sw.percentile(lazy[::2], [10, 99.5], per=per)
+    assert_same(found, np.percentile(values[::2], [10, 99.5], axes, keepdims=True))
+
+
 @pytest.mark.parametrize("size", [20, 200_000])
 def test_percentiles_with_nan_and_infinity(size):
     values = noise(size, "f8")

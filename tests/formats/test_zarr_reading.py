@@ -196,6 +196,22 @@ def test_an_array_whose_store_was_replaced_never_mixes_or_invents_values():
         old.compute()
 
 
+def test_a_few_values_of_a_cached_chunk_are_a_fresh_copy_of_what_the_store_holds_now():
+    values = noise((5, 6, 7))
+    a = sw.asarray(values).save("a.zarr", chunks=(4, 4, 4))
+    a.compute()
+    keys = np.s_[4, 5, 6], np.s_[1, ::-1, 2], np.s_[[3, 0, 0], None, 1:3, 4:], np.s_[2:, 0, 0]
+    with sw.counters() as counted:
+        for key in keys:
+            assert_same(found := a[key].compute(), np.asarray(values[key]))
+            found[...] = 0
+        assert_same(a[:2, :3, :4].T, values[:2, :3, :4].T)
+        assert_same(a, values)
+    assert counted.chunks_read == 0
+    sw.asarray(values // 2).save("a.zarr", chunks=(4, 4, 4), overwrite=True)
+    assert_same(a[1, :3, 2], values[1, :3, 2] // 2)
+
+
 def test_the_common_path_imports_no_heavy_library():
     write_zarr("a.zarr", noise(4), (2,))
     run_python("""

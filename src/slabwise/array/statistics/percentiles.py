@@ -3,6 +3,7 @@
 Values are mapped to unsigned keys in the same order. Each pass counts the next digit of the keys
 that share their leading digits with a wanted rank, until those are known or few enough to sort.
 That is one pass for 8 and 16 bits, two for 32, and at most four for 64; more under a tight budget.
+Small frames are simply sorted, many at once.
 """
 
 from __future__ import annotations
@@ -23,12 +24,14 @@ from slabwise.array.statistics.frames import Accumulator, Procedure, per_frame, 
 from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.indices import IntArray
-from slabwise.geometry.regions import Shape
+from slabwise.geometry.regions import Region, Shape
 from slabwise.graph.gather import in_any_order
-from slabwise.graph.node import Node, Values
-from slabwise.graph.passes import Context, Passes
+from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.passes import Constraints, Context, Fold, Passes
+from slabwise.graph.reduction import reduced_shape
 
 _LARGEST_STATE_BYTES = 2**22
+_LARGEST_SORTED_BYTES = 2**17
 _DIGIT_BITS = 16
 _FILTERS: dict[str, Callable[[Values], Values]] = {
     "nan": lambda values: values == values,
@@ -61,20 +64,34 @@ class _Percentiles:
         self._dtype, self._job_size, self._size, self._q = node.dtype, node.size, size, q
         self._room_bytes = room_bytes
         self._skips = skip is not None
+        self.result_dtype = np.asarray(np.percentile(np.zeros(1, node.dtype), q)).dtype
         self._counts = _FILTERS[skip or "nan"] if node.dtype.kind == "f" else None
 
     def __call__(self) -> Procedure:
-        if self._size * self._dtype.itemsize <= min(self._room_bytes, 2**17):
-            keys = yield from self._sorted_keys(np.zeros(1, "u1"), 0)
-            if self._is_void(len(keys)):
-                return self._nan()
-            found = _from_keys(keys[self._ranks(len(keys))], self._dtype)
-            return self._between(found, len(keys))
         if fits_counters(self._dtype):
             values, counts = yield from count_values(self._dtype, self._job_size)
             found = values[np.searchsorted(np.cumsum(counts), self._ranks(self._size), "right")]
             return self._between(found, self._size)
         return (yield from self._by_digits())
+
+    def of_whole_frames(
+        self, axes: Shape, region: Region, values: Sequence[Values], run: Run
+    ) -> list[tuple[list[Values], Values]]:
+        """Where the region's frames lie, and their percentiles. It sorts them all at once."""
+        frames = np.moveaxis(values[0], axes, range(-len(axes), 0)).copy().reshape(-1, self._size)
+        counts = np.full(len(frames), self._size)
+        if self._counts and not (is_counted := self._counts(frames)).all():
+            counts, frames[~is_counted] = is_counted.sum(1), np.nan
+        frames.sort()
+        found = np.empty((len(frames), *np.shape(self._q)), self.result_dtype)
+        for count in np.unique(counts).tolist():
+            rows = np.flatnonzero(counts == count)
+            if self._is_void(count):
+                found[rows] = self._nan()
+            else:
+                found[rows] = self._between(frames[np.ix_(rows, self._ranks(count))], count)
+        places = [np.zeros(1, int) if i in axes else p.to_array() for i, p in enumerate(region)]
+        return [(places, found.reshape((*map(len, places), *np.shape(self._q))))]
 
     def _by_digits(self) -> Procedure:
         width = 8 * self._dtype.itemsize
@@ -147,8 +164,10 @@ class _Percentiles:
         weights = (places - np.floor(places)).reshape(-1)
         # A Python number takes on the values' precision, and an array does not.
         shares = weights.tolist() if type(self._q) in (int, float) else weights
-        found = [np.quantile(pair, share) for pair, share in zip(neighbours.reshape(-1, 2), shares)]
-        return np.reshape(found, places.shape)
+        found = np.empty((*neighbours.shape[:-1], len(shares)), self.result_dtype)
+        for i, share in enumerate(shares):
+            found[..., i] = np.quantile(neighbours[..., 2 * i : 2 * i + 2], share, axis=-1)
+        return found.reshape(neighbours.shape[:-1] + places.shape)
 
 
 def check_percentiles(array: Expression, q: Any) -> None:
@@ -167,10 +186,18 @@ def percentiles_along(
         raise ValueError(f"an empty array has no percentiles; the shape is {node.shape}")
     room_bytes = min(state_room_bytes(), _LARGEST_STATE_BYTES)
     start = _Percentiles(node, size, q, skip, room_bytes)
+    shape = reduced_shape(node.shape, axes) + np.shape(q)
+    if node.size and size * node.dtype.itemsize <= min(room_bytes, _LARGEST_SORTED_BYTES):
+        unit = tuple(length if axis in axes else 1 for axis, length in enumerate(node.shape))
+        limits = Constraints(unit, bytes_per_value=node.dtype.itemsize + 2 + 64 // size)
+        sort = functools.partial(start.of_whole_frames, axes)
+        results = np.empty(shape, start.result_dtype)
+        for places, found in (yield Fold(nodes, sort, operator.iadd, constraints=limits)) or ():
+            results[np.ix_(*places)] = found
+        return results
     state_bytes = min(room_bytes, max(size * node.dtype.itemsize, 2**19 * (size > 2**14)))
     results = yield from per_frame(nodes, context, axes, start, state_bytes)
-    dtype = np.asarray(np.percentile(np.zeros(1, node.dtype), q)).dtype
-    return np.array(list(results.flat), dtype).reshape(results.shape + np.shape(q))
+    return np.array(list(results.flat), start.result_dtype).reshape(shape)
 
 
 def compute_percentiles(node: Node, axes: Shape, q: Any, skip: str | None) -> Values:
