@@ -58,3 +58,23 @@ def test_each_chunk_is_read_once_and_none_after_the_last_wanted():
         assert reads_of(lambda: lazy.cumsum(0).save("a.zarr")) == 200
     assert_same(sw.open("a.zarr"), values.cumsum(0))
     assert not os.listdir(now.scratch)
+
+
+def test_a_chunk_whose_sums_exceed_the_budget():
+    values = noise(10**6, "u1")
+    with sw.options(memory="4MB"):
+        assert_same(np.cumsum(stored(values, (500_000,))), np.cumsum(values))
+
+
+def test_a_filter_before_it_and_a_loop_over_planes_read_little():
+    values = noise((6, 64, 64, 64), "f4")
+    movie = stored(values, (1, 4, 64, 64)).with_meta(axes="tzyx")
+    with sw.options(memory="6MB"):
+        with sw.counters() as once:
+            np.cumsum(sw.gaussian_filter(movie, 2), "z").compute()
+        sums = np.cumsum(movie, "z")
+        with sw.counters() as stepping:
+            planes = [sums[:, z].compute() for z in range(64)]
+    assert_same(np.stack(planes, 1), np.cumsum(values, 1))
+    assert once.chunks_read == 96
+    assert stepping.chunks_read <= 3 * 96

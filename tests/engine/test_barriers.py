@@ -151,3 +151,8 @@ def test_a_float_sum_has_the_same_bits_if_its_tiles_are_filled_in_parts():
             totals.append(float((projection / np.float32(3)).std()))
         assert (work.chunks_read, work.bytes_spilled) == (256, 0)
     assert totals[0] == totals[1] == pytest.approx((values.max(0) / 3).std(), 1e-4)
+
+
+def test_a_prepared_expression_may_hold_a_barrier_and_its_copy(movie):
+    lazy = (movie - (top := movie.max())) + pickle.loads(pickle.dumps(top))
+    assert_same(Prepared(lazy._expression.node).compute(plane(lazy, 1, 2))[0, 0], VALUES[1, 2])

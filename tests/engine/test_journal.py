@@ -158,3 +158,14 @@ def test_an_entry_cannot_run_code(journal, monkeypatch):
         interrupt(journal, journal.written - 1, lambda: save("mean"))
     assert_same(save("mean")[0], expected)
     assert not os.path.exists("sprung")
+
+
+def test_after_a_memory_error_a_larger_budget_counts():
+    def save():
+        a = sw.open("source.zarr", axes="tyx")
+        return sw.map_frames(np.sort, a / a.max(), per=()).save("out.zarr", resume=True)
+
+    with sw.options(memory="1MB"), pytest.raises(MemoryError):
+        save()
+    with sw.options(memory="1GB"):
+        assert_same(save(), np.sort(VALUES / VALUES.max()))

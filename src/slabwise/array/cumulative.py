@@ -30,8 +30,12 @@ class _Accumulated(Barrier):
 
     def scope(self, region: Region) -> Region:
         """A value needs all that come before it, and none that come after."""
-        axis = self._axis
-        return *region[:axis], Stride(0, region[axis].last + 1), *region[axis + 1 :]
+        axis, last = self._axis, int(region[self._axis].last)
+        stop, earlier = last + 1, self.results.newest()
+        if earlier and earlier.scope[axis].last < last:
+            # A loop over the planes would take quadratic time if each began afresh.
+            stop = min(max(stop, 2 * len(earlier.scope[axis])), self.shape[axis])
+        return *region[:axis], Stride(0, stop), *region[axis + 1 :]
 
     def input_regions(self, scope: Region) -> list[Region]:
         return [scope]

@@ -63,7 +63,7 @@ class Prepared:
 def _claim(barrier: Barrier, scope: Region) -> Any:
     """Requests that need the same part of a barrier take turns, so only the first computes it."""
     with _making_lock.get():
-        return _locks.get().setdefault((barrier.results.identity, scope), threading.Lock())
+        return _locks.get().setdefault((barrier.results.identity, scope), threading.RLock())
 
 
 class _Remembering(Planner):

@@ -29,22 +29,24 @@ def scan(
     A slab is as thick as one region can be. So a short axis is one slab, and needs no pass at all.
     An outline has one pass for all the slabs, which read as much together.
     """
-    length, cuts = source.shape[axis], natural_grid([source])[axis]
-    plane_bytes = column_size(source, (axis,)) // length * 2 * item_bytes(dtype)
-    thickness = max(inline_bytes(context) // plane_bytes, 1)
-    if thickness >= length:
+    length, longest = source.shape[axis], max(inline_bytes(context) // (2 * item_bytes(dtype)), 1)
+    if longest // (column_size(source, (axis,)) // length) >= length:
         return _Scanned([source], axis, step, dtype)
+    if context.is_outline or source.has_halo:
+        # Each slab would compute its neighbours' edges again.
+        source = yield Materialize([source])
     if context.is_outline:
-        outlined: Node = yield Materialize([source])
-        return outlined
+        return source
+    cuts = natural_grid([source])[axis]
+    thickness = max(longest // (column_size(source, (axis,)) // length), 1)
     slabs: list[Node] = []
     start = 0
     while start < length:
         stop = min(start + thickness, length)
         if cuts is not None and stop < length:
-            # A slab ends where a chunk does, and holds at least one.
+            # A slab ends where a chunk does, unless not even one line of a chunk would fit.
             low, high = cuts.bounds(cuts.cuts.count_below(stop + 1))
-            stop = low if low > start else high
+            stop = low if low > start else min(high, start + longest)
         inputs = [_planes(source, axis, Stride(start, stop))]
         if slabs:
             last = slabs[-1].shape[axis]

@@ -61,8 +61,11 @@ class Journal:
         self.budget_bytes = next(self._entries(self._name), 0)
         """Passes may depend on the budget, so a job that resumes keeps the one that it had."""
         if not 0 < self.budget_bytes <= setting("memory"):
-            shutil.rmtree(folder, ignore_errors=True)
-            self._places, self._size, self.budget_bytes = {}, 0, int(setting("memory"))
+            self.discard()
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._places, self._size, self.budget_bytes = {}, 0, int(setting("memory"))
 
     def _read_index(self) -> None:
         """A kill may have cut the last entry short. The next one will overwrite it."""

@@ -97,6 +97,11 @@ def _write(
     try:
         runner = Runner(label, resumes=bool(checkpoint), journal=journal, draft=folder)
         Job(runner).run([goal_of_save(node, writer, batches)])
+    except MemoryError:
+        # The journal would hold the next run to this budget.
+        if journal:
+            journal.discard()
+        raise
     finally:
         # On a full disk, the first error is the one to report.
         with contextlib.suppress(OSError):
