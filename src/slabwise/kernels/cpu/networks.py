@@ -18,7 +18,7 @@ from slabwise.kernels.cpu.jit import compiled
 from slabwise.kernels.cpu.strides import aligned_empty
 from slabwise.kernels.cpu.windows import Flat
 
-_ROW_BYTES = 2**10
+_ROW_BYTES = 2**11
 """Long enough to hide a step's overhead, and short enough for the rows to stay in the cache."""
 _NUMPY_ROW_BYTES = 2**15
 _MARGIN_BYTES = 64
