@@ -3,7 +3,7 @@
 Values are mapped to unsigned keys in the same order. Each pass counts the next digit of the keys
 that share their leading digits with a wanted rank, until those are known or few enough to sort.
 That is one pass for 8 and 16 bits, two for 32, and at most four for 64; more under a tight budget.
-Small frames are simply sorted, many at once.
+Small frames are simply sorted.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ from slabwise.graph.reduction import reduced_shape
 
 _LARGEST_STATE_BYTES = 2**22
 _LARGEST_SORTED_BYTES = 2**17
+_MANY_FRAMES = 8
+"""Fewer are collected piece by piece, since a small frame may come from much of a source."""
 _DIGIT_BITS = 16
 _FILTERS: dict[str, Callable[[Values], Values]] = {
     "nan": lambda values: values == values,
@@ -64,10 +66,17 @@ class _Percentiles:
         self._dtype, self._job_size, self._size, self._q = node.dtype, node.size, size, q
         self._room_bytes = room_bytes
         self._skips = skip is not None
+        self.is_small = size * node.dtype.itemsize <= min(room_bytes, _LARGEST_SORTED_BYTES)
         self.result_dtype = np.asarray(np.percentile(np.zeros(1, node.dtype), q)).dtype
         self._counts = _FILTERS[skip or "nan"] if node.dtype.kind == "f" else None
 
     def __call__(self) -> Procedure:
+        if self.is_small:
+            keys = yield from self._sorted_keys(np.zeros(1, "u1"), 0)
+            if self._is_void(len(keys)):
+                return self._nan()
+            found = _from_keys(keys[self._ranks(len(keys))], self._dtype)
+            return self._between(found, len(keys))
         if fits_counters(self._dtype):
             values, counts = yield from count_values(self._dtype, self._job_size)
             found = values[np.searchsorted(np.cumsum(counts), self._ranks(self._size), "right")]
@@ -187,12 +196,12 @@ def percentiles_along(
     room_bytes = min(state_room_bytes(), _LARGEST_STATE_BYTES)
     start = _Percentiles(node, size, q, skip, room_bytes)
     shape = reduced_shape(node.shape, axes) + np.shape(q)
-    if node.size and size * node.dtype.itemsize <= min(room_bytes, _LARGEST_SORTED_BYTES):
+    if start.is_small and node.size >= _MANY_FRAMES * size:
         unit = tuple(length if axis in axes else 1 for axis, length in enumerate(node.shape))
         limits = Constraints(unit, bytes_per_value=node.dtype.itemsize + 2 + 64 // size)
         sort = functools.partial(start.of_whole_frames, axes)
         results = np.empty(shape, start.result_dtype)
-        for places, found in (yield Fold(nodes, sort, operator.iadd, constraints=limits)) or ():
+        for places, found in (yield Fold(nodes, sort, operator.iadd, constraints=limits)):
             results[np.ix_(*places)] = found
         return results
     state_bytes = min(room_bytes, max(size * node.dtype.itemsize, 2**19 * (size > 2**14)))
