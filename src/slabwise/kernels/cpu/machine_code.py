@@ -24,6 +24,7 @@ FAILED = -(2**63)
 """What the entry returns if its kernel raised an exception."""
 _FORMAT = 1
 """Raise it when the entry, or the compiler's settings, change."""
+_CODE_SETTINGS = ("NUMBA_CPU_", "NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_ENABLE_AVX")
 _LOCK_WAIT_S = 60
 _DIGEST_BYTES = 32
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
@@ -47,7 +48,7 @@ def _platform() -> str:
     features = ""
     with contextlib.suppress(RuntimeError):
         features = llvm.get_host_cpu_features().flatten()
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(_CODE_SETTINGS))
     versions = _FORMAT, sys.version, object.__basicsize__, llvmlite.__version__
     return repr((versions, llvm.get_process_triple(), llvm.get_host_cpu_name(), features, settings))
 
