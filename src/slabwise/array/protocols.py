@@ -41,14 +41,7 @@ def _call(function: Callable[..., Any], name: str, arguments: Any, keywords: Any
 
 def _reduction(name: str) -> Callable[..., Any]:
     def method(self: Protocols, *arguments: Any, **keywords: Any) -> Any:
-        return self._wrap(
-            _call(
-                REDUCTIONS.get(name) or FUNCTIONS[getattr(np, name)],
-                name,
-                (self, *arguments),
-                keywords,
-            )
-        )
+        return self._wrap(_call(FUNCTIONS[getattr(np, name)], name, (self, *arguments), keywords))
 
     method.__name__ = name
     method.__doc__ = f"`np.{name}`, lazily. `axis` takes numbers or names."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,49 +11,29 @@ from slabwise.engine.run.activities import Goal
 from slabwise.engine.run.jobs import Job
 from slabwise.engine.run.runner import Runner
 from slabwise.engine.run.sinks import IntoArray, Output, Reducer, Sink, Streamed
-from slabwise.geometry.grids import overlaps
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import IntArray
-from slabwise.geometry.regions import Region, box_of, select
+from slabwise.geometry.regions import Region, box_of
 from slabwise.geometry.shuffles import sorting
 from slabwise.geometry.text import format_bytes
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints, Context, Passes
-from slabwise.graph.view import View, view
+from slabwise.graph.sources import from_cached_chunk
+from slabwise.graph.view import view
 from slabwise.runtime import machine
 
 _SURELY_FITS_BYTES = 2**25
-_FEW_BYTES = 2**18
 
 
 def compute_nodes(nodes: Sequence[Node]) -> list[Values]:
     """The values of each node, from as few passes as can be."""
-    if len(nodes) == 1 and (values := _from_cached_chunk(nodes[0])) is not None:
+    if len(nodes) == 1 and (values := from_cached_chunk(nodes[0])) is not None:
         return [values]
     results = new_results(nodes)
     if nodes:
         Job(Runner("computing")).run(list(map(goal_into, nodes, results)))
     return results
-
-
-def _from_cached_chunk(node: Node) -> Values | None:
-    """A few values of one chunk in the cache need no job, which would take ten times as long."""
-    if not (isinstance(node, View) and 0 < node.nbytes <= _FEW_BYTES):
-        return None
-    if (reader := node.inputs[0].reader) is None or reader.reads_parts:
-        return None
-    wanted = overlaps(reader.grid, node.index_map.source_region())
-    first, *others = itertools.islice(wanted, 2)
-    if others or not chunk_cache.has((reader.cache_name, first.cell)):
-        return None
-    # If the store has been replaced, this disowns its chunks.
-    reader.replacements()
-    if (chunk := chunk_cache.peek((reader.cache_name, first.cell))) is None:
-        return None
-    values = select(chunk, [indices.as_index() for indices in first.in_cell])
-    return np.array(node.index_map.source_to_view(values), node.dtype, order="C")
 
 
 def new_results(nodes: Sequence[Node]) -> list[Values]:

@@ -221,13 +221,18 @@ def regions_of(
         yield cell_region(grid, cell)
 
 
-def cells_near(grid: Grid, region: Region, reach: Shape) -> Iterator[Shape]:
-    """The cells that a box touches, if it is widened by `reach` on both sides of each axis."""
-    wider = (
+def widened(grid: Grid, region: Region, reach: Shape) -> Region:
+    """A box that is wider by `reach` on both sides of each axis, as far as the grid goes."""
+    return tuple(
         Stride(max(part.first - more, 0), min(part.last + 1 + more, partition.length))
         for partition, part, more in zip(grid, region, reach)
     )
-    return itertools.product(*(c.to_array().tolist() for c in touched_cells(grid, tuple(wider))))
+
+
+def cells_near(grid: Grid, region: Region, reach: Shape) -> Iterator[Shape]:
+    """The cells that a box touches, once it is `widened`."""
+    wider = widened(grid, region, reach)
+    return itertools.product(*(c.to_array().tolist() for c in touched_cells(grid, wider)))
 
 
 def cell_of(grid: Grid, region: Region) -> Shape:

@@ -30,15 +30,14 @@ def scan(
     An outline has one pass for all the slabs, which read as much together.
     """
     length, longest = source.shape[axis], max(inline_bytes(context) // (2 * item_bytes(dtype)), 1)
-    if longest // (column_size(source, (axis,)) // length) >= length:
+    if _thickness(source, axis, longest) >= length:
         return _Scanned([source], axis, step, dtype)
     if context.is_outline or source.has_halo:
         # Each slab would compute its neighbours' edges again.
         source = yield Materialize([source])
     if context.is_outline:
         return source
-    cuts = natural_grid([source])[axis]
-    thickness = max(longest // (column_size(source, (axis,)) // length), 1)
+    cuts, thickness = natural_grid([source])[axis], max(_thickness(source, axis, longest), 1)
     slabs: list[Node] = []
     start = 0
     while start < length:
@@ -54,6 +53,11 @@ def scan(
         slabs.append((yield Materialize([_Scanned(inputs, axis, step, dtype)])))
         start = stop
     return concatenate(slabs, axis)
+
+
+def _thickness(source: Node, axis: int, size: int) -> int:
+    """How many planes of one column of chunks hold `size` values."""
+    return size // (column_size(source, (axis,)) // source.shape[axis])
 
 
 def _along(region: Region, axis: int, part: Indices) -> Region:

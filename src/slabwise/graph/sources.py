@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,8 +16,11 @@ from slabwise.geometry.regions import Region, Shape, box_of, crop, select, shape
 from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Node, Run, Values, deliver, walk
 from slabwise.graph.reader import Reader, native
+from slabwise.graph.view import View
 from slabwise.runtime.buffers import allocate, copy_rows, item_bytes
 from slabwise.runtime.threads import for_each
+
+_FEW_BYTES = 2**18
 
 
 class Source(Node):
@@ -141,6 +145,24 @@ class InMemory(Node):
 def blank(shape: Shape, dtype: np.dtype[Any]) -> Node:
     """Zeros that take no memory."""
     return InMemory(np.broadcast_to(np.zeros((), dtype), shape))
+
+
+def from_cached_chunk(node: Node) -> Values | None:
+    """A few values of one chunk in the cache need no job, which would take ten times as long."""
+    if not (isinstance(node, View) and 0 < node.nbytes <= _FEW_BYTES):
+        return None
+    if (reader := node.inputs[0].reader) is None or reader.reads_parts:
+        return None
+    wanted = overlaps(reader.grid, node.index_map.source_region())
+    first, *others = itertools.islice(wanted, 2)
+    if others or not chunk_cache.has((reader.cache_name, first.cell)):
+        return None
+    # If the store has been replaced, this disowns its chunks.
+    reader.replacements()
+    if (chunk := chunk_cache.peek((reader.cache_name, first.cell))) is None:
+        return None
+    values = select(chunk, [indices.as_index() for indices in first.in_cell])
+    return np.array(node.index_map.source_to_view(values), node.dtype, order="C")
 
 
 def readers_of(roots: Sequence[Node]) -> list[Reader]:

@@ -15,8 +15,8 @@ from slabwise.array.indexing import getitem
 from slabwise.array.joining import stack
 from slabwise.engine.prepared import Prepared
 from slabwise.formats.zarr.display import default_display, usual_limits
-from slabwise.geometry.index_map import IndexMap, Selection
-from slabwise.geometry.regions import Shape
+from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.regions import Shape, region_in
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis
 from slabwise.graph.node import Node, Values
@@ -62,9 +62,8 @@ class Picture:
         sizes = zip(point, self.array.shape, array.shape[:-2])
         place = [min(max(int((index + 0.5) * n / full), 0), n - 1) for index, full, n in sizes]
         starts = (max((length - _SAMPLED_EDGE) // 2, 0) for length in array.shape[-2:])
-        middle = [range(a, min(a + _SAMPLED_EDGE, n)) for a, n in zip(starts, array.shape[-2:])]
-        ranges = [*(range(index, index + 1) for index in place), *middle]
-        part = IndexMap.along(array.shape, dict(enumerate(map(Selection.of_range, ranges))))
+        middle = ((a, min(a + _SAMPLED_EDGE, n)) for a, n in zip(starts, array.shape[-2:]))
+        part = IndexMap.of_region(region_in((*((index, index + 1) for index in place), *middle)))
         return self._coarsest.compute(part).reshape(part.shape[-2:])
 
     def sample(self) -> Values:

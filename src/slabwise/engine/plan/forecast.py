@@ -62,8 +62,6 @@ class Forecast:
     """The order in which to visit regions; the last axis varies fastest."""
     cache_bytes: float
     """How much cache those reads rely on."""
-    rewinds: bool = False
-    """Whether a source that is a stream would have to be inflated again."""
 
 
 def forecast(
@@ -100,7 +98,7 @@ def forecast(
     window = _stream_window(roots, grid, order, steps, workers)
     window = min(window, total.stream_bytes) + int(total.distinct.chunks) * ENTRY_OVERHEAD_BYTES
     if window > capacity_bytes:
-        return Forecast(expected.reads * _PASSES_OUT_OF_ORDER, order, capacity_bytes, True)
+        return Forecast(expected.reads * _PASSES_OUT_OF_ORDER, order, capacity_bytes)
     return Forecast(expected.reads, order, max(expected.cache_bytes, window))
 
 

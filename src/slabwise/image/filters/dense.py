@@ -11,7 +11,6 @@ from slabwise.geometry.regions import Box, Shape, box_shape, crop
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.image.filters.footprints import BySciPy, for_scipy
-from slabwise.image.filters.neighbourhood import extended, with_halos
 from slabwise.image.filters.passes import FLOAT, holding, repays_compiling, store
 from slabwise.kernels.cpu import correlation, networks, windows
 from slabwise.runtime.buffers import allocate
@@ -23,7 +22,7 @@ _LARGEST_NETWORK = 2**11
 
 
 class _Flat(BySciPy):
-    """Works on a tile as one flat array, in which a window is a set of offsets."""
+    """Gives flat tiles to a kernel, in sizes that let the job be interrupted."""
 
     def _own_size(self, itemsize: int, run: Run) -> int:
         most = min(tuning.footprint_tile_bytes // itemsize, _TERMS_PER_TILE // self._terms)
@@ -32,15 +31,14 @@ class _Flat(BySciPy):
     def _tile_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
         return 4 * 8 * self.padded_size(self.edges(block, self._own_size(itemsize, run), run))
 
-    def _flat_tiles(
+    def _with_results(
         self, block: Values, box: Box, dtype: np.dtype[np.generic], places: Values, run: Run
     ) -> Iterator[tuple[Box, Box, Values, Values, Values]]:
         """For each tile: its two boxes, its values, the offsets of `places`, and a flat result."""
-        shifted = tuple((places - self.befores + self.halos).T)
-        for place, part in self.tiles(box, self._own_size(dtype.itemsize, run), run):
-            tile = extended(block, with_halos(part, self.halos), self.modes, self.cval, dtype)
-            count = int(np.ravel_multi_index([n - 1 for n in box_shape(part)], tile.shape)) + 1
-            offsets = np.asarray(np.ravel_multi_index(shifted, tile.shape))
+        size, shifted = self._own_size(dtype.itemsize, run), places - self.befores + self.halos
+        for place, part, tile, offsets, count in self.flat_tiles(
+            block, box, size, dtype, shifted, run
+        ):
             yield place, part, tile, offsets, allocate((count,), dtype)
 
 
@@ -56,7 +54,7 @@ class Weighted(_Flat):
         # As in SciPy, a tiny weight counts as none, so that a NaN under it does not spread.
         counts = np.abs(weights) > np.finfo(FLOAT).eps
         compiles = repays_compiling(run.size * self._terms)
-        for place, part, tile, offsets, flat in self._flat_tiles(
+        for place, part, tile, offsets, flat in self._with_results(
             blocks[0], box, FLOAT, np.argwhere(counts), run
         ):
             with np.errstate(all="ignore"):
@@ -92,7 +90,7 @@ class Median(_Flat):
             return
         places, network = found
         compiles = repays_compiling(run.size * math.ceil(len(network.steps) * dtype.itemsize / 16))
-        for place, part, tile, offsets, flat in self._flat_tiles(block, box, dtype, places, run):
+        for place, part, tile, offsets, flat in self._with_results(block, box, dtype, places, run):
             if dtype.kind == "f" and np.isnan(tile.min()):
                 super().apply(blocks, part, crop(out, place), run)
                 continue

@@ -48,6 +48,20 @@ class _Tiled(Stencil):
             run.check()
             yield tile, tuple(slice(b.start + t.start, b.start + t.stop) for b, t in zip(box, tile))
 
+    def flat_tiles(
+        self, block: Values, box: Box, size: int, dtype: np.dtype[Any], places: Values, run: Run
+    ) -> Iterator[tuple[Box, Box, Values, Values, int]]:
+        """Treats each tile as one flat array, in which a window is a set of offsets.
+
+        Yields a tile's two boxes, its values with their halo, the offsets of `places` in them,
+        and how long its flat result is.
+        """
+        for place, part in self.tiles(box, size, run):
+            tile = extended(block, with_halos(part, self.halos), self.modes, self.cval, dtype)
+            offsets = np.asarray(np.ravel_multi_index(tuple(places.T), tile.shape))
+            count = int(np.ravel_multi_index([n - 1 for n in box_shape(part)], tile.shape)) + 1
+            yield place, part, tile, offsets, count
+
 
 class FlatExtreme(_Tiled):
     """The minimum or maximum over a footprint.
@@ -74,15 +88,12 @@ class FlatExtreme(_Tiled):
 
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
         dtype = holding(blocks[0].dtype, self.cval, self.modes)
-        for place, part in self.tiles(
-            box, min(run.tile_size, tuning.footprint_tile_bytes // blocks[0].itemsize), run
+        most = min(run.tile_size, tuning.footprint_tile_bytes // blocks[0].itemsize)
+        for place, part, tile, offsets, count in self.flat_tiles(
+            blocks[0], box, most, dtype, self._starts, run
         ):
-            tile = extended(blocks[0], with_halos(part, self.halos), self.modes, self.cval, dtype)
-            shape = box_shape(part)
-            offsets = np.ravel_multi_index(tuple(self._starts.T), tile.shape).tolist()
-            count = int(np.ravel_multi_index([n - 1 for n in shape], tile.shape)) + 1
             line, size, result = tile.reshape(-1), 1, None
-            for offset, length in zip(offsets, self._lengths):
+            for offset, length in zip(offsets.tolist(), self._lengths):
                 run.check()
                 line, size = windows.widen_extremes(line, 1, size, length, self._pick), length
                 shifted = line[offset : offset + count]
@@ -91,7 +102,7 @@ class FlatExtreme(_Tiled):
                 )
             assert result is not None
             with np.errstate(all="ignore"):
-                store(windows.laid_out(result, shape, tile), crop(out, place))
+                store(windows.laid_out(result, box_shape(part), tile), crop(out, place))
 
 
 class Repeated(Stencil):

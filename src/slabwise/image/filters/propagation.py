@@ -14,9 +14,8 @@ import numpy as np
 from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.geometry.grids import cell_of, cell_region, cells_near, overlaps
-from slabwise.geometry.indices import Stride
-from slabwise.geometry.regions import Bounds, Region, Shape, crop, region_in, shape_of
+from slabwise.geometry.grids import cell_of, cell_region, cells_near, overlaps, widened
+from slabwise.geometry.regions import Bounds, Region, Shape, box_of, crop, region_in, shape_of
 from slabwise.graph.barrier import PerFrame
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
@@ -54,14 +53,15 @@ class _Spreading(NamedTuple):
 
     def _surroundings(self, tile: Tile) -> Values:
         """The tile with its halo, as the last round left them."""
-        inside, place = [], []
-        for part, more, cuts in zip(tile.region, self.reach, tile.grid):
-            inside.append(Stride(max(part.first - more, 0), min(part.last + 1 + more, cuts.length)))
-            place.append(inside[-1].shifted(more - part.first).as_index())
+        inside = widened(tile.grid, tile.region, self.reach)
+        place = (
+            wide.shifted(more - part.first)
+            for wide, part, more in zip(inside, tile.region, self.reach)
+        )
         shape = [len(part) + 2 * more for part, more in zip(tile.region, self.reach)]
         block = np.full(shape, self.border_value)
-        (known := crop(block, tuple(place)))[...] = False
-        for cell, box, own in overlaps(tile.grid, tuple(inside)) if tile.earlier else ():
+        (known := crop(block, box_of(tuple(place))))[...] = False
+        for cell, box, own in overlaps(tile.grid, inside) if tile.earlier else ():
             known[box] = unpack(tile.earlier[cell][0], shape_of(cell_region(tile.grid, cell)), own)
         return block
 

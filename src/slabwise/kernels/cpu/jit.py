@@ -18,8 +18,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from slabwise.kernels.cpu.machine_code import ArrayType as ArrayType
-from slabwise.kernels.cpu.machine_code import Kernel
+from slabwise.kernels.cpu.machine_code import ArrayType, Kernel
 from slabwise.runtime.threads import for_each
 
 _compiled: dict[tuple[Callable[..., Any], tuple[Any, ...]], Kernel] = {}

@@ -123,7 +123,7 @@ class Kernel:
         self._call = prototype(engine.get_function_address(ENTRY))
         # The code is never freed, since a thread may still run it when the process ends.
         engine.detach()
-        self._name, self._objects = function.__name__, objects
+        self._name = function.__name__
         self._arrays = [
             (place, np.dtype(t[0]), t[1], _C_CONTIGUOUS * (t[2] == "C") | _WRITEABLE * t[3])
             for place, t in enumerate(types)
