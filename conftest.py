@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import slabwise as sw
 from slabwise.geometry.tuning import tuning
+from slabwise.kernels.cpu import jit
 
 pytest_plugins = ["servers", "screens", "clusters"]
 
@@ -36,6 +37,19 @@ def small_regions(monkeypatch):
     monkeypatch.setattr(tuning, "smallest_inline_result", 6)
     with np.errstate(all="ignore"):
         yield
+
+
+@pytest.fixture
+def in_bulk(monkeypatch):
+    """Reads and writes small arrays as large ones are: many chunks at once, in compiled code."""
+    monkeypatch.setattr(tuning, "smallest_bulk_size", 1)
+    monkeypatch.setattr(jit, "COMPILE_ABOVE_SIZE", 0)
+
+
+@pytest.fixture(params=["one by one", "in bulk"])
+def both_paths(request):
+    if request.param == "in bulk":
+        request.getfixturevalue("in_bulk")
 
 
 @pytest.fixture

@@ -97,6 +97,7 @@ def save_with_events(movie, events):
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.usefixtures("both_paths")
 def test_a_mount_that_drops_out_is_neither_read_nor_cached_as_zeros(store, is_remote, web):
     if is_remote and store.kind == "through zarr":
         with pytest.raises(ValueError, match="only read from a folder"):
@@ -164,6 +165,7 @@ def test_a_mount_that_drops_out_while_its_array_is_opened(store, monkeypatch):
         sw.open(store.path)
 
 
+@pytest.mark.usefixtures("both_paths")
 def test_a_store_that_was_rewritten_between_jobs_gives_its_new_values(store):
     movie = sw.open(store.path)
     assert_same(movie[0], MOVIE[0])
@@ -174,6 +176,7 @@ def test_a_store_that_was_rewritten_between_jobs_gives_its_new_values(store):
 
 
 @pytest.mark.parametrize("most_watched", [4, 256])
+@pytest.mark.usefixtures("both_paths")
 def test_a_store_that_is_rewritten_during_a_job_is_refused(store, most_watched, monkeypatch):
     monkeypatch.setattr(stamps, "WATCHED_FILES", most_watched)
     movie = sw.open(store.path)
@@ -183,6 +186,7 @@ def test_a_store_that_is_rewritten_during_a_job_is_refused(store, most_watched, 
 
 
 @pytest.mark.parametrize("value", [7, 0], ids=["written", "removed"])
+@pytest.mark.usefixtures("both_paths")
 def test_a_cached_chunk_is_not_mixed_with_one_that_was_changed_later(value):
     written = write_zarr("a.zarr", MOVIE, FRAME)
     movie, expected = sw.open("a.zarr"), MOVIE.copy()
@@ -194,6 +198,7 @@ def test_a_cached_chunk_is_not_mixed_with_one_that_was_changed_later(value):
     assert_same(movie, expected)
 
 
+@pytest.mark.usefixtures("both_paths")
 def test_a_store_that_only_grows_can_be_followed():
     written = zarr.create_array("a.zarr", shape=MOVIE.shape, dtype="u2", chunks=FRAME)
     movie = sw.open("a.zarr")
@@ -295,6 +300,7 @@ def reach(request, web):
 
 
 @pytest.mark.parametrize("settings", [NESTED, {"zarr_format": 2}])
+@pytest.mark.usefixtures("both_paths")
 def test_chunks_are_found_under_a_separator_that_is_not_stated(settings, reach):
     write_zarr("a.zarr", MOVIE, FRAME, **settings)
     edit_document("a.zarr/.zarray", dimension_separator="unstated")
@@ -302,6 +308,7 @@ def test_chunks_are_found_under_a_separator_that_is_not_stated(settings, reach):
     assert_same(sw.open(reach()), MOVIE)
 
 
+@pytest.mark.usefixtures("both_paths")
 def test_nested_chunks_are_found_although_the_first_are_absent():
     values = MOVIE * (np.arange(24) > 20)[:, None, None].astype("u2")
     write_zarr("a.zarr", values, FRAME, **NESTED)
@@ -310,6 +317,7 @@ def test_nested_chunks_are_found_although_the_first_are_absent():
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.usefixtures("both_paths")
 def test_chunks_under_another_separator_than_is_stated_are_refused(zarr_format, reach):
     if zarr_format == 2:
         write_zarr("a.zarr", MOVIE, FRAME, **NESTED)

@@ -32,7 +32,21 @@ KEYS = [
     np.s_[2, 36, 44],
     np.s_[:, :0],
 ]
-each_format = pytest.mark.parametrize("name", MAKERS)
+
+
+def on_both_paths(names):
+    """Zarr is read and written chunk by chunk, and also in bulk."""
+    zarrs = (name for name in names if "zarr" in name.lower())
+    return [*names, *(pytest.param(name, id=f"{name} in bulk") for name in zarrs)]
+
+
+@pytest.fixture(autouse=True)
+def _path(request):
+    if "in bulk" in request.node.name:
+        request.getfixturevalue("in_bulk")
+
+
+each_format = pytest.mark.parametrize("name", on_both_paths(MAKERS))
 
 
 @pytest.fixture
@@ -63,7 +77,7 @@ def test_so_it_has_in_many_chunks_and_regions(name, small_chunks):
 
 
 # The files of that folder differ in their strips, and `explain` opens only the first.
-@pytest.mark.parametrize("name", [name for name in MAKERS if name != "folder tif"])
+@pytest.mark.parametrize("name", on_both_paths([name for name in MAKERS if name != "folder tif"]))
 @pytest.mark.parametrize("key", [np.s_[:], np.s_[1:4, 5:33, 7:41], np.s_[::2, 20]], ids=str)
 def test_explain_says_exactly_what_a_cold_read_counts(name, key, small_chunks):
     part = sw.open(MAKERS[name](VALUES))[key]
@@ -165,7 +179,7 @@ READERS = {
     "out.nii.gz": lambda path: np.asarray(nibabel.load(path).dataobj),
     "out.npy": np.load,
 }
-each_target = pytest.mark.parametrize("target", READERS)
+each_target = pytest.mark.parametrize("target", on_both_paths(READERS))
 
 
 @each_target

@@ -62,6 +62,7 @@ LAYOUTS = DIRECT | THROUGH_ZARR
 
 @pytest.mark.filterwarnings("ignore:Numcodecs codecs are not in")
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.usefixtures("both_paths")
 def test_every_layout_reads_as_in_zarr(name):
     values = noise((13, 14, 15), "i4")
     values[:8, :12, :10] = values[8:12, :6, :5] = -7
@@ -111,6 +112,7 @@ def test_tensorstores_shards():
 @pytest.mark.parametrize(
     ("fill", "bits"), [("NaN", 0x7FC00000), ("0x7f800001", 0x7F800001), (-0.0, 0x80000000)]
 )
+@pytest.mark.usefixtures("both_paths")
 def test_fill_values_keep_their_bits(fill, bits):
     zarr.create_array("a.zarr", shape=(3,), dtype="f4")
     document = json.loads(Path("a.zarr/zarr.json").read_text())
@@ -176,6 +178,7 @@ def test_broken_ome_metadata_gives_no_wrong_geometry(transformation):
 
 
 @pytest.mark.parametrize("shards", [None, (4,)])
+@pytest.mark.usefixtures("both_paths")
 def test_opening_again_sees_what_the_store_holds_now(shards):
     written = write_zarr("a.zarr", np.arange(4), (2,), shards=shards)
     sw.open("a.zarr").compute()
@@ -183,6 +186,7 @@ def test_opening_again_sees_what_the_store_holds_now(shards):
     assert sw.open("a.zarr").compute().tolist() == [9, 1, 2, 3]
 
 
+@pytest.mark.usefixtures("both_paths")
 def test_an_array_whose_store_was_replaced_never_mixes_or_invents_values():
     old = sw.asarray(np.arange(4)).save("a.zarr", chunks=2)
     old[:2].compute()
@@ -265,8 +269,9 @@ def test_a_plate_whose_rows_are_plain_folders():
 @pytest.mark.parametrize("codec", ["zstd", "lz4", "blosclz"])
 @pytest.mark.parametrize("length", [2**14, 200_008, 200_001, 2**20])
 @pytest.mark.parametrize("spread", [3, 256])
-def test_our_own_bit_unshuffling_equals_bloscs(codec, length, spread, monkeypatch):
+@pytest.mark.parametrize(("dtype", "shuffle"), [("u1", 2), ("u2", 1), ("u2", 2), ("u4", 1)])
+def test_our_own_unshuffling_equals_bloscs(codec, length, spread, dtype, shuffle, monkeypatch):
     monkeypatch.setattr(jit, "is_worth_starting", lambda size: True)
-    values = (noise(length) % spread).astype("u1")
-    blosc = numcodecs.Blosc(codec, 1, numcodecs.Blosc.BITSHUFFLE)
+    values = (noise(length, "u8") % spread ** np.dtype(dtype).itemsize).astype(dtype)
+    blosc = numcodecs.Blosc(codec, 1, shuffle)
     assert_same(stored(values, (length,), zarr_format=2, compressors=blosc), values)

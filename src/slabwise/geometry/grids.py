@@ -231,8 +231,17 @@ def widened(grid: Grid, region: Region, reach: Shape) -> Region:
 
 def cells_near(grid: Grid, region: Region, reach: Shape) -> Iterator[Shape]:
     """The cells that a box touches, once it is `widened`."""
-    wider = widened(grid, region, reach)
-    return itertools.product(*(c.to_array().tolist() for c in touched_cells(grid, wider)))
+    return cells_in(grid, widened(grid, region, reach))
+
+
+def cells_in(grid: Grid, region: Region) -> Iterator[Shape]:
+    """The cells that a non-empty region touches, in C order."""
+    return itertools.product(*(own.as_list() for own in touched_cells(grid, region)))
+
+
+def cell_array(cells: Sequence[Shape]) -> IntArray:
+    """Some cells, as the rows of an array."""
+    return np.fromiter(itertools.chain.from_iterable(cells), np.int64).reshape(len(cells), -1)
 
 
 def cell_of(grid: Grid, region: Region) -> Shape:

@@ -57,6 +57,9 @@ class Indices(ABC):
         """What NumPy needs to select these positions."""
         return self.to_array()
 
+    def as_list(self) -> list[int]:
+        return list(self.to_array().tolist())
+
     @property
     def first(self) -> int:
         return self.at(0)
@@ -120,6 +123,9 @@ class Stride(Indices):
 
     def to_array(self) -> IntArray:
         return np.arange(len(self), dtype=np.int64) * self.step + self.values.start
+
+    def as_list(self) -> list[int]:
+        return list(self.values)
 
     def as_index(self) -> slice:
         values = self.values

@@ -6,10 +6,11 @@ decoded once however many threads ask for it. Cached arrays are read-only.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +26,19 @@ ENTRY_OVERHEAD_BYTES = 512
 
 class Busy(Exception):
     """Another thread is decoding the chunk, and the caller chose not to wait."""
+
+
+class Claim:
+    """Some keys, sorted into those that one thread is to decode and those that it need not."""
+
+    def __init__(self, keys: list[Any]) -> None:
+        self.free = keys
+        self.count = 0
+        """How many of the first free ones have room in the cache."""
+        self.taken: list[Any] = []
+        """These are held already, or another thread is decoding them."""
+        self.chunks: dict[Any, Any] = {}
+        """The thread puts here what is to be kept."""
 
 
 class ChunkCache:
@@ -80,7 +94,6 @@ class ChunkCache:
         wait: bool = True,
     ) -> Cached:
         """The chunk under `key`, from `decode()` if need be, and stored only if `keep`."""
-        size_bytes += ENTRY_OVERHEAD_BYTES
         while True:
             with self._lock:
                 if key in self._entries:
@@ -93,38 +106,64 @@ class ChunkCache:
                     raise Busy
                 with theirs:
                     continue
-            if not keep or size_bytes > self._capacity_bytes:
+            if not keep or size_bytes + ENTRY_OVERHEAD_BYTES > self._capacity_bytes:
                 return decode()
-            mine = threading.Lock()
-            with mine:
-                try:
-                    if self._claim(key, mine, size_bytes):
-                        return self._store(key, decode(), size_bytes)
-                finally:
-                    with self._lock:
-                        if self._decoding.get(key) is mine:
-                            del self._decoding[key]
-                            self.held_bytes -= size_bytes
+            with self.claiming([key], size_bytes) as claim:
+                if claim.free:
+                    claim.chunks[key] = made = decode()
+                    return made
 
-    def _claim(self, key: Hashable, mine: threading.Lock, size_bytes: int) -> bool:
+    def peek_many(self, keys: Iterable[Hashable]) -> dict[Any, Any]:
+        """The chunks that are held, by their keys."""
         with self._lock:
-            if key in self._entries or key in self._decoding:
-                return False
-            self._decoding[key] = mine
-            self.held_bytes += size_bytes
-            self._evict()
-            return True
+            held = [*filter(self._entries.__contains__, keys)] if self._entries else []
+            for key in held:
+                self._entries.move_to_end(key)
+            return {key: self._entries[key][0] for key in held}
 
-    def _store(self, key: Hashable, chunk: Cached, size_bytes: int) -> Cached:
-        if isinstance(chunk, np.ndarray):
-            chunk.flags.writeable = False
+    @contextlib.contextmanager
+    def claiming(self, keys: list[Any], size_bytes: int, keep: bool = True) -> Iterator[Claim]:
+        """Makes room for chunks of one size. Whoever wants one of them waits until the block ends.
+
+        A thread must not wait for another's chunk within the block.
+        """
+        size_bytes += ENTRY_OVERHEAD_BYTES
+        claim, mine = Claim(keys), threading.Lock()
+        with mine:
+            try:
+                self._claim(claim, mine, size_bytes, keep)
+                yield claim
+            finally:
+                self._store(claim, mine, size_bytes)
+
+    def _claim(self, claim: Claim, mine: threading.Lock, size_bytes: int, keep: bool) -> None:
         with self._lock:
-            kept_bytes = ENTRY_OVERHEAD_BYTES if chunk is None else size_bytes
-            del self._decoding[key]
-            self._entries[key] = chunk, kept_bytes
-            self.held_bytes += kept_bytes - size_bytes
+            if self._entries or self._decoding:
+                keys, entries, decoding = claim.free, self._entries, self._decoding
+                if taken := [key for key in keys if key in entries or key in decoding]:
+                    claim.taken = taken
+                    claim.free = [key for key in keys if not (key in entries or key in decoding)]
+            if keep:
+                claim.count = min(len(claim.free), self._capacity_bytes // size_bytes)
+                for key in claim.free[: claim.count]:
+                    self._decoding[key] = mine
+                    self.held_bytes += size_bytes
+                self._evict()
+
+    def _store(self, claim: Claim, mine: threading.Lock, size_bytes: int) -> None:
+        with self._lock:
+            for key in claim.free[: claim.count]:
+                if self._decoding.get(key) is not mine:
+                    continue
+                del self._decoding[key]
+                self.held_bytes -= size_bytes
+                if key in claim.chunks:
+                    if isinstance(chunk := claim.chunks[key], np.ndarray):
+                        chunk.flags.writeable = False
+                    kept_bytes = ENTRY_OVERHEAD_BYTES if chunk is None else size_bytes
+                    self._entries[key] = chunk, kept_bytes
+                    self.held_bytes += kept_bytes
             self._evict()
-        return chunk
 
     def _evict(self) -> None:
         while self.held_bytes > self._capacity_bytes and self._entries:

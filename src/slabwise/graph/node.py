@@ -96,6 +96,8 @@ class Node(ABC):
     """Whether regions far apart ask for the same input, as those of a broadcast do."""
     reader: Reader | None = None
     """What it reads from, if it is a stored array."""
+    is_fused = False
+    """Whether it takes each chunk straight to its place, and so holds nothing in between."""
     frame_axes: Shape | None = None
     """If it is computed a whole frame at a time: the axes of one frame."""
     caches_results = False
@@ -154,6 +156,10 @@ class Node(ABC):
     def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
         """The non-empty regions of inputs that `region` needs."""
         return [(node, region) for node in self.inputs]
+
+    def read_region(self, region: Region) -> Region:
+        """What `region` takes from `reader`."""
+        return region
 
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
         return coarsest(input_grids) if input_grids else (None,) * len(self.shape)

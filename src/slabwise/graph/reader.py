@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.geometry.grids import Grid, largest_shape
+from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Box, Shape
+from slabwise.graph.cache import chunk_cache
+from slabwise.kernels.cpu.placing import Placement
 from slabwise.runtime.buffers import item_bytes
 
 GENERATION = 2
@@ -47,6 +51,11 @@ class Reader(ABC):
     """The real paths of the files and folders that are read, which no save may replace."""
     stream_order: Shape | None = None
     """If chunks can only be decoded one after another: the axes in that order, slowest first."""
+    bulk_order: Shape | None = None
+    """If it has `read_many`: the order of the axes in memory, slowest first, in every chunk.
+
+    The grid is then regular, and every chunk is contiguous, padded, and in native byte order.
+    """
     notices_changes = False
     """Whether reading raises after a change, so that `has_changed` need not be asked."""
     concurrency = 1
@@ -99,6 +108,26 @@ class Reader(ABC):
         An edge chunk may come padded. `part`, a box within the chunk, is given only to readers
         that declare `reads_parts`.
         """
+
+    def read_many(
+        self,
+        chunks: Sequence[Shape],
+        as_array: IntArray,
+        placement: Placement,
+        kept: Sequence[NDArray[Any]],
+        check: Callable[[], None],
+    ) -> Collection[Shape]:
+        """Places many chunks in compiled code, and also decodes the first ones into `kept`.
+
+        It gives those that it leaves to `read`, such as absent and damaged ones. It calls `check`
+        now and then, which may raise.
+        """
+        return chunks
+
+    def cached(self, chunk: Shape, keep: bool, wait: bool = True) -> NDArray[Any] | None:
+        """As `read`, by way of the chunk cache."""
+        key, read = (self.cache_name, chunk), functools.partial(self.read, chunk)
+        return chunk_cache.get(key, read, self.chunk_bytes, keep=keep, wait=wait)
 
     def chunk_before(self, chunk: Shape) -> Shape | None:
         """The first chunk of a stream that reading `chunk` would now decode and throw away."""

@@ -93,6 +93,10 @@ class ByUfunc(Reducer):
         self.state_bytes = item_bytes(wide_dtype)
 
     @property
+    def ufunc(self) -> np.ufunc:
+        return self._ufunc
+
+    @property
     def depends_on_order(self) -> bool:  # type: ignore[override]
         return _rounds(self._ufunc, self._wide) or self._wide.hasobject
 

@@ -69,7 +69,7 @@ class Reduction(PerFrame):
             tiles,
             Finish(self.axes, reducer.finish, self.dtype, reducer.state_bytes),
             constraints=Constraints(bytes_per_value=reducer.working_bytes),
-            alternative=_ShortReduction(self, tiles) if is_short else None,
+            alternative=ShortReduction(self, tiles) if is_short else None,
         )
         return result
 
@@ -80,13 +80,13 @@ def _partial(
     return reducer.partial(values, axes, region, run)
 
 
-class _ShortReduction(Node):
+class ShortReduction(Node):
     """Folds each region on its own, in the same tiles, and so to the same bits."""
 
     def __init__(self, long: Reduction, tiles: NaturalGrid | None) -> None:
         super().__init__(long.shape, long.dtype, long.inputs)
-        self._reducer, self._text, reducer = long.reducer, long.describe(), long.reducer
-        partial = functools.partial(_partial, reducer, long.axes)
+        self.reducer, self._text, reducer = long.reducer, long.describe(), long.reducer
+        self.axes, partial = long.axes, functools.partial(_partial, reducer, long.axes)
         self._folding = Folding(self.inputs[0].shape, long.axes, tiles, partial, reducer.merge)
 
     def describe(self) -> str:
@@ -94,10 +94,10 @@ class _ShortReduction(Node):
 
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
         grid = super().natural_grid(input_grids)
-        return tuple(None if i in self._folding.axes else cuts for i, cuts in enumerate(grid))
+        return tuple(None if i in self.axes else cuts for i, cuts in enumerate(grid))
 
     def _input_region(self, region: Region) -> Region:
-        return along_whole(self._folding.shape, self._folding.axes, region)
+        return along_whole(self._folding.shape, self.axes, region)
 
     def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
         return [(node, self._input_region(region)) for node in self.inputs]
@@ -105,11 +105,11 @@ class _ShortReduction(Node):
     def working_bytes(self, region: Region, run: Run) -> int:
         states = (1 + self._folding.tile_count.bit_length()) * size_of(region)
         read = size_of(self._input_region(region))
-        return read * self._reducer.working_bytes + states * self._reducer.state_bytes
+        return read * self.reducer.working_bytes + states * self.reducer.state_bytes
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
     ) -> Values:
         totals = Totals(self._folding)
         totals.add(self._input_region(region), inputs, run)
-        return deliver(self._reducer.finish(totals.finish()[0].state), out)
+        return deliver(self.reducer.finish(totals.finish()[0].state), out)

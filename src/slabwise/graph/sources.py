@@ -13,6 +13,7 @@ import numpy as np
 from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps, touched_cells
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, Shape, box_of, crop, select, shape_of, size_of
+from slabwise.graph.bulk import fill_in_bulk, suits_bulk
 from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Node, Run, Values, deliver, walk
 from slabwise.graph.reader import Reader, native
@@ -64,6 +65,9 @@ class Source(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
+        if suits_bulk(self.reader, min(run.size, self.size)):
+            fill_in_bulk(self.reader, region, out, run)
+            return out
         wanted: Iterable[Overlap] = overlaps(self.reader.grid, region)
         if (threads := self._threads(region)) > 1:
             for_each(functools.partial(self._copy, out=out, run=run, wait=True), wanted, threads)
@@ -90,21 +94,11 @@ class Source(Node):
         else:
             if reader.stream_order and run.keeps_chunks:
                 self._catch_up(cell, run)
-            values = self._chunk(cell, run, wait)
+            values = reader.cached(cell, run.keeps_chunks, wait)
         if values is None:
             crop(out, in_region)[...] = reader.fill_value
         else:
             copy_rows(select(values, [i.as_index() for i in in_cell]), crop(out, in_region))
-
-    def _chunk(self, cell: Shape, run: Run, wait: bool) -> Values | None:
-        reader = self.reader
-        return chunk_cache.get(
-            (reader.cache_name, cell),
-            lambda: reader.read(cell),
-            reader.chunk_bytes,
-            keep=run.keeps_chunks,
-            wait=wait,
-        )
 
     def _catch_up(self, cell: Shape, run: Run) -> None:
         """Caches the chunks that a stream must pass over, since other regions will want them."""
@@ -114,7 +108,7 @@ class Source(Node):
             if chunk_cache.has((self.reader.cache_name, cell)):
                 return
             run.check()
-            self._chunk(passed := earlier, run, wait=True)
+            self.reader.cached(passed := earlier, run.keeps_chunks)
 
 
 class InMemory(Node):

@@ -58,6 +58,23 @@ def suits_table(program: Program, dtype: np.dtype[Any]) -> bool:
     return cost >= _LOOKUP_COST
 
 
+def whole_table(program: Program, dtype: np.dtype[Any], uses: int) -> Values | None:
+    """The table of a chain on one input, if it repays its filling and no value upsets it."""
+    if not suits_table(program, dtype) or uses < 1 << (8 * dtype.itemsize):
+        return None
+    run = Run(uses, _TAKEN_TILE_SIZE, False)
+    return _table(program, [np.zeros((), dtype)], 0, _all_codes(dtype), run)
+
+
+def _numbers_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"{'i' if dtype.kind == 'i' else 'u'}{dtype.itemsize}")
+
+
+def _all_codes(dtype: np.dtype[Any]) -> _Span:
+    limits = np.iinfo(_numbers_of(dtype))
+    return limits.min, limits.max
+
+
 def fill_from_table(
     program: Program, inputs: Sequence[Values], varying: int, out: Values, run: Run
 ) -> bool:
@@ -67,10 +84,9 @@ def fill_from_table(
     """
     values = inputs[varying]
     samples = [np.array(x[(0,) * x.ndim], x.dtype) for x in inputs]
-    numbers = values.view(f"{'i' if values.dtype.kind == 'i' else 'u'}{values.itemsize}")
-    limits = np.iinfo(numbers.dtype)
-    table = _table(program, samples, varying, (limits.min, limits.max), run)
+    table = _table(program, samples, varying, _all_codes(values.dtype), run)
     if table is None:
+        numbers = values.view(_numbers_of(values.dtype))
         span = int(numbers.min()), int(numbers.max())
         table = _table(program, samples, varying, span, run)
     if table is None:

@@ -25,6 +25,7 @@ from slabwise.geometry.tuning import tuning
 from slabwise.runtime.process_local import after_fork
 
 _HUGE_PAGE = 2**21
+_MADV_POPULATE_WRITE = 23
 _GUESSED_OBJECT_BYTES = 64
 _SHORT_ROW_BYTES = 2**10
 
@@ -78,19 +79,18 @@ def _map(size: int) -> NDArray[np.uint8]:
             memory = mmap.mmap(-1, size)
         else:
             # The default, MAP_SHARED, would let a forked child write into our buffers.
-            flags = mmap.MAP_PRIVATE
-            if size < _HUGE_PAGE:
-                # One call is a quarter cheaper than a fault for every page.
-                flags |= getattr(mmap, "MAP_POPULATE", 0)
-            memory = mmap.mmap(-1, size, flags=flags)
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(
             f"the system refused {size:,} more bytes; lower {spelled('memory')}"
         ) from error
-    if sys.platform == "linux" and size >= _HUGE_PAGE:
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    values = np.frombuffer(memory, np.uint8)
+    if sys.platform == "linux":
+        # One call is a quarter cheaper than a fault for every page. Unlike the flag MAP_POPULATE,
+        # it runs without the GIL.
+        advice = mmap.MADV_HUGEPAGE if size >= _HUGE_PAGE else _MADV_POPULATE_WRITE
+        _advise()(values.ctypes.data, size, advice)
+    return values
 
 
 class _Lease:

@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.text import format_bytes
 from slabwise.kernels.cpu import jit
-from slabwise.kernels.cpu.bits import unshuffle_bits
+from slabwise.kernels.cpu.reading import BLOSC_HEADER_BYTES
+from slabwise.kernels.cpu.unshuffling import BYTE_SHUFFLE, SHUFFLES, has_planes, unshuffle
 from slabwise.runtime.buffers import allocate
 from slabwise.storage.files import Bytes, Damaged
 
@@ -30,9 +31,6 @@ MAX_CHUNK_BYTES = 2**31 - 17
 CHECKSUM_BYTES = 4
 DEFLATE_LEVEL = 1
 BLOSC_BLOCK_BYTES = 2**18
-_BLOSC_HEADER_BYTES = 16
-_BLOSC_BYTE_SHUFFLE = 1
-_BLOSC_BIT_SHUFFLE = 4
 _QUICK_LEVEL = 5
 _UNSHUFFLED_SIZES = range(2**14, 2**23)
 """Smaller chunks gain nothing, and larger ones would need too large a second buffer."""
@@ -106,29 +104,21 @@ def check_size(found: int, size: Size) -> None:
 
 def _decode_blosc(data: Bytes, size: Size) -> Bytes:
     # Blosc trusts its header, and reads past the end of a truncated chunk.
-    if len(data) < _BLOSC_HEADER_BYTES or _number_at(data, 12) > len(data):
+    if len(data) < BLOSC_HEADER_BYTES or _number_at(data, 12) > len(data):
         raise Damaged(f"it is truncated at {len(data):,} bytes, or is not Blosc data")
     check_size(found := _number_at(data, 4), size)
     out = allocate((found,))
-    if _has_bit_planes(data) and jit.is_worth_starting(0):
-        # Without its flag, Blosc leaves the bit planes as they are.
+    (version, _, flags, item_bytes), block_bytes = data[:4].tolist(), _number_at(data, 8)
+    suits = found in _UNSHUFFLED_SIZES and sys.byteorder == "little" and jit.is_worth_starting(0)
+    if suits and has_planes(version, flags, item_bytes, found, block_bytes):
         planes, unflagged = allocate((found,)), allocate(data.shape)
         unflagged[:] = data
-        unflagged[2] ^= _BLOSC_BIT_SHUFFLE
+        unflagged[2] = flags & ~SHUFFLES
         _numcodecs().blosc.decompress(unflagged, planes)
-        unshuffle_bits(planes, _number_at(data, 8), out)
+        unshuffle(planes, block_bytes, item_bytes, out)
     elif found:
         _numcodecs().blosc.decompress(data, out)
     return out
-
-
-def _has_bit_planes(blosc: Bytes) -> bool:
-    """Whether single bytes were bit-shuffled in blocks of whole words, and no other filter ran."""
-    version, _, flags, typesize = blosc[:4].tolist()
-    size, block = _number_at(blosc, 4), _number_at(blosc, 8)
-    is_whole = block > 0 and size % 8 == block % 8 == 0 and size in _UNSHUFFLED_SIZES
-    is_plain = (version, flags & 15, typesize) == (2, _BLOSC_BIT_SHUFFLE, 1)
-    return is_whole and is_plain and sys.byteorder == "little"
 
 
 def _decode_lz4(data: Bytes, size: Size) -> Bytes:
@@ -291,4 +281,4 @@ def encode_strings(values: NDArray[Any]) -> Bytes:
 def encode_quickly(values: NDArray[Any]) -> bytes:
     """Compresses contiguous values with Blosc's LZ4, which is faster than a disk."""
     words = values.reshape(-1).view(f"u{math.gcd(values.itemsize, 8)}")
-    return encode_blosc(words, "lz4", _QUICK_LEVEL, _BLOSC_BYTE_SHUFFLE)
+    return encode_blosc(words, "lz4", _QUICK_LEVEL, BYTE_SHUFFLE)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from slabwise.runtime.threads import for_each
@@ -86,6 +87,21 @@ class Watch:
                 self._stamps = dict(list(self._stamps.copy().items())[::2])
                 self._step *= 2
         self._reads += 1
+
+    def note_many(
+        self, keys: Sequence[str], stamp_at: Callable[[int], Stamp], newest_ns: int
+    ) -> None:
+        """As `note` for each of many files, of which only the remembered ones cost any time."""
+        self.note_time(newest_ns)
+        first = -self._reads % self._step
+        noted = {0, *range(first, len(keys), self._step)}
+        noted.update(itertools.compress(itertools.count(), map(self._stamps.__contains__, keys)))
+        done = 0
+        for i in sorted(noted):
+            self._reads += i - done
+            self.note(keys[i], stamp_at(i))
+            done = i + 1
+        self._reads += len(keys) - done
 
     def look_at(self, key: str) -> None:
         """Asks for the stamp of a file that has just been opened, and records it."""

@@ -86,11 +86,12 @@ class Footprint:
 def footprint(roots: Sequence[Node], region: Region) -> Footprint:
     found, requests = Footprint(), dict[Reader, list[Region]]()
     for step in Schedule(roots, region).steps if size_of(region) else []:
-        node, size = step.node, size_of(step.region)
+        node, made = step.node, step.node.read_region(step.region)
+        size = size_of(made)
         if node.reader:
-            requests.setdefault(node.reader, []).append(step.region)
+            requests.setdefault(node.reader, []).append(made)
         found.largest_size = max(found.largest_size, size)
-        found.work += size * node.effort + _ROW_OVERHEAD * size_of(step.region[:-1])
+        found.work += size * node.effort + _ROW_OVERHEAD * size_of(made[:-1])
         if node.calls_user:
             found.called_size += sum(size_of(request.region) for request in step.inputs)
         if node.caches_results:

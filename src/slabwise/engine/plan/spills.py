@@ -40,6 +40,7 @@ from slabwise.geometry.regions import (
 from slabwise.geometry.shuffles import in_two_steps, sorting
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.barrier import Result
+from slabwise.graph.fusing import fused
 from slabwise.graph.node import Node, substituted, walk
 from slabwise.graph.passes import Constraints, Materialize, Passes
 from slabwise.graph.schedule import Schedule
@@ -96,7 +97,7 @@ def plan_with_spills(
     """Yields the spills that a pass needs, and returns its plan, which reads them."""
     search = _Search(planner, constraints)
     try:
-        plan: Plan | None = planner.plan(roots, constraints)
+        plan: Plan | None = planner.plan(fused(roots), constraints)
     except MemoryError:
         if len(roots) > 1 or not (choice := search.making_room(roots[0])):
             raise
@@ -117,7 +118,7 @@ def plan_with_spills(
     for find, limit in steps:
         if direct.amplification > limit and (choices := list(find(direct))):
             direct, plan = (yield from search.spilled(direct.roots, choices)), None
-    return plan or planner.plan(direct.roots, constraints)
+    return plan or planner.plan(fused(direct.roots), constraints)
 
 
 class _Search:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,6 +90,13 @@ class StoreReader(Reader):
             self._watch.note_time(self.store.last_removal_ns(key))
         self._note(key, found[1] if found else None)
         return found
+
+    def _note_many(
+        self, keys: Sequence[str], stamp_at: Callable[[int], Stamp], newest_ns: int
+    ) -> None:
+        self._watch.note_many(keys, stamp_at, newest_ns)
+        for stamps in self._notes.copy().values():
+            stamps.update({key: stamp_at(i) for i, key in enumerate(keys)})
 
     def _note(self, key: str, stamp: Stamp | None) -> None:
         self._watch.note(key, stamp)

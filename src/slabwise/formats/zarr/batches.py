@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from slabwise.formats.writer import Batch, BatchWriter, ManifestEntry
 from slabwise.formats.zarr.chunk_files import ChunkFiles, Layout
 from slabwise.formats.zarr.display import DisplayLimits
 from slabwise.formats.zarr.staged_writes import StagedWrite
-from slabwise.geometry.grids import touched_cells
+from slabwise.geometry.grids import cells_in
 from slabwise.geometry.regions import Box, Shape, region_of
 from slabwise.graph.node import Run, Values
 from slabwise.runtime.threads import for_each
@@ -48,8 +47,7 @@ class ZarrBatches(BatchWriter):
         store, kept, grid = self.draft, [], self.layout.file_grid
         sizes, needed = store.sizes(self.key), set()
         for entry in entries:
-            cells = touched_cells(grid, region_of(self._stored(entry.box)))
-            keys = map(self.layout.key, itertools.product(*(p.to_array().tolist() for p in cells)))
+            keys = map(self.layout.key, cells_in(grid, region_of(self._stored(entry.box))))
             found = [key for key in keys if key in sizes]
             if (len(found), sum(sizes[key] for key in found)) == entry[1:3]:
                 kept.append(entry)

@@ -13,20 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.formats.zarr.encoding import Encoding
+from slabwise.formats.zarr.encoding import Encoded, Encoding
 from slabwise.formats.zarr.shards import ABSENT
 from slabwise.formats.zarr.spec import chunk_key
 from slabwise.formats.zarr.staged_writes import StagedWrite, make_folders
 from slabwise.geometry.grids import (
     Grid,
     cell_region,
-    overlaps,
     regular_grid,
     touched_cells,
 )
-from slabwise.geometry.regions import Box, Shape, crop, region_of, size_of
+from slabwise.geometry.regions import Box, Shape, region_of, size_of
 from slabwise.graph.node import Run, Values
-from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import checksum
 from slabwise.storage.staging import naming_failures
@@ -72,44 +70,43 @@ class ChunkFiles:
         self._lock = threading.Lock()
 
     def write(self, box: Box, values: Values, run: Run) -> None:
-        encoding, chunks = self._layout.encoding, self._layout.chunks
-        buffer = allocate(chunks, encoding.dtype)
-        region = region_of(box)
-        for cell, in_region, _ in overlaps(self._chunk_grid, region):
+        shape, chunks, encoding = self._layout.shape, self._layout.chunks, self._layout.encoding
+        for encoded in encoding.encode_many(shape, chunks, region_of(box), values, run):
             run.check()
-            chunk = crop(values, in_region)
-            if not (chunk.shape == chunks and chunk.flags.c_contiguous) or (
-                chunk.dtype != encoding.dtype
-            ):
-                if chunk.shape != chunks:
-                    buffer[...] = encoding.fill_value
-                crop(buffer, tuple(map(slice, chunk.shape)))[...] = chunk
-                chunk = buffer
-            pieces = [] if encoding.is_empty(chunk) else encoding.encode(chunk)
-            run.check()
-            if self._layout.shards:
-                self._add_to_shard(cell, self._layout.shards, pieces)
-            elif pieces:
-                self._finish(cell, 0, pieces)
-            count(chunks_written=bool(pieces))
+            self.write_many(encoded)
 
-    def _add_to_shard(self, cell: Shape, shards: Shape, pieces: list[Any]) -> None:
-        counts = tuple(map(operator.floordiv, shards, self._layout.chunks))
-        file, within = zip(*map(divmod, cell, counts))
-        length = sum(map(len, pieces))
+    def write_many(self, encoded: Encoded) -> None:
+        """Chunks of one shard are written together."""
+        if shards := self._layout.shards:
+            counts = tuple(map(operator.floordiv, shards, self._layout.chunks))
+            by_file: dict[Shape, Encoded] = {}
+            for cell, pieces in encoded.items():
+                file, within = zip(*map(divmod, cell, counts))
+                by_file.setdefault(file, {})[within] = pieces
+            for file, own in by_file.items():
+                self._add_to_shard(file, counts, own)
+        else:
+            for cell, pieces in encoded.items():
+                if pieces:
+                    self._finish(cell, 0, pieces)
+        count(chunks_written=sum(map(bool, encoded.values())))
+
+    def _add_to_shard(self, file: Shape, counts: Shape, encoded: Encoded) -> None:
         with self._lock:
             if file not in self._open_shards:
                 chunks = touched_cells(self._chunk_grid, cell_region(self._layout.file_grid, file))
                 self._open_shards[file] = _Shard(counts, size_of(chunks))
             shard = self._open_shards[file]
             start = shard.size
-            if pieces:
-                shard.index[within] = start, length
-            shard.size += length
-        if pieces:
+            for within, own in encoded.items():
+                if own:
+                    length = sum(map(len, own))
+                    shard.index[within] = shard.size, length
+                    shard.size += length
+        if pieces := [piece for own in encoded.values() for piece in own]:
             self._write_at(file, start, pieces)
         with self._lock:
-            shard.missing -= 1
+            shard.missing -= len(encoded)
             if shard.missing:
                 return
             del self._open_shards[file]

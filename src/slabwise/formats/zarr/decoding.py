@@ -32,6 +32,7 @@ class Decompression:
     """The compressors and checksums around a decoder's `size` bytes, in the order of decoding."""
 
     def __init__(self, names: Sequence[str], size: Size) -> None:
+        self.names = tuple(names)
         self._steps: list[tuple[str, Size]] = []
         for name in reversed(names):
             self._steps.insert(0, (name, size))
@@ -57,7 +58,7 @@ class PlainDecoder:
         self, chunks: Shape, dtype: np.dtype[Any], stored_order: Shape, fill_value: NDArray[Any]
     ) -> None:
         self.dtype = dtype
-        self.fill_value = fill_value
+        self.fill_value, self.stored_order = fill_value, stored_order
         self.size: Size = math.prod(chunks) * dtype.itemsize
         self._stored_shape = tuple(chunks[axis] for axis in stored_order)
         self._restoring_order = tuple(map(stored_order.index, range(len(chunks))))

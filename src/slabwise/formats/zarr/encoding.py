@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT
-from slabwise.geometry.regions import Shape
+from slabwise.geometry.grids import Grid, cell_array, cells_in, overlaps, regular_grid
+from slabwise.geometry.regions import Region, Shape, crop
 from slabwise.geometry.space import Fill
 from slabwise.geometry.warning import ignoring_warnings
-from slabwise.graph.node import Values
-from slabwise.runtime.buffers import is_all
+from slabwise.graph.bulk import chunks_at_once, repays_bulk
+from slabwise.graph.node import Run, Values
+from slabwise.kernels.cpu.encoding import Blosc, encode_chunks, settings_for
+from slabwise.kernels.cpu.placing import Placement, can_place
+from slabwise.runtime.buffers import allocate, is_all
 from slabwise.storage.compressors import (
     BLOSC_BLOCK_BYTES,
     DEFLATE_LEVEL,
@@ -30,6 +36,9 @@ _BLOSC_LEVELS = {"zstd": 1, "lz4": 5}
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
+
+Encoded = dict[Shape, list[Any]]
+"""For each of some chunks, its stored form in pieces. An empty chunk has none."""
 
 
 class Encoding:
@@ -75,6 +84,46 @@ class Encoding:
         elif self.compression == "gzip":
             data = deflate(data, 16 + zlib.MAX_WBITS)
         return [data, checksum(data)] if self.zarr_format == 3 else [data]
+
+    def encode_many(
+        self, shape: Shape, chunks: Shape, region: Region, values: Values, run: Run
+    ) -> Iterator[Encoded]:
+        """The stored forms of the chunks that make up a region of an array of `shape`."""
+        grid, size = regular_grid(shape, chunks), math.prod(chunks) * self.dtype.itemsize
+        count, settings = chunks_at_once(2 * size, run), None
+        is_plain = self.compression in _BLOSC_LEVELS and values.dtype == self.dtype
+        if is_plain and count and shape and can_place(self.dtype) and repays_bulk(run.size, chunks):
+            level = _BLOSC_LEVELS[self.compression]
+            blosc = Blosc(self.compression, level, self._shuffle, BLOSC_BLOCK_BYTES)
+            settings = settings_for(blosc, self.zarr_format == 3, self._may_skip)
+        if settings is None:
+            yield from self._encode_each(grid, chunks, region, values, run)
+            return
+        placement = Placement(region, values, chunks, tuple(range(len(shape))), self.dtype)
+        wanted, whole_cells = cells_in(grid, region), np.floor_divide(shape, chunks)
+        while cells := list(itertools.islice(wanted, count)):
+            run.check()
+            where = cell_array(cells), whole_cells, placement
+            data, lengths = encode_chunks(settings, self.compression, self.fill_value, size, *where)
+            ends, stored = itertools.accumulate(lengths), data.data
+            yield {
+                cell: [stored[end - n : end]] if n else []
+                for cell, n, end in zip(cells, lengths, ends)
+            }
+
+    def _encode_each(
+        self, grid: Grid, chunks: Shape, region: Region, values: Values, run: Run
+    ) -> Iterator[Encoded]:
+        buffer = allocate(chunks, self.dtype)
+        for cell, in_region, _ in overlaps(grid, region):
+            run.check()
+            chunk = crop(values, in_region)
+            if (chunk.shape, chunk.dtype) != (chunks, self.dtype) or not chunk.flags.c_contiguous:
+                if chunk.shape != chunks:
+                    buffer[...] = self.fill_value
+                crop(buffer, tuple(map(slice, chunk.shape)))[...] = chunk
+                chunk = buffer
+            yield {cell: [] if self.is_empty(chunk) else self.encode(chunk)}
 
     @property
     def _typesize(self) -> int:

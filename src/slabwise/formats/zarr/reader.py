@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import os
 import time
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.bases.store_reader import StoreReader
 from slabwise.formats.zarr.attributes import placement
+from slabwise.formats.zarr.decoding import PlainDecoder
 from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.shards import ABSENT, Sharding
 from slabwise.formats.zarr.spec import SEPARATORS, chunk_key, parse_spec
 from slabwise.geometry.grids import regular_grid
+from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Box, Shape
 from slabwise.graph.cache import chunk_cache
+from slabwise.kernels.cpu.placing import Placement, can_place
+from slabwise.kernels.cpu.reading import CHANGED_NS, FILE_BYTES, READ_BYTES, codecs_for, read_chunks
 from slabwise.runtime.counters import count
 from slabwise.storage.files import Bytes, Damaged, removed
 from slabwise.storage.stamps import Stamp, differ
-from slabwise.storage.stores import join
+from slabwise.storage.stores import FolderStore, join
 
 _KEPT_INDEX_BYTES = 2**16
 _MAX_ENCODING_PROBES = 16
@@ -45,6 +52,15 @@ class ZarrReader(StoreReader):
         self._latest_index: tuple[Hashable, tuple[NDArray[Any], Stamp]] | None = None
         self.format = f"Zarr v{self.zarr_format}, {', '.join(spec.codec_names) or 'uncompressed'}"
         self.fill_value = spec.decoder.fill_value
+        is_plain = isinstance(spec.decoder, PlainDecoder) and can_place(spec.decoder.dtype)
+        self._is_plain = is_plain and isinstance(self.store, FolderStore) and bool(spec.shape)
+
+    @property
+    def bulk_order(self) -> Shape | None:  # type: ignore[override]
+        spec = self.spec
+        if self._is_plain and isinstance(spec.decoder, PlainDecoder):
+            return spec.decoder.stored_order if codecs_for(spec.decompress.names) else None
+        return None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest_index": None}
@@ -78,6 +94,64 @@ class ZarrReader(StoreReader):
                 f"chunk {chunk} in {self.store.locate(self._key_of(file))} is damaged: {error}; "
                 "restore that file, or read around it"
             ) from None
+
+    def read_many(
+        self,
+        chunks: Sequence[Shape],
+        as_array: IntArray,
+        placement: Placement,
+        kept: Sequence[NDArray[Any]],
+        check: Callable[[], None],
+    ) -> Collection[Shape]:
+        spec, codecs = self.spec, codecs_for(self.spec.decompress.names)
+        if codecs is None:
+            return chunks
+        spans, versions = None, None
+        if spec.sharding:
+            keys, spans, versions = self._find_in_shards(as_array, spec.sharding)
+        else:
+            separator = self._separator or spec.key_separators[0]
+            start = join(self.key, separator.join([*spec.key_prefix, ""]))
+            pattern = start.replace("%", "%%") + separator.join(["%d"] * len(spec.shape))
+            keys = [*map(pattern.__mod__, chunks)]
+        folder = f"{self.store.path}/"
+        paths = os.fsencode(folder + f"\0{folder}".join(keys) + "\0")
+        rows = read_chunks(
+            codecs, self.chunk_bytes, paths, spans, versions, as_array, placement, kept, check
+        )
+        unread = {}
+        if not (is_read := rows[:, READ_BYTES] > 0).all():
+            unread = dict.fromkeys(itertools.compress(chunks, ~is_read))
+            keys, rows = [*itertools.compress(keys, is_read)], rows[is_read]
+        if keys:
+            if not (self._separator or spec.sharding):
+                self._separator = separator
+            self._note_many(keys, lambda i: _stamp(rows[i]), int(rows[:, CHANGED_NS].max()))
+            count(chunks_read=len(keys), bytes_read=int(rows[:, READ_BYTES].sum()))
+        return unread
+
+    def _find_in_shards(
+        self, chunks: IntArray, sharding: Sharding
+    ) -> tuple[list[str], IntArray, IntArray]:
+        """Each chunk's key, start and length, and the version of its shard that those are from."""
+        files, within = np.divmod(chunks, sharding.counts)
+        keys, spans = [""] * len(chunks), np.zeros((len(chunks), 2), np.int64)
+        versions = np.zeros((len(chunks), 3), np.int64)
+        places: dict[Shape, list[int]] = {}
+        for i, file in enumerate(map(tuple, files.tolist())):
+            places.setdefault(file, []).append(i)
+        for file, own in places.items():
+            with contextlib.suppress(Damaged):
+                if found := self._index_of(file, sharding):
+                    index, stamp = found
+                    # An absent chunk has the length -1 here, and no such chunk is read.
+                    spans[own] = index.view(np.int64)[(*within[own].T,)]
+                    inode, modified_ns = cast(tuple[int, int], stamp.tag)
+                    versions[own] = stamp.size or 0, _signed(inode), _signed(modified_ns)
+                    key = self._key_of(file)
+                    for i in own:
+                        keys[i] = key
+        return keys, spans, versions
 
     def _key_of(self, file: Shape, separator: str | None = None) -> str:
         separator = separator or self._separator or self.spec.key_separators[0]
@@ -176,3 +250,12 @@ class ZarrReader(StoreReader):
         # An old index must not be used on a new shard.
         self._watch.saw_change = True
         raise OSError(f"{self.store.locate(key)} was changed while it was being read; try again")
+
+
+def _signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _stamp(row: IntArray) -> Stamp:
+    size, inode, modified_ns, changed_ns = row[FILE_BYTES:].tolist()
+    return Stamp(size, (inode % 2**64, modified_ns), changed_ns)

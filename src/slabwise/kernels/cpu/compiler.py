@@ -7,20 +7,70 @@ convention by which such a function is called.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
 
+from slabwise.kernels.cpu import pointers
 from slabwise.kernels.cpu.machine_code import ENTRY, FAILED, ArrayType, target_machine
 
 lock: Any = global_compiler_lock
 _RUNTIME = ("NRT_", "numba", "Py", "_Py", "__svml")
 """Functions with these names are numba's helpers, or need the GIL."""
+_SETTINGS: dict[str, Any] = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+_INT64 = ir.IntType(64)
+
+
+def _pointer(_: Any, address: Any, dtype: Any) -> Any:
+    kind = numba.types.CPointer(dtype.instance_type)
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+    return kind(numba.types.int64, dtype), lower
+
+
+def _call(_: Any, *given: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, *numbers = (
+            context.cast(builder, builder.extract_value(arguments[0], i), kind, numba.types.int64)
+            for i, kind in enumerate(given)
+        )
+        function = ir.FunctionType(_INT64, [_INT64] * len(numbers))
+        return builder.call(builder.inttoptr(address, function.as_pointer()), numbers)
+
+    return numba.types.int64(numba.types.StarArgTuple.from_types(given)), lower
+
+
+def _resolved(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of `function`, in which each plain function that it calls is compiled too."""
+    names, code = dict(function.__globals__), function.__code__
+    for name in code.co_names:
+        if isinstance(names.get(name), FunctionType):
+            names[name] = _helper(names[name])
+    return FunctionType(code, names, closure=function.__closure__)
+
+
+@functools.cache
+def _helper(function: Callable[..., Any]) -> Any:
+    built_in: dict[Any, Any] = {pointers.pointer: _pointer, pointers.call: _call}
+    if function in built_in:
+        return intrinsic(built_in[function])
+    return numba.njit(**_SETTINGS)(_resolved(function))
 
 
 def object_code(function: Callable[..., Any], types: Sequence[ArrayType | str]) -> list[bytes]:
@@ -31,8 +81,7 @@ def object_code(function: Callable[..., Any], types: Sequence[ArrayType | str]) 
         else numba.types.Array(getattr(numba.types, each[0]), each[1], each[2], not each[3])
         for each in types
     )
-    settings = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    kernel = numba.njit(signature, error_model="numpy", **settings)(function)
+    kernel = numba.njit(signature, **_SETTINGS)(_resolved(function))
     (result,) = kernel.overloads.values()
     if result.signature.return_type not in (numba.types.none, numba.types.int64):
         raise TypeError(f"the kernel {function.__name__} must return an int64 or nothing")
@@ -62,7 +111,7 @@ def _entry(name: str, types: Sequence[ArrayType | str]) -> str:
             continue
         parameters.append(f"ptr {given}")
         # After Python's own header come the data, the rank, the shape and the strides.
-        data, *lists = (load("ptr", given, object.__basicsize__ + at) for at in (0, 16, 24))
+        data, *lists = (load("ptr", given, pointers.DATA_OFFSET + at) for at in (0, 16, 24))
         shape, strides = ([load("i64", own, 8 * i) for i in range(each[1])] for own in lists)
         size = "1"
         for length in shape:

@@ -1,7 +1,8 @@
 """Compiles loops with numba, safely across threads, forks and processes.
 
-Kernels are plain functions that call no other kernel and allocate nothing. Their object code
-therefore stands alone, and a later process loads it from disk without starting numba.
+Kernels are plain functions that allocate nothing. Any plain function that one calls is compiled
+into it. Their object code therefore stands alone, and a later process loads it from disk without
+starting numba.
 
 The compiler survives neither an interruption nor the end of the process. So it never runs on the
 main thread, which receives Ctrl-C, and the process waits for it before it ends.

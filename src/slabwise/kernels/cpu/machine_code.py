@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -58,13 +58,15 @@ def _described(value: Any, names: Mapping[str, Any]) -> Any:
     if isinstance(value, CodeType):
         inner = (*value.co_consts, *map(names.get, value.co_names))
         return value.co_code, value.co_names, [_described(each, names) for each in inner]
+    if isinstance(value, FunctionType):
+        return _described(value.__code__, value.__globals__)
     if isinstance(value, np.ndarray):
         return value.dtype, value.tolist()
     return value if isinstance(value, type) or not callable(value) else None
 
 
 def _path_of(function: Callable[..., Any], types: Sequence[ArrayType | str]) -> Path:
-    """Its name follows the kernel's code, and the constants that numba freezes into it."""
+    """Its name follows the kernel's code, the functions that it calls, and their constants."""
     parts = function.__code__, *(cell.cell_contents for cell in function.__closure__ or ())
     facts = _platform(), [_described(part, function.__globals__) for part in parts], types
     cache = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
@@ -120,7 +122,9 @@ class Kernel:
             for t in types
         )
         prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)
-        self._call = prototype(engine.get_function_address(ENTRY))
+        self.address: int = engine.get_function_address(ENTRY)
+        """By this, another kernel can `call` one that takes only integers."""
+        self._call = prototype(self.address)
         # The code is never freed, since a thread may still run it when the process ends.
         engine.detach()
         self._name = function.__name__
