@@ -122,8 +122,8 @@ def test_any_view_of_any_grid_with_absent_chunks(data):
     axes = data.draw(st.permutations(range(len(shape))))
     a, values = a.transpose(axes), values.transpose(axes)
     with sw.options(workers=data.draw(st.integers(1, 3))):
+        along = tuple(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))
         for job in (lambda x: x, lambda x: x / 3, lambda x: x.max(along), lambda x: x.min(along)):
-            along = tuple(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))
             if values.size:
                 if data.draw(st.booleans()):
                     sw.clear_cache()

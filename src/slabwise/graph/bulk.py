@@ -56,7 +56,7 @@ def fill_in_bulk(
     placement = Placement(region, out, reader.chunks, reader.bulk_order, reader.dtype, table, ufunc)
     room = chunks_at_once(reader.chunk_bytes, run)
     # Threads that need the same chunks share out the decoding, a few chunks at a time.
-    count = max(room, 1) if run.keeps_chunks else _MOST_CELLS
+    count = max(4 * room, 1) if run.keeps_chunks else _MOST_CELLS
     wanted, postponed = cells_in(reader.grid, region), list[Shape]()
     while cells := list(itertools.islice(wanted, _MOST_CELLS)):
         run.check()
@@ -98,7 +98,7 @@ def _read(reader: Reader, cells: list[Shape], placement: Placement, run: Run) ->
         if not (cells := _cells_of(claim.free)):
             return _cells_of(claim.taken)
         shape = tuple(reader.chunks[axis] for axis in order)
-        kept = [allocate(shape, reader.dtype) for _ in range(claim.count)]
+        kept = [allocate(shape, reader.dtype, populates=False) for _ in range(claim.count)]
         unread = reader.read_many(cells, cell_array(cells), placement, kept, run.check)
         axes = sorted(range(len(order)), key=order.__getitem__)
         for key, chunk in zip(claim.free, kept):

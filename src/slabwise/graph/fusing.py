@@ -34,7 +34,7 @@ class FusedRead(Node):
     """Reads a view of a stored array, through a `table`, or reduced along `axes` by a `ufunc`."""
 
     reader: Reader
-    is_fused = True
+    streams = True
 
     def __init__(
         self,

@@ -96,8 +96,8 @@ class Node(ABC):
     """Whether regions far apart ask for the same input, as those of a broadcast do."""
     reader: Reader | None = None
     """What it reads from, if it is a stored array."""
-    is_fused = False
-    """Whether it takes each chunk straight to its place, and so holds nothing in between."""
+    streams = False
+    """Whether it takes values straight to their place, and so gains nothing from small regions."""
     frame_axes: Shape | None = None
     """If it is computed a whole frame at a time: the axes of one frame."""
     caches_results = False

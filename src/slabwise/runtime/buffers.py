@@ -25,7 +25,8 @@ from slabwise.geometry.tuning import tuning
 from slabwise.runtime.process_local import after_fork
 
 _HUGE_PAGE = 2**21
-_MADV_POPULATE_WRITE = 23
+MADV_POPULATE_WRITE = 23
+"""A quarter cheaper than a fault for every page. Unlike MAP_POPULATE, it runs without the GIL."""
 _GUESSED_OBJECT_BYTES = 64
 _SHORT_ROW_BYTES = 2**10
 
@@ -47,7 +48,7 @@ class _Pool:
         self._idle: dict[int, list[_Block]] = {}
         self._idle_bytes = 0
 
-    def take(self, size: int) -> _Block:
+    def take(self, size: int, populates: bool = True) -> _Block:
         # Eight size classes per doubling let buffers of similar sizes stand in for each other.
         step = 1 << (size.bit_length() - 4)
         size = -(-size // step) * step
@@ -56,7 +57,7 @@ class _Pool:
                 self._idle_bytes -= size
                 return blocks.pop()
             self.trim(max(self.slack_bytes, self._idle_bytes - size))
-        return _Block(memory := _map(size), memory.__array_interface__)
+        return _Block(memory := _map(size, populates), memory.__array_interface__)
 
     def give_back(self, block: _Block) -> None:
         with self._lock:
@@ -73,7 +74,7 @@ class _Pool:
                     self._idle_bytes -= size
 
 
-def _map(size: int) -> NDArray[np.uint8]:
+def _map(size: int, populates: bool) -> NDArray[np.uint8]:
     try:
         if sys.platform == "win32":
             memory = mmap.mmap(-1, size)
@@ -85,10 +86,8 @@ def _map(size: int) -> NDArray[np.uint8]:
             f"the system refused {size:,} more bytes; lower {spelled('memory')}"
         ) from error
     values = np.frombuffer(memory, np.uint8)
-    if sys.platform == "linux":
-        # One call is a quarter cheaper than a fault for every page. Unlike the flag MAP_POPULATE,
-        # it runs without the GIL.
-        advice = mmap.MADV_HUGEPAGE if size >= _HUGE_PAGE else _MADV_POPULATE_WRITE
+    if sys.platform == "linux" and (populates or size >= _HUGE_PAGE):
+        advice = mmap.MADV_HUGEPAGE if size >= _HUGE_PAGE else MADV_POPULATE_WRITE
         _advise()(values.ctypes.data, size, advice)
     return values
 
@@ -112,12 +111,14 @@ after_fork(pool.reset)
 BYTE = np.dtype(np.uint8)
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype[Any] = BYTE) -> NDArray[Any]:
-    """An uninitialised C-order array."""
+def allocate(
+    shape: tuple[int, ...], dtype: np.dtype[Any] = BYTE, populates: bool = True
+) -> NDArray[Any]:
+    """An uninitialised C-order array. Without `populates`, its user asks for the pages."""
     size = int(math.prod(shape)) * dtype.itemsize
     if size < tuning.smallest_mapped_bytes or dtype.hasobject:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, np.asarray(_Lease(pool.take(size))))
+    return np.ndarray(shape, dtype, np.asarray(_Lease(pool.take(size, populates))))
 
 
 def contiguous(values: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:

@@ -46,7 +46,7 @@ _REGION_COST = 2**16
 """The Python around one region, which no two threads can run at once."""
 _CALL_EFFORT = 64
 """A guess at what a user's function takes for one value."""
-_FUSED_GROWTH = 16
+_STREAMED_GROWTH = 16
 _EXTRA_READS = 1.5
 _EXTRA_EFFORT = 3
 _ALWAYS_CACHED_BYTES = 2**26
@@ -188,15 +188,12 @@ class _Search:
         # A worker can only wait for as many chunks at once as its region holds.
         waited = (r.concurrency * r.chunk_bytes for r in total.cells if r.concurrency > 1)
         goal = max([constraints.region_bytes, *waited])
-        if not total.cells and constraints.placed == (True,) and not self._roots[0].inputs:
-            # Values that go straight to their place gain nothing from the processor's cache.
-            goal *= 2
         nodes = walk(self._roots) if all(constraints.placed or [False]) else []
-        if any(node.is_fused for node in nodes) and all(
-            n.is_fused or n.returns_view for n in nodes
-        ):
-            # Each chunk passes through the processor's cache alone, however large the region is.
-            goal *= _FUSED_GROWTH
+        if any(node.streams for node in nodes) and all(n.streams or n.returns_view for n in nodes):
+            goal *= _STREAMED_GROWTH
+        elif len(nodes) == 1 and not total.cells:
+            # Values that go straight to their place gain little from the processor's cache.
+            goal *= 2
         elif total.is_partial_read:
             # Its chunks may well be cached, and then little is left to hide a region's overhead.
             goal *= 4

@@ -6,6 +6,7 @@ A pass leaves out the halo along its own axis, so that later ones have less to d
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from slabwise.runtime.buffers import allocate, contiguous, staged
 
 FLOAT = np.dtype(np.float64)
 _MOST_WASTE = 64
-_WORK_PER_CALL = 2**26
+_WORK_PER_CALL = 2**28
 _WORK_PER_TERM = 2
 """What NumPy takes for one term of a sum, in the unit of `jit.is_worth_starting`."""
 
@@ -203,7 +204,6 @@ class Passes(Stencil):
 
     def _along(self, own: Pass, block: Values, start: int, out: Values, run: Run) -> None:
         axis, dtype = own.axis, own.working_dtype(block.dtype, self._cval)
-        is_signed = own.makes_negatives or block.dtype.kind in "if" or self._cval < 0
         length = even_edge(out.shape[axis], tuning.filter_line_length + own.size)
         others = (*out.shape[:axis], 1, *out.shape[axis + 1 :])
         terms = own.size if isinstance(own, Correlation) else own.size.bit_length()
@@ -223,7 +223,7 @@ class Passes(Stencil):
             first = start + box[axis].start - own.before
             covered = slice(first, first + box_shape(box)[axis] + own.size - 1)
             if compiles:
-                rows = Border(block.shape[axis], own.mode).fold(np.r_[covered])
+                rows = _folded(block.shape[axis], own.mode, covered.start, covered.stop)
                 part = block[(*box[:axis], slice(None), *box[axis + 1 :])]
                 room_bytes = _tile_size(run, FLOAT) * FLOAT.itemsize
                 sliding.slide(own.window, part, axis, rows, self._cval, crop(out, box), room_bytes)
@@ -233,7 +233,13 @@ class Passes(Stencil):
             )
             # The tile is slid over as one long line. What straddles two of its own is not used.
             slid = own.slide(tile.reshape(-1), math.prod(tile.shape[axis + 1 :]))
+            is_signed = own.makes_negatives or block.dtype.kind in "if" or self._cval < 0
             store(windows.laid_out(slid, box_shape(box), tile), crop(out, box), is_signed)
+
+
+@functools.lru_cache(maxsize=64)
+def _folded(length: int, mode: str, start: int, stop: int) -> Values:
+    return Border(length, mode).fold(np.arange(start, stop))
 
 
 def repays_compiling(terms: int) -> bool:

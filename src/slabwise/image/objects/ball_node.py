@@ -92,7 +92,7 @@ class Balls(Node):
         return device_balls.bytes_needed(shape_of(region[1:]), self.dtype)
 
     def _near(self, region: Region) -> IntArray:
-        """In the table's order, the balls whose box starts near enough to reach the region."""
+        """The balls whose box starts near enough to reach the region; with ids, in their order."""
         lows = np.maximum([part.first for part in region] - self._widest + 1, 0) // self._bin
         stops = np.array([part.last for part in region]) // self._bin + 1
         if math.prod((stops - lows)[:-1].tolist()) > len(self._keys):
@@ -100,7 +100,9 @@ class Balls(Node):
         rows = np.ix_(*map(np.arange, lows[:-1], stops[:-1]), [lows[-1]])
         keys = np.ravel_multi_index(rows, self._bins).reshape(-1)
         begins, ends = np.searchsorted(self._keys, [keys, keys + stops[-1] - lows[-1]])
-        return np.sort(self._by_bin[ranges(begins, ends - begins)])
+        near = self._by_bin[ranges(begins, ends - begins)]
+        # Any order gives the same mask, and in that of the bins it stays in the processor's cache.
+        return near if self._ids is None else np.sort(near)
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run

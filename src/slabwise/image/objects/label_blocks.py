@@ -51,6 +51,8 @@ class Block(NamedTuple):
 class Painted(Node):
     """Draws labels from the runs of those `blocks` that have foreground."""
 
+    streams = True
+
     def __init__(
         self,
         store: RaggedStore,

@@ -28,7 +28,7 @@ from slabwise.runtime.buffers import allocate, contiguous
 _FLOAT = np.dtype(np.float64)
 _LINES_TILE_SIZE = 2**17
 ENLARGED_TILE_SIZE = 2**19
-_TILES_PER_CALL = 16
+_TILES_PER_CALL = 64
 _RING_SIZE = 2**16
 _DEEPEST_TILE = 512
 _MOST_RUNS = 6

@@ -32,20 +32,21 @@ def _draw(
     ids: Any, nearest: Any, out: Any, work: Any,
 ) -> None:  # fmt: skip
     competes = nearest.size > 0
-    plain, scaled = work[0], work[1]
+    plain, scaled, plain_y, scaled_y = work[0], work[1], work[2], work[3]
     for n in range(len(boxes)):
         begin, end = np.uint64(boxes[n, 2, 0]), np.uint64(boxes[n, 2, 1])
         for x in range(begin, end):
             dx = (xs[x] - centres[n, 2]) * steps[2]
             plain[x], scaled[x] = dx * dx, (dx / radii[n, 2]) * (dx / radii[n, 2])
+        for y in range(boxes[n, 1, 0], boxes[n, 1, 1]):
+            dy = (ys[y] - centres[n, 1]) * steps[1]
+            plain_y[y], scaled_y[y] = dy * dy, (dy / radii[n, 1]) * (dy / radii[n, 1])
         limit, number = limits[n], ids[n]
         for z in range(boxes[n, 0, 0], boxes[n, 0, 1]):
             dz = (zs[z] - centres[n, 0]) * steps[0]
-            for y in range(boxes[n, 1, 0], boxes[n, 1, 1]):
-                dy = (ys[y] - centres[n, 1]) * steps[1]
-                used = (dz / radii[n, 0]) * (dz / radii[n, 0]) + (dy / radii[n, 1]) * (
-                    dy / radii[n, 1]
-                )
+            scaled_z = (dz / radii[n, 0]) * (dz / radii[n, 0])
+            for y in range(np.uint64(boxes[n, 1, 0]), np.uint64(boxes[n, 1, 1])):
+                used = scaled_z + scaled_y[y]
                 if used > limit:
                     continue
                 line = out[z, y]
@@ -53,7 +54,7 @@ def _draw(
                     for x in range(begin, end):
                         line[x] |= used + scaled[x] <= limit
                     continue
-                best, away = nearest[z, y], dz * dz + dy * dy
+                best, away = nearest[z, y], dz * dz + plain_y[y]
                 for x in range(begin, end):
                     if used + scaled[x] <= limit and (not line[x] or away + plain[x] < best[x]):
                         line[x], best[x] = number, away + plain[x]
@@ -88,7 +89,7 @@ def draw(
             ),
             ("float64", 2, "C", True),
         )
-        kernel(*positions, steps, *shapes, nearest, place, np.empty((2, len(positions[2]))))
+        kernel(*positions, steps, *shapes, nearest, place, np.empty((4, max(out.shape[1:]))))
         return
     for box, centre, radii, limit, number in zip(*shapes):
         index = tuple(slice(*ends) for ends in box)

@@ -1,26 +1,26 @@
 """Turns a kernel into object code that runs without numba.
 
-This is the only module that imports numba. It uses these private parts of it: the compiler's lock,
-the option `_nrt`, which turns reference counting off, a compiled function's object code, and the
-convention by which such a function is called.
+Only this module and `intrinsics` import numba. This one uses these private parts of it: the
+compiler's lock, the option `_nrt`, which turns reference counting off, a compiled function's object
+code, and the convention by which such a function is called.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
 import numpy as np
-from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
 
 from slabwise.kernels.cpu import pointers
+from slabwise.kernels.cpu.intrinsics import INTRINSICS
 from slabwise.kernels.cpu.machine_code import ENTRY, FAILED, ArrayType, target_machine
 
 lock: Any = global_compiler_lock
@@ -32,34 +32,17 @@ _SETTINGS: dict[str, Any] = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
-_INT64 = ir.IntType(64)
 
 
-def _pointer(_: Any, address: Any, dtype: Any) -> Any:
-    kind = numba.types.CPointer(dtype.instance_type)
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(kind))
-
-    return kind(numba.types.int64, dtype), lower
-
-
-def _call(_: Any, *given: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address, *numbers = (
-            context.cast(builder, builder.extract_value(arguments[0], i), kind, numba.types.int64)
-            for i, kind in enumerate(given)
-        )
-        function = ir.FunctionType(_INT64, [_INT64] * len(numbers))
-        return builder.call(builder.inttoptr(address, function.as_pointer()), numbers)
-
-    return numba.types.int64(numba.types.StarArgTuple.from_types(given)), lower
+def _names_in(code: CodeType) -> list[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *itertools.chain.from_iterable(inner)]
 
 
 def _resolved(function: Callable[..., Any]) -> Callable[..., Any]:
     """A copy of `function`, in which each plain function that it calls is compiled too."""
     names, code = dict(function.__globals__), function.__code__
-    for name in code.co_names:
+    for name in _names_in(code):
         if isinstance(names.get(name), FunctionType):
             names[name] = _helper(names[name])
     return FunctionType(code, names, closure=function.__closure__)
@@ -67,10 +50,7 @@ def _resolved(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _helper(function: Callable[..., Any]) -> Any:
-    built_in: dict[Any, Any] = {pointers.pointer: _pointer, pointers.call: _call}
-    if function in built_in:
-        return intrinsic(built_in[function])
-    return numba.njit(**_SETTINGS)(_resolved(function))
+    return INTRINSICS.get(function) or numba.njit(**_SETTINGS)(_resolved(function))
 
 
 def object_code(function: Callable[..., Any], types: Sequence[ArrayType | str]) -> list[bytes]:

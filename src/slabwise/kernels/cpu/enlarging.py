@@ -15,77 +15,107 @@ from numpy.typing import NDArray
 
 from slabwise.geometry.sampling import Table
 from slabwise.kernels.cpu.jit import compiled
-from slabwise.kernels.cpu.lines import limits_of
-from slabwise.kernels.cpu.strides import aligned_empty, flat_rows
+from slabwise.kernels.cpu.lanes import LANES, load_lanes, store_lanes
+from slabwise.kernels.cpu.moving import mover
+from slabwise.kernels.cpu.pointers import address_of, call, pointer
+from slabwise.kernels.cpu.strides import aligned_empty
 
 _DTYPES = "bBhHifd"
+_FLOAT = np.dtype(np.float64)
+
+
+def _slot_of(held: Any, position: int) -> int:
+    slot = 0
+    while slot < len(held) and held[slot] != position:
+        slot += 1
+    return slot
+
+
+def _combine(taps: int, a: int, b: int, c: int, d: int, weights: int, out: int, width: int) -> None:
+    """Adds up the weighted rows at two or four addresses."""
+    w = pointer(weights, np.float64)
+    for at in range(0, 8 * width, 8 * LANES):
+        total = load_lanes(a + at) * w[0] + load_lanes(b + at) * w[1]
+        if taps == 4:
+            total = total + load_lanes(c + at) * w[2] + load_lanes(d + at) * w[3]
+        store_lanes(out + at, total)
+
+
+def _along_x(
+    taps: int, xs: int, weights: int, width: int, pair: int, gap: int, out: int, pitch: int
+) -> None:
+    """Enlarges two lines, `gap` bytes apart, which share each look into the table."""
+    rows, w = pointer(xs, np.int64), pointer(weights, np.float64)
+    one, two = pointer(pair, np.float64), pointer(pair + gap, np.float64)
+    first, second = pointer(out, np.float64), pointer(out + pitch, np.float64)
+    for j in range(width):
+        p, q, s, t = rows[taps * j], rows[taps * j + 1], w[taps * j], w[taps * j + 1]
+        a, b = s * one[p] + t * one[q], s * two[p] + t * two[q]
+        if taps == 4:
+            p, q, s, t = rows[4 * j + 2], rows[4 * j + 3], w[4 * j + 2], w[4 * j + 3]
+            a, b = a + s * one[p] + t * one[q], b + s * two[p] + t * two[q]
+        first[j], second[j] = a, b
 
 
 @functools.cache
-def _kernel(taps: int, half: float, low: float, high: float) -> Callable[..., None]:
-    """Makes a kernel with these arguments as constants, so that its loops have no branches."""
-
-    def enlarge(
-        block: Any, zs: Any, z_weights: Any, needed: Any, ys: Any, y_weights: Any, xs: Any,
-        x_weights: Any, lines: Any, planes: Any, held: Any, out: Any, starts: Any,
+def _kernel(taps: int) -> Callable[..., None]:
+    def _enlarge(
+        load: int, store: int, block: int, out: int, strides: Any, zs: Any, z_weights: int,
+        needed: Any, ys: Any, y_weights: int, xs: int, x_weights: int, width: int, low: int,
+        span: int, held: Any, work: int, pitch: int,
     ) -> None:  # fmt: skip
-        def total(a: Any, b: Any, c: Any, d: Any, s: Any, t: Any, u: Any, v: Any) -> Any:
-            return s * a + t * b if taps == 2 else s * a + t * b + u * c + v * d
-
-        def slot_of(z: int) -> int:
-            slot = 0
-            while slot < taps and held[slot] != z:
-                slot += 1
-            return slot
-
-        width = np.uint64(len(xs))
+        """`work` holds a row, the needed lines, a ring of planes, and two lines of input."""
+        height, lines = len(ys), work + pitch
+        planes, plane_bytes = lines + len(needed) * pitch, height * pitch
+        pair = planes + taps * plane_bytes
         for i in range(len(zs)):
-            for z in zs[i]:
-                if slot_of(z) < taps:
+            for tap in range(taps):
+                z = zs[i, tap]
+                if _slot_of(held, z) < taps:
                     continue
-                # Two lines share each look into the table.
                 for row in range(0, len(needed), 2):
-                    one, two = block[z, needed[row]], block[z, needed[row + 1]]
-                    first, second = lines[row], lines[row + 1]
-                    for j in range(width):
-                        p, q, r, e = xs[j, 0], xs[j, 1], xs[j, -2], xs[j, -1]
-                        s, t = x_weights[j, 0], x_weights[j, 1]
-                        u, v = x_weights[j, -2], x_weights[j, -1]
-                        first[j] = total(one[p], one[q], one[r], one[e], s, t, u, v)
-                        second[j] = total(two[p], two[q], two[r], two[e], s, t, u, v)
+                    for n in range(2):
+                        line = block + z * strides[0] + needed[row + n] * strides[1]
+                        call(
+                            load,
+                            line + low * strides[2],
+                            strides[2],
+                            pair + 8 * n * span,
+                            8,
+                            span,
+                            1,
+                        )
+                    _along_x(
+                        taps,
+                        xs,
+                        x_weights,
+                        width,
+                        pair - 8 * low,
+                        8 * span,
+                        lines + row * pitch,
+                        pitch,
+                    )
                 free = 0
-                while (
-                    held[free] == zs[i, 0] or held[free] == zs[i, 1]
-                    or held[free] == zs[i, -2] or held[free] == zs[i, -1]
-                ):  # fmt: skip
+                while _slot_of(zs[i], held[free]) < taps:
                     free += 1
                 held[free] = z
-                for row in range(len(ys)):
-                    at, w, place = ys[row], y_weights[row], planes[free, row]
-                    a, b, c, d = lines[at[0]], lines[at[1]], lines[at[-2]], lines[at[-1]]
-                    s, t, u, v = w[0], w[1], w[-2], w[-1]
-                    for j in range(width):
-                        place[j] = total(a[j], b[j], c[j], d[j], s, t, u, v)
+                for row in range(height):
+                    a, b = lines + ys[row, 0] * pitch, lines + ys[row, 1] * pitch
+                    c, d = lines + ys[row, taps - 2] * pitch, lines + ys[row, taps - 1] * pitch
+                    place = planes + free * plane_bytes + row * pitch
+                    _combine(taps, a, b, c, d, y_weights + 8 * taps * row, place, width)
+            a = planes + _slot_of(held, zs[i, 0]) * plane_bytes
+            b = planes + _slot_of(held, zs[i, 1]) * plane_bytes
+            c = planes + _slot_of(held, zs[i, taps - 2]) * plane_bytes
+            d = planes + _slot_of(held, zs[i, taps - 1]) * plane_bytes
+            for row in range(height):
+                at = row * pitch
+                _combine(
+                    taps, a + at, b + at, c + at, d + at, z_weights + 8 * taps * i, work, width
+                )
+                call(store, work, 0, out + i * strides[3] + row * strides[4], 0, 1, width)
 
-            s, t, u, v = z_weights[i, 0], z_weights[i, 1], z_weights[i, -2], z_weights[i, -1]
-            k, m = slot_of(zs[i, 0]), slot_of(zs[i, 1])
-            n, o = slot_of(zs[i, -2]), slot_of(zs[i, -1])
-            for row in range(len(ys)):
-                a, b, c, d = planes[k, row], planes[m, row], planes[n, row], planes[o, row]
-                target = out[starts[i, row] :]
-                for j in range(width):
-                    value = total(a[j], b[j], c[j], d[j], s, t, u, v)
-                    if high == np.inf:
-                        target[j] = value
-                        continue
-                    if low == 0:
-                        value += half
-                    else:
-                        value = value + np.copysign(half, value) if value == value else 0.0
-                    value = value if value > low else low
-                    target[j] = np.int32(value if value < high else high)
-
-    return enlarge
+    return _enlarge
 
 
 def takes(block: NDArray[Any], tables: Sequence[Table], out: NDArray[Any]) -> bool:
@@ -93,30 +123,32 @@ def takes(block: NDArray[Any], tables: Sequence[Table], out: NDArray[Any]) -> bo
     return (
         {table.rows.shape[1] for table in tables} in ({2}, {4})
         and all(a.dtype.char in _DTYPES and a.flags.aligned for a in (block, out))
-        and min(out.strides) >= 0
         and out.strides[-1] == out.itemsize
     )
 
 
 def enlarge(block: NDArray[Any], z: Table, y: Table, x: Table, out: NDArray[Any]) -> None:
     """Applies the tables along x, y and z. A few planes of `out` should fit the CPU's cache."""
-    taps, width = x.rows.shape[1], -(-out.shape[2] // 8) * 8
-    needed, places = np.unique(y.rows, return_inverse=True)
-    needed = np.append(needed, needed[: len(needed) % 2])
-    found = flat_rows(out, 2)
-    assert found is not None
-    rows, weights = ("int64", 2, "C", False), ("float64", 2, "C", False)
-    kernel = compiled(
-        _kernel(taps, *limits_of(out.dtype)),
-        *((block.dtype.name, 3, "A", False), rows, weights, ("int64", 1, "C", False)),
-        # Unsigned, so that no code is made for negative indices.
-        *(rows, weights, ("uint64", 2, "C", False), weights),
-        *(("float64", 2, "C", True), ("float64", 3, "C", True), ("int64", 1, "C", True)),
-        *((out.dtype.name, 1, "C", True), rows),
+    (width, taps), low = x.rows.shape, int(x.rows.min())
+    span, pitch = int(x.rows.max()) + 1 - low, -(-width // LANES) * LANES
+    needed = sorted(set(y.rows.ravel().tolist()))
+    needed += needed[-1:] * (len(needed) % 2)
+    lines = np.array(needed, np.int64)
+    rows = 1 + len(needed) + taps * len(y.rows)
+    work = aligned_empty((rows * pitch + 2 * span,))
+    # What lies beyond a line's end is computed with it, and some bits would make that slow.
+    if pitch > width:
+        work[: rows * pitch].reshape(rows, pitch)[:, width:] = 0
+    kept = [np.ascontiguousarray(own) for own in (z.weights, y.weights, x.rows, x.weights)]
+    z_weights, y_weights, xs, x_weights = map(address_of, kept)
+    numbers, table = ("int64", 1, "C", False), ("int64", 2, "C", False)
+    types: Any = (
+        *("int64", "int64", "int64", "int64", numbers, table, "int64", numbers, table),
+        *(*["int64"] * 6, ("int64", 1, "C", True), "int64", "int64"),
     )
-    kernel(
-        *(block, *z, needed, places.reshape(y.rows.shape), y.weights),
-        *(x.rows.view(np.uint64), x.weights, aligned_empty((len(needed), width))),
-        *(aligned_empty((taps, out.shape[1], width)), np.full(taps, -1)),
-        *(found[0], found[1].reshape(out.shape[:2])),
+    compiled(_kernel(taps), *types)(
+        *(mover(block.dtype, _FLOAT), mover(_FLOAT, out.dtype, rounds=True)),
+        *(address_of(block), address_of(out), np.array(block.strides + out.strides, np.int64)),
+        *(z.rows, z_weights, lines, lines.searchsorted(y.rows), y_weights, xs, x_weights),
+        *(width, low, span, np.array([-1] * taps, np.int64), address_of(work), 8 * pitch),
     )

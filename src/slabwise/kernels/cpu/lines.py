@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.kernels.cpu.jit import compiled
+from slabwise.kernels.cpu.moving import limits_of, rounded
 from slabwise.kernels.cpu.strides import flat_rows
 
 Floats = NDArray[np.float64]
@@ -29,17 +30,6 @@ _LONG_ROW = 128
 
 def _as_block(values: NDArray[Any], axis: int) -> NDArray[Any]:
     return values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
-
-
-def limits_of(dtype: np.dtype[Any]) -> tuple[float, float, float]:
-    """How to round to `dtype`: what to add away from zero, and the lowest and highest values."""
-    if dtype.kind == "f":
-        return 0.0, -math.inf, math.inf
-    if dtype.kind == "b":
-        return 0.5, 0.0, 1.0
-    limits = np.iinfo(dtype)
-    # The largest 64-bit integers are no floats, and converting the next one up is undefined.
-    return 0.5, float(limits.min), float(np.nextafter(float(limits.max) + 1, 0))
 
 
 def store(values: Floats, out: NDArray[Any]) -> None:
@@ -60,14 +50,7 @@ def _row_kernel(half: float, low: float, high: float) -> Callable[..., None]:
         block: Any, rows: Any, weights: Any, out: Any, starts: Any, total: Any
     ) -> None:
         def stored(value: float) -> Any:
-            if high == np.inf:
-                return value
-            if low == 0:
-                value += half
-            else:
-                value = value + np.copysign(half, value) if value == value else 0.0
-            value = value if value > low else low
-            return value if value < high else high
+            return value if high == np.inf else rounded(value, half, low, high)
 
         size, taps = block.shape[3], rows.shape[1]
         for outer in range(block.shape[0]):

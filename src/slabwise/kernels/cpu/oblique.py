@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.kernels.cpu.jit import compiled
-from slabwise.kernels.cpu.lines import limits_of, store
+from slabwise.kernels.cpu.lines import store
+from slabwise.kernels.cpu.moving import limits_of
 
 Floats = NDArray[np.float64]
 

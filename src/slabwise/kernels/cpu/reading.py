@@ -20,14 +20,14 @@ from slabwise.kernels.cpu.jit import compiled
 from slabwise.kernels.cpu.placing import FROM_CHUNK, Placement
 from slabwise.kernels.cpu.pointers import DATA_OFFSET, c_function, call, pointer
 from slabwise.kernels.cpu.unshuffling import SHUFFLES, has_planes, unshuffle_at
-from slabwise.runtime.buffers import allocate
+from slabwise.runtime.buffers import MADV_POPULATE_WRITE, allocate
 
 # Each chunk has a row with these fields. The last five are reported.
 _ARRAY, _IS_PART, START, LENGTH, READ_BYTES, FILE_BYTES, INODE, MODIFIED_NS, CHANGED_NS = range(9)
 _FIELDS = 9
 
-_SYSTEM = ("open", "statx", "pread", "close", "clock_gettime")
-_OPEN, _STATX, _PREAD, _CLOSE, _CLOCK, _CHECKSUM, _DECOMPRESS = range(7)
+_SYSTEM = ("open", "statx", "pread", "close", "clock_gettime", "madvise")
+_OPEN, _STATX, _PREAD, _CLOSE, _CLOCK, _ADVISE, _CHECKSUM, _DECOMPRESS = range(8)
 _NONE, _BLOSC, _ZSTD = range(3)
 _COMPRESSORS = {
     "blosc": (_BLOSC, "numcodecs.blosc", "blosc_decompress_ctx"),
@@ -40,6 +40,7 @@ _AT_EMPTY_PATH, _STATX_WANTED = 0x1000, 0x3C0
 _MONOTONIC = getattr(time, "CLOCK_MONOTONIC", 0)
 _TURN_NS = 50_000_000
 """The kernel returns after about this long, so that a slow file system does not delay Ctrl-C."""
+_POPULATED_BYTES = 2**16
 BLOSC_HEADER_BYTES = 16
 
 
@@ -149,6 +150,8 @@ def _read(
             if checksum != pointer(data + length, np.uint32)[0]:
                 continue
         out = pointer(row[_ARRAY] + DATA_OFFSET, np.int64)[0] if row[_ARRAY] else 0
+        if out and size >= _POPULATED_BYTES:
+            call(functions[_ADVISE], out, size, MADV_POPULATE_WRITE)
         chunk: Any = 0
         if compressor == _BLOSC:
             chunk = _decode_blosc(functions[_DECOMPRESS], data, length, size, spare, out)

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.kernels.cpu.jit import compiled
+from slabwise.kernels.cpu.lanes import nonzero_bits
+from slabwise.runtime.buffers import contiguous
 
 Ints = NDArray[np.int32]
 
@@ -35,26 +37,64 @@ class Runs(NamedTuple):
     """Each run's value, as bits. It is empty if all foreground counts as one value."""
 
 
+def _pack(flags: Any, words: Any) -> None:
+    length = flags.shape[1]
+    for row in range(len(flags)):
+        start = np.int64(flags.ctypes.data) + row * length
+        for column in range(length >> 6):
+            words[row, column] = nonzero_bits(start + 64 * column)
+        rest, word = length & 63, np.uint64(0)
+        if rest and (len(flags) - row) * length >= length - rest + 64:
+            word = (
+                nonzero_bits(start + length - rest) << np.uint64(64 - rest) >> np.uint64(64 - rest)
+            )
+        else:
+            for bit in range(rest):
+                word |= np.uint64(flags[row, length - rest + bit] != 0) << np.uint64(bit)
+        words[row, length >> 6] = word
+
+
 def _packed(flags: NDArray[Any]) -> NDArray[np.uint64]:
-    """A bit per value, with each row in whole words and at least one bit to spare."""
-    packed = np.packbits(flags, axis=-1, bitorder="little")
-    words = np.zeros((*flags.shape[:-1], flags.shape[-1] // 64 + 1), "<u8")
-    words.view(np.uint8)[..., : packed.shape[-1]] = packed
-    return words.reshape(-1, words.shape[-1]).astype(np.uint64, copy=False)
+    """A bit per byte, with each row in whole words and at least one bit to spare."""
+    rows = contiguous(flags).view(np.uint8).reshape(-1, flags.shape[-1])
+    words = np.empty((len(rows), rows.shape[1] // 64 + 1), np.uint64)
+    compiled(_pack, ("uint8", 2, "C", False), ("uint64", 2, "C", True))(rows, words)
+    return words
 
 
-def _list_bits(words: Any, numbers: Any, starts: Any, out: Any) -> None:
-    n = 0
-    for row in range(words.shape[0]):
-        starts[row] = n
-        for column in range(words.shape[1]):
-            word = words[row, column]
-            while word:
-                lowest = word & (~word + np.uint64(1))
-                out[n] = 64 * column + numbers[lowest * np.uint64(_DE_BRUIJN) >> np.uint64(58)]
-                word ^= lowest
-                n += 1
-    starts[words.shape[0]] = n
+def _bit_number(word: Any) -> Any:
+    """Of the lowest bit that is set."""
+    lowest = word & (~word + np.uint64(1))
+    return _BIT_NUMBERS[lowest * np.uint64(_DE_BRUIJN) >> np.uint64(58)]
+
+
+def _list_runs(
+    inside: Any, same: Any, is_joined: bool, starts: Any, firsts: Any, lasts: Any
+) -> int:
+    """Returns the number of runs. If `firsts` is empty, it only counts them."""
+    one, begun, ended = np.uint64(1), 0, 0
+    for row in range(inside.shape[0]):
+        starts[row], carry = begun, np.uint64(0)
+        for column in range(inside.shape[1]):
+            word = inside[row, column]
+            before, carry = word << one | carry, word >> np.uint64(63)
+            # A bit for each value that goes on from the one before it.
+            follows = word & before if is_joined else np.uint64(0)
+            if len(same):
+                follows &= same[row, column]
+            begins, stops = word ^ follows, before ^ follows
+            if not len(firsts):
+                while begins:
+                    begins, begun = begins & (begins - one), begun + 1
+                continue
+            while begins:
+                firsts[begun] = 64 * column + _bit_number(begins)
+                begins, begun = begins & (begins - one), begun + 1
+            while stops:
+                lasts[ended] = 64 * column + _bit_number(stops) - 1
+                stops, ended = stops & (stops - one), ended + 1
+    starts[inside.shape[0]] = begun
+    return begun
 
 
 def find_runs(values: NDArray[Any], by_value: bool, is_joined: bool = True) -> Runs:
@@ -64,26 +104,18 @@ def find_runs(values: NDArray[Any], by_value: bool, is_joined: bool = True) -> R
     run of its own.
     """
     inside = _packed(values if values.dtype.kind in "biu" and values.itemsize == 1 else values != 0)
-    begins = ends = inside
-    if is_joined:
-        # A bit for each value that goes on from the one before it.
-        flat, one, top = inside.reshape(-1), np.uint64(1), np.uint64(63)
-        follows = flat << one
-        follows[1:] |= flat[:-1] >> top
-        follows &= flat
-        if by_value:
-            is_same = np.zeros(values.shape, bool)
-            np.equal(values[..., 1:], values[..., :-1], out=is_same[..., 1:])
-            follows &= _packed(is_same).reshape(-1)
-        leads = follows >> one
-        leads[:-1] |= follows[1:] << top
-        begins, ends = (flat ^ follows).reshape(inside.shape), (flat ^ leads).reshape(inside.shape)
-    count = int(np.bitwise_count(begins).sum())
-    starts, (firsts, lasts) = np.zeros(len(inside) + 1, np.int32), np.empty((2, count), np.int32)
+    same = inside[:0]
+    if by_value and is_joined:
+        is_same = np.zeros(values.shape, bool)
+        np.equal(values[..., 1:], values[..., :-1], out=is_same[..., 1:])
+        same = _packed(is_same)
+    words = ("uint64", 2, "C", False)
+    kernel = compiled(_list_runs, words, words, "bool", _NEW_INTS, _NEW_INTS, _NEW_INTS)
+    starts = np.empty(len(inside) + 1, np.int32)
+    count = kernel(inside, same, is_joined, starts, starts[:0], starts[:0])
+    firsts, lasts = np.empty((2, count), np.int32)
     if count:
-        kernel = compiled(_list_bits, ("uint64", 2, "C", False), _INTS, _NEW_INTS, _NEW_INTS)
-        kernel(begins, _BIT_NUMBERS, starts, firsts)
-        kernel(ends, _BIT_NUMBERS, starts, lasts)
+        kernel(inside, same, is_joined, starts, firsts, lasts)
     if not by_value:
         return Runs(starts, firsts, lasts, NO_VALUES)
     rows = np.repeat(np.arange(len(inside)), np.diff(starts))

@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.kernels.cpu.pointers import address_of
+from slabwise.runtime.buffers import allocate
+
 _CACHE_LINE = 64
 
 
@@ -36,6 +39,5 @@ def flat_rows(out: NDArray[Any], split: int) -> tuple[NDArray[Any], NDArray[np.i
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64) -> NDArray[Any]:
     """An empty array that starts on a cache line. A vector across two lines costs twice as much."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.ctypes.data % _CACHE_LINE)
+    room = allocate((math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE,))
+    return np.ndarray(shape, dtype, room, -address_of(room) % _CACHE_LINE)

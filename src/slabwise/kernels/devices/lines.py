@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.kernels.cpu.lines import limits_of
+from slabwise.kernels.cpu.moving import limits_of
 from slabwise.kernels.devices.device import GROUP_SIZE, Device, groups_for, type_name
 
 

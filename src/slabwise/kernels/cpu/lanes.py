@@ -1,0 +1,31 @@
+"""Vector instructions that kernels ask for by name. They exist only in compiled code.
+
+Lanes are float64 values side by side. A sum of many terms of them stays in the processor's
+registers, where a vectorised loop would go to memory and back. Each lane gets the bits that it
+would get alone.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+LANES = 32
+
+
+def load_lanes(address: Any) -> Any:
+    """The `LANES` values from `address` on. They take `+` and `-`, and `*` by a float."""
+    raise NotImplementedError
+
+
+def store_lanes(address: Any, lanes: Any) -> None:
+    raise NotImplementedError
+
+
+def nonzero_bits(address: Any) -> Any:
+    """A uint64 with a bit for each of the 64 bytes from `address` on that is not 0."""
+    raise NotImplementedError
+
+
+def use_wide_vectors() -> None:
+    """Lets the calling kernel's loops use 512-bit vectors, which LLVM avoids on Intel's chips."""
+    raise NotImplementedError
