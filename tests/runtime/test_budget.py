@@ -1,5 +1,6 @@
 """Jobs that run at the same time share one budget, and never wait for each other for ever."""
 
+import contextvars
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +63,7 @@ def test_a_job_inside_a_job_that_holds_the_whole_budget_goes_on(is_hidden, monke
         if not is_hidden:
             return frame + inner()
         with ThreadPoolExecutor(1) as pool:
-            return frame + pool.submit(inner).result()
+            return frame + pool.submit(contextvars.Context().run, inner).result()
 
     with sw.options(memory="16MB", workers=4):
         assert_same(sw.map_frames(outer, movie()[:3], dtype="u1"), MOVIE[:3] * 2)
@@ -84,9 +85,28 @@ def test_a_small_request_goes_before_a_large_one_that_came_first(monkeypatch):
     ):
         for size_bytes in (8_000_000, 2_000_000):
             waiting[size_bytes] = threading.Event()
-            pool.submit(ask, size_bytes)
+            # Free-threaded Python would otherwise let the thread inherit this task, and not wait.
+            pool.submit(contextvars.Context().run, ask, size_bytes)
             assert waiting[size_bytes].wait(60)
     assert order == [2_000_000, 8_000_000]
+
+
+def test_a_thread_that_outlives_the_task_that_started_it_waits_for_memory(monkeypatch):
+    monkeypatch.setattr(tuning, "patience_s", 600)
+
+    def wait():
+        raise TimeoutError
+
+    def ask():
+        with budget.Account(1, 8_000_000) as account, account.task(wait):
+            pass
+
+    with sw.options(memory="10MB"), budget.Account(1, 9_000_000) as account:
+        with account.task(lambda: None):
+            inherited = contextvars.copy_context()
+            inherited.run(ask)
+        with account.task(lambda: None), pytest.raises(TimeoutError):
+            inherited.run(ask)
 
 
 def test_a_job_that_fails_gives_its_memory_back(monkeypatch):

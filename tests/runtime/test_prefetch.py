@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from slabwise.runtime.options import overriding, sharers
 from slabwise.runtime.prefetch import Prefetcher, Request
 from slabwise.runtime.progress import Progress
 
@@ -37,6 +38,14 @@ def test_requests_run_as_they_fall_due_and_an_error_stops_no_other():
     assert fetched == [1, 3]
     prefetcher.flush()
     assert fetched == [1, 3, "later", "last"]
+
+
+def test_a_fetch_does_not_get_the_context_of_whoever_started_its_thread():
+    prefetcher, seen = Prefetcher(), []
+    with overriding({"sharers": 7}):
+        prefetcher.add("a", [Request(1, lambda: seen.append(sharers()))])
+    prefetcher.flush()
+    assert seen == [1]
 
 
 def test_no_more_threads_than_the_limit_serve_all_owners():

@@ -19,7 +19,23 @@ from slabwise.runtime.options import setting, sharers
 from slabwise.runtime.process_local import ProcessLocal
 
 _POLL_S = 0.05
-_is_nested = contextvars.ContextVar("is_nested", default=False)
+
+
+class _Task:
+    is_running = True
+
+
+_task = contextvars.ContextVar[_Task | None]("task", default=None)
+
+
+def _is_nested() -> bool:
+    """Whether this code runs for a task that has not ended.
+
+    On free-threaded Python a new thread inherits the context variables of the one that starts it.
+    So a pool that is first used in a task keeps that task's context for good.
+    """
+    task = _task.get()
+    return task is not None and task.is_running
 
 
 class Cache(Protocol):
@@ -68,7 +84,7 @@ def _taken_bytes() -> int:
 def room_bytes(own_held_bytes: int) -> int:
     """What a pass may plan with. A job that runs inside another gets only what that leaves."""
     memory = int(setting("memory"))
-    taken = _taken_bytes() - (sharers() - 1) * memory if _is_nested.get() else 0
+    taken = _taken_bytes() - (sharers() - 1) * memory if _is_nested() else 0
     return _without_slack(memory) - max(taken, own_held_bytes)
 
 
@@ -94,7 +110,7 @@ class Account:
         self._workers, self._worker_bytes, self._running = workers, worker_bytes, 0
         self._limit_bytes = _without_slack(_total_bytes())
         # The outer job waits for a nested one, which therefore must never wait for the outer.
-        self._is_nested, self._was_stuck = _is_nested.get(), False
+        self._is_nested, self._was_stuck = _is_nested(), False
 
     def __enter__(self) -> Account:
         _state.get().accounts.add(self)
@@ -108,7 +124,7 @@ class Account:
     def task(self, check: Callable[[], None]) -> Iterator[None]:
         """Holds one worker's memory, once that is free. `check` may raise to end the wait."""
         state = _state.get()
-        token = _is_nested.set(True)
+        token = _task.set(task := _Task())
         is_granted = False
         try:
             with state.changed:
@@ -122,7 +138,8 @@ class Account:
                 rebalance()
             yield
         finally:
-            _is_nested.reset(token)
+            task.is_running = False
+            _task.reset(token)
             if is_granted:
                 with state.changed:
                     state.granted_bytes -= self._worker_bytes
@@ -162,7 +179,7 @@ class Account:
     def _may_overdraw(self, state: _State, since: float) -> bool:
         """Whether to run one task at a time, although the budget is taken.
 
-        A job that a user's function starts on threads of its own cannot be seen to be nested. It
+        A job that a user's function starts on threads of its own may not be seen to be nested. It
         shows only in that no task ends. Slow tasks look the same, so the patience keeps doubling.
         """
         if self._running:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import contextvars
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -61,8 +62,13 @@ class Prefetcher:
                 if self._threads < threads:
                     # Counted first, since Ctrl-C can interrupt `start` after the thread has begun.
                     self._threads += 1
-                    threading.Thread(target=self._work, name="slabwise", daemon=True).start()
+                    self._start_thread()
             self._changed.notify_all()
+
+    def _start_thread(self) -> None:
+        # It serves all owners, and free-threaded Python would give it the context of this one.
+        run = contextvars.Context().run
+        threading.Thread(target=run, args=[self._work], name="slabwise", daemon=True).start()
 
     def replace(self, owner: object, requests: Sequence[Request], needed: Hashable = None) -> None:
         """As `add`, but first drops the owner's earlier requests.
