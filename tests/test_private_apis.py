@@ -22,6 +22,7 @@ ADAPTERS = {
     "s3fs": "storage/remote/connection.py",
     "zarr": "formats/wrapped.py",
     "multiprocessing": "training/counts.py",
+    "warnings": "geometry/warning.py",
 }
 PRIVATE_NAMES = {
     "napari": "_thumbnail_level _level_materializer _slicing_state _layer_slicer _force_sync",
@@ -30,6 +31,7 @@ PRIVATE_NAMES = {
     "s3fs": "_error_wrapper version_id_kw _call_s3",
     "zarr": "zarr.core",
     "multiprocessing": "get_spawning_popen",
+    "warnings": "_get_filters",
 }
 
 
@@ -49,7 +51,7 @@ def test_each_library_has_one_adapter_and_an_upper_bound():
             used = re.compile(rf"{re.escape(name)}(?<!\w{re.escape(name)})\b")
             assert [path for path, text in texts.items() if used.search(text)] == [adapter], name
     bounded = {re.match(r"\w+", line)[0] for line in required if "<" in line}
-    assert bounded == ADAPTERS.keys() - {"multiprocessing"}
+    assert bounded == ADAPTERS.keys() - {"multiprocessing", "warnings"}
 
 
 @pytest.mark.parametrize(

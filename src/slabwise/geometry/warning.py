@@ -64,6 +64,12 @@ class _WhereIgnored:
         self.match = functools.partial(next, iter(self.is_inside.get, None))
 
 
+def _filters_in_force() -> list[object]:
+    """On free-threaded Python, a `catch_warnings` block has a list that is not the module's."""
+    getter = getattr(warnings, "_get_filters", None)
+    return getter() if getter else warnings.filters  # type: ignore[return-value]
+
+
 @contextlib.contextmanager
 def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
     """Ignores the warnings of this thread and of the jobs that it starts, and no others.
@@ -73,7 +79,7 @@ def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
     """
     where = _WhereIgnored()
     entry = ("ignore", where, category, None, 0)
-    filters: list[object] = warnings.filters  # type: ignore[assignment]
+    filters = _filters_in_force()
     token = where.is_inside.set(True)
     try:
         filters.insert(0, entry)
