@@ -24,6 +24,7 @@ from slabwise.kernels.cpu import jit
 from slabwise.kernels.cpu.reading import BLOSC_HEADER_BYTES
 from slabwise.kernels.cpu.unshuffling import BYTE_SHUFFLE, SHUFFLES, has_planes, unshuffle
 from slabwise.runtime.buffers import allocate
+from slabwise.storage import crc32c
 from slabwise.storage.files import Bytes, Damaged
 
 MAX_CHUNK_BYTES = 2**31 - 17
@@ -222,9 +223,7 @@ def _decode_lzma(
 
 
 def checksum(data: Any) -> bytes:
-    import google_crc32c
-
-    return int(google_crc32c.value(data)).to_bytes(CHECKSUM_BYTES, "little")
+    return int(crc32c.fastest()(data)).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def _decode_crc32c(data: Bytes, size: Size) -> Bytes:
