@@ -1,7 +1,9 @@
 """A part of a file costs about its own bytes, and a compressed stream is inflated once."""
 
+import itertools
 import os
 import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -12,6 +14,7 @@ import tifffile
 from support import assert_same, noise
 
 import slabwise as sw
+from slabwise.graph.sources import Source
 
 HUGE = (1000, 1000, 1000)
 PLANE_BYTES = 2_000_000
@@ -80,6 +83,29 @@ def test_a_nii_gz_is_inflated_once(job, shape, memory):
     assert counted.bytes_read == os.path.getsize("a.nii.gz")
     expected = {"flipped": np.flip, "mean": lambda v: v.mean(-1)}.get(job, np.asarray)(values)
     assert_same(result, expected)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_stream_is_inflated_once_although_a_worker_is_held_up(fails, monkeypatch):
+    values = noise((128, 128, 768)) // 4096
+    sw.asarray(values).save("a.nii.gz")
+    fill, calls = Source.fill, itertools.count()
+
+    def held_up(*arguments):
+        if next(calls) == 1:
+            time.sleep(1)
+            if fails:
+                raise ZeroDivisionError
+        return fill(*arguments)
+
+    monkeypatch.setattr(Source, "fill", held_up)
+    with sw.options(memory="20MB", workers=3), sw.counters() as counted:
+        if fails:
+            with pytest.raises(ZeroDivisionError):
+                sw.open("a.nii.gz").compute()
+            return
+        assert_same(sw.open("a.nii.gz").compute(), values)
+    assert counted.bytes_read == os.path.getsize("a.nii.gz")
 
 
 def test_scrolling_back_through_a_stream_does_not_start_it_again_each_time():

@@ -18,6 +18,7 @@ from slabwise.engine.run.cluster import Cluster
 from slabwise.engine.run.sinks import Collector, Opener, Sink, TaskLog
 from slabwise.geometry.grids import cell_count, regions_of
 from slabwise.geometry.regions import Region, box_of, crop, halves, shape_of, size_of
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.graph.schedule import Schedule
 from slabwise.kernels.devices.choosing import device_in_force
@@ -107,6 +108,8 @@ class _Workers:
             for reader in plan.total.readers:
                 run.closing.enter_context(reader.reading())
             if self._waiting:
+                if plan.total.stream_bytes:
+                    function, items = _Convoy(function, plan.workers, run).work, enumerate(items)
                 for_each(function, items, plan.workers, waiting=self._waiting, stop=run.cancel)
             else:
                 for_each(function, items, 1)
@@ -166,6 +169,33 @@ class _Workers:
         finally:
             for task in list(under_way):
                 close(task)
+
+
+class _Convoy:
+    """Lets no item begin until those at least `length` places before it have ended.
+
+    A stream's chunks wait in the cache for the worker that wants them. If the others ran far ahead
+    of a slow one, they would push its chunks out, and the stream would have to begin again.
+    """
+
+    def __init__(self, function: Callable[[Any], None], length: int, run: Run) -> None:
+        self._function, self._length, self._run = function, length, run
+        self._oldest, self._ended = 0, set[int]()
+        self._changed = threading.Condition()
+
+    def work(self, numbered: tuple[int, Any]) -> None:
+        number, item = numbered
+        with self._changed:
+            while number >= self._oldest + self._length:
+                self._run.check()
+                self._changed.wait(tuning.tick_s)
+        self._function(item)
+        with self._changed:
+            self._ended.add(number)
+            while self._oldest in self._ended:
+                self._ended.remove(self._oldest)
+                self._oldest += 1
+            self._changed.notify_all()
 
 
 def _fill_region(
