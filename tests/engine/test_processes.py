@@ -66,14 +66,16 @@ def test_children_can_work_while_the_parent_does(method, rounds):
 
 
 SLOW = """
-import itertools, time, numpy as np, slabwise as sw
+import itertools, math, time, numpy as np, slabwise as sw
 reads = itertools.count()
 class Slow:
     shape, dtype, chunks = (10**6, 1000, 1000), np.dtype("u1"), (1, 1000, 1000)
     def __getitem__(self, box):
         if next(reads) == ANNOUNCE:
             print("working", flush=True)
-        time.sleep(PAUSE)
+        # Python does not notice a signal that comes just before a sleep until that sleep ends.
+        for _ in range(math.ceil(PAUSE / 0.1)):
+            time.sleep(min(PAUSE, 0.1))
         return np.ones((1, 1000, 1000), "u1")
 slow = sw.asarray(Slow())
 """
