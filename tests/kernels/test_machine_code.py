@@ -47,8 +47,8 @@ def test_a_second_process_runs_a_whole_analysis_without_numba():
 
 @pytest.mark.usefixtures("_empty_cache")
 def test_of_processes_that_start_together_one_compiles():
-    children = [subprocess.Popen([sys.executable, "-c", LOOK_UP]) for _ in range(8)]
-    assert [child.wait() for child in children] == [0] * 8
+    children = [subprocess.Popen([sys.executable, "-c", LOOK_UP]) for _ in range(64)]
+    assert [child.wait() for child in children] == [0] * 64
     assert compilers() == 1
 
 
