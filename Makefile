@@ -5,13 +5,20 @@ GPU ?= cuda
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint manual benchmarks gpu clean
+.PHONY: demo test test-free-threaded lint manual benchmarks gpu clean
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
 
 test: $(VENV)/.has-$(EXTRA)
 	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 $(TESTS)
+
+# PyTorch's free-threaded build on PyPI needs gigabytes of CUDA libraries, so its tests are left out.
+test-free-threaded: $(VENV)/.has-test-engine
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --require-no-gil \
+		tests/engine tests/graph tests/runtime tests/kernels tests/storage/test_crc32c.py \
+		--ignore=tests/kernels/test_devices.py --ignore=tests/engine/test_torch_threads.py \
+		-m 'not torch' $(TESTS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

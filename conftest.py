@@ -1,6 +1,7 @@
 """Every test and doctest runs in an empty folder, with default settings and an empty cache."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -25,6 +26,19 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("SLABWISE_SCRATCH", str(tmp_path_factory.mktemp("scratch")))
     sw.clear_cache()
+
+
+@pytest.fixture(autouse=True)
+def _without_gil(request, monkeypatch):
+    """Python switches the GIL on, and warns, when it imports an extension that may need it."""
+    if not request.config.getoption("--require-no-gil"):
+        yield
+        return
+    assert getattr(sys.flags, "gil", None) is None, "PYTHON_GIL or -X gil would hide that"
+    # The processes that the test starts then fail at such an import.
+    monkeypatch.setenv("PYTHONWARNINGS", "error:The global interpreter lock", prepend=",")
+    yield
+    assert not getattr(sys, "_is_gil_enabled", lambda: True)(), "the GIL is on"
 
 
 @pytest.fixture
@@ -62,3 +76,4 @@ def small_pieces(monkeypatch):
 def pytest_addoption(parser):
     usual = "opencl" if os.environ.get("CI") else None
     parser.addoption("--require-device", default=usual, help="fail if this device is absent")
+    parser.addoption("--require-no-gil", action="store_true", help="fail if the GIL is ever on")

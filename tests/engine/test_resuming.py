@@ -146,6 +146,7 @@ def test_a_change_is_refused_and_nothing_is_lost(disk):
     assert_same(saved, np.concatenate([VALUES[:7] * 2, VALUES[7:] * 0]))
 
 
+@pytest.mark.torch
 def test_a_user_s_function_counts_by_its_code_and_what_it_refers_to(disk):
     import torch
 
@@ -161,6 +162,7 @@ def test_a_user_s_function_counts_by_its_code_and_what_it_refers_to(disk):
     assert_same(lazy().save("a.zarr", resume=True, **LAYOUT), lazy().compute())
 
 
+@pytest.mark.torch
 def test_a_change_behind_an_attribute_is_noticed(monkeypatch):
     import torch
 

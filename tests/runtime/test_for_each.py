@@ -6,7 +6,6 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 from slabwise.geometry.tuning import tuning
 from slabwise.runtime.threads import Cancelled, for_each
@@ -43,11 +42,21 @@ def test_each_item_is_seen_once_on_as_many_threads_as_asked(threads, settings, c
     assert (threading.current_thread() in workers) == caller_works
 
 
-def test_the_threads_get_the_caller_s_error_state_and_torch_modes():
+def test_the_threads_get_the_caller_s_error_state():
     seen = set()
-    with np.errstate(divide="raise"), torch.no_grad():
-        for_each(lambda _: seen.add((np.geterr()["divide"], torch.is_grad_enabled())), range(9), 3)
-    assert seen == {("raise", False)}
+    with np.errstate(divide="raise"):
+        for_each(lambda _: seen.add(np.geterr()["divide"]), range(9), 3)
+    assert seen == {"raise"}
+
+
+@pytest.mark.torch
+def test_the_threads_get_the_caller_s_torch_modes():
+    import torch
+
+    seen = set()
+    with torch.no_grad():
+        for_each(lambda _: seen.add(torch.is_grad_enabled()), range(9), 3)
+    assert seen == {False}
 
 
 @pytest.mark.parametrize("are_brief", [False, True])
