@@ -1,5 +1,7 @@
 """Select variants by mask and samples by index, read a page of them, and count alleles."""
 
+import functools
+import importlib
 import timeit
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -24,10 +26,10 @@ def page_with_slabwise(path):
     return lambda: sw.open(path)[mask][:, samples][PAGE].compute()
 
 
-def page_with_dask(path):
-    import dask.array as da
+def page_with_dask(path, module="dask.array"):
     import zarr  # noqa: F401
 
+    da = importlib.import_module(module)
     mask, samples = selection(path)
     return lambda: da.from_zarr(path)[mask][:, samples][PAGE].compute()
 
@@ -65,10 +67,10 @@ def count_with_slabwise(path, rows):
     return lambda: allele_counts(sw.open(path)[:rows]).compute()
 
 
-def count_with_dask(path, rows):
-    import dask.array as da
+def count_with_dask(path, rows, module="dask.array"):
     import zarr  # noqa: F401
 
+    da = importlib.import_module(module)
     return lambda: allele_counts(da.from_zarr(path, chunks=(20_000, -1, -1))[:rows]).compute()
 
 
@@ -126,6 +128,7 @@ def main():
     pages = {
         "slabwise": page_with_slabwise,
         "Dask": page_with_dask,
+        "dask-array": functools.partial(page_with_dask, module="dask_array"),
         "tensorstore, the same expression": page_with_tensorstore_views,
         "tensorstore, oindex of the page's rows": page_with_tensorstore,
         "zarr, oindex of the page's rows": page_with_zarr,
@@ -134,6 +137,7 @@ def main():
     counters = {
         "slabwise": count_with_slabwise,
         "Dask": count_with_dask,
+        "dask-array": functools.partial(count_with_dask, module="dask_array"),
         "scikit-allel on Dask": count_with_allel_and_dask,
         "scikit-allel on blocks, in a thread pool": count_with_allel_in_threads,
     }

@@ -4,6 +4,7 @@ At scale 10 this needs about 30 GB of disk.
 """
 
 import functools
+import importlib
 import json
 import os
 import shutil
@@ -41,9 +42,10 @@ def empty_target(target, metadata):
     return tuple(json.loads(metadata)["chunk_grid"]["configuration"]["chunk_shape"])
 
 
-def with_dask(metadata, source, target, change, *_):
-    import dask.array as da
+def with_dask(metadata, source, target, change, *_, module="dask.array"):
     import zarr
+
+    da = importlib.import_module(module)
 
     def job():
         shards = empty_target(target, metadata)
@@ -106,6 +108,9 @@ def main():
                 metadata = Path(target, "zarr.json").read_text()
                 shutil.rmtree(target)
                 contestants["Dask, same layout"] = functools.partial(with_dask, metadata)
+                contestants["dask-array, same layout"] = functools.partial(
+                    with_dask, metadata, module="dask_array"
+                )
                 contestants["tensorstore, same layout"] = functools.partial(
                     with_tensorstore, metadata
                 )

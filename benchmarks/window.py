@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.metadata
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 from benchmarks.harness import CORES, arguments, compare, open_with_tensorstore
 
 FUSED = "zarr.core.codec_pipeline.FusedCodecPipeline"
+TUNED_CHUNKS = (1, 55, 250, 500)
 
 
 def windowed(a):
@@ -28,10 +30,10 @@ def with_slabwise(path):
     return lambda: windowed(sw.open(path)).compute()
 
 
-def with_dask(path, chunks=None):
-    import dask.array as da
+def with_dask(path, chunks=None, module="dask.array"):
     import zarr  # noqa: F401
 
+    da = importlib.import_module(module)
     return lambda: windowed(da.from_zarr(path, chunks=chunks)).compute()
 
 
@@ -54,11 +56,11 @@ def with_thread_pool(path, use_table=False):
     return job
 
 
-def with_fused_zarr(path):
+def with_fused_zarr(path, module="dask.array"):
     import zarr
 
     zarr.config.set({"codec_pipeline.path": FUSED})
-    return with_dask(path, (1, 55, 250, 500))
+    return with_dask(path, TUNED_CHUNKS, module)
 
 
 def has_fused_pipeline():
@@ -66,12 +68,12 @@ def has_fused_pipeline():
     return hasattr(importlib.import_module(module), name)
 
 
-def with_dyna_zarr(path):
+def with_dyna_zarr(path, backend="tensorstore"):
     """Its `compute` takes the whole array at once, so a pool pulls regions as its `write` does."""
     from dyna_zarr import io, operations
 
     def job():
-        lazy = (operations.clip(io.read(path), 0, 1000) / 1000 * 255).astype("u1")
+        lazy = (operations.clip(io.read(path, backend), 0, 1000) / 1000 * 255).astype("u1")
         result = np.empty(lazy.shape, "u1")
 
         def fill(box):
@@ -82,6 +84,11 @@ def with_dyna_zarr(path):
         return result
 
     return job
+
+
+def has_rust_engine():
+    """dyna-zarr's is a fork of zarrista, and overwrites the original if both are installed."""
+    return importlib.metadata.packages_distributions().get("zarrista") == ["zarrista-bounded"]
 
 
 def with_cubed(path):
@@ -124,7 +131,10 @@ def main():
     contestants = {
         "slabwise": with_slabwise,
         "Dask, stored chunks": with_dask,
-        "Dask, chunks of (1, 55, 250, 500)": functools.partial(with_dask, chunks=(1, 55, 250, 500)),
+        f"Dask, chunks of {TUNED_CHUNKS}": functools.partial(with_dask, chunks=TUNED_CHUNKS),
+        "dask-array, those chunks": functools.partial(
+            with_dask, chunks=TUNED_CHUNKS, module="dask_array"
+        ),
         "thread pool, tensorstore and NumPy": with_thread_pool,
         "the same, with a hand-made lookup table": functools.partial(
             with_thread_pool, use_table=True
@@ -135,6 +145,13 @@ def main():
     }
     if has_fused_pipeline():
         contestants["Dask with those chunks, zarr's fused pipeline"] = with_fused_zarr
+        contestants["dask-array, those chunks and that pipeline"] = functools.partial(
+            with_fused_zarr, module="dask_array"
+        )
+    if has_rust_engine():
+        contestants["dyna-zarr, its Rust engine"] = functools.partial(
+            with_dyna_zarr, backend="zarrista"
+        )
     path = inputs.movie(given.folder, given.scale)
     compare("Windowing the movie into memory", contestants, (path,), given.runs)
 
