@@ -74,7 +74,7 @@ class _Draft:
             data: Any = contiguous(crop(values[0], in_region)).reshape(-1)
             if self.tiles:
                 data = compressors.encode_quickly(data)
-                data += compressors.checksum(data)
+                data = bytearray().join([data, compressors.checksum(data)])
                 with self._lock:
                     start, self.end = self.end, self.end + len(data)
                 self.places[cell] = start, len(data)

@@ -267,8 +267,17 @@ def decode(name: str, data: Bytes, size: Size, **settings: Any) -> Bytes:
         raise Damaged(f"{name} cannot decode it ({error})") from None
 
 
-def encode_blosc(values: NDArray[Any], inner: str, level: int, shuffle: int) -> bytes:
+def encode_blosc(values: NDArray[Any], inner: str, level: int, shuffle: int) -> bytes | memoryview:
     """`values` must be typed, because Blosc shuffles by their item size."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        import imagecodecs
+
+        # Without the GIL, the memory of large `bytes` is reused so late that it breaks the budget.
+        out = allocate((values.nbytes + BLOSC_HEADER_BYTES,))
+        settings: dict[str, Any] = {"compressor": inner, "shuffle": shuffle, "numthreads": 1}
+        settings |= {"typesize": values.itemsize, "blocksize": BLOSC_BLOCK_BYTES}
+        encode: Any = imagecodecs.blosc_encode
+        return out[: len(encode(values, level, out=out, **settings))].data
     blosc = _numcodecs().blosc
     return bytes(blosc.compress(values, inner.encode(), level, shuffle, BLOSC_BLOCK_BYTES))
 
@@ -277,7 +286,7 @@ def encode_strings(values: NDArray[Any]) -> Bytes:
     return np.frombuffer(_numcodecs().VLenUTF8().encode(values.astype(object)), np.uint8)
 
 
-def encode_quickly(values: NDArray[Any]) -> bytes:
+def encode_quickly(values: NDArray[Any]) -> bytes | memoryview:
     """Compresses contiguous values with Blosc's LZ4, which is faster than a disk."""
     words = values.reshape(-1).view(f"u{math.gcd(values.itemsize, 8)}")
     return encode_blosc(words, "lz4", _QUICK_LEVEL, BYTE_SHUFFLE)

@@ -46,7 +46,7 @@ _REGION_COST = 2**16
 """The Python around one region, which no two threads can run at once."""
 _CALL_EFFORT = 64
 """A guess at what a user's function takes for one value."""
-_STREAMED_GROWTH = 16
+_STREAMED_GROWTH = 32
 _EXTRA_READS = 1.5
 _EXTRA_EFFORT = 3
 _ALWAYS_CACHED_BYTES = 2**26

@@ -23,24 +23,26 @@ class _Turns:
     """Lets one thread at a time use a model, or any module that two models share."""
 
     def __init__(self) -> None:
-        self._mine = ContextVar[frozenset[int]]("mine", default=frozenset())
+        self._mine = ContextVar[tuple[set[int], ...]]("mine", default=())
         self._in_use: set[int] = set()
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def using(self, parts: Iterable[object]) -> Iterator[None]:
         # A model may itself call `predict` on a part of itself, and must not wait for that part.
-        wanted = frozenset(map(id, parts)) - self._mine.get()
+        wanted = set(map(id, parts)).difference(*self._mine.get())
         with self._changed:
             self._changed.wait_for(lambda: self._in_use.isdisjoint(wanted))
             self._in_use |= wanted
-        token = self._mine.set(self._mine.get() | wanted)
+        token = self._mine.set((*self._mine.get(), wanted))
         try:
             yield
         finally:
             self._mine.reset(token)
             with self._changed:
                 self._in_use -= wanted
+                # A thread that the model started may have inherited our context.
+                wanted.clear()
                 self._changed.notify_all()
 
 
