@@ -147,9 +147,10 @@ class Sampling:
             return self._bounds(outputs)
         firsts = self._knots(self._coordinates(outputs.to_array())[0])[0]
         low, high = int(firsts.min()) - self.radius, int(firsts.max()) - self.radius + self.width
-        if low >= 0 and high <= size and np.abs(np.diff(firsts)).max(initial=0) <= self.width:
+        is_gapless = np.abs(np.diff(firsts)).max(initial=0) <= self.width
+        if is_gapless and low >= 0 and high <= size:
             return Stride(low, high)
-        folded = self.border.fold(self._virtual(firsts))
+        folded = self.border.fold(np.arange(low, high) if is_gapless else self._virtual(firsts))
         inside = distinct(np.sort(folded[folded != OUTSIDE]))
         return listed(inside) if len(inside) else Stride(0, 1)
 

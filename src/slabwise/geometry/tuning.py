@@ -51,7 +51,7 @@ class Tuning:
     """Shorter shuffles, such as of a cohort's columns, are done within each region."""
     fold_tile_size: int = 2**18
     """Floats are summed in tiles of up to this many values. It shows in the last bits of a sum."""
-    label_tile_bytes: int = 2**25
+    label_tile_bytes: int = 2**26
     """Labelling works on tiles of about this size."""
     sent_bytes: int = 2**22
     """A cluster's workers are sent this much of a ragged store, and read the rest from disk."""

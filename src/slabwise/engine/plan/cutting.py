@@ -25,7 +25,7 @@ _PER_WORKER = 4
 """How many regions or tasks each worker should get, so that all end at about the same time."""
 _CACHED_READING_WEIGHT = 0.1
 """Most of the chunks that halos ask for again are found in the cache."""
-_SMALL_WORK, _LARGE_WORK = 2**25, 2**26
+_SMALL_WORK, _LARGE_WORK = 2**26, 2**27
 HARMLESS_GROWTH = 1.05
 MODEST_GROWTH = 1.25
 IDLE_GROWTH = 1.6

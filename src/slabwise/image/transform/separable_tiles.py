@@ -23,6 +23,7 @@ from slabwise.geometry.sampling import Steps, Table
 from slabwise.geometry.splines import OUTSIDE
 from slabwise.graph.node import Run, Values
 from slabwise.kernels.cpu import enlarging, lines, sliding, windows
+from slabwise.kernels.cpu.lanes import LANES
 from slabwise.runtime.buffers import allocate, contiguous
 
 _FLOAT = np.dtype(np.float64)
@@ -31,6 +32,8 @@ ENLARGED_TILE_SIZE = 2**19
 _TILES_PER_CALL = 64
 _RING_SIZE = 2**16
 _DEEPEST_TILE = 512
+_HIGHEST_RING = 128
+_VALUES_PER_CALL = 2**25
 _MOST_RUNS = 6
 _LONGEST_ROW = 2**11
 
@@ -162,12 +165,14 @@ class Work:
     def _enlarge_at_once(self, block: Values, tables: list[Table], out: Values) -> None:
         size = min(self._run.tile_size, _RING_SIZE) // tables[0].rows.shape[1]
         width = even_edge(out.shape[-1], size // 32)
-        edges = (_DEEPEST_TILE, even_edge(out.shape[-2], size // width), width)
+        height = even_edge(out.shape[-2], min(size // max(width, LANES), _HIGHEST_RING))
+        strips = max(_VALUES_PER_CALL // (min(_DEEPEST_TILE, out.shape[-3]) * height * width), 1)
+        edges = (_DEEPEST_TILE, strips * height, width)
         for box in tiles(out.shape, (1,) * (out.ndim - 3) + edges):
             self._run.check()
             outer = tuple(part.start for part in box[:-3])
             z, y, x = (Table(t.rows[part], t.weights[part]) for t, part in zip(tables, box[-3:]))
-            enlarging.enlarge(block[outer], z, y, x, out[outer + box[-3:]])
+            enlarging.enlarge(block[outer], z, y, x, out[outer + box[-3:]], height)
 
     def _gathered(self, block: Values, box: Box, rows: dict[int, slice | IntArray]) -> Values:
         index = [rows.get(axis, part) for axis, part in enumerate(box)]

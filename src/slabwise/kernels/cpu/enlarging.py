@@ -55,65 +55,74 @@ def _along_x(
             p, q, s, t = rows[4 * j + 2], rows[4 * j + 3], w[4 * j + 2], w[4 * j + 3]
             a, b = a + s * one[p] + t * one[q], b + s * two[p] + t * two[q]
         first[j], second[j] = a, b
+    # What lies beyond a line's end is computed with it, and some bits would make that slow.
+    for j in range(width, pitch >> 3):
+        first[j] = second[j] = 0.0
+
+
+def _list_lines(ys: Any, needed: Any, places: Any) -> int:
+    """Lists the distinct lines among `ys`, and where each lies in that list. It has even length."""
+    count = 0
+    for row in range(len(ys)):
+        for tap in range(ys.shape[1]):
+            at = count - 1
+            while at >= 0 and needed[at] != ys[row, tap]:
+                at -= 1
+            if at < 0:
+                at, needed[count], count = count, ys[row, tap], count + 1
+            places[row, tap] = at
+    if count & 1:
+        needed[count], count = needed[0], count + 1
+    return count
 
 
 @functools.cache
 def _kernel(taps: int) -> Callable[..., None]:
     def _enlarge(
         load: int, store: int, block: int, out: int, strides: Any, zs: Any, z_weights: int,
-        needed: Any, ys: Any, y_weights: int, xs: int, x_weights: int, width: int, low: int,
-        span: int, held: Any, work: int, pitch: int,
+        ys: Any, y_weights: int, xs: int, x_weights: int, width: int, low: int, span: int,
+        held: Any, needed: Any, places: Any, work: int, pitch: int,
     ) -> None:  # fmt: skip
-        """`work` holds a row, the needed lines, a ring of planes, and two lines of input."""
-        height, lines = len(ys), work + pitch
-        planes, plane_bytes = lines + len(needed) * pitch, height * pitch
+        """`work` holds a row, a ring of planes, two lines of input, and the needed lines."""
+        planes, plane_bytes = work + pitch, len(places) * pitch
         pair = planes + taps * plane_bytes
-        for i in range(len(zs)):
+        lines = pair + (16 * span + 63) // 64 * 64
+        for top in range(0, len(ys), len(places)):
+            height = min(len(places), len(ys) - top)
+            count = _list_lines(ys[top : top + height], needed, places)
             for tap in range(taps):
-                z = zs[i, tap]
-                if _slot_of(held, z) < taps:
-                    continue
-                for row in range(0, len(needed), 2):
-                    for n in range(2):
-                        line = block + z * strides[0] + needed[row + n] * strides[1]
-                        call(
-                            load,
-                            line + low * strides[2],
-                            strides[2],
-                            pair + 8 * n * span,
-                            8,
-                            span,
-                            1,
-                        )
-                    _along_x(
-                        taps,
-                        xs,
-                        x_weights,
-                        width,
-                        pair - 8 * low,
-                        8 * span,
-                        lines + row * pitch,
-                        pitch,
-                    )
-                free = 0
-                while _slot_of(zs[i], held[free]) < taps:
-                    free += 1
-                held[free] = z
+                held[tap] = -1
+            for i in range(len(zs)):
+                for tap in range(taps):
+                    z = zs[i, tap]
+                    if _slot_of(held, z) < taps:
+                        continue
+                    for row in range(0, count, 2):
+                        for n in range(2):
+                            line = z * strides[0] + needed[row + n] * strides[1] + low * strides[2]
+                            call(load, block + line, strides[2], pair + 8 * n * span, 8, span, 1)
+                        place = lines + row * pitch
+                        _along_x(taps, xs, x_weights, width, pair - 8 * low, 8 * span, place, pitch)
+                    free = 0
+                    while _slot_of(zs[i], held[free]) < taps:
+                        free += 1
+                    held[free] = z
+                    for row in range(height):
+                        a, b = lines + places[row, 0] * pitch, lines + places[row, 1] * pitch
+                        c = lines + places[row, taps - 2] * pitch
+                        d = lines + places[row, taps - 1] * pitch
+                        place = planes + free * plane_bytes + row * pitch
+                        _combine(taps, a, b, c, d, y_weights + 8 * taps * (top + row), place, width)
+                a = planes + _slot_of(held, zs[i, 0]) * plane_bytes
+                b = planes + _slot_of(held, zs[i, 1]) * plane_bytes
+                c = planes + _slot_of(held, zs[i, taps - 2]) * plane_bytes
+                d = planes + _slot_of(held, zs[i, taps - 1]) * plane_bytes
                 for row in range(height):
-                    a, b = lines + ys[row, 0] * pitch, lines + ys[row, 1] * pitch
-                    c, d = lines + ys[row, taps - 2] * pitch, lines + ys[row, taps - 1] * pitch
-                    place = planes + free * plane_bytes + row * pitch
-                    _combine(taps, a, b, c, d, y_weights + 8 * taps * row, place, width)
-            a = planes + _slot_of(held, zs[i, 0]) * plane_bytes
-            b = planes + _slot_of(held, zs[i, 1]) * plane_bytes
-            c = planes + _slot_of(held, zs[i, taps - 2]) * plane_bytes
-            d = planes + _slot_of(held, zs[i, taps - 1]) * plane_bytes
-            for row in range(height):
-                at = row * pitch
-                _combine(
-                    taps, a + at, b + at, c + at, d + at, z_weights + 8 * taps * i, work, width
-                )
-                call(store, work, 0, out + i * strides[3] + row * strides[4], 0, 1, width)
+                    at, weights = row * pitch, z_weights + 8 * taps * i
+                    _combine(taps, a + at, b + at, c + at, d + at, weights, work, width)
+                    call(
+                        store, work, 0, out + i * strides[3] + (top + row) * strides[4], 0, 1, width
+                    )
 
     return _enlarge
 
@@ -127,28 +136,25 @@ def takes(block: NDArray[Any], tables: Sequence[Table], out: NDArray[Any]) -> bo
     )
 
 
-def enlarge(block: NDArray[Any], z: Table, y: Table, x: Table, out: NDArray[Any]) -> None:
-    """Applies the tables along x, y and z. A few planes of `out` should fit the CPU's cache."""
+def enlarge(
+    block: NDArray[Any], z: Table, y: Table, x: Table, out: NDArray[Any], height: int
+) -> None:
+    """Applies the tables along x, y and z. A few times `height` rows should fit the CPU's cache."""
     (width, taps), low = x.rows.shape, int(x.rows.min())
     span, pitch = int(x.rows.max()) + 1 - low, -(-width // LANES) * LANES
-    needed = sorted(set(y.rows.ravel().tolist()))
-    needed += needed[-1:] * (len(needed) % 2)
-    lines = np.array(needed, np.int64)
-    rows = 1 + len(needed) + taps * len(y.rows)
-    work = aligned_empty((rows * pitch + 2 * span,))
-    # What lies beyond a line's end is computed with it, and some bits would make that slow.
-    if pitch > width:
-        work[: rows * pitch].reshape(rows, pitch)[:, width:] = 0
+    lines = min(height * taps, block.shape[1]) + 1
+    work = aligned_empty(((1 + taps * height + lines) * pitch + 2 * span + 8,))
     kept = [np.ascontiguousarray(own) for own in (z.weights, y.weights, x.rows, x.weights)]
     z_weights, y_weights, xs, x_weights = map(address_of, kept)
-    numbers, table = ("int64", 1, "C", False), ("int64", 2, "C", False)
+    numbers, table = ("int64", 1, "C", True), ("int64", 2, "C", False)
     types: Any = (
-        *("int64", "int64", "int64", "int64", numbers, table, "int64", numbers, table),
-        *(*["int64"] * 6, ("int64", 1, "C", True), "int64", "int64"),
+        *("int64", "int64", "int64", "int64", numbers, table, "int64", table, *["int64"] * 6),
+        *(numbers, numbers, ("int64", 2, "C", True), "int64", "int64"),
     )
     compiled(_kernel(taps), *types)(
         *(mover(block.dtype, _FLOAT), mover(_FLOAT, out.dtype, rounds=True)),
         *(address_of(block), address_of(out), np.array(block.strides + out.strides, np.int64)),
-        *(z.rows, z_weights, lines, lines.searchsorted(y.rows), y_weights, xs, x_weights),
-        *(width, low, span, np.array([-1] * taps, np.int64), address_of(work), 8 * pitch),
+        *(z.rows, z_weights, y.rows, y_weights, xs, x_weights, width, low, span),
+        *(np.empty(shape, np.int64) for shape in (taps, lines, (height, taps))),
+        *(address_of(work), 8 * pitch),
     )
