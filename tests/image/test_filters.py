@@ -7,7 +7,7 @@ from support import Chunked, Untouchable, assert_close, assert_same, noise, read
 
 import slabwise as sw
 from slabwise.geometry.tuning import tuning
-from slabwise.image.filters import passes
+from slabwise.image.filters import dense, passes
 from slabwise.kernels.cpu import jit
 
 MODES = (
@@ -247,6 +247,25 @@ def test_medians_and_correlations_have_scipy_s_very_bits(name):
             more = {"weights": mask * (case.rng.random(mask.shape) - 0.2) / mask.sum()}
         more["output"] = case.pick([None, None, "f4", "f8"])
         case.check(name, origin=origin, **more, **case.border())
+
+
+def test_a_sliding_histogram_gives_scipy_s_median(monkeypatch):
+    monkeypatch.setattr(dense, "_LARGEST_NETWORK", 0)
+    monkeypatch.setattr(dense.networks, "select", None)
+    for seed in range(CASES):
+        case = Case(seed)
+        mask, origin = case.kernel()
+        more = case.pick([{"footprint": mask}, {"size": mask.shape}])
+        case.check("median_filter", origin=origin, **more, **case.border())
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i2", "u8"])
+def test_a_median_whose_tables_in_scipy_would_not_fit_the_budget(dtype):
+    values = noise((40, 45), dtype)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(values, 35, "wrap"), (71, 71))
+    with sw.options(memory="30MB"):
+        found = sw.median_filter(values, 71, mode="wrap").compute()
+    assert_same(found, np.sort(windows.reshape(40, 45, -1))[..., 71**2 // 2])
 
 
 @pytest.mark.parametrize("name", GREY)

@@ -28,6 +28,8 @@ MODULES = {
 }
 """For each module below `slabwise` whose functions can be part of an expression."""
 
-CLASSES = {"_FoundBounds": "Statistic", "Median": "BySciPy", "Weighted": "BySciPy"}
+CLASSES = {"_FoundBounds": "Statistic"} | dict.fromkeys(
+    ["Median", "WholeMedian", "Weighted"], "BySciPy"
+)
 FIELDS = {"has_barrier": "has_summary"}
 DROPPED_FIELDS: dict[str, dict[str, object]] = {"_Label": {"axes": ()}, "_Keep": {"axes": ()}}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,17 @@ from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.image.filters.footprints import BySciPy, for_scipy
 from slabwise.image.filters.passes import FLOAT, holding, repays_compiling, store
-from slabwise.kernels.cpu import correlation, networks, windows
+from slabwise.kernels.cpu import correlation, histograms, networks, windows
 from slabwise.runtime.buffers import allocate
 
 _TERMS_PER_TILE = 2**29
 """A kernel cannot be interrupted, so it gets work for a few tenths of a second at a time."""
 _LARGEST_NETWORK = 2**11
 """The network for a larger footprint would take seconds to build."""
+_STEP_COST, _RUN_COST, _SORTING_COST, _NETWORK_COST = 70, 11, 500, 0.11
+"""In cycles: a histogram's step and each run in it, coding a wide value, and a network's byte."""
+_BY_SCIPY = 8
+"""What SciPy takes for each voxel of a footprint, in the unit of `repays_compiling`."""
 
 
 class _Flat(BySciPy):
@@ -64,12 +69,24 @@ class Weighted(_Flat):
 
 
 class Median(_Flat):
-    """Leaves NaN, which has no place in an order, and very large footprints to SciPy."""
+    """Uses a network or a histogram. It leaves NaN, which has no place in an order, to SciPy."""
 
-    def _network(self) -> tuple[Values, networks.Network] | None:
-        """With the places where the footprint's lines begin."""
-        footprint = self._arguments["footprint"]
-        if self._terms > _LARGEST_NETWORK or not footprint.ndim:
+    may_need_scipy = True
+
+    def _runs(self) -> tuple[Values, Values]:
+        """Where the footprint's stretches along the last axis begin, and their lengths."""
+        footprint = np.atleast_1d(self._arguments["footprint"])
+        changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
+        return changes[::2], changes[1::2, -1] - changes[::2, -1]
+
+    def _network(self, itemsize: int) -> tuple[Values, networks.Network] | None:
+        """With the places where the footprint's lines begin. None if a histogram is faster."""
+        footprint, lengths = self._arguments["footprint"], self._runs()[1]
+        by_histogram = (
+            _STEP_COST + _RUN_COST * len(lengths) + (_SORTING_COST if itemsize > 2 else 0)
+        )
+        by_network = _NETWORK_COST * itemsize * lengths.sum() * math.log2(lengths.sum() + 1)
+        if self._terms > _LARGEST_NETWORK or by_histogram < by_network:
             return None
         is_used = footprint.any(-1, keepdims=True)
         window = tuple(map(tuple, footprint[is_used[..., 0]].tolist()))
@@ -77,23 +94,50 @@ class Median(_Flat):
 
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
         by_scipy = super().working_bytes(block, itemsize, run)
-        if (found := self._network()) is None:
+        if not block:
             return by_scipy
-        own = self._tile_bytes(block, itemsize, run) + networks.working_bytes(found[1], itemsize)
-        return max(own, by_scipy + own // 2)
+        own = self._tile_bytes(block, itemsize, run)
+        if found := self._network(itemsize):
+            own += networks.working_bytes(found[1], itemsize)
+        else:
+            own *= 2
+        return max(own, by_scipy + own // 2) if self.may_need_scipy else own
 
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
-        (block,), found = blocks, self._network()
+        (block,) = blocks
         dtype = np.dtype("u1") if block.dtype == bool else for_scipy(block.dtype).newbyteorder("=")
-        if found is None or holding(dtype, self.cval, self.modes) != dtype:
+        found = self._network(block.itemsize) if block.ndim else None
+        is_large = self._terms > _LARGEST_NETWORK
+        slides = block.ndim and (is_large or repays_compiling(run.size * self._terms * _BY_SCIPY))
+        if not (found or slides) or holding(dtype, self.cval, self.modes) != dtype:
             super().apply(blocks, box, out, run)
             return
-        places, network = found
-        compiles = repays_compiling(run.size * math.ceil(len(network.steps) * dtype.itemsize / 16))
+        starts, lengths = self._runs()
+        places = found[0] if found else starts
         for place, part, tile, offsets, flat in self._with_results(block, box, dtype, places, run):
             if dtype.kind == "f" and np.isnan(tile.min()):
                 super().apply(blocks, part, crop(out, place), run)
                 continue
-            networks.select(tile.reshape(-1), offsets, network, flat, compiles)
+            shape = box_shape(part)
+            if found:
+                work = run.size * math.ceil(len(found[1].steps) * dtype.itemsize / 16)
+                networks.select(tile.reshape(-1), offsets, found[1], flat, repays_compiling(work))
+                result = windows.laid_out(flat, shape, tile)
+            else:
+                rows = np.ravel_multi_index((*np.indices(shape[:-1], sparse=True), 0), tile.shape)
+                runs, rank = (offsets, offsets + lengths), int(lengths.sum()) // 2
+                arguments = tile.reshape(-1), np.ravel(rows), shape[-1], runs, rank, run.check
+                result = histograms.select(*arguments).reshape(shape)
             with np.errstate(all="ignore"):
-                store(windows.laid_out(flat, box_shape(part), tile), crop(out, place))
+                store(result, crop(out, place))
+
+
+class WholeMedian(Median):
+    """Of whole numbers, in a footprint so large that SciPy's tables might not fit the budget."""
+
+    may_need_scipy = False
+
+
+def median_type(footprint: Values, dtype: np.dtype[Any], mode: str, cval: float) -> type[Median]:
+    is_whole = dtype.kind in "biu" and holding(dtype, cval, [mode]) == dtype
+    return WholeMedian if is_whole and footprint.sum() > _LARGEST_NETWORK else Median

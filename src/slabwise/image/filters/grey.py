@@ -15,7 +15,7 @@ from slabwise.geometry.regions import Shape
 from slabwise.graph.node import Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
-from slabwise.image.filters.dense import Median
+from slabwise.image.filters.dense import median_type
 from slabwise.image.filters.footprints import BySciPy, FlatExtreme
 from slabwise.image.filters.linear import separable, windows_of
 from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil
@@ -114,7 +114,8 @@ def median_filter(
     mask, origins = _Element(size, footprint, None, mode, cval, origin, axes).mask(array)
     arguments = {"footprint": mask, "origin": origins}
     border = read.border_mode(mode), read.constant_of(cval)
-    return _applied(Median("median_filter", mask.shape, origins, *border, arguments), array, output)
+    kind = median_type(mask, array.dtype, *border)
+    return _applied(kind("median_filter", mask.shape, origins, *border, arguments), array, output)
 
 
 @explaining_keywords
