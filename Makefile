@@ -42,6 +42,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.viewing
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.gil
 	$(BIN)/python -m benchmarks.floors
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.cluster

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +37,7 @@ Item = int | range | IntArray | Mask | None
 
 def _raw(item: Any) -> Any:
     """An item as a slice, an integer, an array or an expression, before its axis is known."""
-    if item is None or item is Ellipsis or isinstance(item, slice | Mask):
+    if item is None or item is Ellipsis or type(item) is int or isinstance(item, slice | Mask):
         return item
     if is_lazy(item):
         array: Any = to_expression(item)
@@ -56,6 +57,8 @@ def _raw(item: Any) -> Any:
 def _axes_used(item: Any) -> int:
     if item is None or item is Ellipsis:
         return 0
+    if isinstance(item, int | slice):
+        return 1
     is_mask = isinstance(item, Mask) or getattr(item, "dtype", None) == np.dtype(bool)
     return len(item.shape) if is_mask else 1
 
@@ -77,7 +80,7 @@ def parse(key: Any, shape: Shape, *, keeps_lazy: bool = False) -> list[Any]:
     if used < len(shape):
         at = ellipses[0] if ellipses else len(items)
         items[at : at + 1] = [slice(None)] * (len(shape) - used)
-    axes = np.cumsum([0, *map(_axes_used, items)]).tolist()
+    axes = itertools.accumulate(map(_axes_used, items), initial=0)
     arrays = [item for item in items if hasattr(item, "shape")]
     keeps_lazy = keeps_lazy and len(arrays) == 1
     return [

@@ -283,7 +283,7 @@ class Meta:
             meta = meta.without_place_attrs()
         if index_map.view_axes != tuple(range(len(index_map.shape))):
             meta = meta.without_attrs(attributes.follows_axis_order)
-        if None in index_map.view_axes:
+        if None in index_map.view_axes and index_map.shape:
             meta = meta.settled()
         axes = [Axis(authority=UNPLACED)] * len(index_map.shape)
         spare, channel_names = meta.spare_steps, None

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.grids import NaturalGrid, Overlap, overlaps, touched_cells
+from slabwise.geometry.grids import (
+    NaturalGrid,
+    Overlap,
+    Partition,
+    cell_of,
+    overlaps,
+    touched_cells,
+)
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, Shape, box_of, crop, select, shape_of, size_of
 from slabwise.graph.bulk import fill_in_bulk, suits_bulk
@@ -147,15 +153,16 @@ def from_cached_chunk(node: Node) -> Values | None:
         return None
     if (reader := node.inputs[0].reader) is None or reader.reads_parts:
         return None
-    wanted = overlaps(reader.grid, node.index_map.source_region())
-    first, *others = itertools.islice(wanted, 2)
-    if others or not chunk_cache.has((reader.cache_name, first.cell)):
+    cell = cell_of(reader.grid, region := node.index_map.source_region())
+    bounds = [*map(Partition.bounds, reader.grid, cell)]
+    is_within = all(indices.last < stop for indices, (_, stop) in zip(region, bounds))
+    if not (is_within and chunk_cache.has((reader.cache_name, cell))):
         return None
     # If the store has been replaced, this disowns its chunks.
     reader.replacements()
-    if (chunk := chunk_cache.peek((reader.cache_name, first.cell))) is None:
+    if (chunk := chunk_cache.peek((reader.cache_name, cell))) is None:
         return None
-    values = select(chunk, [indices.as_index() for indices in first.in_cell])
+    values = select(chunk, [i.shifted(-start).as_index() for i, (start, _) in zip(region, bounds)])
     return np.array(node.index_map.source_to_view(values), node.dtype, order="C")
 
 

@@ -52,6 +52,10 @@ def _load_lanes(_: Any, address: Any) -> Any:
     return _LANES(numba.types.int64), lower
 
 
+def _zero_lanes(_: Any) -> Any:
+    return _LANES(), lambda *_: ir.Constant(_VECTOR, None)
+
+
 def _store_lanes(_: Any, address: Any, values: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         builder.store(arguments[1], builder.inttoptr(arguments[0], _VECTOR.as_pointer()), align=8)
@@ -101,6 +105,7 @@ INTRINSICS: dict[Any, Any] = {
     pointers.pointer: intrinsic(_pointer),
     pointers.call: intrinsic(_call),
     lanes.load_lanes: intrinsic(_load_lanes),
+    lanes.zero_lanes: intrinsic(_zero_lanes),
     lanes.store_lanes: intrinsic(_store_lanes),
     lanes.nonzero_bits: intrinsic(_nonzero_bits),
     lanes.use_wide_vectors: intrinsic(_use_wide_vectors),

@@ -17,6 +17,10 @@ def load_lanes(address: Any) -> Any:
     raise NotImplementedError
 
 
+def zero_lanes() -> Any:
+    raise NotImplementedError
+
+
 def store_lanes(address: Any, lanes: Any) -> None:
     raise NotImplementedError
 

@@ -15,13 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.kernels.cpu.jit import compiled
+from slabwise.kernels.cpu.lanes import use_wide_vectors
 from slabwise.kernels.cpu.strides import aligned_empty
 from slabwise.kernels.cpu.windows import Flat
 
-_ROW_BYTES = 2**11
+_ROW_BYTES = 1536
 """Long enough to hide a step's overhead, and short enough for the rows to stay in the cache."""
 _NUMPY_ROW_BYTES = 2**15
 _MARGIN_BYTES = 64
+_MINIMUM, _MAXIMUM, _BOTH = range(3)
+"""The last is a minimum whose next step is the maximum of the same wires."""
 
 Wire = tuple[int, int]
 """A row of values by its number, and how far it is shifted."""
@@ -31,7 +34,7 @@ class Network(NamedTuple):
     """It works on rows of scratch space, the first of which hold the window's lines."""
 
     steps: Flat
-    """For each: 1 for a maximum, the row that it writes, and the two wires that it reads."""
+    """For each: its kind, the row that it writes, and the two wires that it reads."""
     rows: int
     result: Wire
     width: int
@@ -86,7 +89,8 @@ def network(window: tuple[tuple[bool, ...], ...], rank: int) -> Network:
         (a, a_shift), (b, b_shift) = pairs[(made - lines) // 2]
         places[made] = free.pop() if free else rows
         rows = max(rows, places[made] + 1)
-        steps.append(((made - lines) % 2, places[made], places[a], a_shift, places[b], b_shift))
+        kind = _MAXIMUM if (made - lines) % 2 else _BOTH if made + 1 in last_use else _MINIMUM
+        steps.append((kind, places[made], places[a], a_shift, places[b], b_shift))
         free += (places[used] for used in {a, b} if last_use[used] == made)
     table = np.array(steps, np.int64).reshape(-1, 6)
     return Network(table, rows, (places[result[0]], result[1]), len(window[0]))
@@ -96,16 +100,23 @@ def _select(
     line: Any, offsets: Any, steps: Any, result: int, length: int, valid: int, stride: int,
     work: Any, out: Any,
 ) -> None:  # fmt: skip
+    use_wide_vectors()
     for start in range(0, len(out), valid):
         for k in range(len(offsets)):
             given, row = line[start + offsets[k] :], work[k * stride :]
             for i in range(min(length, len(given))):
                 row[i] = given[i]
-        for k in range(len(steps)):
+        k = 0
+        while k < len(steps):
             to = np.uint64(steps[k, 1] * stride)
             a = np.uint64(steps[k, 2] * stride + steps[k, 3])
             b = np.uint64(steps[k, 4] * stride + steps[k, 5])
-            if steps[k, 0]:
+            if steps[k, 0] == _BOTH:
+                other, k = np.uint64(steps[k + 1, 1] * stride), k + 1
+                for n in range(np.uint64(length)):
+                    x, y = work[a + n], work[b + n]
+                    work[to + n], work[other + n] = x if x < y else y, x if x > y else y
+            elif steps[k, 0] == _MAXIMUM:
                 for n in range(np.uint64(length)):
                     x, y = work[a + n], work[b + n]
                     work[to + n] = x if x > y else y
@@ -113,6 +124,7 @@ def _select(
                 for n in range(np.uint64(length)):
                     x, y = work[a + n], work[b + n]
                     work[to + n] = x if x < y else y
+            k += 1
         found, place = work[result:], out[start : start + valid]
         for i in range(len(place)):
             place[i] = found[i]
@@ -146,8 +158,13 @@ def select(line: Flat, offsets: Flat, net: Network, out: Flat, compiles: bool) -
         return
     rows = work.reshape(-1, stride)
     steps = [
-        (np.maximum if is_max else np.minimum, rows[a, i:][:length], rows[b, j:][:length], to)
-        for is_max, to, a, i, b, j in net.steps.tolist()
+        (
+            np.maximum if kind == _MAXIMUM else np.minimum,
+            rows[a, i:][:length],
+            rows[b, j:][:length],
+            to,
+        )
+        for kind, to, a, i, b, j in net.steps.tolist()
     ]
     for start in range(0, len(out), valid):
         for row, offset in zip(rows, offsets):
