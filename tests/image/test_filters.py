@@ -251,6 +251,7 @@ def test_medians_and_correlations_have_scipy_s_very_bits(name):
 
 def test_a_sliding_histogram_gives_scipy_s_median(monkeypatch):
     monkeypatch.setattr(dense, "_LARGEST_NETWORK", 0)
+    monkeypatch.setattr(dense, "_method_for", dense._method_for.__wrapped__)
     monkeypatch.setattr(dense.networks, "select", None)
     for seed in range(CASES):
         case = Case(seed)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,37 +69,46 @@ class Weighted(_Flat):
                 store(result.astype("f4") if out.dtype == "f2" else result, crop(out, place))
 
 
+class _Method(NamedTuple):
+    """How a median is found: by a network, or if there is none by a histogram."""
+
+    network: networks.Network | None
+    places: Values
+    """Where the footprint's lines begin, or for a histogram its stretches along the last axis."""
+    lengths: Values
+    """Of those stretches."""
+
+
+@functools.lru_cache(maxsize=16)
+def _method_for(shape: Shape, flags: bytes, itemsize: int) -> _Method:
+    footprint = np.frombuffer(flags, bool).reshape(shape)
+    changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
+    lengths, count = changes[1::2, -1] - changes[::2, -1], int(footprint.sum())
+    by_histogram = _STEP_COST + _RUN_COST * len(lengths) + (_SORTING_COST if itemsize > 2 else 0)
+    by_network = _NETWORK_COST * itemsize * count * math.log2(count + 1)
+    if footprint.size > _LARGEST_NETWORK or by_histogram < by_network:
+        return _Method(None, changes[::2], lengths)
+    is_used = np.asarray(footprint.any(-1, keepdims=True))
+    window = tuple(map(tuple, footprint[is_used[..., 0]].tolist()))
+    return _Method(networks.network(window, count // 2), np.argwhere(is_used), lengths)
+
+
 class Median(_Flat):
     """Uses a network or a histogram. It leaves NaN, which has no place in an order, to SciPy."""
 
     may_need_scipy = True
 
-    def _runs(self) -> tuple[Values, Values]:
-        """Where the footprint's stretches along the last axis begin, and their lengths."""
+    def _method(self, itemsize: int) -> _Method:
         footprint = np.atleast_1d(self._arguments["footprint"])
-        changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
-        return changes[::2], changes[1::2, -1] - changes[::2, -1]
-
-    def _network(self, itemsize: int) -> tuple[Values, networks.Network] | None:
-        """With the places where the footprint's lines begin. None if a histogram is faster."""
-        footprint, lengths = self._arguments["footprint"], self._runs()[1]
-        by_histogram = (
-            _STEP_COST + _RUN_COST * len(lengths) + (_SORTING_COST if itemsize > 2 else 0)
-        )
-        by_network = _NETWORK_COST * itemsize * lengths.sum() * math.log2(lengths.sum() + 1)
-        if self._terms > _LARGEST_NETWORK or by_histogram < by_network:
-            return None
-        is_used = footprint.any(-1, keepdims=True)
-        window = tuple(map(tuple, footprint[is_used[..., 0]].tolist()))
-        return np.argwhere(is_used), networks.network(window, int(footprint.sum()) // 2)
+        return _method_for(footprint.shape, footprint.astype(bool, copy=False).tobytes(), itemsize)
 
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
         by_scipy = super().working_bytes(block, itemsize, run)
         if not block:
             return by_scipy
         own = self._tile_bytes(block, itemsize, run)
-        if found := self._network(itemsize):
-            own += networks.working_bytes(found[1], itemsize)
+        if network := self._method(itemsize).network:
+            own += networks.working_bytes(network, itemsize)
         else:
             own *= 2
         return max(own, by_scipy + own // 2) if self.may_need_scipy else own
@@ -106,22 +116,20 @@ class Median(_Flat):
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
         (block,) = blocks
         dtype = np.dtype("u1") if block.dtype == bool else for_scipy(block.dtype).newbyteorder("=")
-        found = self._network(block.itemsize) if block.ndim else None
+        network, places, lengths = self._method(block.itemsize)
         is_large = self._terms > _LARGEST_NETWORK
-        slides = block.ndim and (is_large or repays_compiling(run.size * self._terms * _BY_SCIPY))
-        if not (found or slides) or holding(dtype, self.cval, self.modes) != dtype:
+        is_ours = network or is_large or repays_compiling(run.size * self._terms * _BY_SCIPY)
+        if not (block.ndim and is_ours) or holding(dtype, self.cval, self.modes) != dtype:
             super().apply(blocks, box, out, run)
             return
-        starts, lengths = self._runs()
-        places = found[0] if found else starts
         for place, part, tile, offsets, flat in self._with_results(block, box, dtype, places, run):
             if dtype.kind == "f" and np.isnan(tile.min()):
                 super().apply(blocks, part, crop(out, place), run)
                 continue
             shape = box_shape(part)
-            if found:
-                work = run.size * math.ceil(len(found[1].steps) * dtype.itemsize / 16)
-                networks.select(tile.reshape(-1), offsets, found[1], flat, repays_compiling(work))
+            if network:
+                work = run.size * math.ceil(len(network.steps) * dtype.itemsize / 16)
+                networks.select(tile.reshape(-1), offsets, network, flat, repays_compiling(work))
                 result = windows.laid_out(flat, shape, tile)
             else:
                 rows = np.ravel_multi_index((*np.indices(shape[:-1], sparse=True), 0), tile.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,20 @@ _TERMS_PER_TILE = 2**23
 """SciPy cannot be interrupted, so it gets work for a few tenths of a second at a time."""
 
 
+@functools.lru_cache(maxsize=256)
+def _tile_edges(shape: Shape, halos: Shape, size: int, most_size: int, halo_ratio: float) -> Shape:
+    lengths = [1] * len(shape)
+    while tuple(lengths) != shape:
+        held = math.prod(length + 2 * halo for length, halo in zip(lengths, halos))
+        own = math.prod(lengths)
+        if own >= size and (held <= halo_ratio * own or held >= 2 * most_size):
+            break
+        short = (i for i in reversed(range(len(shape))) if lengths[i] < shape[i])
+        axis = min(short, key=lambda i: lengths[i] / (halos[i] + 0.01 + 4 * (i == len(shape) - 1)))
+        lengths[axis] = min(2 * lengths[axis], shape[axis])
+    return tuple(lengths)
+
+
 class _Tiled(Stencil):
     """A stencil that works through its block in small tiles, so that it can be interrupted."""
 
@@ -29,18 +44,7 @@ class _Tiled(Stencil):
 
     def edges(self, shape: Shape, size: int, run: Run) -> Shape:
         """The shape of a tile of about `size` voxels. Rows and axes with wide halos are longer."""
-        lengths = [1] * len(shape)
-        while tuple(lengths) != shape:
-            held, own = self.padded_size(tuple(lengths)), math.prod(lengths)
-            has_small_halo = held <= tuning.footprint_halo_ratio * own
-            if own >= size and (has_small_halo or held >= 2 * run.tile_size):
-                break
-            short = (i for i in reversed(range(len(shape))) if lengths[i] < shape[i])
-            axis = min(
-                short, key=lambda i: lengths[i] / (self.halos[i] + 0.01 + 4 * (i == len(shape) - 1))
-            )
-            lengths[axis] = min(2 * lengths[axis], shape[axis])
-        return tuple(lengths)
+        return _tile_edges(shape, self.halos, size, run.tile_size, tuning.footprint_halo_ratio)
 
     def tiles(self, box: Box, size: int, run: Run) -> Iterator[tuple[Box, Box]]:
         """Yields two boxes for each tile: where it lies in the result, and where in the block."""

@@ -7,6 +7,7 @@ that block, with its halo, and passes it to the stencil.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ from slabwise.geometry.splines import OUTSIDE, Border
 from slabwise.graph.node import Node, Run, Values
 from slabwise.kernels.devices.device import Device
 from slabwise.runtime.buffers import allocate, item_bytes
+
+_FEW_LINES = 4
 
 
 class Stencil(ABC):
@@ -64,15 +67,31 @@ def extended(block: Values, box: Box, modes: Sequence[str], cval: Any, dtype: An
         part, known = box[axis], inside[axis]
         place[axis] = slice(None)
         lines = out[tuple(place)].swapaxes(0, axis)
-        beyond = np.r_[part.start : known.start, known.stop : part.stop]
-        folded = Border(block.shape[axis], modes[axis]).fold(beyond)
-        if folded[0] == OUTSIDE:
-            lines[beyond - part.start] = cval
-        elif known.start <= folded.min() and folded.max() < known.stop:
-            lines[beyond - part.start] = lines[folded - part.start]
-        else:
+        ends = part.start, known.start, known.stop, part.stop
+        if (border := _border(block.shape[axis], modes[axis], *ends)) is None:
             return _gathered(block, box, modes, cval, out)
+        for where, repeated in border:
+            lines[where] = cval if repeated is None else lines[repeated]
     return out
+
+
+@functools.lru_cache(maxsize=256)
+def _border(
+    length: int, mode: str, start: int, first: int, last: int, stop: int
+) -> list[tuple[Any, Any]] | None:
+    """Which lines from `start` to `stop` repeat which of those from `first` up to `last`.
+
+    None in a pair stands for the constant. It gives None if other lines are repeated.
+    """
+    beyond = np.r_[start:first, last:stop]
+    folded = Border(length, mode).fold(beyond)
+    if folded[0] == OUTSIDE:
+        return [(beyond - start, None)]
+    if not first <= folded.min() <= folded.max() < last:
+        return None
+    pairs = beyond - start, folded - start
+    # A few single lines are copied faster than a list of them, and without the GIL.
+    return [*zip(*(own.tolist() for own in pairs))] if len(beyond) <= _FEW_LINES else [pairs]
 
 
 def _gathered(block: Values, box: Box, modes: Sequence[str], cval: Any, out: Values) -> Values:

@@ -23,7 +23,7 @@ ENTRY = "slabwise_entry"
 FAILED = -(2**63)
 """What the entry returns if its kernel raised an exception."""
 _FORMAT = 1
-"""Raise it when the entry, or the compiler's settings, change."""
+"""Raise it when the entry, an intrinsic, or the compiler's settings change."""
 _CODE_SETTINGS = ("NUMBA_CPU_", "NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_ENABLE_AVX")
 _LOCK_WAIT_S = 60
 _DIGEST_BYTES = 32

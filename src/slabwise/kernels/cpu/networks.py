@@ -8,7 +8,6 @@ columns with its neighbours, so a step that differs from another only by a shift
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -70,7 +69,6 @@ class _Builder:
         return self._merged(self.merged(lists[:half]), self.merged(lists[half:]))
 
 
-@functools.lru_cache(16)
 def network(window: tuple[tuple[bool, ...], ...], rank: int) -> Network:
     """`window` says, for each of its lines along the last axis, which values count."""
     builder = _Builder(lines := len(window))
