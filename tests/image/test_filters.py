@@ -260,6 +260,13 @@ def test_a_sliding_histogram_gives_scipy_s_median(monkeypatch):
         case.check("median_filter", origin=origin, **more, **case.border())
 
 
+def test_a_negative_zero_elsewhere_does_not_change_a_median_s_sign():
+    values = np.zeros((50, 200))
+    values[:, :50] = -0.0
+    signs = np.signbit(sw.median_filter(values, 47).compute())
+    assert_same(signs, np.signbit(values))
+
+
 @pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i2", "u8"])
 def test_a_median_whose_tables_in_scipy_would_not_fit_the_budget(dtype):
     values = noise((40, 45), dtype)

@@ -41,8 +41,8 @@ class Tuning:
     """Smaller regions, without halos and with them, are not cut to give idle workers a part."""
     least_regions: int = 1
     """Regions that are not too small for that are cut until there are this many."""
-    smallest_bulk_size: int = 2**22
-    """A job on fewer values reads and writes its chunks one by one, and compiles nothing for it."""
+    smallest_bulk_size: int = 2**24
+    """A job on fewer values reads and writes its chunks one by one."""
     most_amplification: float = 2
     """If each chunk would be read more often than this, the planner looks for a spill."""
     smallest_inline_result: int = 2**12

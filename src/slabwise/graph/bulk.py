@@ -13,7 +13,7 @@ import numpy as np
 from slabwise.geometry.grids import cell_array, cells_in
 from slabwise.geometry.regions import Region, Shape
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.cache import chunk_cache
+from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
 from slabwise.kernels.cpu import jit
@@ -63,10 +63,27 @@ def fill_in_bulk(
         cells = _place_cached(reader, cells, placement)
         for start in range(0, len(cells), count):
             some = cells[start : start + count]
-            postponed += _read(reader, some, placement, run) if room else some
-    for cell in postponed:
+            left = _read(reader, some, placement, run) if room else some
+            postponed += _read_singly(reader, left, placement, run, wait=False)
+    _read_singly(reader, postponed, placement, run, wait=True)
+
+
+def _read_singly(
+    reader: Reader, cells: list[Shape], placement: Placement, run: Run, wait: bool
+) -> list[Shape]:
+    """Without `wait`, it gives the cells that another thread is decoding."""
+    absent, busy = [], []
+    for cell in cells:
         run.check()
-        _place(reader, [cell], [reader.cached(cell, run.keeps_chunks)], placement)
+        try:
+            if (chunk := reader.cached(cell, run.keeps_chunks, wait)) is None:
+                absent.append(cell)
+            else:
+                placement.put(cell_array([cell]), [chunk])
+        except Busy:
+            busy.append(cell)
+    _place(reader, absent, [None] * len(absent), placement)
+    return busy
 
 
 def _place(

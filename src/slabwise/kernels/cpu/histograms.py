@@ -61,6 +61,11 @@ def _slide_histogram(
                 counts[line[at]] = totals[line[at] >> _GROUP_BITS] = 0
 
 
+def _ordered(bits: NDArray[Any]) -> NDArray[Any]:
+    """Turns floats' bits into integers of the same order, and back. The two zeros stay apart."""
+    return np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
 def select(
     values: NDArray[Any],
     rows: IntArray,
@@ -78,7 +83,10 @@ def select(
         levels = np.arange(low, high + 1).astype(values.dtype)
         codes = np.subtract(values, low, dtype=np.int32)
     else:
-        levels, places = np.unique(values, return_inverse=True)
+        is_float = values.dtype.kind == "f"
+        keys = _ordered(values.view(f"i{values.itemsize}")) if is_float else values
+        levels, places = np.unique(keys, return_inverse=True)
+        levels = _ordered(levels).view(values.dtype) if is_float else levels
         codes = places.astype(np.int32)
     bins, groups = np.zeros(len(levels), np.int32), np.zeros(len(levels) // _GROUP + 1, np.int32)
     out = np.empty((len(rows), length), np.int32)

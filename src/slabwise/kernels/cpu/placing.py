@@ -68,11 +68,13 @@ def _placing(stored_name: str, wanted_name: str, operation: int) -> Callable[...
         columns = pointer(axes + 8 * _FIELDS * (rank - 1), np.int64)
         start, count, step = columns[_START], columns[_STOP] - columns[_START], columns[_STRIDE]
         chunk_step, listed = columns[_CHUNK_STRIDE] * scale, 0
-        if columns[_LIST]:
+        if columns[_LIST] and scale:
             listed = columns[_LIST] + 8 * start
         else:
             chunk += _position(columns, start) * chunk_step
             chunk_step *= columns[_STEP]
+        if chunk_step == step == 0:
+            count = 1
         is_dense = listed == 0 and chunk_step == stored_bytes and step == wanted_bytes
         for _ in range(planes):
             in_chunk, in_values, carry = chunk, head[_VALUES] + start * step, 1
@@ -108,6 +110,10 @@ def _placing(stored_name: str, wanted_name: str, operation: int) -> Callable[...
                             max(best, values[i]) if operation == _MAXIMUM else min(best, values[i])
                         )
                     out[0] = best
+                elif source_step == 0 and target_step == wanted_bytes:
+                    value, out = pointer(source, stored)[0], pointer(target, wanted)
+                    for i in range(count):
+                        _put(operation, table, value, out, i)
                 else:
                     for i in range(count):
                         value = pointer(source + i * source_step, stored)[0]
