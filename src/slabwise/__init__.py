@@ -42,10 +42,13 @@ if TYPE_CHECKING:
     )
     from slabwise.image.filters.propagation import binary_propagation
     from slabwise.image.objects.balls import balls
+    from slabwise.image.objects.borders import clear_border
+    from slabwise.image.objects.distances import distance_transform_edt, expand_labels
     from slabwise.image.objects.keep import keep_labels
     from slabwise.image.objects.label import label
     from slabwise.image.objects.measure import measure
     from slabwise.image.objects.point_tables import read_points
+    from slabwise.image.objects.renumbering import relabel
     from slabwise.image.threshold import threshold_otsu
     from slabwise.image.tiled.frames import map_frames
     from slabwise.image.tiled.mapping import map_overlap
@@ -78,11 +81,14 @@ __all__ = [
     "binary_opening",
     "binary_propagation",
     "clean",
+    "clear_border",
     "clear_cache",
     "compute",
     "convolve",
     "correlate",
     "counters",
+    "distance_transform_edt",
+    "expand_labels",
     "from_monai",
     "from_torchio",
     "gaussian_filter",
@@ -107,6 +113,7 @@ __all__ = [
     "percentile",
     "predict",
     "read_points",
+    "relabel",
     "reorient",
     "resample",
     "snapshot",
@@ -142,6 +149,10 @@ _MODULES = {
     "clean": "formats.leftovers",
     "read_points": "image.objects.point_tables",
     "balls": "image.objects.balls",
+    "distance_transform_edt": "image.objects.distances",
+    "expand_labels": "image.objects.distances",
+    "clear_border": "image.objects.borders",
+    "relabel": "image.objects.renumbering",
     "keep_labels": "image.objects.keep",
     "label": "image.objects.label",
     "measure": "image.objects.measure",

@@ -91,6 +91,10 @@ class Tuning:
     """A filter with any other footprint works on parts of at least this size, if they fit."""
     footprint_halo_ratio: float = 1.25
     """Those parts grow until the halo makes them at most this many times as large."""
+    shared_transform_size: int = 2**21
+    """Axes share a pass of the distance transform while they span up to this many voxels."""
+    widest_transform_halo: int = 32
+    """Labels that grow by more voxels than this go through the passes of that transform."""
     smallest_ball_bin_edge: int = 32
     """Balls are sorted into bins whose edges are at least this many voxels long."""
     balls_at_once: int = 2**14

@@ -61,11 +61,13 @@ class FusedRead(Node):
             region = along_whole(self._index_map.shape, self._axes, region)
         return self._index_map.restricted(region)
 
-    def read_region(self, region: Region) -> Region:
+    def worked_region(self, region: Region) -> Region:
         return self._part(region).source_region()
 
     def working_bytes(self, region: Region, run: Run) -> int:
-        return 16 * sum(len(own) for own in self.read_region(region) if not isinstance(own, Stride))
+        return 16 * sum(
+            len(own) for own in self.worked_region(region) if not isinstance(own, Stride)
+        )
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run

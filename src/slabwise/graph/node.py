@@ -157,8 +157,8 @@ class Node(ABC):
         """The non-empty regions of inputs that `region` needs."""
         return [(node, region) for node in self.inputs]
 
-    def read_region(self, region: Region) -> Region:
-        """What `region` takes from `reader`."""
+    def worked_region(self, region: Region) -> Region:
+        """What it works through to make `region`, or reads from its `reader`."""
         return region
 
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:

@@ -86,7 +86,7 @@ class Footprint:
 def footprint(roots: Sequence[Node], region: Region) -> Footprint:
     found, requests = Footprint(), dict[Reader, list[Region]]()
     for step in Schedule(roots, region).steps if size_of(region) else []:
-        node, made = step.node, step.node.read_region(step.region)
+        node, made = step.node, step.node.worked_region(step.region)
         size = size_of(made)
         if node.reader:
             requests.setdefault(node.reader, []).append(made)

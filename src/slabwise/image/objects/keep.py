@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from slabwise.array import elementwise, rearranging
+from slabwise.array import rearranging
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
@@ -18,55 +18,15 @@ from slabwise.geometry.regions import Region
 from slabwise.graph.barrier import Barrier
 from slabwise.graph.node import Node, Values
 from slabwise.graph.passes import Context, Passes
-from slabwise.image.objects.label_sums import sum_labels
+from slabwise.image.filter_arguments import whole_number
+from slabwise.image.objects.label_sums import Sums, sum_labels
 from slabwise.image.objects.measure import as_labels, frame_columns
-
-_ENTRIES_PER_LABEL = 16
-_SMALL_TABLE = 2**16
-
-
-class _Choice(NamedTuple):
-    """The labels that stay, in order, and what each becomes."""
-
-    old: Values
-    new: Values
-    table: Values | None
-    """`new` by label, with a last entry for all larger ones, where that is small enough."""
-    exceptions: Values
-    """`frame * len(old) + rank` for the frames in which a label that stays elsewhere does not."""
-
-    @classmethod
-    def of(cls, old: Values, relabel: bool, exceptions: Values) -> _Choice:
-        new = np.arange(1, len(old) + 1).astype(old.dtype) if relabel else old
-        table, largest = None, int(old.max(initial=0))
-        if largest <= _SMALL_TABLE + _ENTRIES_PER_LABEL * len(old):
-            table = np.zeros(largest + 2, old.dtype)
-            table[old] = new
-        return cls(old, new, table, exceptions)
-
-
-def _kept(labels: Values, frames: Any, choice: _Choice) -> Values:
-    if not labels.size:
-        return labels
-    old, new, table, exceptions = choice
-    if table is not None and not len(exceptions) and labels.dtype != np.uint64:
-        return np.asarray(table.take(labels, mode="clip"))
-    if not len(old):
-        return np.zeros_like(labels)
-    ranks = np.minimum(np.searchsorted(old, labels), len(old) - 1)
-    stays = old[ranks] == labels
-    if len(exceptions):
-        keys = frames * len(old) + ranks
-        stays &= exceptions.take(np.searchsorted(exceptions, keys), mode="clip") != keys
-    return np.asarray(np.where(stays, new[ranks], labels.dtype.type(0)))
-
-
-def _applied(source: Node, frame_axes: list[int], choice: _Choice) -> Node:
-    shape = [n if axis in frame_axes else 1 for axis, n in enumerate(source.shape)]
-    frames: Any = np.arange(math.prod(shape)).reshape(shape) if math.prod(shape) > 1 else 0
-    return elementwise.apply(
-        "keep labels", _kept, [from_node(source), frames], inner_bytes=32, choice=choice
-    ).node
+from slabwise.image.objects.renumbering import (
+    Renumbering,
+    columns_of,
+    frames_and_labels,
+    whole_numbers,
+)
 
 
 def _as_items(rows: Values) -> Values:
@@ -87,10 +47,11 @@ class _Keep(Barrier):
         ids: Values | None,
         sizes: tuple[float, float],
         relabel: bool,
+        largest: int | None,
     ) -> None:
         super().__init__(source.shape, source.dtype, [source])
         self._order, self._frame_rank = order, frame_rank
-        self._ids, self._sizes, self._relabel = ids, sizes, relabel
+        self._ids, self._sizes, self._relabel, self._largest = ids, sizes, relabel, largest
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
         source = rearranging.transpose(from_node(self.inputs[0]), self._order)
@@ -102,13 +63,26 @@ class _Keep(Barrier):
         elif self._ids is not None:
             rows = np.column_stack([sums.frames.astype(np.uint64), sums.labels.astype(np.uint64)])
             stays &= np.isin(_as_items(rows), _as_items(self._ids))
+        if self._largest is not None:
+            stays = _among_largest(sums, stays, self._largest)
         old = np.unique(sums.labels[stays])
+        new = np.arange(1, len(old) + 1).astype(old.dtype) if self._relabel else old
         odd = ~stays & np.isin(sums.labels, old)
         counts = source.shape[: self._frame_rank]
         frames = np.ravel_multi_index(tuple(sums.frames[odd].T), counts) if counts else 0
-        exceptions = np.sort(frames * len(old) + np.searchsorted(old, sums.labels[odd]))
-        choice = _Choice.of(old, self._relabel, exceptions)
-        return _applied(self.inputs[0], self._order[: self._frame_rank], choice)
+        gone = sums.labels[odd]
+        renumbering = Renumbering.of(old, new).but(frames, gone, np.zeros_like(gone))
+        return renumbering.applied(self.inputs[0], self._order[: self._frame_rank])
+
+
+def _among_largest(sums: Sums, stays: Values, count: int) -> Values:
+    """Which rows are among the `count` largest that stay in their frame. The lower label wins."""
+    rows = np.flatnonzero(stays)
+    rows = rows[np.lexsort((-sums.extents[rows, 0], *sums.frames[rows].T[::-1]))]
+    frames, places = sums.frames[rows], np.arange(len(rows))
+    is_first = (frames != np.roll(frames, 1, axis=0)).any(axis=1)
+    ranks = places - np.maximum.accumulate(places * is_first)
+    return np.isin(np.arange(len(stays)), rows[ranks < count])
 
 
 @explaining_keywords
@@ -119,12 +93,14 @@ def keep_labels(
     min_size: float | None = None,
     max_size: float | None = None,
     relabel: bool = False,
+    largest: int | None = None,
 ) -> Array:
     """`labels` with only those among `ids` that have `min_size` to `max_size` voxels, lazily.
 
     `ids` may be rows of `measure`'s table, which with a `frame` column name an object in one frame.
-    Sizes are counted in each frame, in one pass when first needed. `relabel` numbers what stays
-    from 1, in the same order.
+    Sizes are counted in each frame, in one pass when first needed. Of those that meet these
+    conditions, only the `largest` few of each frame stay, if that is given. `relabel` numbers what
+    stays from 1, in the same order.
 
     >>> import slabwise as sw
     >>> sw.keep_labels([3, 3, 0, 5, 8, 8], min_size=2, relabel=True).compute()
@@ -136,49 +112,24 @@ def keep_labels(
         raise ValueError(f"min_size is {min_size} and max_size is {max_size}; no size lies between")
     wanted = None if ids is None else _wanted(ids, array, order[:frame_rank])
     node: Node = array.node
-    if relabel or sizes != (0, math.inf) or (wanted is not None and wanted.ndim == 2):
-        node = _Keep(node, order, frame_rank, wanted, sizes, relabel)
+    largest = None if largest is None else whole_number("largest", largest)
+    needs_sizes = sizes != (0, math.inf) or largest is not None
+    if relabel or needs_sizes or (wanted is not None and wanted.ndim == 2):
+        node = _Keep(node, order, frame_rank, wanted, sizes, relabel, largest)
     elif wanted is not None:
-        node = _applied(node, [], _Choice.of(wanted, False, np.empty(0, np.int64)))
+        node = Renumbering.of(wanted, wanted).applied(node)
     return Array(Expression(node, replace(array.meta, kind="labels").with_new_values()))
 
 
 def _wanted(ids: Any, array: Expression, frame_axes: list[int]) -> Values:
-    columns = list(ids.keys()) if isinstance(ids, Mapping) else list(getattr(ids, "columns", ()))
+    columns = columns_of(ids)
     if len(columns) > 1 and "label" not in columns:
         raise ValueError(f"a table of ids needs a column 'label', and this has {columns}")
-    if "label" not in columns:
-        return _as_ids(ids, array.dtype)
-    names = frame_columns(array.meta, frame_axes)
-    stated = [name for name in names if name in columns]
-    if "frame" in columns and "frame" not in names and len(set(ids["frame"])) > 1:
-        raise ValueError("the table has several frames, and the labels have none; choose its rows")
-    if not stated:
-        return _as_ids(ids["label"], array.dtype)
-    if stated != names:
-        raise ValueError(f"the table needs all of the columns {names} or none, and has {stated}")
-    rows = [_whole_numbers(ids[name], np.dtype(np.uint64)) for name in (*names, "label")]
-    if any(len(row) != len(ids["label"]) for row in rows):
-        raise ValueError(f"the columns {[*names, 'label']} cannot be negative")
-    return np.column_stack(rows)
-
-
-def _as_ids(ids: Any, dtype: np.dtype[Any]) -> Values:
-    found = _whole_numbers(list(ids) if isinstance(ids, Set) else ids, dtype)
+    if "label" in columns:
+        if {"frame", *frame_columns(array.meta, frame_axes)}.intersection(columns):
+            rows = frames_and_labels(ids, array, frame_axes)
+            if rows.shape[1] > 1:
+                return rows
+        ids = ids["label"]
+    found = whole_numbers(list(ids) if isinstance(ids, Set) else ids, array.dtype)
     return np.unique(found[found > 0])
-
-
-def _whole_numbers(values: Any, dtype: np.dtype[Any]) -> Values:
-    """Those that `dtype` can hold, in their order."""
-    if (exact := elementwise.as_integers(values, dtype)) is not None:
-        return exact
-    found = np.asarray(values).reshape(-1)
-    if found.dtype.kind != "f" or (found != np.floor(found)).any():
-        raise TypeError(f"ids must be whole numbers, not {found.dtype} such as {found[0]!r}")
-    found = found[(found >= 0) & (found <= np.iinfo(dtype).max)]
-    if (largest := found.max(initial=0)) >= (limit := 2 ** (np.finfo(found.dtype).nmant + 1)):
-        raise ValueError(
-            f"ids from {limit:,} on are not exact in {found.dtype}, and one is {largest:,.0f}; "
-            "read them as integers"
-        )
-    return np.asarray(found.astype(dtype))
