@@ -43,12 +43,16 @@ if TYPE_CHECKING:
     from slabwise.image.filters.propagation import binary_propagation
     from slabwise.image.objects.balls import balls
     from slabwise.image.objects.borders import clear_border
-    from slabwise.image.objects.distances import distance_transform_edt, expand_labels
     from slabwise.image.objects.keep import keep_labels
     from slabwise.image.objects.label import label
     from slabwise.image.objects.measure import measure
     from slabwise.image.objects.point_tables import read_points
     from slabwise.image.objects.renumbering import relabel
+    from slabwise.image.segmentation.distances import distance_transform_edt, expand_labels
+    from slabwise.image.segmentation.peaks import peak_local_max
+    from slabwise.image.segmentation.segment import segment
+    from slabwise.image.segmentation.spots import find_spots
+    from slabwise.image.segmentation.watershed import split_touching, watershed
     from slabwise.image.threshold import threshold_otsu
     from slabwise.image.tiled.frames import map_frames
     from slabwise.image.tiled.mapping import map_overlap
@@ -89,6 +93,7 @@ __all__ = [
     "counters",
     "distance_transform_edt",
     "expand_labels",
+    "find_spots",
     "from_monai",
     "from_torchio",
     "gaussian_filter",
@@ -110,16 +115,20 @@ __all__ = [
     "open",
     "open_group",
     "options",
+    "peak_local_max",
     "percentile",
     "predict",
     "read_points",
     "relabel",
     "reorient",
     "resample",
+    "segment",
     "snapshot",
+    "split_touching",
     "threshold_otsu",
     "uniform_filter",
     "view",
+    "watershed",
     "white_tophat",
     "window",
     "zoom",
@@ -149,10 +158,15 @@ _MODULES = {
     "clean": "formats.leftovers",
     "read_points": "image.objects.point_tables",
     "balls": "image.objects.balls",
-    "distance_transform_edt": "image.objects.distances",
-    "expand_labels": "image.objects.distances",
+    "distance_transform_edt": "image.segmentation.distances",
+    "expand_labels": "image.segmentation.distances",
     "clear_border": "image.objects.borders",
     "relabel": "image.objects.renumbering",
+    "peak_local_max": "image.segmentation.peaks",
+    "split_touching": "image.segmentation.watershed",
+    "watershed": "image.segmentation.watershed",
+    "segment": "image.segmentation.segment",
+    "find_spots": "image.segmentation.spots",
     "keep_labels": "image.objects.keep",
     "label": "image.objects.label",
     "measure": "image.objects.measure",

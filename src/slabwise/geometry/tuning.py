@@ -95,6 +95,8 @@ class Tuning:
     """Axes share a pass of the distance transform while they span up to this many voxels."""
     widest_transform_halo: int = 32
     """Labels that grow by more voxels than this go through the passes of that transform."""
+    smallest_flooded_size: int = 2**18
+    """The tiles of a watershed are made of cubes of about this many voxels, if those fit."""
     smallest_ball_bin_edge: int = 32
     """Balls are sorted into bins whose edges are at least this many voxels long."""
     balls_at_once: int = 2**14

@@ -151,6 +151,8 @@ class Map(Pass):
     cells: Sequence[Shape] = ()
     reach: Shape = ()
     """How many voxels beyond its edges a tile looks, along each axis, in a later round."""
+    shared: int | None = None
+    """If given, a tile sees only this many of the first arrays of its neighbours' results."""
 
 
 class Context(Protocol):

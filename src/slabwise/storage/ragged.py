@@ -106,8 +106,9 @@ class Tiles:
     summaries: dict[Shape, Any] = field(default_factory=dict)
     """Of the last round's tiles, except those that gave None."""
 
-    def load(self, cell: Shape) -> tuple[Values, ...]:
-        return tuple(map(self.store.get, self.items[cell]))
+    def load(self, cell: Shape, count: int | None = None) -> tuple[Values, ...]:
+        """A tile's arrays, or the first `count` of them."""
+        return tuple(map(self.store.get, self.items[cell][:count]))
 
 
 class PagedArray(NamedTuple):

@@ -184,7 +184,12 @@ class _Mapping(Mapped):
         if not (earlier := self._earlier):
             return None
         near = cells_near(earlier.grid, task, self._wanted.reach)
-        return {cell: earlier.load(cell) for cell in near if cell in earlier.items}
+        own, shared = cell_of(earlier.grid, task), self._wanted.shared
+        return {
+            cell: earlier.load(cell, None if cell == own else shared)
+            for cell in near
+            if cell in earlier.items
+        }
 
     def result(self) -> Tiles:
         """Only now do the new results replace the old, which the round's other tiles have read."""

@@ -19,7 +19,7 @@ from slabwise.graph.barrier import Barrier
 from slabwise.graph.node import Node, Values
 from slabwise.graph.passes import Context, Passes
 from slabwise.image.filter_arguments import whole_number
-from slabwise.image.objects.label_sums import Sums, sum_labels
+from slabwise.image.objects.label_sums import Sums, ranks_in_frames, sum_labels
 from slabwise.image.objects.measure import as_labels, frame_columns
 from slabwise.image.objects.renumbering import (
     Renumbering,
@@ -79,10 +79,7 @@ def _among_largest(sums: Sums, stays: Values, count: int) -> Values:
     """Which rows are among the `count` largest that stay in their frame. The lower label wins."""
     rows = np.flatnonzero(stays)
     rows = rows[np.lexsort((-sums.extents[rows, 0], *sums.frames[rows].T[::-1]))]
-    frames, places = sums.frames[rows], np.arange(len(rows))
-    is_first = (frames != np.roll(frames, 1, axis=0)).any(axis=1)
-    ranks = places - np.maximum.accumulate(places * is_first)
-    return np.isin(np.arange(len(stays)), rows[ranks < count])
+    return np.isin(np.arange(len(stays)), rows[ranks_in_frames(sums.frames[rows]) < count])
 
 
 @explaining_keywords

@@ -16,6 +16,7 @@ from slabwise.kernels.cpu.runs import NO_VALUES, Ints, Runs
 from slabwise.kernels.cpu.strides import flat_rows
 from slabwise.runtime.buffers import allocate
 from slabwise.storage.ragged import Item, RaggedStore, item_length
+from slabwise.storage.scratch import ScratchFolder
 
 LABEL = np.dtype(np.int32)
 
@@ -91,6 +92,13 @@ class Painted(Node):
             elif not is_zeroed:
                 crop(out, in_region)[...] = 0
         return out
+
+
+def drawn(block: Block, part: Region, run: Run) -> Values:
+    """A part of a block whose arrays are in memory."""
+    out = allocate(shape_of(part), LABEL)
+    _paint(RaggedStore(0, ScratchFolder), block, part, out, run)
+    return out
 
 
 def _paint(store: RaggedStore, block: Block, part: Region, place: Values, run: Run) -> None:

@@ -61,6 +61,12 @@ def sum_labels(nodes: Sequence[Node], frame_rank: int) -> Passes[Sums]:
     return _merged([empty, *(sums for _, sums in in_order)], rank)
 
 
+def ranks_in_frames(frames: Values) -> Values:
+    """For rows that are sorted by frame: how many of the same frame come before each."""
+    rows, is_first = np.arange(len(frames)), (frames != np.roll(frames, 1, axis=0)).any(axis=1)
+    return np.asarray(rows - np.maximum.accumulate(rows * is_first))
+
+
 def _of_region(
     frame_rank: int, region: Region, values: Sequence[Values], run: Run
 ) -> list[tuple[Shape, Sums]]:
@@ -69,12 +75,13 @@ def _of_region(
     for frame in np.ndindex(values[0].shape[:frame_rank]):
         run.check()
         start = np.add(corner[:frame_rank], frame, dtype=np.int64, casting="unsafe")
-        if sums := _of_block(start, corner[frame_rank:], [v[frame] for v in values]):
+        if sums := sums_of_block(start, corner[frame_rank:], [v[frame] for v in values]):
             found.append((corner, sums))
     return found
 
 
-def _of_block(frame: Values, corner: Shape, blocks: list[Values]) -> Sums | None:
+def sums_of_block(frame: Values, corner: Shape, blocks: list[Values]) -> Sums | None:
+    """Of one frame's labels and images, whose first voxel lies at `corner`."""
     labels, *images = blocks
     found = runs.find_runs(labels, by_value=True)
     if not len(found.firsts):

@@ -99,13 +99,18 @@ def _warn_of_batches(array: Expression) -> None:
 
 @explaining_keywords
 def map_frames(
-    function: Callable[..., Any], *arrays: Any, per: Any = "t", dtype: DTypeLike | None = None
+    function: Callable[..., Any],
+    *arrays: Any,
+    per: Any = "t",
+    dtype: DTypeLike | None = None,
+    kind: str | None = None,
 ) -> Array:
     """`function(*frames)` for each position on the axes `per`, lazily.
 
     A frame lacks those axes, and must fit in the budget. The result has the shape of the first
     array; the others need only have as many frames. The function gets copies, on several threads at
-    once. Without `dtype` it is first tried on a small made-up frame.
+    once. Without `dtype` it is first tried on a small made-up frame. `kind` says whether the result
+    is "image" or "labels".
 
     >>> import slabwise as sw
     >>> movie = sw.asarray([[3, 1, 2], [9, 8, 7]], axes="tx")
@@ -132,4 +137,4 @@ def map_frames(
         raise ValueError(f"per={per!r} leaves a frame no axes")
     probes = [(tuple(min(n, PROBE_EDGE) for n in a.shape[rank:]), a.dtype) for a in moved]
     node = _Frames(Checked(function, dtype, probes), [a.node for a in moved], rank, orders[0])
-    return result_of(first, transpose(from_node(node), np.argsort(orders[0]).tolist()).node)
+    return result_of(first, transpose(from_node(node), np.argsort(orders[0]).tolist()).node, kind)

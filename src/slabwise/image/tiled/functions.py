@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.geometry.aligning import aligned
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Meta
 from slabwise.geometry.warning import ignoring_warnings
@@ -85,5 +86,15 @@ def operands_of(name: str, function: Any, arrays: Sequence[Any]) -> list[Express
     return [read.numbers(name, array, "biufc") for array in arrays]
 
 
-def result_of(array: Expression, node: Node) -> Array:
-    return Array(read.in_place_of(array, node, None if node.dtype.kind in "iu" else "image"))
+def of_one_shape(operands: Sequence[Expression]) -> Expression:
+    """The first, with the metadata of all."""
+    shape = operands[0].shape
+    if odd := [array.shape for array in operands if array.shape != shape]:
+        raise ValueError(f"the arrays have the shapes {shape} and {odd[0]}; use np.broadcast_to")
+    return Expression(operands[0].node, aligned([array.meta for array in operands], shape))
+
+
+def result_of(array: Expression, node: Node, kind: str | None) -> Array:
+    """Without a `kind`, whole numbers keep that of `array`."""
+    result = Array(read.in_place_of(array, node, None if node.dtype.kind in "iu" else "image"))
+    return result if kind is None else result.with_meta(kind=kind)

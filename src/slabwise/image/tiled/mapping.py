@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from slabwise.array.core import Array
-from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.geometry.aligning import aligned
 from slabwise.geometry.regions import Box, Shape, crop, tiles
 from slabwise.graph.node import Run, Values
 from slabwise.image import filter_arguments as read
@@ -22,6 +20,7 @@ from slabwise.image.tiled.functions import (
     PROBE_EDGE,
     Checked,
     channel_axes,
+    of_one_shape,
     operands_of,
     result_of,
 )
@@ -68,6 +67,7 @@ def map_overlap(
     mode: Any = "reflect",
     cval: Any = 0,
     dtype: DTypeLike | None = None,
+    kind: str | None = None,
 ) -> Array:
     """`function(*blocks)` on blocks that are `halo` wider on each side, lazily.
 
@@ -75,17 +75,14 @@ def map_overlap(
     all the axes: all channels, and one position on any other axis that is not space and has no
     halo, such as one frame of one well. Beyond the array it is filled in SciPy's `mode`, or with
     "none" it ends there. The function gets copies, on several threads at once. Without `dtype` it
-    is first tried on a small made-up block.
+    is first tried on a small made-up block. `kind` says whether the result is "image" or "labels".
 
     >>> import numpy as np, slabwise as sw
     >>> sw.map_overlap(lambda a: np.roll(a, -1) - a, [1, 4, 9, 16], halo=1).compute()
     array([3, 5, 7, 0])
     """
     operands = operands_of("map_overlap", function, arrays)
-    shape = operands[0].shape
-    if odd := [array.shape for array in operands if array.shape != shape]:
-        raise ValueError(f"the arrays have the shapes {shape} and {odd[0]}; use np.broadcast_to")
-    first = Expression(operands[0].node, aligned([array.meta for array in operands], shape))
+    first, shape = of_one_shape(operands), operands[0].shape
     given = per_axis(first, "halo", halo)
     chosen = read.spread(first, "mode", mode, list(given))
     halos = [read.whole_number("halo", given.get(axis, 0)) for axis in range(first.ndim)]
@@ -111,4 +108,4 @@ def map_overlap(
     checked = Checked(function, dtype, [(tuple(probe), array.dtype) for array in operands])
     stencil = _Mapped(checked, tuple(halos), modes, cval, singly)
     node = Neighbourhood(stencil, [array.node for array in operands], checked.dtype)
-    return result_of(first, node)
+    return result_of(first, node, kind)

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.kernels.cpu.jit import compiled
+from slabwise.kernels.cpu.jit import compiled, on_arrays
+from slabwise.kernels.cpu.lanes import use_wide_vectors
 from slabwise.kernels.cpu.moving import mover
 from slabwise.kernels.cpu.pointers import address_of, call
 from slabwise.kernels.cpu.strides import aligned_empty
@@ -24,6 +25,22 @@ MASK, COUNTS, SQUARES, DISTANCES = range(4)
 _FLOAT = np.dtype(np.float64)
 _COLUMNS = 16
 BYTES_PER_LINE_VOXEL = 8 * (2 * _COLUMNS + 2)
+
+
+def _count(mask: Any, out: Any) -> None:
+    """Sweeps down and up. In unsigned numbers, the count 0 less 1 is the largest of all."""
+    use_wide_vectors()
+    length, one = mask.shape[1], out.dtype.type(1)
+    for n in range(len(mask)):
+        for i in range(length):
+            flags, row, before = mask[n, i], out[n, i], out[n, max(i - 1, 0)]
+            for j in range(len(row)):
+                row[j] = (before[j] + one if i and before[j] else 0) if flags[j] else 1
+        for i in range(length - 2, -1, -1):
+            row, after = out[n, i], out[n, i + 1]
+            for j in range(len(row)):
+                is_nearer = (after[j] != 0) & (after[j] < out.dtype.type(row[j] - one))
+                row[j] = after[j] + one if is_nearer else row[j]
 
 
 def _hide(at: Any, heights: Any, count: int, position: int, height: float, step: float) -> int:
@@ -38,8 +55,7 @@ def _hide(at: Any, heights: Any, count: int, position: int, height: float, step:
 
 
 def _one_line(
-    line: Any, sites: Any, at: Any, heights: Any, given: int, wanted: int, first_step: float,
-    step: float,
+    line: Any, sites: Any, at: Any, heights: Any, given: int, first_step: float, step: float,
 ) -> None:  # fmt: skip
     count = 0
     for i in range(np.uint64(len(line))):
@@ -62,9 +78,9 @@ def _one_line(
                     break
                 best, k = other, k + 1
             site = at[k]
-        if wanted == COUNTS:
-            best = abs(site - i) + 1 if count else 0.0
-        line[i], sites[i] = best, site
+        line[i] = best
+        if len(sites):
+            sites[i] = site
 
 
 def _envelopes(
@@ -87,7 +103,7 @@ def _envelopes(
                 count,
             )
             for j in range(count):
-                _one_line(tile[:, j], sites[:, j], at, heights, given, wanted, first_step, step)
+                _one_line(tile[:, j], sites[:, j], at, heights, given, first_step, step)
             if wanted == DISTANCES:
                 for i in range(np.uint64(tile.size)):
                     tile.flat[i] = np.sqrt(tile.flat[i])
@@ -118,6 +134,9 @@ def transform(
     the whole transform, and along this one. `sites` get the position of the voxel on each line
     through which the distance goes, or -1.
     """
+    if kinds == (MASK, COUNTS):
+        on_arrays(_count, [block.view(np.uint8)], [out])
+        return
     outer, length, inner = block.shape
     given = np.dtype(np.uint8) if block.dtype == bool else block.dtype
     tile, found = aligned_empty((2, length, min(inner, _COLUMNS)))
@@ -128,5 +147,5 @@ def transform(
         0 if sites is None else mover(_FLOAT, sites.dtype),
         *(address_of(block), address_of(out), 0 if sites is None else address_of(sites)),
         *(outer, inner, given.itemsize, out.itemsize, *kinds, *steps),
-        *(tile, found, *aligned_empty((2, length))),
+        *(tile, found[:0] if sites is None else found, *aligned_empty((2, length))),
     )

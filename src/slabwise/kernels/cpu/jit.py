@@ -16,7 +16,7 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from slabwise.kernels.cpu.machine_code import ArrayType, Kernel
@@ -56,6 +56,13 @@ def compiled(function: Callable[..., Any], *types: ArrayType | str) -> Kernel:
     if key not in _compiled:
         _away_from_signals(load_once)
     return _compiled[key]
+
+
+def on_arrays(function: Callable[..., Any], given: Sequence[Any], written: Sequence[Any]) -> int:
+    """Runs a kernel whose arguments are contiguous arrays, of which the last are written."""
+    arrays = [*given, *written]
+    types = ((a.dtype.name, a.ndim, "C", n >= len(given)) for n, a in enumerate(arrays))
+    return compiled(function, *types)(*arrays)
 
 
 def _away_from_signals(work: Callable[[], None]) -> None:

@@ -112,10 +112,14 @@ class _Pass(Node):
         given = MASK if self._is_first else SQUARES if block.dtype == _FLOAT else COUNTS
         block = contiguous(block)
         for axis in self._axes[:-1]:
+            if given == MASK:
+                wanted, dtype = COUNTS, np.min_scalar_type(block.shape[axis])
+            else:
+                wanted, dtype = SQUARES, _FLOAT
             is_own = given == SQUARES and axis != self._axes[0]
-            squares = block if is_own else allocate(block.shape, _FLOAT)
-            self._along(axis, block, (given, SQUARES), squares, None, run)
-            block, given = squares, SQUARES
+            result = block if is_own else allocate(block.shape, dtype)
+            self._along(axis, block, (given, wanted), result, None, run)
+            block, given = result, wanted
         out = allocate(block.shape, self.dtype) if out is None else out
         wanted = DISTANCES if self._is_last else SQUARES if self.dtype == _FLOAT else COUNTS
         self._along(self._axes[-1], block, (given, wanted), out, None, run)

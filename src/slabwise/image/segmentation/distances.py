@@ -18,7 +18,7 @@ from slabwise.geometry.units import conversion
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes, per_axis, positive
 from slabwise.image.objects.measure import as_labels
-from slabwise.image.objects.nearest import Search, nearest
+from slabwise.image.segmentation.nearest import Search, nearest
 
 
 def voxel_steps(array: Expression, name: str, value: Any) -> dict[int, float]:

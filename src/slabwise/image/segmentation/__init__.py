@@ -1,0 +1,1 @@
+"""Distances, peaks, and the watershed: from a mask to separate objects."""

@@ -1,0 +1,140 @@
+"""Floods one tile of a watershed, by a rule whose result does not depend on any order.
+
+A voxel's cost is the level to which the water must rise to reach it, and then the number of steps
+since that level last rose. A marker's level is its own height. Every other voxel has a *parent*,
+the neighbour of least cost, or on a tie the first of those in C order. It takes that one's label.
+
+Costs only ever fall. So a flood can go on from an earlier one, once more is known of the voxels
+around the tile, and it then visits only what changes.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.geometry.indices import IntArray
+from slabwise.kernels.cpu.jit import on_arrays
+from slabwise.runtime.buffers import allocate
+
+UNREACHED, MARKER = -1, -2
+"""In place of the number of the offset that leads from a voxel's parent to the voxel."""
+MAX_NEIGHBOURS = 2**15 - 1
+_LOW_BITS = 2**32 - 1
+
+
+class Water(NamedTuple):
+    """An entry for each voxel of the mask: those of the tile in C order, then some around it."""
+
+    labels: NDArray[Any]
+    levels: NDArray[Any]
+    steps: NDArray[Any]
+    parents: NDArray[Any]
+
+
+def _number(flags: Any, slots: Any) -> None:
+    count = 0
+    for i in range(np.uint64(len(flags))):
+        slots[i] = count if flags[i] else -1
+        count += 1 if flags[i] else 0
+
+
+def slots_of(flags: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """For each voxel of a contiguous mask, flat: its number among the true ones, or -1."""
+    slots = allocate((flags.size,), np.dtype(np.int32))
+    on_arrays(_number, [flags.reshape(-1).view(np.uint8)], [slots])
+    return slots
+
+
+def _is_less(level: float, code: Any, other_level: float, other_code: Any) -> Any:
+    """A code is a voxel's steps, and in its low bits the voxel's place."""
+    return (level < other_level) | ((level == other_level) & (code < other_code))
+
+
+def _code(steps: Any, place: Any) -> Any:
+    return np.uint64(steps) << np.uint64(32) | np.uint64(place)
+
+
+def _push(levels: Any, codes: Any, size: Any, level: float, code: Any) -> None:
+    at = np.uint64(size)
+    while at:
+        above = (at - np.uint64(1)) >> np.uint64(1)
+        if not _is_less(level, code, levels[above], codes[above]):
+            break
+        levels[at], codes[at], at = levels[above], codes[above], above
+    levels[at], codes[at] = level, code
+
+
+def _pop(levels: Any, codes: Any, size: int) -> None:
+    """`size` is the new one. The hole sinks to the bottom, which takes no branch."""
+    one, at, end = np.uint64(1), np.uint64(0), np.uint64(size)
+    while at + at + one < end:
+        left, right = at + at + one, at + at + one + one
+        child = left + np.uint64(_is_less(levels[right], codes[right], levels[left], codes[left]))
+        levels[at], codes[at], at = levels[child], codes[child], child
+    _push(levels, codes, at, levels[end], codes[end])
+
+
+def _flood(
+    slots: Any, offsets: Any, seeds: Any, heights: Any, labels: Any, levels: Any, steps: Any,
+    parents: Any, heap_levels: Any, heap_codes: Any, are_told: Any,
+) -> int:  # fmt: skip
+    """Each voxel enters the heap at most once, since the first parent that it takes is its last."""
+    size = changes = 0
+    for place in seeds:
+        _push(
+            heap_levels, heap_codes, size, levels[slots[place]], _code(steps[slots[place]], place)
+        )
+        size += 1
+    while size:
+        level, code, size = heap_levels[0], heap_codes[0], size - 1
+        _pop(heap_levels, heap_codes, size)
+        place = np.int64(code & np.uint64(_LOW_BITS))
+        own = np.uint64(slots[place])
+        for k in range(len(offsets)):
+            there = place + offsets[k]
+            if not 0 <= there < len(slots) or slots[np.uint64(there)] < 0:
+                continue
+            slot = np.uint64(slots[np.uint64(there)])
+            parent = parents[slot]
+            is_dearer = _is_less(level, code, levels[slot], _code(steps[slot], 0))
+            if parent == MARKER or not (parent == UNREACHED or is_dearer):
+                continue
+            if slot >= len(heights):
+                are_told[slot - np.uint64(len(heights))] |= own < len(heights)
+                continue
+            if parent != UNREACHED:
+                before = there - offsets[parent]
+                other = np.uint64(slots[before])
+                if _is_less(levels[other], _code(steps[other], before), level, code):
+                    continue
+            rises = heights[slot] > level
+            new_level, new_steps = heights[slot] if rises else level, 0 if rises else steps[own] + 1
+            is_same = levels[slot] == new_level and steps[slot] == new_steps
+            if parent == UNREACHED or not (is_same and labels[slot] == labels[own]):
+                labels[slot], levels[slot], steps[slot] = labels[own], new_level, new_steps
+                _push(heap_levels, heap_codes, size, new_level, _code(new_steps, there))
+                size, changes = size + 1, changes + 1
+            parents[slot], changes = k, changes + (1 if k != parent else 0)
+    return changes
+
+
+def flood(
+    slots: NDArray[np.int32],
+    offsets: IntArray,
+    seeds: IntArray,
+    heights: NDArray[np.float64],
+    water: Water,
+) -> tuple[bool, NDArray[np.bool_]]:
+    """Spreads `water` from the `seeds`, over the tile's own voxels, which have `heights`.
+
+    Seeds and offsets count in `slots`, whose tile has a border of one voxel. It gives whether any
+    of the tile changed, and which of the voxels around it may change in turn.
+    """
+    count = len(water.labels)
+    heap = [allocate((count + 1,), np.dtype(kind)) for kind in (np.float64, np.uint64)]
+    are_told = np.zeros(count - len(heights), bool)
+    given, written = (slots, offsets, seeds, heights), (*water, *heap, are_told.view(np.uint8))
+    return on_arrays(_flood, given, written) > 0, are_told
