@@ -38,6 +38,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.zoom
 	$(BIN)/python -m benchmarks.objects
+	$(BIN)/python -m benchmarks.segmentation
 	$(BIN)/python -m benchmarks.filters
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.viewing

@@ -33,6 +33,7 @@ nav:
       - viewing.md
       - zoom.md
       - objects.md
+      - segmentation.md
       - genotypes.md
       - training.md
       - filters.md

@@ -260,3 +260,14 @@ def test_commands_take_a_palette_s_indices_for_labels():
     assert selected.kind == "labels"
     slabwise("measure", "mask.png", "c.csv", "--properties", "area")
     assert Path("c.csv").read_text().split() == ["label,area", "1,16.0", "2,16.0"]
+
+
+def test_distances_split_objects_and_spots():
+    mask = sw.balls([[10, 10], [10, 22]], (21, 33), radius=7).compute()
+    sw.asarray(np.uint16(900) * mask, axes="yx", spacing=(2, 2)).save("a.zarr")
+    slabwise("distance", "a.zarr", "b.zarr", "--physical")
+    assert_same(sw.open("b.zarr"), ndimage.distance_transform_edt(mask, 2).astype("f4"))
+    slabwise("split", "a.zarr", "c.zarr", "--threshold", "otsu", "--min-distance", 5)
+    assert_same(sw.open("c.zarr"), sw.split_touching(mask, 5).compute())
+    assert "2 spots" in slabwise("spots", "a.zarr", "d.csv", "--sigma", 4, "--threshold", 300)
+    assert sw.read_points("d.csv")["y"].tolist() == [10, 10]

@@ -98,6 +98,23 @@ def test_a_spiral_is_followed_from_tile_to_tile(remotely, monkeypatch):
     assert_same(remotely(lambda: lazy.save("a.zarr", resume=True)), path)
 
 
+def test_cells_are_found_as_they_are_without_a_cluster(remotely, monkeypatch):
+    monkeypatch.setattr(tuning, "smallest_flooded_size", 512)
+    monkeypatch.setattr(tuning, "shared_transform_size", 512)
+    mask = sw.balls(np.random.default_rng(0).integers(0, 50, (30, 3)), (40, 50, 60), 5).save(
+        "m.zarr"
+    )
+
+    def cells():
+        split = sw.clear_border(sw.split_touching(mask, 3))
+        joined = sw.segment(lambda tile: tile, split, size=30, halo=14)
+        return sw.compute(sw.expand_labels(split, 40), joined)
+
+    found, expected = remotely(cells), cells()
+    assert expected[1].max() > 5
+    assert_same(np.array(found), np.array(expected))
+
+
 def test_scratch_space_that_workers_cannot_see_is_not_used(remotely, monkeypatch):
     monkeypatch.setattr(cluster.Cluster, "sees", lambda self, folder: False)
     planes = stored(values := noise((64, 256, 256)), (1, 256, 256))

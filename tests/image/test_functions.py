@@ -55,7 +55,7 @@ def test_a_block_has_one_frame_and_all_channels():
 
 def test_a_dtype_that_was_not_foreseen_is_never_cast_in_silence():
     def fussy(a):
-        assert a.max() > 9
+        assert a.max() > 999
         return a / 3
 
     values = noise((9, 9)) + 10
@@ -307,8 +307,9 @@ def test_what_is_refused():
 
 def test_a_mask_never_becomes_numbers_because_the_trial_failed():
     movie, background = sw.asarray(noise((2, 30, 30)), axes="tyx"), np.full((30, 30), 500)
+    assert sw.map_frames(lambda frame: frame > background, movie).dtype == bool
     with pytest.raises(TypeError, match="returned bool where uint16 was expected; pass dtype="):
-        sw.map_frames(lambda frame: frame > background, movie).compute()
+        sw.map_frames(lambda frame: frame > frame[frame > 999].min(), movie).compute()
 
 
 def test_a_statistic_that_is_computed_again_and_again_is_said():
@@ -327,3 +328,27 @@ def test_frames_that_hold_several_positions_are_said():
         sw.map_frames(np.flipud, run)
     assert_same(sw.map_frames(np.flipud, run, per=["position", "t"]), values[:, :, ::-1])
     assert_same(sw.map_frames(np.flipud, run, per=["t"]), values[::-1])
+
+
+@pytest.mark.parametrize("dtype", ["u2", "f4"])
+def test_functions_that_fail_on_a_tiny_frame_need_no_dtype(dtype):
+    from skimage import filters, util
+
+    values = np.random.default_rng(0).random((2, 40, 50)) * (200 if dtype == "u2" else 1)
+    movie = sw.asarray(values := values.astype(dtype), axes="tyx")
+    for function in (
+        lambda frame: np.digitize(frame, filters.threshold_multiotsu(frame, 4, nbins=32)),
+        lambda frame: frame / (1.0 + values[0].astype(float)),
+        lambda frame: util.img_as_ubyte(frame / frame.dtype.type(200 if dtype == "u2" else 1)),
+    ):
+        assert_same(sw.map_frames(function, movie), np.array([*map(function, values)]))
+
+
+def test_the_kind_of_a_function_s_result_can_be_stated():
+    movie = sw.asarray(np.ones((2, 4, 5), "u2"), axes="tyx")
+    labels = sw.map_frames(np.copy, movie, kind="labels")
+    assert labels.kind == "labels"
+    assert sw.map_overlap(np.copy, labels, halo=1).kind == "labels"
+    assert sw.map_overlap(np.copy, labels, halo=1, kind="image").kind == "image"
+    with pytest.raises(ValueError, match="kind"):
+        sw.map_frames(np.copy, movie, kind="mask")

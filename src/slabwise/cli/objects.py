@@ -26,6 +26,21 @@ SheetName = Annotated[str | None, typer.Option(help="The sheet of an xlsx file."
 DropMissing = Annotated[
     bool, typer.Option("--drop-missing", help="Skip rows without a coordinate.")
 ]
+Threshold = Annotated[
+    str | None, typer.Option(help="Take the values above this number, or above otsu.")
+]
+
+
+def above(array: sw.Array, threshold: str | None) -> Any:
+    """The mask that --threshold asks for."""
+    if threshold is None:
+        return array
+    if threshold.lower() == "otsu":
+        return array > sw.threshold_otsu(array)
+    try:
+        return array > float(threshold)
+    except ValueError:
+        raise ValueError(f"--threshold takes a number or otsu, not {threshold!r}") from None
 
 
 def _chosen(columns: list[str] | None) -> dict[str, str | None]:
@@ -88,9 +103,7 @@ def label(
     array: sw.Array,
     *,
     connectivity: Annotated[int, typer.Option(help="1 joins faces, 2 edges, 3 corners.")] = 1,
-    threshold: Annotated[
-        str | None, typer.Option(help="Label the values above this number, or above otsu.")
-    ] = None,
+    threshold: Threshold = None,
     by_value: Annotated[bool, typer.Option("--by-value", help="Join only equal values.")] = False,
     min_size: Annotated[int | None, typer.Option(help="Drop objects with fewer voxels.")] = None,
 ) -> sw.Array:
@@ -98,14 +111,7 @@ def label(
 
     Example: slabwise label nuclei.tif labels.zarr --threshold otsu --min-size 50
     """
-    if threshold is not None and threshold.lower() == "otsu":
-        array = array > sw.threshold_otsu(array)
-    elif threshold is not None:
-        try:
-            array = array > float(threshold)
-        except ValueError:
-            raise ValueError(f"--threshold takes a number or otsu, not {threshold!r}") from None
-    labels = sw.label(array, connectivity, by_value=by_value)
+    labels = sw.label(above(array, threshold), connectivity, by_value=by_value)
     return sw.keep_labels(labels, min_size=min_size, relabel=True) if min_size else labels
 
 

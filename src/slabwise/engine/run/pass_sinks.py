@@ -116,10 +116,10 @@ class _Folding(Sink):
             )
         super().__init__(wanted.inputs, constraints)
         self.open = functools.partial(_open_totals, folding)
+        self._totals = Totals(folding)
+        self._result: Node | None = None
 
     def begin(self, plan: Plan, name: str | None) -> None:
-        self._totals = Totals(self._folding)
-        self._result: Node | None = None
         if (finish := self._finish) is None:
             return
         if self._is_held or finish.dtype.hasobject:

@@ -21,7 +21,7 @@ from slabwise.graph.barrier import PerFrame
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
 from slabwise.kernels.cpu import flooding
-from slabwise.kernels.cpu.flooding import MARKER, UNREACHED, Water
+from slabwise.kernels.cpu.flooding import UNREACHED, Water
 from slabwise.runtime.buffers import allocate
 from slabwise.storage.bit_tiles import pack, unpack
 from slabwise.storage.ragged import Tiles
@@ -66,15 +66,14 @@ class _Flood(NamedTuple):
             markers[mask].astype(np.int64),
             heights.astype(np.float64),
             np.zeros(len(heights), np.uint32),
-            np.full(len(heights), UNREACHED, np.int16),
+            np.empty(len(heights), np.int16),
         )
-        water.parents[water.labels != 0] = MARKER
-        seeds = _places(markers.astype(bool) & mask, self.reach) @ strides
+        seeds = flooding.descend(slots, self.ways @ strides, water)
         flooding.flood(slots, self.ways @ strides, seeds, heights.astype(float, copy=False), water)
         inner = tuple(slice(2 * more, n - 2 * more) for more, n in zip(self.reach, padded.shape))
         padded[inner] = False
-        places = _places(padded, (0,) * padded.ndim)
-        shell = slots[places @ strides]
+        places = np.transpose(np.unravel_index(flat := np.flatnonzero(padded), padded.shape))
+        shell = slots[flat]
         cell, is_wet = cell_of(tile.grid, tile.region), (water.parents[shell] != UNREACHED).any()
         news = [other for _, other in self._neighbours(cell)] if is_wet else None
         columns = np.ascontiguousarray((places - self.reach).T, np.int32).reshape(-1)
@@ -123,11 +122,6 @@ class _Flood(NamedTuple):
         told = np.split(are_told, np.cumsum([len(each) for each in places[:-1]], dtype=int))
         news = [other for other, flags in zip(others, told) if flags.any()]
         return self._result(own[0], own[_BITS], heights, own[_SHELL], water), news
-
-
-def _places(flags: Values, shifts: Shape) -> IntArray:
-    """`np.argwhere(flags) + shifts`, which for several axes is five times as slow."""
-    return np.stack(np.unravel_index(np.flatnonzero(flags), flags.shape), axis=1) + shifts
 
 
 class Watershed(PerFrame):

@@ -20,15 +20,15 @@ from slabwise.image.tiled.functions import channel_axes, of_one_shape, operands_
 def segment(
     function: Callable[..., Any], *arrays: Any, size: Any, halo: Any, concurrent: bool = False
 ) -> Array:
-    """Labels from `function(*tiles)`, such as Cellpose's or StarDist's, joined across tiles, lazily.
+    """Labels from `function(*tiles)`, such as Cellpose's, joined across tiles, lazily.
 
     A tile has `size` voxels, and `halo` more on each side where the array goes on. It is from one
     frame, and has all channels. The function returns labels with the tile's spatial shape. It is
     called once for each tile, and on one thread unless `concurrent`.
 
-    Two tiles' objects are one if they overlap with an IoU above 0.5, where both tiles look. Any other
-    object is kept if its centroid lies in its tile, and the earlier tile wins a contested voxel.
-    Objects are numbered by their first voxel.
+    Two tiles' objects are one if they overlap with an IoU above 0.5, where both tiles look. Any
+    other object is kept if its centroid lies in its tile, and the earlier tile wins a contested
+    voxel. Objects are numbered by their first voxel.
 
     >>> import slabwise as sw
     >>> from scipy import ndimage
@@ -50,6 +50,6 @@ def segment(
         widths[axis] = min(read.whole_number("halo", halos.get(axis, 0)), array.shape[axis])
     tiling = Tiling(regular_grid(array.shape, tuple(edges)), tuple(widths), frames, channels)
     labels = from_node(Segmentation([own.node for own in operands], tiling, function, concurrent))
-    first = dict.fromkeys(channels, 0)
+    first: Any = dict.fromkeys(channels, 0)
     node = select_along(labels, first).node
     return Array(read.in_place_of(select_along(array, first), node, "labels"))

@@ -39,7 +39,7 @@ from slabwise.image.objects.label_joining import MAX_LABELS
 from slabwise.image.objects.label_sums import sums_of_block
 from slabwise.image.tiled.models import ModelThread
 from slabwise.kernels.cpu import runs
-from slabwise.storage.ragged import Tiles
+from slabwise.storage.ragged import Item, Tiles
 
 _BYTES_PER_VALUE = 48
 _LEAST_IOU = 0.5
@@ -85,7 +85,12 @@ class Tiling(NamedTuple):
     def labels(self, cell: Shape, stored: Ragged, part: Region, run: Run) -> Values:
         """A part of a tile's labels, from its runs."""
         box = self.box(cell)
-        return drawn(Block(shape_of(box), *stored[:4], stored[0]), _within(part, box), run)
+        return drawn(_block(shape_of(box), stored), _within(part, box), run)
+
+
+def _block(shape: Shape, stored: Sequence[Item]) -> Block:
+    starts, firsts, lasts, labels = stored
+    return Block(shape, starts, firsts, lasts, labels, begun=np.empty(0, LABEL))
 
 
 def _within(part: Region, outer: Region) -> Region:
@@ -244,8 +249,8 @@ class Segmentation(Barrier):
             return Painted(tiles.store, self._grid, {}, 0, False)
         if widest := max(cut for _, cut in found.values()):
             warn(
-                f"an object of at least {widest:,} voxels across reaches beyond its tile's halo, and "
-                "may be cut or split; give a halo that is as wide as the largest object"
+                f"an object of at least {widest:,} voxels across reaches beyond its tile's halo, "
+                "and may be cut or split; give a halo that is as wide as the largest object"
             )
         sizes = largest_shape(tiling.grid)
         steps = [-(-2 * halo // size) for halo, size in zip(tiling.halos, sizes)]
@@ -268,6 +273,6 @@ class Segmentation(Barrier):
         for cell, items in tiles.items.items():
             present = tiles.summaries[cell][0]
             tiles.store.replace(items[3], numbers[present][tiles.store.get(items[3]) - 1])
-            blocks[cell] = Block(shape_of(self._tiling.core(cell)), *items, items[0])
+            blocks[cell] = _block(shape_of(self._tiling.core(cell)), items)
         count = int((firsts < self.inputs[0].size).sum())
         return Painted(tiles.store, self._grid, blocks, count, True)

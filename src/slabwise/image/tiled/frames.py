@@ -21,6 +21,8 @@ from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image.filters.neighbourhood import noting_region
 from slabwise.image.tiled.functions import (
+    LARGER_PROBE_EDGE,
+    LARGEST_PROBE_SIZE,
     PROBE_EDGE,
     Checked,
     channel_axes,
@@ -136,5 +138,10 @@ def map_frames(
     if any(array.ndim == rank for array in moved):
         raise ValueError(f"per={per!r} leaves a frame no axes")
     probes = [(tuple(min(n, PROBE_EDGE) for n in a.shape[rank:]), a.dtype) for a in moved]
-    node = _Frames(Checked(function, dtype, probes), [a.node for a in moved], rank, orders[0])
+    larger = [a.shape[rank:] for a in moved]
+    if max(map(math.prod, larger)) > LARGEST_PROBE_SIZE:
+        larger = [tuple(min(n, LARGER_PROBE_EDGE) for n in shape) for shape in larger]
+    node = _Frames(
+        Checked(function, dtype, probes, larger), [a.node for a in moved], rank, orders[0]
+    )
     return result_of(first, transpose(from_node(node), np.argsort(orders[0]).tolist()).node, kind)

@@ -21,7 +21,8 @@ from slabwise.graph.reader import native
 from slabwise.image import filter_arguments as read
 
 PROBE_EDGE = 16
-_LARGEST_PROBE_SIZE = 2**20
+LARGER_PROBE_EDGE = 64
+LARGEST_PROBE_SIZE = 2**22
 
 
 class Checked:
@@ -32,19 +33,26 @@ class Checked:
         function: Callable[..., Any],
         dtype: DTypeLike | None,
         probes: Sequence[tuple[Shape, np.dtype[Any]]],
+        larger: Sequence[Shape],
     ) -> None:
+        """If the function fails on `probes`, it is tried on richer blocks of `larger` shapes."""
         self._function, self._casts = function, dtype is not None
-        found = self._tried(probes) if dtype is None else dtype
+        found = self._tried(probes, False) if dtype is None else dtype
+        if found is None:
+            found = self._tried([(shape, own) for shape, (_, own) in zip(larger, probes)], True)
         self._is_guess = found is None
         self.dtype = native(np.dtype(probes[0][1] if found is None else found))
         self.name = getattr(function, "__name__", type(function).__name__)
 
-    def _tried(self, probes: Sequence[tuple[Shape, np.dtype[Any]]]) -> np.dtype[Any] | None:
-        """The function's dtype for small made-up blocks, or None if it fails on them."""
-        rng = np.random.default_rng(0)
-        if math.prod(probes[0][0]) <= _LARGEST_PROBE_SIZE:
+    def _tried(
+        self, probes: Sequence[tuple[Shape, np.dtype[Any]]], is_rich: bool
+    ) -> np.dtype[Any] | None:
+        """The function's dtype for made-up blocks, or None if it fails on them."""
+        if max(math.prod(shape) for shape, _ in probes) <= LARGEST_PROBE_SIZE:
             with contextlib.suppress(Exception), ignoring_warnings():
-                blocks = (rng.integers(0, 3, shape).astype(dtype) for shape, dtype in probes)
+                blocks = (
+                    _made_up(shape, dtype, is_rich, n) for n, (shape, dtype) in enumerate(probes)
+                )
                 if (found := np.asarray(self._function(*blocks)).dtype).kind in "biufc":
                     return found
         return None
@@ -65,6 +73,16 @@ class Checked:
                 f"{self.name} returned {result.dtype} where {self.dtype} was expected; pass dtype="
             )
         return result
+
+
+def _made_up(shape: Shape, dtype: np.dtype[Any], is_rich: bool, seed: int) -> Values:
+    """A rich block has many grey levels, and floats from 0 to 1, as scikit-image expects."""
+    rng = np.random.default_rng(seed)
+    if is_rich and dtype.kind in "iu":
+        return rng.integers(0, min(np.iinfo(dtype).max, 255), shape).astype(dtype)
+    return (
+        rng.random(shape) if is_rich and dtype.kind != "b" else rng.integers(0, 3, shape)
+    ).astype(dtype)
 
 
 def _loses_nothing(values: Values, dtype: np.dtype[Any]) -> bool:

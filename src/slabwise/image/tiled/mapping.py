@@ -17,6 +17,7 @@ from slabwise.image.arguments import per_axis
 from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil, extended, with_halos
 from slabwise.image.filters.passes import holding
 from slabwise.image.tiled.functions import (
+    LARGER_PROBE_EDGE,
     PROBE_EDGE,
     Checked,
     channel_axes,
@@ -105,7 +106,12 @@ def map_overlap(
             and array.dtype.kind in "biu"
         ):
             raise ValueError(f"cval is {cval}, which {array.dtype} cannot hold")
-    checked = Checked(function, dtype, [(tuple(probe), array.dtype) for array in operands])
+    larger = tuple(
+        max(own, 0 if i in singly else min(n, LARGER_PROBE_EDGE))
+        for i, (own, n) in enumerate(zip(probe, shape))
+    )
+    probes = [(tuple(probe), array.dtype) for array in operands]
+    checked = Checked(function, dtype, probes, [larger] * len(probes))
     stencil = _Mapped(checked, tuple(halos), modes, cval, singly)
     node = Neighbourhood(stencil, [array.node for array in operands], checked.dtype)
     return result_of(first, node, kind)

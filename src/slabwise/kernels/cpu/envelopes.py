@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from slabwise.kernels.cpu.jit import compiled, on_arrays
 from slabwise.kernels.cpu.lanes import use_wide_vectors
 from slabwise.kernels.cpu.moving import mover
-from slabwise.kernels.cpu.pointers import address_of, call
+from slabwise.kernels.cpu.pointers import address_of, call, pointer
 from slabwise.kernels.cpu.strides import aligned_empty
 
 MASK, COUNTS, SQUARES, DISTANCES = range(4)
 """What an array holds. Counts are of voxels along the first axis, plus 1, and 0 for no distance."""
 
 _FLOAT = np.dtype(np.float64)
-_COLUMNS = 16
+_COLUMNS = 8
 BYTES_PER_LINE_VOXEL = 8 * (2 * _COLUMNS + 2)
 
 
@@ -43,73 +43,73 @@ def _count(mask: Any, out: Any) -> None:
                 row[j] = after[j] + one if is_nearer else row[j]
 
 
-def _hide(at: Any, heights: Any, count: int, position: int, height: float, step: float) -> int:
-    """How many of the envelope's parabolas are left beside a new one."""
-    while count >= 2:
-        a, b = (at[count - 1] - at[count - 2]) * step, (position - at[count - 1]) * step
-        c = a + b
-        if c * heights[count - 1] - b * heights[count - 2] - a * height - a * b * c <= 0:
-            break
-        count -= 1
-    return count
-
-
 def _one_line(
-    line: Any, sites: Any, at: Any, heights: Any, given: int, first_step: float, step: float,
+    values: int, found: int, length: int, pitch: int, work: int, given: int, first_step: float,
+    step: float,
 ) -> None:  # fmt: skip
-    count = 0
-    for i in range(np.uint64(len(line))):
-        height = line[i]
+    """The envelope's last parabola has its vertex at `v`, and the one before it at `u`."""
+    line, sites = pointer(values, np.float64), pointer(found, np.float64)
+    at, heights = pointer(work, np.float64), pointer(work + 8 * (length + 1), np.float64)
+    count, u, v, w, u_height, v_height = 0, 0.0, 0.0, -1.0, 0.0, 0.0
+    for i in range(length):
+        height, w = line[i * pitch], w + 1
         if given == MASK:
             height = np.inf if height else 0.0
         elif given == COUNTS:
             height = (height - 1) * first_step * ((height - 1) * first_step) if height else np.inf
-        if height < np.inf:
-            count = _hide(at, heights, count, i, height, step)
-            at[count], heights[count], count = i, height, count + 1
-    k = 0
-    for i in range(np.uint64(len(line))):
-        best, site = np.inf, -1.0
-        if count:
-            best = heights[k] + (at[k] - i) * step * ((at[k] - i) * step)
-            while k + 1 < count:
-                other = heights[k + 1] + (at[k + 1] - i) * step * ((at[k + 1] - i) * step)
-                if best <= other:
-                    break
-                best, k = other, k + 1
-            site = at[k]
-        line[i] = best
-        if len(sites):
-            sites[i] = site
+        if height == np.inf:
+            continue
+        while count >= 2:
+            a, b = (v - u) * step, (w - v) * step
+            if (a + b) * v_height - b * u_height - a * height - a * b * (a + b) <= 0:
+                break
+            count, v, v_height = count - 1, u, u_height
+            u, u_height = at[max(count - 2, 0)], heights[max(count - 2, 0)]
+        at[count], heights[count], count = w, height, count + 1
+        u, u_height, v, v_height = v, v_height, w, height
+    # A last parabola that is never the lowest ends each search.
+    at[count], heights[count], k, w = -1.0, np.inf, 0, 0.0
+    u, u_height, v, v_height = at[0], heights[0], at[min(count, 1)], heights[min(count, 1)]
+    for i in range(length):
+        best = u_height + (u - w) * step * ((u - w) * step)
+        other = v_height + (v - w) * step * ((v - w) * step)
+        while other < best:
+            k, best, u, u_height = k + 1, other, v, v_height
+            v, v_height = at[k + 1], heights[k + 1]
+            other = v_height + (v - w) * step * ((v - w) * step)
+        line[i * pitch], w = best, w + 1
+        if found:
+            sites[i * pitch] = u
 
 
 def _envelopes(
     load: int, store: int, store_sites: int, source: int, target: int, site_target: int,
-    outer: int, inner: int, source_bytes: int, target_bytes: int, given: int, wanted: int,
-    first_step: float, step: float, tile: Any, sites: Any, at: Any, heights: Any,
+    outer: int, length: int, inner: int, source_bytes: int, target_bytes: int, given: int,
+    wanted: int, first_step: float, step: float, tile: int, columns: int,
 ) -> None:  # fmt: skip
-    length, pitch = len(tile), 8 * tile.shape[1]
+    """After the `tile` of some columns come one for their sites, and room for an envelope."""
+    pitch, found = 8 * columns, tile + 8 * columns * length
     for start in range(0, outer * length * inner, length * inner):
-        for left in range(0, inner, tile.shape[1]):
-            first, count = start + left, min(tile.shape[1], inner - left)
-            values = np.int64(tile.ctypes.data)
+        for left in range(0, inner, columns):
+            first, count = start + left, min(columns, inner - left)
             call(
                 load,
                 source + first * source_bytes,
                 inner * source_bytes,
-                values,
+                tile,
                 pitch,
                 length,
                 count,
             )
             for j in range(count):
-                _one_line(tile[:, j], sites[:, j], at, heights, given, first_step, step)
-            if wanted == DISTANCES:
-                for i in range(np.uint64(tile.size)):
-                    tile.flat[i] = np.sqrt(tile.flat[i])
+                sites, work = found + 8 * j if site_target else 0, found + pitch * length
+                _one_line(tile + 8 * j, sites, length, columns, work, given, first_step, step)
+            values = pointer(tile, np.float64)
+            for i in range(length * columns if wanted == DISTANCES else 0):
+                values[i] = np.sqrt(values[i])
             call(
                 store,
-                values,
+                tile,
                 pitch,
                 target + first * target_bytes,
                 inner * target_bytes,
@@ -117,7 +117,6 @@ def _envelopes(
                 count,
             )
             if site_target:
-                found = np.int64(sites.ctypes.data)
                 call(store_sites, found, pitch, site_target + 4 * first, 4 * inner, length, count)
 
 
@@ -139,13 +138,12 @@ def transform(
         return
     outer, length, inner = block.shape
     given = np.dtype(np.uint8) if block.dtype == bool else block.dtype
-    tile, found = aligned_empty((2, length, min(inner, _COLUMNS)))
-    table, row = ("float64", 2, "C", True), ("float64", 1, "C", True)
-    types: Any = *["int64"] * 12, "float64", "float64", table, table, row, row
-    compiled(_envelopes, *types)(
+    columns = min(inner, _COLUMNS)
+    work = aligned_empty((2 * (columns + 1) * length + 2,))
+    compiled(_envelopes, *["int64"] * 13, "float64", "float64", "int64", "int64")(
         *(mover(given, _FLOAT), mover(_FLOAT, out.dtype)),
         0 if sites is None else mover(_FLOAT, sites.dtype),
         *(address_of(block), address_of(out), 0 if sites is None else address_of(sites)),
-        *(outer, inner, given.itemsize, out.itemsize, *kinds, *steps),
-        *(tile, found[:0] if sites is None else found, *aligned_empty((2, length))),
+        *(outer, length, inner, given.itemsize, out.itemsize, *kinds, *steps),
+        *(address_of(work), columns),
     )

@@ -48,6 +48,53 @@ def slots_of(flags: NDArray[np.bool_]) -> NDArray[np.int32]:
     return slots
 
 
+def _descend(
+    slots: Any, offsets: Any, heights: Any, labels: Any, parents: Any, below: Any, is_seed: Any
+) -> None:
+    for place in range(len(slots)):
+        own = slots[place]
+        if own >= 0:
+            lowest, way, lower = heights[np.uint64(own)], UNREACHED, -1
+            for k in range(len(offsets) - 1, -1, -1):
+                slot = slots[np.uint64(place - offsets[k])]
+                height = heights[np.uint64(slot if slot >= 0 else own)]
+                is_lower = height < lowest
+                lowest, way, lower = (
+                    min(height, lowest),
+                    k if is_lower else way,
+                    slot if is_lower else lower,
+                )
+            own = np.uint64(own)
+            parents[own], below[own] = (MARKER, -1) if labels[own] else (way, lower)
+    for own in range(np.uint64(len(below))):
+        end: Any = own
+        while below[end] >= 0:
+            end = np.uint64(below[end])
+        at: Any = own
+        while at != end:
+            labels[at], parents[at] = labels[end], parents[at] if labels[end] else UNREACHED
+            lower = below[at]
+            below[at], at = -1, np.uint64(lower)
+    for place in range(len(slots)):
+        if slots[place] >= 0 and parents[np.uint64(slots[place])] == UNREACHED:
+            for offset in offsets:
+                slot = slots[np.uint64(place + offset)]
+                if slot >= 0 and labels[np.uint64(slot)]:
+                    is_seed[np.uint64(place + offset)] = 1
+
+
+def descend(slots: NDArray[np.int32], offsets: IntArray, water: Water) -> IntArray:
+    """Begins a flood, in which only the markers have labels and each level is a voxel's height.
+
+    Where the steepest way down leads to a marker, it is the way of the parents, and needs no heap.
+    That settles most voxels. It gives the seeds from which `flood` reaches the others.
+    """
+    below, is_seed = allocate(water.levels.shape, slots.dtype), np.zeros(len(slots), bool)
+    written = water.labels, water.parents, below, is_seed.view(np.uint8)
+    on_arrays(_descend, [slots, offsets, water.levels], written)
+    return np.flatnonzero(is_seed)
+
+
 def _is_less(level: float, code: Any, other_level: float, other_code: Any) -> Any:
     """A code is a voxel's steps, and in its low bits the voxel's place."""
     return (level < other_level) | ((level == other_level) & (code < other_code))
