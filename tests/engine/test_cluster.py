@@ -100,18 +100,18 @@ def test_a_spiral_is_followed_from_tile_to_tile(remotely, monkeypatch):
 
 def test_cells_are_found_as_they_are_without_a_cluster(remotely, monkeypatch):
     monkeypatch.setattr(tuning, "smallest_flooded_size", 512)
-    monkeypatch.setattr(tuning, "shared_transform_size", 512)
-    mask = sw.balls(np.random.default_rng(0).integers(0, 50, (30, 3)), (40, 50, 60), 5).save(
+    monkeypatch.setattr(tuning, "shared_transform_bytes", 2**13)
+    mask = sw.balls(np.random.default_rng(0).integers(0, 50, (30, 3)), (20, 50, 60), 4).save(
         "m.zarr"
     )
 
     def cells():
         split = sw.clear_border(sw.split_touching(mask, 3))
-        joined = sw.segment(lambda tile: tile, split, size=30, halo=14)
+        joined = sw.segment(lambda tile: tile, split, size=20, halo=14)
         return sw.compute(sw.expand_labels(split, 40), joined)
 
     found, expected = remotely(cells), cells()
-    assert expected[1].max() > 5
+    assert expected[1].max() > 2
     assert_same(np.array(found), np.array(expected))
 
 

@@ -19,7 +19,7 @@ def random_case(seed, monkeypatch):
     mask = rng.random(shape) > rng.choice([0.001, 0.02, 0.5, 0.95])
     mask.flat[rng.integers(mask.size)] = False
     sampling = [None, 0.3, rng.integers(1, 4, len(shape)), rng.random(len(shape)) + 0.1][seed % 4]
-    monkeypatch.setattr(tuning, "shared_transform_size", rng.choice([1, 100, 1000, 10**6]))
+    monkeypatch.setattr(tuning, "shared_transform_bytes", rng.choice([1, 3000, 10**4, 10**8]))
     monkeypatch.setattr(tuning, "widest_transform_halo", rng.choice([0, 100]))
     monkeypatch.setattr(tuning, "least_regions", rng.choice([1, 30]))
     options = {"workers": int(rng.integers(1, 4)), "memory": int(rng.choice([4e5, 1e9]))}
@@ -54,7 +54,7 @@ def test_expanded_labels_are_scikit_image_s(seed, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(3, 6000), (6000, 3), (70_000, 2)])
 def test_a_background_that_is_far_away(shape, monkeypatch):
-    monkeypatch.setattr(tuning, "shared_transform_size", 1)
+    monkeypatch.setattr(tuning, "shared_transform_bytes", 1)
     mask, axis = np.ones(shape, bool), int(np.argmax(shape))
     np.moveaxis(mask, axis, 0)[-999] = False
     found = np.moveaxis(sw.distance_transform_edt(Chunked(mask, (500, 500))).compute(), axis, 0)
@@ -62,7 +62,7 @@ def test_a_background_that_is_far_away(shape, monkeypatch):
 
 
 def test_frames_never_mix_and_each_is_read_when_it_is_needed(monkeypatch):
-    monkeypatch.setattr(tuning, "shared_transform_size", 1)
+    monkeypatch.setattr(tuning, "shared_transform_bytes", 1)
     mask = np.random.default_rng(0).random((3, 12, 14)) > 0.03
     mask[2] = True
     movie = sw.asarray(Chunked(mask, (1, 6, 7)), axes="tyx", spacing=(9, 2, 0.5))

@@ -91,8 +91,8 @@ class Tuning:
     """A filter with any other footprint works on parts of at least this size, if they fit."""
     footprint_halo_ratio: float = 1.25
     """Those parts grow until the halo makes them at most this many times as large."""
-    shared_transform_size: int = 2**21
-    """Axes share a pass of the distance transform while they span up to this many voxels."""
+    shared_transform_bytes: int = 2**25
+    """Axes share a pass of the distance transform while the work on them fits in this."""
     widest_transform_halo: int = 32
     """Labels that grow by more voxels than this go through the passes of that transform."""
     smallest_flooded_size: int = 2**18

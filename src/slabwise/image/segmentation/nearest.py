@@ -185,7 +185,7 @@ class _Transform(PerFrame):
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
         room_bytes = context.budget_bytes * tuning.inline_share
-        most = min(room_bytes / _bytes_per_value(self._search), tuning.shared_transform_size)
+        most = min(room_bytes, tuning.shared_transform_bytes) / _bytes_per_value(self._search)
         groups: list[Shape] = [()]
         for axis in reversed(self.axes):
             if groups[0] and math.prod(self.shape[i] for i in (axis, *groups[0])) > most:
