@@ -101,9 +101,9 @@ def test_a_spiral_is_followed_from_tile_to_tile(remotely, monkeypatch):
 def test_cells_are_found_as_they_are_without_a_cluster(remotely, monkeypatch):
     monkeypatch.setattr(tuning, "smallest_flooded_size", 512)
     monkeypatch.setattr(tuning, "shared_transform_bytes", 2**13)
-    mask = sw.balls(np.random.default_rng(0).integers(0, 50, (30, 3)), (20, 50, 60), 4).save(
-        "m.zarr"
-    )
+    mask = sw.balls(
+        np.random.default_rng(0).integers(0, (20, 50, 60), (30, 3)), (20, 50, 60), 4
+    ).save("m.zarr")
 
     def cells():
         split = sw.clear_border(sw.split_touching(mask, 3))
