@@ -1,4 +1,4 @@
-"""The distance transform and the watershed, in memory and within a small budget."""
+"""The distance transform, the watershed and measuring, and the first two within a small budget."""
 
 import functools
 import os
@@ -11,6 +11,10 @@ from benchmarks.save import ALLOWANCE_BYTES
 from benchmarks.zoom import load
 
 SAMPLING, SHAPE, BALLS, RADIUS = (2, 1, 1), (128, 512, 512), 4000, 9
+PROPERTIES = [
+    *("label", "area", "centroid", "bbox", "intensity_mean", "axis_major_length"),
+    *("axis_minor_length", "inertia_tensor", "moments_central"),
+]
 BUDGET_BYTES = 256_000_000
 
 
@@ -87,6 +91,35 @@ class MostlyEqual:
         return "mostly equal" if share < 0.1 and ((result > 0) == (expected > 0)).all() else ""
 
 
+def many_objects():
+    """100,000 of them, each with a few hundred voxels."""
+    import slabwise as sw
+
+    rng = np.random.default_rng(0)
+    centres = np.argwhere(np.ones((10, 100, 100))) * 10 + rng.uniform(3, 7, (100_000, 3))
+    labels = sw.balls(centres, (100, 1000, 1000), rng.uniform(2, 5, 100_000), ids=True).compute()
+    return labels, rng.integers(0, 4000, labels.shape, "u2")
+
+
+def table_with_slabwise():
+    import slabwise as sw
+
+    arrays = many_objects()
+    return lambda: sw.measure(*arrays, properties=PROPERTIES).to_numpy()
+
+
+def table_with_scikit_image():
+    from skimage.measure import regionprops_table
+
+    arrays = many_objects()
+    return lambda: np.column_stack([*regionprops_table(*arrays, PROPERTIES).values()])
+
+
+def compressed(table):
+    """So that one tolerance serves small and large numbers."""
+    return np.arcsinh(table)
+
+
 def saving(name, path, target):
     import slabwise as sw
 
@@ -118,6 +151,12 @@ def main():
         contestants = {"slabwise": basins_with_slabwise, "bioimage-cpp": basins_with_bioimage_cpp}
         contestants["scikit-image"] = basins_with_scikit_image, 1
         compare("A watershed", contestants, (balls,), given.runs, "mostly equal", check)
+    if given.only in "measure":
+        contestants = {
+            "slabwise": table_with_slabwise,
+            "scikit-image": (table_with_scikit_image, 1),
+        }
+        compare("Measuring", contestants, (), given.runs, near(work, 1e-3, compressed))
     for name in ("distance_transform_edt", "split_touching") if given.only in "saved" else ():
         for scale in (1, given.scale):
             parameters = inputs.mask(given.folder, scale), f"{work}/saved.zarr"

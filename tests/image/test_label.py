@@ -209,7 +209,8 @@ def test_unusual_tables():
         ([[-1, 1]], {}, "cannot be negative"),
         ([[1, 1], [1, 1, 1]], {}, r"shape \(2,\), and the image \(3,\)"),
         ([[1]], {"properties": ["intensity_mean"]}, "needs an image"),
-        ([[1]], {"properties": ["solidity"]}, "choose from area"),
+        ([[1]], {"properties": ["roundness"]}, "choose from area"),
+        ([[1]], {"properties": ["solidity"]}, "2 or 3 spatial axes"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             sw.measure(*arguments, **keywords)

@@ -97,6 +97,8 @@ class Tuning:
     """Labels that grow by more voxels than this go through the passes of that transform."""
     smallest_flooded_size: int = 2**18
     """The tiles of a watershed are made of cubes of about this many voxels, if those fit."""
+    crop_batch_size: int = 2**22
+    """`measure` reads the objects that begin in a box of about this many voxels together."""
     smallest_ball_bin_edge: int = 32
     """Balls are sorted into bins whose edges are at least this many voxels long."""
     balls_at_once: int = 2**14

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,20 +32,36 @@ class Sums(NamedTuple):
     extents: Values
     intensities: tuple[Values, ...]
     """For each image."""
+    moments: tuple[Values, ...] = ()
+    """About the corner of each bounding box: the labels' own, and then those of each image."""
+    deviations: tuple[Values, ...] = ()
+    """For each image, the sum of the squared distances from each label's mean."""
 
 
-def sum_labels(nodes: Sequence[Node], frame_rank: int) -> Passes[Sums]:
+class Extras(NamedTuple):
+    """Which of the last two of `Sums` are wanted."""
+
+    order: int = 0
+    """Of the moments along each axis. With 0 there are none."""
+    are_weighted: bool = False
+    has_deviations: bool = False
+
+
+_NO_EXTRAS = Extras()
+
+
+def sum_labels(nodes: Sequence[Node], frame_rank: int, extras: Extras = _NO_EXTRAS) -> Passes[Sums]:
     """The nodes are the labels, and then any images. Their first `frame_rank` axes are frames.
 
     Rows come sorted by frame and then by label.
     """
     (labels, *images), shape, tiles = nodes, nodes[0].shape, None
-    if any(image.dtype.kind == "f" for image in images):
+    if any(extras) or any(image.dtype.kind == "f" for image in images):
         tiles = fold_tiles(shape, tuple(range(len(shape))), natural_grid(nodes))
     per_value = _BYTES_PER_VALUE + (8 if images else 0) + 64 // max(shape[-1], 1)
     parts = yield Fold(
         nodes,
-        functools.partial(_of_region, frame_rank),
+        functools.partial(_of_region, frame_rank, extras),
         operator.iadd,
         tiles,
         constraints=Constraints(bytes_per_value=per_value),
@@ -56,9 +72,26 @@ def sum_labels(nodes: Sequence[Node], frame_rank: int) -> Passes[Sums]:
         np.empty(0, labels.dtype),
         np.empty((0, 1 + 3 * rank), np.int64),
         (np.empty((0, 3 + rank)),) * len(images),
+        (np.empty((0, *[extras.order + 1] * rank)),) * _moment_count(extras, len(images)),
+        (np.empty(0),) * (len(images) if extras.has_deviations else 0),
     )
     in_order = sorted(parts or (), key=lambda part: part[0])
     return _merged([empty, *(sums for _, sums in in_order)], rank)
+
+
+def _moment_count(extras: Extras, images: int) -> int:
+    return 0 if not extras.order else 1 + images if extras.are_weighted else 1
+
+
+def moved_moments(moments: Values, offsets: Values) -> Values:
+    """The moments of objects that are moved by `offsets`, by the binomial theorem."""
+    moved = np.moveaxis(moments, 0, -1).copy()
+    for axis, offset in enumerate(np.ascontiguousarray(offsets.T)):
+        powers = moved.swapaxes(0, axis)
+        for lowest in range(1, len(powers)):
+            for power in range(len(powers) - 1, lowest - 1, -1):
+                powers[power] += offset * powers[power - 1]
+    return np.moveaxis(moved, -1, 0)
 
 
 def ranks_in_frames(frames: Values) -> Values:
@@ -68,19 +101,21 @@ def ranks_in_frames(frames: Values) -> Values:
 
 
 def _of_region(
-    frame_rank: int, region: Region, values: Sequence[Values], run: Run
+    frame_rank: int, extras: Extras, region: Region, values: Sequence[Values], run: Run
 ) -> list[tuple[Shape, Sums]]:
     """A table for each frame that has labels, with the region's corner."""
     corner, found = tuple(part.first for part in region), []
     for frame in np.ndindex(values[0].shape[:frame_rank]):
         run.check()
         start = np.add(corner[:frame_rank], frame, dtype=np.int64, casting="unsafe")
-        if sums := sums_of_block(start, corner[frame_rank:], [v[frame] for v in values]):
+        if sums := sums_of_block(start, corner[frame_rank:], [v[frame] for v in values], extras):
             found.append((corner, sums))
     return found
 
 
-def sums_of_block(frame: Values, corner: Shape, blocks: list[Values]) -> Sums | None:
+def sums_of_block(
+    frame: Values, corner: Shape, blocks: list[Values], extras: Extras = _NO_EXTRAS
+) -> Sums | None:
     """Of one frame's labels and images, whose first voxel lies at `corner`."""
     labels, *images = blocks
     found = runs.find_runs(labels, by_value=True)
@@ -101,12 +136,27 @@ def sums_of_block(frame: Values, corner: Shape, blocks: list[Values]) -> Sums | 
         np.ascontiguousarray(rows + corner[:-1], np.int64),
         corner[-1],
     )
-    plain = (
-        contiguous(i, np.dtype("f4") if i.dtype.name in ("bool", "float16") else None)
+    plain = [
+        contiguous(i, np.dtype("f4") if i.dtype.name in ("bool", "float16") else None).reshape(
+            -1, i.shape[-1]
+        )
         for i in images
+    ]
+    intensities, extents = (
+        tuple(measures.intensities(*where, i) for i in plain),
+        measures.extents(*where),
     )
-    intensities = tuple(measures.intensities(*where, i.reshape(-1, i.shape[-1])) for i in plain)
-    return Sums(np.tile(frame, (len(numbers), 1)), numbers, measures.extents(*where), intensities)
+    corners = extents[:, 1 + labels.ndim : 1 + 2 * labels.ndim]
+    moments = tuple(
+        measures.moments(found, slots, *where[3:], corners, extras.order, image)
+        for image in [None, *plain][: _moment_count(extras, len(plain))]
+    )
+    deviations = tuple(
+        measures.deviations(found, slots, table[:, 2] / extents[:, 0], image)
+        for table, image in zip(intensities if extras.has_deviations else (), plain)
+    )
+    frames = np.tile(frame, (len(numbers), 1))
+    return Sums(frames, numbers, extents, intensities, moments, deviations)
 
 
 def _distinct(values: Values) -> tuple[Values, Values]:
@@ -144,4 +194,29 @@ def _merged(parts: list[Sums], rank: int) -> Sums:
             reduced(list(tables), [np.minimum, np.maximum, *[np.add] * (1 + rank)])
             for tables in zip(*(part.intensities for part in parts))
         )
-    return Sums(frames[starts], labels[starts], extents, intensities)
+    merged = Sums(frames[starts], labels[starts], extents, intensities)
+    if not (len(order) and (parts[0].moments or parts[0].deviations)):
+        return merged._replace(moments=parts[0].moments, deviations=parts[0].deviations)
+
+    def joined(tables: Iterable[Values]) -> Values:
+        return np.concatenate(list(tables))[order]
+
+    own, rows = joined(part.extents for part in parts), np.cumsum(is_first) - 1
+    offsets = (own - extents[rows])[:, 1 + rank : 1 + 2 * rank]
+    moments, deviations, is_moved = [], [], offsets.any(axis=1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for table in map(joined, zip(*(part.moments for part in parts))):
+            table[is_moved] = moved_moments(table[is_moved], offsets[is_moved])
+            moments.append(_added(table, is_first, rows))
+        for number, table in enumerate(map(joined, zip(*(part.deviations for part in parts)))):
+            means = joined(part.intensities[number][:, 2] for part in parts) / own[:, 0]
+            apart = means - (intensities[number][:, 2] / extents[:, 0])[rows]
+            deviations.append(_added(table + own[:, 0] * apart**2, is_first, rows))
+    return merged._replace(moments=tuple(moments), deviations=tuple(deviations))
+
+
+def _added(table: Values, is_first: Values, rows: Values) -> Values:
+    """As `np.add.reduceat`, which is slow where most groups have one row."""
+    totals: Values = table[is_first]
+    np.add.at(totals, rows[~is_first], table[~is_first])
+    return totals

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,26 +20,34 @@ from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.units import UNKNOWN_UNIT
 from slabwise.geometry.warning import warn
-from slabwise.graph.node import Values
-from slabwise.image.objects.label_sums import Sums, sum_labels
+from slabwise.image.objects import crops
+from slabwise.image.objects.label_sums import sum_labels
+from slabwise.image.objects.properties import (
+    FROM_SUMS,
+    INTENSITIES,
+    OF_IMAGES,
+    SHAPES,
+    Properties,
+    extras_for,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
 
-SHAPES = ("area", "centroid", "bbox")
-INTENSITIES = (
-    "intensity_mean",
-    "intensity_min",
-    "intensity_max",
-    "intensity_sum",
-    "centroid_weighted",
-)
 _OLDER_NAMES = {
     "mean_intensity": "intensity_mean",
     "min_intensity": "intensity_min",
     "max_intensity": "intensity_max",
     "weighted_centroid": "centroid_weighted",
+    "major_axis_length": "axis_major_length",
+    "minor_axis_length": "axis_minor_length",
+    "equivalent_diameter": "equivalent_diameter_area",
+    "bbox_area": "area_bbox",
+    "convex_area": "area_convex",
+    "filled_area": "area_filled",
+    "local_centroid": "centroid_local",
 }
+_OF_IMAGES = (*OF_IMAGES, *crops.OF_IMAGES)
 _FRAME_COLUMNS = {"t": "frame", "c": "channel"}
 
 
@@ -73,12 +80,14 @@ def measure(
     *,
     properties: Sequence[str] | None = None,
     physical: bool = False,
+    extra_properties: Sequence[Callable[..., Any]] = (),
 ) -> pd.DataFrame:
-    """A row for each label, or for each frame and label, computed now in one pass.
+    """A row for each label, or for each frame and label, computed now.
 
     The columns are those of scikit-image's `regionprops_table`: area, centroid and bbox, and with
     an `image` intensity_mean, intensity_min, intensity_max, intensity_sum and centroid_weighted.
-    `properties` picks among them. An image's channels get a column each. With `physical`, areas
+    `properties` may name any of that function's. `extra_properties` are functions of an object's
+    mask, and perhaps its intensities. An image's channels get a column each. With `physical`, sizes
     and centroids follow the spacing and origin of the labels, or else of the image. An affine does
     not turn the centroids, but its shear counts in the areas. Bounding boxes stay in voxels.
 
@@ -93,7 +102,15 @@ def measure(
 
     array, order, frame_rank = as_labels(labels)
     wanted = _checked(properties, image is not None)
-    needs_image = any(_OLDER_NAMES.get(name, name) in INTENSITIES for name in wanted)
+    functions = list(extra_properties or ())
+    if not all(callable(own) and hasattr(own, "__name__") for own in functions):
+        raise TypeError(
+            "extra_properties must be a list of functions, whose names head the columns"
+        )
+    summed = [name for name in wanted.values() if name in FROM_SUMS]
+    cropped = [name for name in wanted.values() if name not in FROM_SUMS]
+    extras = extras_for(summed, array.ndim - frame_rank)
+    needs_image = image is not None and bool(functions or {*wanted.values()} & {*_OF_IMAGES})
     channels, is_numbered = _channels(array, to_expression(image)) if needs_image else ([], False)
     if physical:
         array = _calibrated(array, image)
@@ -101,14 +118,22 @@ def measure(
     array.meta.warn_of_mixing(axis for axis in order[frame_rank:] if array.shape[axis] > 1)
     array, *channels = (rearranging.transpose(x, order) for x in (array, *channels))
     nodes = [each.node for each in (array, *channels)]
-    sums = run_passes(nodes, lambda ready, _: sum_labels(ready, frame_rank), "measuring")
     axes = array.meta.axes[frame_rank:] if physical else (Axis(),) * (array.ndim - frame_rank)
+    spacing = np.abs([axis.spacing for axis in axes])
+    cropper = (
+        crops.Crops(cropped, functions, spacing, is_numbered) if cropped or functions else None
+    )
+    sums = run_passes(nodes, lambda ready, _: sum_labels(ready, frame_rank, extras), "measuring")
     columns: dict[str, Any] = dict(zip(names, sums.frames.T))
     columns["label"] = sums.labels.astype(np.uint64 if array.dtype == np.uint64 else np.int64)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        for name in wanted:
-            for suffix, values in _columns(_OLDER_NAMES.get(name, name), sums, axes, is_numbered):
-                columns[name + suffix] = values
+    measured, rest = Properties(sums, axes), cropper.columns(nodes, sums) if cropper else {}
+    for given, name in wanted.items():
+        if name in FROM_SUMS:
+            own = measured.columns(name, is_numbered)
+        else:
+            own = {key[len(name) :]: rest[key] for key in rest if key.partition("-")[0] == name}
+        columns |= {given + suffix: values for suffix, values in own.items()}
+    columns |= {key: rest[key] for key in rest if key.partition("-")[0] not in cropped}
     table = pd.DataFrame(columns, copy=False)
     # So that the centroids find their way back, as balls or in a viewer.
     if all(order_of_centroids := list(map(_name_in_table, array.meta.axes[frame_rank:]))):
@@ -123,17 +148,6 @@ def measure(
 
 def _name_in_table(axis: Axis) -> str | None:
     return axis.usual_name if axis.usual_name in SPACE else axis.name
-
-
-def _voxel_volume(axes: Sequence[Axis]) -> float:
-    """The voxels of a tilted CT are sheared, and so smaller than the product of their edges."""
-    volume = abs(math.prod(axis.spacing for axis in axes))
-    if not all(axis.world_step and any(axis.world_step) for axis in axes):
-        return volume
-    steps = np.array([axis.world_step for axis in axes])
-    directions = steps / np.linalg.norm(steps, axis=1, keepdims=True)
-    share = math.sqrt(max(np.linalg.det(directions @ directions.T), 0))
-    return volume if math.isclose(share, 1, rel_tol=1e-7) else volume * share
 
 
 def _calibrated(labels: Expression, image: Any) -> Expression:
@@ -156,18 +170,20 @@ def _calibrated(labels: Expression, image: Any) -> Expression:
     return labels
 
 
-def _checked(properties: Sequence[str] | None, has_image: bool) -> list[str]:
+def _checked(properties: Sequence[str] | None, has_image: bool) -> dict[str, str]:
+    """Today's name of each property, by the name that was given."""
     if properties is None:
-        return [*SHAPES, *INTENSITIES] if has_image else list(SHAPES)
-    names = [properties] if isinstance(properties, str) else list(properties)
-    for name in names:
-        if _OLDER_NAMES.get(name, name) in INTENSITIES and not has_image:
-            raise ValueError(f"{name} needs an image")
-        if _OLDER_NAMES.get(name, name) not in ("label", "frame", *SHAPES, *INTENSITIES):
-            raise ValueError(
-                f"there is no property {name!r}; choose from {', '.join(SHAPES + INTENSITIES)}"
-            )
-    return [name for name in names if name not in ("label", "frame")]
+        properties = [*SHAPES, *INTENSITIES] if has_image else SHAPES
+    names = [properties] if isinstance(properties, str) else properties
+    wanted = {
+        name: _OLDER_NAMES.get(name, name) for name in names if name not in ("label", "frame")
+    }
+    for given, name in wanted.items():
+        if name in _OF_IMAGES and not has_image:
+            raise ValueError(f"{given} needs an image")
+        if name not in (known := (*FROM_SUMS, *crops.FROM_CROPS)):
+            raise ValueError(f"there is no property {given!r}; choose from {', '.join(known)}")
+    return wanted
 
 
 def _channels(labels: Expression, image: Expression) -> tuple[list[Expression], bool]:
@@ -197,26 +213,3 @@ def _channel_axes(labels: Expression, image: Expression) -> list[int]:
         for number, axis in enumerate(image.meta.axes)
         if (axis.is_colour or axis.usual_name == "c") and labels.meta.find(axis.name or "") is None
     ]
-
-
-def _columns(
-    name: str, sums: Sums, axes: Sequence[Axis], is_numbered: bool
-) -> Iterator[tuple[str, Values]]:
-    """A property's values, each with what follows its name."""
-    rank, area = len(axes), sums.extents[:, 0]
-    tables = [(f"-{i}" * is_numbered, table) for i, table in enumerate(sums.intensities)]
-    if name == "area":
-        yield "", area * _voxel_volume(axes)
-    elif name == "bbox":
-        yield from ((f"-{i}", sums.extents[:, 1 + rank + i]) for i in range(2 * rank))
-    elif name == "centroid":
-        for i, axis in enumerate(axes):
-            yield f"-{i}", axis.origin + axis.spacing * (sums.extents[:, 1 + i] / area)
-    elif name == "centroid_weighted":
-        for i, axis in enumerate(axes):
-            for suffix, table in tables:
-                yield f"-{i}{suffix}", axis.origin + axis.spacing * (table[:, 3 + i] / table[:, 2])
-    else:
-        column = {"intensity_min": 0, "intensity_max": 1}.get(name, 2)
-        for suffix, table in tables:
-            yield suffix, table[:, column] / area if name == "intensity_mean" else table[:, column]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.kernels.cpu.jit import compiled
+from slabwise.kernels.cpu.jit import compiled, on_arrays
 from slabwise.kernels.cpu.runs import Runs
 
 _INTS, _LONGS, _TABLE = ("int32", 1, "C", False), ("int64", 1, "C", False), ("int64", 2, "C", False)
@@ -79,4 +79,57 @@ def intensities(
     compiled(_intensities, *types, ("float64", 2, "C", True))(
         *runs[:3], slots, rows, shift, image, out
     )
+    return out
+
+
+def _moments(
+    starts: Any, firsts: Any, lasts: Any, slots: Any, rows: Any, corners: Any, image: Any, out: Any,
+    along: Any,
+) -> None:  # fmt: skip
+    for row in range(len(rows)):
+        for i in range(starts[row], starts[row + 1]):
+            slot = slots[i]
+            for power in range(len(along)):
+                along[power] = 0
+            for x in range(firsts[i], lasts[i] + 1):
+                term = np.float64(image[row, x]) if len(image) else 1.0
+                for power in range(len(along)):
+                    along[power], term = along[power] + term, term * (x - corners[slot, 2])
+            outer = 1.0
+            for p in range(out.shape[1]):
+                inner = outer
+                for q in range(out.shape[2]):
+                    for power in range(len(along)):
+                        out[slot, p, q, power] += inner * along[power]
+                    inner *= rows[row, 1] - corners[slot, 1]
+                outer *= rows[row, 0] - corners[slot, 0]
+
+
+def moments(
+    runs: Runs, slots: Any, rows: Any, shift: int, corners: Any, order: int, image: Any = None
+) -> NDArray[np.float64]:
+    """For each object of up to three axes: its moments about its `corners`, up to an order."""
+    count, rank = corners.shape
+    padding = [(0, 0), (3 - rank, 0)]
+    corners = np.pad(corners, padding) - (0, 0, shift)
+    out = np.zeros((count, *[1] * (3 - rank), *[order + 1] * rank))
+    given = np.pad(rows, padding), corners, np.empty((0, 0), "u1") if image is None else image
+    on_arrays(
+        _moments, [*runs[:3], slots, *map(np.ascontiguousarray, given)], [out, np.empty(order + 1)]
+    )
+    return out.reshape(count, *[order + 1] * rank)
+
+
+def _deviations(
+    starts: Any, firsts: Any, lasts: Any, slots: Any, means: Any, image: Any, out: Any
+) -> None:
+    for row in range(len(image)):
+        for i in range(starts[row], starts[row + 1]):
+            for x in range(np.uint32(firsts[i]), np.uint32(lasts[i] + 1)):
+                out[slots[i]] += (image[row, x] - means[slots[i]]) ** 2
+
+
+def deviations(runs: Runs, slots: Any, means: Any, image: NDArray[Any]) -> NDArray[np.float64]:
+    """For each object, the sum of its values' squared distances from its mean."""
+    on_arrays(_deviations, [*runs[:3], slots, means, image], [out := np.zeros(len(means))])
     return out
