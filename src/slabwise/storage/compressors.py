@@ -7,6 +7,7 @@ advance it is an `AtMost`, or None, for which `MAX_CHUNK_BYTES` is the limit.
 from __future__ import annotations
 
 import bz2
+import ctypes
 import functools
 import lzma
 import math
@@ -21,9 +22,10 @@ from numpy.typing import NDArray
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.text import format_bytes
 from slabwise.kernels.cpu import jit
+from slabwise.kernels.cpu.pointers import address_of, c_function
 from slabwise.kernels.cpu.reading import BLOSC_HEADER_BYTES
 from slabwise.kernels.cpu.unshuffling import BYTE_SHUFFLE, SHUFFLES, has_planes, unshuffle
-from slabwise.runtime.buffers import allocate
+from slabwise.runtime.buffers import allocate, contiguous
 from slabwise.storage import crc32c
 from slabwise.storage.files import Bytes, Damaged
 
@@ -269,15 +271,15 @@ def decode(name: str, data: Bytes, size: Size, **settings: Any) -> Bytes:
 
 def encode_blosc(values: NDArray[Any], inner: str, level: int, shuffle: int) -> bytes | memoryview:
     """`values` must be typed, because Blosc shuffles by their item size."""
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
-        import imagecodecs
-
+    address = c_function("numcodecs.blosc", "blosc_compress_ctx")
+    if address and not getattr(sys, "_is_gil_enabled", lambda: True)():
         # Without the GIL, the memory of large `bytes` is reused so late that it breaks the budget.
-        out = allocate((values.nbytes + BLOSC_HEADER_BYTES,))
-        settings: dict[str, Any] = {"compressor": inner, "shuffle": shuffle, "numthreads": 1}
-        settings |= {"typesize": values.itemsize, "blocksize": BLOSC_BLOCK_BYTES}
-        encode: Any = imagecodecs.blosc_encode
-        return out[: len(encode(values, level, out=out, **settings))].data
+        values, out = contiguous(values), allocate((values.nbytes + BLOSC_HEADER_BYTES,))
+        compress = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 10)(address)
+        given = level, shuffle, values.itemsize, values.nbytes, address_of(values)
+        length = compress(*given, address_of(out), len(out), inner.encode(), BLOSC_BLOCK_BYTES, 1)
+        if length > 0:
+            return out[:length].data
     blosc = _numcodecs().blosc
     return bytes(blosc.compress(values, inner.encode(), level, shuffle, BLOSC_BLOCK_BYTES))
 
