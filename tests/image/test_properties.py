@@ -131,3 +131,18 @@ def test_mistakes_are_refused_before_anything_is_read():
         sw.measure(labels, properties=["intensity_median"])
     with pytest.raises(TypeError, match="list of functions"):
         sw.measure(labels, extra_properties=["area"])
+
+
+@pytest.mark.parametrize("tile_size", [16, 300])
+def test_tables_of_many_tiles_are_merged_on_the_way_to_the_same_bits(tile_size, monkeypatch):
+    monkeypatch.setattr(tuning, "fold_tile_size", tile_size)
+    rng = np.random.default_rng(0)
+    labels = np.kron(rng.integers(0, 30, (14, 4, 4)), np.ones((5, 4, 4), int))
+    image, names = rng.random(labels.shape), ["moments", "moments_weighted", "intensity_std"]
+    tables = []
+    for workers in (1, 5):
+        with sw.options(workers=workers):
+            tables.append(sw.measure(labels, image, properties=names).to_numpy()[:, 1:])
+    expected = np.column_stack([*regionprops_table(labels, image, names).values()])
+    np.testing.assert_allclose(tables[0], expected, rtol=1e-11)
+    np.testing.assert_array_equal(*tables)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from slabwise.kernels.cpu import measures, runs
 from slabwise.runtime.buffers import contiguous
 
 _BYTES_PER_VALUE = 24
+_TABLES_AT_ONCE = 64
 
 
 class Sums(NamedTuple):
@@ -48,6 +49,8 @@ class Extras(NamedTuple):
 
 
 _NO_EXTRAS = Extras()
+_Tables = list[tuple[Shape, Sums]]
+"""Each with the corner of its first region."""
 
 
 def sum_labels(nodes: Sequence[Node], frame_rank: int, extras: Extras = _NO_EXTRAS) -> Passes[Sums]:
@@ -59,14 +62,15 @@ def sum_labels(nodes: Sequence[Node], frame_rank: int, extras: Extras = _NO_EXTR
     if any(extras) or any(image.dtype.kind == "f" for image in images):
         tiles = fold_tiles(shape, tuple(range(len(shape))), natural_grid(nodes))
     per_value = _BYTES_PER_VALUE + (8 if images else 0) + 64 // max(shape[-1], 1)
+    rank = len(labels.shape) - frame_rank
     parts = yield Fold(
         nodes,
         functools.partial(_of_region, frame_rank, extras),
-        operator.iadd,
+        # Only fixed tiles are joined in a fixed order.
+        functools.partial(_joined, rank, extras) if tiles else operator.iadd,
         tiles,
         constraints=Constraints(bytes_per_value=per_value),
     )
-    rank = len(labels.shape) - frame_rank
     empty = Sums(
         np.empty((0, frame_rank), np.int64),
         np.empty(0, labels.dtype),
@@ -76,22 +80,18 @@ def sum_labels(nodes: Sequence[Node], frame_rank: int, extras: Extras = _NO_EXTR
         (np.empty(0),) * (len(images) if extras.has_deviations else 0),
     )
     in_order = sorted(parts or (), key=lambda part: part[0])
-    return _merged([empty, *(sums for _, sums in in_order)], rank)
+    return _merged([empty, *(sums for _, sums in in_order)], rank, extras)
 
 
 def _moment_count(extras: Extras, images: int) -> int:
     return 0 if not extras.order else 1 + images if extras.are_weighted else 1
 
 
-def moved_moments(moments: Values, offsets: Values) -> Values:
-    """The moments of objects that are moved by `offsets`, by the binomial theorem."""
-    moved = np.moveaxis(moments, 0, -1).copy()
-    for axis, offset in enumerate(np.ascontiguousarray(offsets.T)):
-        powers = moved.swapaxes(0, axis)
-        for lowest in range(1, len(powers)):
-            for power in range(len(powers) - 1, lowest - 1, -1):
-                powers[power] += offset * powers[power - 1]
-    return np.moveaxis(moved, -1, 0)
+def _joined(rank: int, extras: Extras, first: _Tables, second: _Tables) -> _Tables:
+    """An object has a row in each tile that it crosses, so many tables are merged into one."""
+    if len(tables := first + second) < _TABLES_AT_ONCE:
+        return tables
+    return [(tables[0][0], _merged([sums for _, sums in tables], rank, extras))]
 
 
 def ranks_in_frames(frames: Values) -> Values:
@@ -102,7 +102,7 @@ def ranks_in_frames(frames: Values) -> Values:
 
 def _of_region(
     frame_rank: int, extras: Extras, region: Region, values: Sequence[Values], run: Run
-) -> list[tuple[Shape, Sums]]:
+) -> _Tables:
     """A table for each frame that has labels, with the region's corner."""
     corner, found = tuple(part.first for part in region), []
     for frame in np.ndindex(values[0].shape[:frame_rank]):
@@ -172,7 +172,7 @@ def _distinct(values: Values) -> tuple[Values, Values]:
     return numbers, (np.cumsum(is_present) - 1).take(offsets)
 
 
-def _merged(parts: list[Sums], rank: int) -> Sums:
+def _merged(parts: list[Sums], rank: int, extras: Extras) -> Sums:
     frames, labels = (np.concatenate([part[i] for part in parts]) for i in (0, 1))
     order = np.lexsort((labels, *frames.T[::-1]))
     frames, labels = frames[order], labels[order]
@@ -194,29 +194,24 @@ def _merged(parts: list[Sums], rank: int) -> Sums:
             reduced(list(tables), [np.minimum, np.maximum, *[np.add] * (1 + rank)])
             for tables in zip(*(part.intensities for part in parts))
         )
-    merged = Sums(frames[starts], labels[starts], extents, intensities)
-    if not (len(order) and (parts[0].moments or parts[0].deviations)):
-        return merged._replace(moments=parts[0].moments, deviations=parts[0].deviations)
+    count, rows = len(starts), np.empty(len(order), np.int64)
+    rows[order] = np.cumsum(is_first) - 1
+    moments = tuple(np.zeros((count, *[extras.order + 1] * rank)) for _ in parts[0].moments)
+    deviations = tuple(np.zeros(count) for _ in parts[0].deviations)
+    merged = Sums(frames[starts], labels[starts], extents, intensities, moments, deviations)
+    ends = np.cumsum([len(part.labels) for part in parts])
+    for part, own in zip(parts if any(extras) else (), np.split(rows, ends[:-1])):
+        _add_extras(part, own, merged, rank)
+    return merged
 
-    def joined(tables: Iterable[Values]) -> Values:
-        return np.concatenate(list(tables))[order]
 
-    own, rows = joined(part.extents for part in parts), np.cumsum(is_first) - 1
-    offsets = (own - extents[rows])[:, 1 + rank : 1 + 2 * rank]
-    moments, deviations, is_moved = [], [], offsets.any(axis=1)
+def _add_extras(part: Sums, rows: Values, merged: Sums, rank: int) -> None:
+    """Adds a part's moments and deviations to its `rows` of the table that holds all else."""
+    corners, counts = slice(1 + rank, 1 + 2 * rank), part.extents[:, 0]
+    offsets = part.extents[:, corners] - merged.extents[rows, corners]
+    for own, total in zip(part.moments, merged.moments):
+        measures.add_moved(own, offsets, rows, total)
     with np.errstate(invalid="ignore", over="ignore"):
-        for table in map(joined, zip(*(part.moments for part in parts))):
-            table[is_moved] = moved_moments(table[is_moved], offsets[is_moved])
-            moments.append(_added(table, is_first, rows))
-        for number, table in enumerate(map(joined, zip(*(part.deviations for part in parts)))):
-            means = joined(part.intensities[number][:, 2] for part in parts) / own[:, 0]
-            apart = means - (intensities[number][:, 2] / extents[:, 0])[rows]
-            deviations.append(_added(table + own[:, 0] * apart**2, is_first, rows))
-    return merged._replace(moments=tuple(moments), deviations=tuple(deviations))
-
-
-def _added(table: Values, is_first: Values, rows: Values) -> Values:
-    """As `np.add.reduceat`, which is slow where most groups have one row."""
-    totals: Values = table[is_first]
-    np.add.at(totals, rows[~is_first], table[~is_first])
-    return totals
+        for image, (own, total) in enumerate(zip(part.deviations, merged.deviations)):
+            means = merged.intensities[image][rows, 2] / merged.extents[rows, 0]
+            total[rows] += own + counts * (part.intensities[image][:, 2] / counts - means) ** 2

@@ -11,7 +11,8 @@ import numpy as np
 
 from slabwise.geometry.space import Axis
 from slabwise.graph.node import Values
-from slabwise.image.objects.label_sums import Extras, Sums, moved_moments
+from slabwise.image.objects.label_sums import Extras, Sums
+from slabwise.kernels.cpu.measures import add_moved
 
 SHAPES = ("area", "centroid", "bbox")
 INTENSITIES = (
@@ -124,7 +125,9 @@ class Properties:
     def _central(self, moments: Values) -> Any:
         firsts = moments[(slice(None), *np.eye(self._rank, dtype=int))]
         totals = moments.reshape(len(moments), self._powers[0].size)[:, 0]
-        return self._scaled(moved_moments(moments, -firsts / totals[:, None]))
+        central = np.zeros(moments.shape)
+        add_moved(moments, -firsts / totals[:, None], np.arange(len(moments)), central)
+        return self._scaled(central)
 
     def _normalized(self, central: Values) -> Any:
         orders, totals = self._powers.sum(axis=0), central[(slice(None), *[slice(1)] * self._rank)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -108,16 +109,56 @@ def _moments(
 def moments(
     runs: Runs, slots: Any, rows: Any, shift: int, corners: Any, order: int, image: Any = None
 ) -> NDArray[np.float64]:
-    """For each object of up to three axes: its moments about its `corners`, up to an order."""
+    """For each object of up to three axes: its moments about its `corners`, up to an order.
+
+    Along an axis on which all rows lie at one position the higher powers are 0, and are left out.
+    """
     count, rank = corners.shape
     padding = [(0, 0), (3 - rank, 0)]
-    corners = np.pad(corners, padding) - (0, 0, shift)
-    out = np.zeros((count, *[1] * (3 - rank), *[order + 1] * rank))
-    given = np.pad(rows, padding), corners, np.empty((0, 0), "u1") if image is None else image
+    rows, corners = np.pad(rows, padding), np.pad(corners, padding) - (0, 0, shift)
+    powers = [order + 1 if first != last else 1 for first, last in zip(rows[0], rows[-1])]
+    out = np.zeros((count, *powers, order + 1))
+    given = rows, corners, np.empty((0, 0), "u1") if image is None else image
     on_arrays(
         _moments, [*runs[:3], slots, *map(np.ascontiguousarray, given)], [out, np.empty(order + 1)]
     )
-    return out.reshape(count, *[order + 1] * rank)
+    return out.reshape(count, *out.shape[-rank:])
+
+
+def _move(own: Any, offset: float, powers: int, stride: int) -> None:
+    """Applies the binomial theorem along one axis of an object's moments, which are flat."""
+    for start in range(0, len(own), powers * stride):
+        for lowest in range(1, powers):
+            for at in range(start + powers * stride - 1, start + lowest * stride - 1, -1):
+                own[np.uint64(at)] += offset * own[np.uint64(at - stride)]
+
+
+def _add_moved(
+    moments: Any, places: Any, offsets: Any, slots: Any, powers: int, own: Any, out: Any
+) -> None:
+    for row in range(len(slots)):
+        for i in range(len(own)):
+            own[i] = 0
+        for i in range(len(places)):
+            own[np.uint64(places[i])] = moments[row, i]
+        stride = len(own)
+        for axis in range(offsets.shape[1]):
+            stride //= powers
+            if offsets[row, axis] != 0:
+                _move(own, offsets[row, axis], powers, stride)
+        for i in range(len(own)):
+            out[np.uint64(slots[row]), i] += own[i]
+
+
+def add_moved(moments: Any, offsets: Any, slots: Any, out: NDArray[np.float64]) -> None:
+    """Adds to the rows `slots` of `out` the moments of objects that are moved by `offsets`."""
+    shape, size = out.shape[1:], math.prod(out.shape[1:])
+    places = np.arange(size).reshape(shape)[tuple(map(slice, moments.shape[1:]))].reshape(-1)
+    given = moments.reshape(-1, len(places)), places, offsets.astype(float), slots
+    types = ("float64", 2, "C", False), _LONGS, ("float64", 2, "C", False), _LONGS, "int64"
+    compiled(_add_moved, *types, ("float64", 1, "C", True), ("float64", 2, "C", True))(
+        *map(np.ascontiguousarray, given), shape[0], np.empty(size), out.reshape(-1, size)
+    )
 
 
 def _deviations(
