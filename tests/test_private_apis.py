@@ -25,7 +25,9 @@ ADAPTERS = {
     "warnings": "geometry/warning.py",
 }
 PRIVATE_NAMES = {
-    "napari": "_thumbnail_level _level_materializer _slicing_state _layer_slicer _force_sync",
+    "napari": "_thumbnail_level _level_materializer _slicing_state _layer_slicer _force_sync "
+    "_multiscale_data _get_properties _reset_editable _refresh_caches_from_region "
+    "_partial_labels_refresh _updated_slice _save_history",
     "numba": "_nrt global_compiler_lock _get_compiled_object llvm_func_name",
     "openpyxl": "WorkSheetParser _get_source _shared_strings _date_formats _timedelta_formats",
     "s3fs": "_error_wrapper version_id_kw _call_s3",
@@ -114,5 +116,8 @@ def test_the_private_members_of_napari(display):
     for layer in (viewer.add_image(levels), viewer.add_labels(levels)):
         assert_has("napari", layer, "_thumbnail_level", "_level_materializer", "_slicing_state")
         assert_has("napari", layer._slicing_state, "_make_slice_request_internal")
+    assert_has("napari", layer, "_data", "_get_properties", "_reset_editable", "_save_history")
+    assert_has("napari", layer, "_refresh_caches_from_region", "_partial_labels_refresh")
+    assert_has("napari", layer, "_updated_slice")
     fields = {field.name for field in dataclasses.fields(_ScalarFieldSliceRequest)}
     assert {"data_level", "data_slice", "level_shapes", "slice_input"} <= fields

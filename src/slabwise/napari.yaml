@@ -5,6 +5,9 @@ contributions:
     - id: slabwise.get_reader
       title: Open lazily
       python_name: slabwise.viewer.plugin:get_reader
+    - id: slabwise.write_labels
+      title: Save labels
+      python_name: slabwise.viewer.plugin:write_labels
     - id: slabwise.window
       title: Window and threshold
       python_name: slabwise.viewer.widget:WindowWidget
@@ -16,6 +19,11 @@ contributions:
          "*.he5", "*.ima", "*.img", "*.img.gz", "*.mha", "*.mhd", "*.n5", "*.nhdr", "*.nii",
          "*.nii.gz", "*.npy", "*.npz", "*.nrrd", "*.ozx", "*.png", "*.tf8", "*.tif", "*.tiff",
          "*.tsv", "*.xlsx", "*.xml", "*.zarr", "*.zip"]
+  writers:
+    - command: slabwise.write_labels
+      display_name: labels
+      layer_types: [labels]
+      filename_extensions: [.zarr, .ome.zarr, .h5, .ome.tif, .nii, .nii.gz]
   widgets:
     - command: slabwise.window
       display_name: Window and threshold

@@ -6,7 +6,10 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
+
+import slabwise as sw
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +53,16 @@ def run_until(is_done, limit_s=30):
         assert time.monotonic() < deadline
         QApplication.processEvents()
         time.sleep(0.005)
+
+
+def view(*arrays, **named):
+    return sw.view(*arrays, block=False, **named)
+
+
+def colours_at(viewer, points):
+    """What the screen shows at world coordinates."""
+    picture, camera = viewer.screenshot(flash=False), viewer.scene.camera
+    signs = [1 if str(way) in ("down", "right") else -1 for way in camera.orientation2d]
+    places = (np.array(points) - camera.center[-2:]) * camera.zoom * signs
+    rows, columns = np.moveaxis(places + np.divide(picture.shape[:2], 2), -1, 0).astype(int)
+    return picture[rows, columns, :3].astype(int)

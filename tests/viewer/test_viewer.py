@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from screens import run_until
+from screens import colours_at, run_until, view
 from support import CORPUS, Chunked, assert_same, noise, require_corpus, run_python, stored
 
 import slabwise as sw
@@ -30,19 +30,6 @@ def _pauses_only_on_request(monkeypatch):
 
 def movie():
     return stored(MOVIE, (1, 1, 20, 30)).with_meta(**SPACE, origin=(0, 10, -3, 7))
-
-
-def view(*arrays, **named):
-    return sw.view(*arrays, block=False, **named)
-
-
-def colours_at(viewer, points):
-    """What the screen shows at world coordinates."""
-    picture, camera = viewer.screenshot(flash=False), viewer.scene.camera
-    signs = [1 if str(way) in ("down", "right") else -1 for way in camera.orientation2d]
-    places = (np.array(points) - camera.center[-2:]) * camera.zoom * signs
-    rows, columns = np.moveaxis(places + np.divide(picture.shape[:2], 2), -1, 0).astype(int)
-    return picture[rows, columns, :3].astype(int)
 
 
 def assert_shows(viewer, layer, plane):

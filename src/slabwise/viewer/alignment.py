@@ -96,6 +96,14 @@ class Frame:
         return replace(result, meta=Meta(tuple(axes), array.meta.kind))
 
 
+def unaligned(names: Sequence[str | None], meta: Meta, array: Expression) -> Expression:
+    """Undoes `Frame.aligned` for an array that had these axis names, and gives it `meta`."""
+    shown = list(array.meta.names or ())
+    array = rearranging.squeeze(array, tuple(i for i, n in enumerate(shown) if n not in names))
+    kept = [name for name in shown if name in names]
+    return replace(rearranging.transpose(array, list(map(kept.index, names))), meta=meta)
+
+
 def _takes_after(axis: Axis, length: int, other: Axis, other_length: int) -> bool:
     """Whether an axis states nothing, so that it lies on the other, or counts its voxels."""
     if axis.unit or (axis.authority == STATED and axis.is_calibrated):

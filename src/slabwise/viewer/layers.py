@@ -13,14 +13,19 @@ from napari.utils import Colormap
 
 from slabwise.array.elementwise import astype
 from slabwise.array.expression import Expression
+from slabwise.tables.columns import candidates, makers_candidates
 from slabwise.tables.tables import points_from
 from slabwise.viewer import napari_patches as patches
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs
+from slabwise.viewer.labels import Labels
 from slabwise.viewer.levels import lazy_levels
+from slabwise.viewer.painting import PaintedPlanes
 from slabwise.viewer.planes import Planes
 from slabwise.viewer.points import placement, points_layer, space_of
+from slabwise.viewer.rows import Rows
 from slabwise.viewer.scene import Picture, compose
+from slabwise.viewer.tracks import tracks_layer
 
 KEY = "slabwise"
 """Under which a layer's metadata holds its `Picture`."""
@@ -36,7 +41,7 @@ _COLOUR_NAMES = {
 
 
 def make_layers(inputs: Inputs, beside: Sequence[Any] = ()) -> tuple[Frame, list[tuple[Any, bool]]]:
-    """The layers, labels above images and points above both, and whether each is to be shown.
+    """The layers, labels above images and tables above both, and whether each is to be shown.
 
     They are aligned with those of the layers `beside` that were made here.
     """
@@ -44,7 +49,15 @@ def make_layers(inputs: Inputs, beside: Sequence[Any] = ()) -> tuple[Frame, list
     frame, pictures = compose(inputs.arrays, shown)
     model = [*shown, *(picture.source for picture in pictures)]
     axes = (model[0].meta.names or ()) if model else ()
-    tables = [(name, points_from(table, None, axes)) for name, table in inputs.tables]
+    has_labels = any(picture.is_labels for picture in pictures)
+    tables, of_objects = [], []
+    for name, given in inputs.tables:
+        if has_labels and _has_labels_but_no_points(given):
+            of_objects.append(given)
+            continue
+        tables.append((name, table := points_from(given, None, axes)))
+        if "label" in table:
+            of_objects.append(table)
     if not model:
         frame = Frame([space_of(table) for _, table in tables])
     made: list[tuple[Any, bool]] = []
@@ -52,7 +65,30 @@ def make_layers(inputs: Inputs, beside: Sequence[Any] = ()) -> tuple[Frame, list
         made.append(
             (layer_of(picture, is_first=not (made or beside)), bool(picture.display.is_visible))
         )
-    return frame, made + [(points_layer(*table, frame), True) for table in tables]
+    _pair_with_rows([*beside, *(layer for layer, _ in made)], of_objects, frame)
+    for name, table in tables:
+        made.append((points := points_layer(name, table, frame), True))
+        if (tracks := tracks_layer(points, table)) is not None:
+            made.append((tracks, True))
+    return frame, made
+
+
+def _has_labels_but_no_points(table: Any) -> bool:
+    names = list(getattr(table, "columns", ()))
+    return "label" in names and "x" not in {*candidates(names), *makers_candidates(names)}
+
+
+def _pair_with_rows(shown: Sequence[Any], tables: Sequence[Any], frame: Frame) -> None:
+    """The n-th table goes with the n-th labels. Where that is in doubt, no row is shown."""
+    labels = [
+        layer
+        for layer in map(patches.unwrapped, shown)
+        if isinstance(layer, Labels) and layer.metadata[KEY].source.dtype != bool
+    ]
+    if len(labels) in (1, len(tables)):
+        for layer, table in zip(labels, tables):
+            names = enumerate(layer.axis_labels)
+            layer.rows = Rows(table, {i: name for i, name in names if name not in frame.spatial})
 
 
 def layer_of(picture: Picture, is_first: bool = False) -> Any:
@@ -61,8 +97,7 @@ def layer_of(picture: Picture, is_first: bool = False) -> Any:
     settings |= {"name": picture.name, "metadata": {KEY: picture}, "visible": False}
     settings |= {"multiscale": isinstance(data, list)}
     if picture.is_labels:
-        layer = layers.Labels(data, opacity=0.5, **settings)
-        layer.editable = False
+        layer: Any = Labels(data, opacity=0.5, **settings)
     else:
         low, high = picture.limits()
         colour = str(picture.display.colour).upper()
@@ -97,7 +132,9 @@ def _data(picture: Picture, change: Callable[[Expression], Expression]) -> Plane
         levels = [
             astype(level, np.uint8 if level.dtype == bool else np.float32) for level in levels
         ]
-    planes = Planes.of(levels)
+    planes = (
+        PaintedPlanes.over(levels, picture.as_given) if picture.is_labels else Planes.of(levels)
+    )
     return planes if len(planes) > 1 else planes[0]
 
 

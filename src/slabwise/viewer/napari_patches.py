@@ -7,11 +7,68 @@ import math
 from typing import Any
 
 import numpy as np
+from napari import layers
+from napari.layers._multiscale_data import MultiScaleData
 
 
-def unwrapped(viewer: Any) -> Any:
-    """The real viewer. A plugin is given a proxy, whose layers do not compare equal to ours."""
-    return getattr(viewer, "__wrapped__", viewer)
+class _Pyramid(MultiScaleData):  # type: ignore[misc]
+    """A number chooses a level, as in napari. A tuple chooses voxels of the finest level."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return self[0][key] if isinstance(key, tuple) else super().__getitem__(key)
+
+    def __setitem__(self, key: tuple[Any, ...], values: Any) -> None:
+        self[0][key] = values
+
+
+class PaintableLabels(layers.Labels):  # type: ignore[misc]
+    """Lets napari's tools paint on the finest level of a pyramid, whichever level is shown."""
+
+    _data: Any
+
+    def __init__(self, data: Any, **settings: Any) -> None:
+        super().__init__(data, **settings)
+        if self.multiscale:
+            self._data = _Pyramid(data)
+            self.editable = True
+
+    def describe_object(self, position: Any, **view: Any) -> list[str] | None:
+        """What the status bar and the tooltip add to a label, if not the layer's features."""
+        return None
+
+    def _get_properties(self, position: Any, **view: Any) -> Any:
+        lines = self.describe_object(position, **view)
+        return super()._get_properties(position, **view) if lines is None else lines
+
+    def _reset_editable(self) -> None:
+        self.editable = not self.multiscale or isinstance(self._data, _Pyramid)
+
+    def _refresh_caches_from_region(self, *arguments: Any) -> None:
+        if not self.multiscale:
+            super()._refresh_caches_from_region(*arguments)
+
+    def _partial_labels_refresh(self) -> None:
+        """napari would patch the picture as if it were the finest level's whole plane."""
+        if not self.multiscale:
+            super()._partial_labels_refresh()
+        elif self._updated_slice is not None:
+            self._updated_slice: Any = None
+            self.refresh(extent=False, thumbnail=False)
+
+    def data_setitem(self, indices: Any, value: Any, refresh: bool = True) -> None:
+        if not self.multiscale:
+            super().data_setitem(indices, value, refresh)
+            return
+        indices = tuple(map(np.asarray, indices))
+        before, self.data[indices] = self.data[indices], value
+        self._save_history((indices, before, value))
+        if refresh:
+            self.refresh(extent=False, thumbnail=False)
+
+
+def unwrapped(proxy: Any) -> Any:
+    """The real viewer or layer. A plugin is given a proxy, which does not compare equal to it."""
+    return getattr(proxy, "__wrapped__", proxy)
 
 
 def spare_the_thumbnail(layer: Any) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.engine.prepared import Prepared
 from slabwise.geometry.index_map import IndexMap, Selection
-from slabwise.geometry.regions import Shape
+from slabwise.geometry.regions import Shape, crop
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Values
@@ -32,11 +33,16 @@ _numbers = itertools.count()
 prefetcher = ProcessLocal(Prefetcher)
 
 
-class _Level:
+class Level:
+    """One resolution of a layer. The levels of a layer share their `owner`."""
+
     def __init__(self, array: Expression, owner: object) -> None:
         self.array, self._owner, self._number = array, owner, next(_numbers)
         self._last: Ranges | None = None
         self._chunks, self._prepared = Array(array).chunks, Prepared(array.node)
+
+    def expression(self) -> Expression:
+        return self.array
 
     def _compute(self, ranges: Ranges, along: int | None) -> Values:
         selections = dict(enumerate(map(Selection.of_range, ranges)))
@@ -46,15 +52,33 @@ class _Level:
 
     def _kept(self, ranges: Ranges, along: int | None) -> Values:
         """`along` is the axis of the step that leads there."""
-        key = "plane", self._number, self._prepared.state(), ranges
+        key = self._key(ranges)
         values = chunk_cache.get(key, lambda: self._compute(ranges, along), self._bytes(ranges))
         assert values is not None
         return values
+
+    def _key(self, ranges: Ranges) -> Hashable:
+        return "plane", self._number, self._prepared.state(), ranges
+
+    def _part_of_last(self, ranges: Ranges) -> Values | None:
+        """A smaller box within what was fetched last, such as a brush's, if that is still held."""
+        last = self._last
+        if last is None or last == ranges or any(steps.step != 1 for steps in (*last, *ranges)):
+            return None
+        if any(own.start < held.start or own.stop > held.stop for own, held in zip(ranges, last)):
+            return None
+        box = (
+            slice(own.start - held.start, own.stop - held.start) for own, held in zip(ranges, last)
+        )
+        values = chunk_cache.peek(self._key(last))
+        return None if values is None else crop(values, tuple(box))
 
     def _bytes(self, ranges: Ranges) -> int:
         return math.prod(map(len, ranges)) * self.array.dtype.itemsize
 
     def fetch(self, ranges: Ranges) -> Values:
+        if (part := self._part_of_last(ranges)) is not None:
+            return part
         budget.rebalance()
         prefetcher.get().replace(self._owner, [], needed=(self._number, ranges))
         last, self._last = self._last or ranges, ranges
@@ -88,7 +112,8 @@ class _Level:
 class Planes:
     """A level of a layer, or a box in it. Other kinds of index give a plain lazy `Array`."""
 
-    def __init__(self, level: _Level, box: tuple[int | range, ...]) -> None:
+    def __init__(self, level: Level, box: tuple[int | range, ...] | None = None) -> None:
+        box = tuple(map(range, level.array.shape)) if box is None else box
         self._level, self._box = level, box
         self.dtype = level.array.dtype
         self.shape: Shape = tuple(len(part) for part in box if isinstance(part, range))
@@ -97,12 +122,12 @@ class Planes:
     @classmethod
     def of(cls, levels: list[Expression]) -> list[Planes]:
         owner = object()
-        return [cls(_Level(array, owner), tuple(map(range, array.shape))) for array in levels]
+        return [cls(Level(array, owner)) for array in levels]
 
     @property
     def _expression(self) -> Expression:
         """Lets every function of slabwise take a layer's data."""
-        array = self._level.array
+        array = self._level.expression()
         chosen = dict(enumerate(map(Selection.of_range, self._ranges)))
         part = Array(array.viewed(IndexMap.along(array.shape, chosen)))
         return part[
@@ -124,7 +149,7 @@ class Planes:
         if not is_basic or len(items) > self.ndim:
             return Array(self._expression)[key]
         box = (p[items.pop(0)] if items and isinstance(p, range) else p for p in self._box)
-        return Planes(self._level, tuple(box))
+        return type(self)(self._level, tuple(box))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         values = self._level.fetch(self._ranges).reshape(self.shape)

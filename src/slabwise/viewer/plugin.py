@@ -1,10 +1,11 @@
-"""What napari calls when a file is dropped on it. `napari.yaml` declares it."""
+"""What napari calls to open a file or to save labels. `napari.yaml` declares it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from slabwise.array.core import Array
 from slabwise.geometry.warning import warn
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import sort_out
@@ -51,3 +52,15 @@ def _read(path: str | list[str]) -> list[Any]:
 def _is_displaced(layer: Any, frame: Frame) -> bool:
     """napari aligns layers by their last axes."""
     return "slabwise" in layer.metadata and list(layer.axis_labels) != frame.names[-layer.ndim :]
+
+
+def write_labels(path: str, data: Any, state: dict[str, Any]) -> list[str]:
+    """Saves a labels layer with its edits. As napari's writers do, it replaces an earlier file."""
+    from slabwise.viewer.labels import with_edits
+
+    try:
+        Array(with_edits(data, state)).with_meta(kind="labels").save(path, overwrite=True)
+    except ValueError as error:
+        # napari would hide the cause, and say that no plugin can write such a file.
+        raise OSError(f"the labels were not saved: {error}") from error
+    return [path]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from slabwise.array.elementwise import apply, astype
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.array.joining import stack
+from slabwise.array.wrapping import to_expression
 from slabwise.engine.prepared import Prepared
 from slabwise.formats.zarr.display import default_display, usual_limits
 from slabwise.geometry.index_map import IndexMap
@@ -22,7 +23,7 @@ from slabwise.geometry.space import Axis
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import ChannelDisplay
 from slabwise.graph.sources import Source
-from slabwise.viewer.alignment import Frame, with_names
+from slabwise.viewer.alignment import Frame, unaligned, with_names
 from slabwise.viewer.levels import operands, origin_of, stored_levels
 
 MAX_CHANNELS = 64
@@ -41,6 +42,8 @@ class Picture:
     """The same in the frame."""
     display: ChannelDisplay
     is_labels: bool
+    as_given: Callable[[Expression], Expression] = to_expression
+    """Gives an array like `array` the axes and the geometry of `source`."""
 
     @functools.cached_property
     def levels(self) -> list[Expression]:
@@ -119,8 +122,12 @@ def compose(
             part, own = getitem(array, index), array.meta.channel_names
             title = f"{name} {own[channel] if own else channel}" if count > 1 else name
             display = _display(part, channel, count)
+            channel_source = getitem(source, index)
+            # A scan that was resampled to be shown stays on that grid.
+            meta = channel_source.meta if array.node is source.node else part.meta
+            as_given = functools.partial(unaligned, part.meta.names or (), meta)
             pictures.append(
-                Picture(title, getitem(source, index), frame.aligned(part), display, is_labels)
+                Picture(title, channel_source, frame.aligned(part), display, is_labels, as_given)
             )
         is_colour = any(axis.is_colour for axis in array.meta.axes if axis.name == "c")
         seems_colour = names[-1] == "c" and count in (3, 4) and not array.meta.channel_names

@@ -20,8 +20,6 @@ from slabwise.array.core import Array
 from slabwise.array.elementwise import apply_ufunc
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
-from slabwise.geometry.space import STATED, Axis, Meta
-from slabwise.geometry.units import symbol, unit_name
 from slabwise.graph.reader import ChannelDisplay
 from slabwise.image.window import window
 from slabwise.runtime.progress import observed
@@ -30,6 +28,7 @@ from slabwise.viewer import layers
 from slabwise.viewer.histogram import Histogram
 from slabwise.viewer.napari_patches import unwrapped
 from slabwise.viewer.planes import Planes
+from slabwise.viewer.points import placed_as
 from slabwise.viewer.scene import Picture
 
 _SETTLE_MS = 30
@@ -245,11 +244,5 @@ def _picture_of(layer: Any) -> Picture:
     if isinstance(data, Planes) and layers.KEY in layer.metadata:
         picture: Picture = layer.metadata[layers.KEY]
         return picture
-    array = to_expression(data)
-    if not array.meta.names:
-        labels = [str(label) for label in layer.axis_labels]
-        names = [name if name.isalpha() and labels.count(name) == 1 else None for name in labels]
-        units = [unit_name(str(unit)) if symbol(str(unit)) else None for unit in layer.units]
-        steps = zip(names, layer.scale.tolist(), layer.translate.tolist(), units)
-        array = replace(array, meta=Meta(tuple(Axis(*step, authority=STATED) for step in steps)))
+    array = placed_as(to_expression(data), layer.as_layer_data_tuple()[1])
     return Picture(layer.name, array, array, ChannelDisplay(), is_labels=False)

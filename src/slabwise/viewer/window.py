@@ -14,7 +14,6 @@ from slabwise.formats.kinds import is_image_path
 from slabwise.geometry.remedies import spelled
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs, sort_out
-from slabwise.viewer.napari_patches import choose_thread
 from slabwise.viewer.scene import first_point
 
 _NAPARI_KEYWORDS = (
@@ -28,8 +27,8 @@ def view(*arrays: Any, block: bool | None = None, **named_arrays: Any) -> Any:
 
     Only what is on the screen is computed, and a few neighbouring planes. Layers are aligned by
     axis name, channels are split, and a keyword names its layer; integers named `labels` are
-    shown as labels. In a script this waits until the window is closed; in a notebook or at a prompt
-    it does not. `block` decides otherwise.
+    shown as labels, which can be painted on. In a script this waits until the window is closed;
+    in a notebook or at a prompt it does not. `block` decides otherwise.
     """
     if not arrays and not named_arrays:
         raise TypeError("view needs an array, a path or a table of points")
@@ -71,6 +70,8 @@ def _opened(napari: Any, inputs: Inputs) -> Any:
 
 def arrange(viewer: Any, frame: Frame) -> None:
     """Sets the sliders, the camera and the scale bar for a first look."""
+    from slabwise.viewer.napari_patches import choose_thread
+
     axes = [frame.axes[name] for name in frame.names]
     point = first_point(frame.names, tuple(frame.lengths[name] for name in frame.names))
     viewer.dims.axis_labels = frame.names
