@@ -34,6 +34,7 @@ nav:
       - zoom.md
       - objects.md
       - segmentation.md
+      - tracking.md
       - genotypes.md
       - training.md
       - filters.md

@@ -42,7 +42,7 @@ def demo(
         _label(values, source)
         _select(calls)
         _patches(values, source)
-        _draw(source, os.path.join(folder, "picture.png"))
+        _split(values, source, os.path.join(folder, "picture.png"))
     print(printable(f"Next, try: slabwise info {source}, or with napari: slabwise view {source}"))
 
 
@@ -171,11 +171,21 @@ def _patches(values: NDArray[Any], source: str) -> None:
     _check([item["image"][0] for item in items], np.array([values[place] for place in places]))
 
 
-def _draw(source: str, target: str) -> None:
-    frame = sw.open(source)[0]
-    sw.snapshot(frame, target, labels=sw.label(frame > 400))
-    print(printable(f"7. Drew three slices of the first frame, with its labels: {target}"))
-    print('   sw.snapshot(frame, "picture.png", labels=sw.label(frame > 400))')
+def _split(values: NDArray[Any], source: str, target: str) -> None:
+    from scipy import ndimage
+
+    started, frame = time.perf_counter(), sw.open(source)[0]
+    mask = sw.gaussian_filter(frame, (0.4, 1, 1)) > 400
+    nuclei = sw.split_touching(mask, min_distance=6)
+    print(
+        f"7. Split {sw.label(mask).count:,} blobs into {int(nuclei.max()):,} nuclei in "
+        f"{time.perf_counter() - started:.2f} s."
+    )
+    print("   sw.split_touching(sw.gaussian_filter(frame, (0.4, 1, 1)) > 400, min_distance=6)")
+    _check(nuclei > 0, ndimage.gaussian_filter(values[0], (0.4, 1, 1)) > 400, "SciPy")
+    sw.snapshot(frame, target, labels=nuclei, projection=True)
+    print(printable(f"8. Drew the first frame from three sides, with those nuclei: {target}"))
+    print('   sw.snapshot(frame, "picture.png", labels=nuclei, projection=True)')
 
 
 def _check(result: Any, expected: NDArray[Any], library: str = "NumPy") -> None:
