@@ -143,6 +143,6 @@ def test_tables_of_many_tiles_are_merged_on_the_way_to_the_same_bits(tile_size, 
     for workers in (1, 5):
         with sw.options(workers=workers):
             tables.append(sw.measure(labels, image, properties=names).to_numpy()[:, 1:])
-    expected = np.column_stack([*regionprops_table(labels, image, names).values()])
+    expected = np.column_stack([*measure.regionprops_table(labels, image, names).values()])
     np.testing.assert_allclose(tables[0], expected, rtol=1e-11)
     np.testing.assert_array_equal(*tables)
