@@ -139,5 +139,29 @@ def test_spots_in_a_thin_stack_at_seams_and_borders():
 def test_the_threshold_is_on_the_normalised_response():
     image = spots_at([[20, 20]], (41, 41), 3)
     peak = -9 * ndimage.gaussian_laplace(image, 3)[20, 20]
-    assert [len(sw.find_spots(image, 3, peak * share)) for share in (0.999, 1.001)] == [1, 0]
+    assert [len(sw.find_spots(image, 3, peak * share)) for share in (0.997, 1.001)] == [1, 0]
     assert list(sw.find_spots(image[:0], 3, 1).columns) == ["y", "x", "frame", "intensity"]
+
+
+@pytest.mark.parametrize("sigma", [0.1, 0.5, (0.6, 1.5, 1.5), 2])
+def test_a_flat_background_adds_nothing_to_a_spot(sigma):
+    image = spots_at([[5, 20, 20]], (10, 40, 40), 1.5)
+    assert not len(sw.find_spots(0 * image + 60_000, sigma, 1e-6))
+    plain, raised = (sw.find_spots(image + level, sigma, 5)[["z", "y", "x"]] for level in (0, 6e4))
+    np.testing.assert_allclose(raised, plain, atol=1e-6)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_would_hide_spots_is_refused(value):
+    image = spots_at([[20, 20]], (41, 41), 2)
+    image[20, 26] = value
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        sw.find_spots(image, 2, 10)
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_the_ends_of_a_concave_object_in_two_halos_are_no_objects(turns):
+    mask = np.zeros((64, 64), bool)
+    mask[24, 36:46] = mask[33, 36:46] = mask[24:34, 45] = True
+    mask = np.rot90(mask, turns)
+    assert_same(sw.segment(connected, mask, size=32, halo=10), connected(mask))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slabwise.array import joining
+from slabwise.array import elementwise, joining
 from slabwise.array.core import Array
+from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.axis_names import SPACE
@@ -51,12 +51,9 @@ def find_spots(image: Any, sigma: Any, threshold: float) -> pd.DataFrame:
         )
     if np.isnan(threshold := float(threshold)):
         raise ValueError("threshold must be a number, not NaN")
-    dtype = np.promote_types(array.dtype, np.float32)
-    terms = (
-        gaussian_filter(array, sigmas, {i: 2 * (i == axis) for i in axes}, dtype) * -(own * own)
-        for axis, own in sigmas.items()
-    )
-    response: Array = functools.reduce(np.add, terms)
+    if array.dtype.kind == "f":
+        array = elementwise.apply("check", _finite, [array])
+    response = _response(array, sigmas)
     flags = is_highest(response, dict.fromkeys(axes, 1)) & (response > threshold)
     nodes = [flags._expression.node, array.node, response._expression.node]
     for axis in axes if array.node.size else ():
@@ -80,6 +77,33 @@ def find_spots(image: Any, sigma: Any, threshold: float) -> pd.DataFrame:
     columns["frame"] = np.zeros(len(places), np.int64)
     columns |= zip(frame_columns(array.meta, frame_axes), places[:, frame_axes].T)
     return pd.DataFrame(columns | {"intensity": intensity})
+
+
+def _finite(values: Any) -> Any:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            "the image holds NaN or infinity, which would hide the spots near it; replace those "
+            "values, for instance with np.nan_to_num"
+        )
+    return values
+
+
+def _response(array: Expression, sigmas: dict[int, float]) -> Array:
+    """The negative Laplacian of Gaussian, times sigma squared along each axis.
+
+    A sampled second derivative does not sum to zero. At a sigma of 0.5 it would respond with 14% of
+    a flat background, so that share of the smoothed image is taken away.
+    """
+    dtype, excess, terms = np.promote_types(array.dtype, np.float32), 0.0, []
+    for axis, sigma in sigmas.items():
+        orders = {i: 2 * (i == axis) for i in sigmas}
+        terms.append(gaussian_filter(array, sigmas, orders, dtype) * -(sigma * sigma))
+        radius = int(4 * sigma + 0.5)
+        squares = (np.arange(-radius, radius + 1) / sigma) ** 2
+        excess += 1 - float(np.average(squares, weights=np.exp(-squares / 2)))
+    smoothed = gaussian_filter(array, sigmas, 0, dtype)
+    response: Array = sum(terms, smoothed * -excess)
+    return response
 
 
 def _vertex(before: Any, middle: Any, after: Any) -> Any:

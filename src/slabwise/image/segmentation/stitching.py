@@ -121,7 +121,7 @@ def _checked(name: str, returned: Any, shape: Shape) -> Values:
 def _label_tile(
     tiling: Tiling, function: Callable[..., Any], concurrent: bool, tile: Tile, run: Run
 ) -> tuple[Ragged | None, Any]:
-    """The tile's runs, which objects have their centroid in it, and the widest that is cut off."""
+    """The tile's runs, which objects are its own, which are cut off, and the widest of both."""
     cell = cell_of(tile.grid, tile.region)
     box, core, made = tiling.box(cell), tiling.core(cell), list[Values]()
     others = (*tiling.frame_axes, *tiling.channel_axes)
@@ -152,7 +152,8 @@ def _label_tile(
         if axis not in others:
             is_cut |= (lows[:, axis] == part.first) & (part.first > 0)
             is_cut |= (highs[:, axis] == part.last + 1) & (part.last + 1 < cuts.length)
-    return _as_runs(labels)[0], (is_own, int((highs - lows)[is_own & is_cut].max(initial=0)))
+    widest = int((highs - lows)[is_own & is_cut].max(initial=0))
+    return _as_runs(labels)[0], (is_own, is_cut, widest)
 
 
 def _match_tile(tiling: Tiling, tile: Tile, run: Run) -> tuple[None, Any]:
@@ -201,17 +202,20 @@ def _groups(
     ends = np.cumsum([0, *(len(found[cell][0]) for cell in cells)])
     if ends[-1] > MAX_LABELS:
         raise OverflowError(f"there are more objects than the limit of {MAX_LABELS:,}")
-    starts, is_kept = dict(zip(cells, ends.tolist())), np.concatenate([found[c][0] for c in cells])
-    parents = np.zeros(len(is_kept), np.uint32)
+    starts = dict(zip(cells, ends.tolist()))
+    is_own, is_cut = (np.concatenate([found[cell][i] for cell in cells]) for i in (0, 1))
+    parents, is_matched = np.zeros(len(is_own), np.uint32), np.zeros(len(is_own), bool)
     for cell, own in matches.items():
         for other, pairs in own:
             numbers = np.ascontiguousarray(
                 pairs + np.array([[starts[tuple(other)]], [starts[cell]]]) - 1
             )
             runs.unite(parents, numbers)
-            is_kept[numbers] = True
+            is_matched[numbers] = True
     runs.number(parents, 0, len(parents), 0)
-    return starts, parents.view(LABEL) * is_kept
+    # Two tiles may see the same end of a third one's object in their halos, which is no object.
+    kept = parents[is_own | (is_matched & ~is_cut)]
+    return starts, parents.view(LABEL) * np.isin(parents, kept)
 
 
 class Segmentation(Barrier):
@@ -247,7 +251,7 @@ class Segmentation(Barrier):
         )
         if not (found := tiles.summaries):
             return Painted(tiles.store, self._grid, {}, 0, False)
-        if widest := max(cut for _, cut in found.values()):
+        if widest := max(cut for *_, cut in found.values()):
             warn(
                 f"an object of at least {widest:,} voxels across reaches beyond its tile's halo, "
                 "and may be cut or split; give a halo that is as wide as the largest object"
