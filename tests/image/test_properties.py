@@ -146,3 +146,18 @@ def test_tables_of_many_tiles_are_merged_on_the_way_to_the_same_bits(tile_size, 
     expected = np.column_stack([*measure.regionprops_table(labels, image, names).values()])
     np.testing.assert_allclose(tables[0], expected, rtol=1e-11)
     np.testing.assert_array_equal(*tables)
+
+
+def test_sizes_are_in_the_last_axis_s_unit_and_centroids_in_each_one_s_own():
+    ball = sw.balls([[10, 10, 10]], (21, 21, 21), radius=6).compute().astype("i4")
+    mixed = sw.asarray(ball, axes="zyx", spacing=(0.2, 100, 100), units=("um", "nm", "nm"))
+    names = ["area", "axis_minor_length", "centroid_local", "moments_central", "area_filled"]
+    table = sw.measure(mixed, properties=[*names, "centroid"], physical=True)
+    for name, column in measure.regionprops_table(
+        ball, None, names, spacing=(200, 100, 100)
+    ).items():
+        if "moments" not in name or name.endswith("2-0-0"):
+            np.testing.assert_allclose(table[name], column, rtol=1e-12)
+    assert table[["centroid-0", "centroid-1"]].to_numpy().tolist() == [[2, 1000]]
+    with pytest.raises(ValueError, match="different names"):
+        sw.measure(ball, extra_properties=[lambda mask: 1, lambda mask: 2])

@@ -29,6 +29,7 @@ from slabwise.image.objects.properties import (
     SHAPES,
     Properties,
     extras_for,
+    voxel_edges,
 )
 
 if TYPE_CHECKING:
@@ -107,6 +108,8 @@ def measure(
         raise TypeError(
             "extra_properties must be a list of functions, whose names head the columns"
         )
+    if len({own.__name__ for own in functions}) < len(functions):
+        raise ValueError("extra_properties need different names, since those head the columns")
     summed = [name for name in wanted.values() if name in FROM_SUMS]
     cropped = [name for name in wanted.values() if name not in FROM_SUMS]
     extras = extras_for(summed, array.ndim - frame_rank)
@@ -119,7 +122,7 @@ def measure(
     array, *channels = (rearranging.transpose(x, order) for x in (array, *channels))
     nodes = [each.node for each in (array, *channels)]
     axes = array.meta.axes[frame_rank:] if physical else (Axis(),) * (array.ndim - frame_rank)
-    spacing = np.abs([axis.spacing for axis in axes])
+    spacing = voxel_edges(axes)
     cropper = (
         crops.Crops(cropped, functions, spacing, is_numbered) if cropped or functions else None
     )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.space import Axis
+from slabwise.geometry.units import conversion
 from slabwise.graph.node import Values
 from slabwise.image.objects.label_sums import Extras, Sums
 from slabwise.kernels.cpu.measures import add_moved
@@ -46,9 +47,15 @@ def extras_for(names: Sequence[str], rank: int) -> Extras:
     return Extras(order, bool(wanted & {*_WEIGHTED}), "intensity_std" in wanted)
 
 
+def voxel_edges(axes: Sequence[Axis]) -> Values:
+    """The voxel's size along each axis, in the unit of the last axis that has one."""
+    unit = next((axis.unit for axis in reversed(axes) if axis.unit), None)
+    return np.array([abs(axis.spacing) * (conversion(axis.unit, unit) or 1.0) for axis in axes])
+
+
 def _voxel_volume(axes: Sequence[Axis]) -> float:
     """The voxels of a tilted CT are sheared, and so smaller than the product of their edges."""
-    volume = abs(math.prod(axis.spacing for axis in axes))
+    volume = math.prod(voxel_edges(axes).tolist())
     if not all(axis.world_step and any(axis.world_step) for axis in axes):
         return volume
     steps = np.array([axis.world_step for axis in axes])
@@ -65,6 +72,7 @@ class Properties:
         self._counts = sums.extents[:, 0]
         self._totals, self._lows, self._highs = np.split(sums.extents[:, 1:], 3, axis=1)
         self._origins, self._steps = np.transpose([(axis.origin, axis.spacing) for axis in axes])
+        self._edges = voxel_edges(axes)
         self._powers = np.indices(sums.moments[0].shape[1:]) if sums.moments else np.empty(0)
 
     def num_pixels(self) -> Any:
@@ -90,7 +98,7 @@ class Properties:
 
     def centroid_local(self) -> Any:
         counts = self._counts[:, None]
-        return np.abs(self._steps) * ((self._totals - self._lows * counts) / counts)
+        return self._edges * ((self._totals - self._lows * counts) / counts)
 
     def _of_channels(self, column: int | slice) -> Any:
         return np.stack([table[:, column] for table in self._sums.intensities], axis=-1)
@@ -117,10 +125,10 @@ class Properties:
         return self._origins[:, None] + self._steps[:, None] * self._weighted_voxels()
 
     def centroid_weighted_local(self) -> Any:
-        return np.abs(self._steps)[:, None] * (self._weighted_voxels() - self._lows[..., None])
+        return self._edges[:, None] * (self._weighted_voxels() - self._lows[..., None])
 
     def _scaled(self, moments: Values) -> Any:
-        return moments * math.prod(abs(step) ** own for step, own in zip(self._steps, self._powers))
+        return moments * math.prod(edge**own for edge, own in zip(self._edges, self._powers))
 
     def _central(self, moments: Values) -> Any:
         firsts = moments[(slice(None), *np.eye(self._rank, dtype=int))]
@@ -131,7 +139,7 @@ class Properties:
 
     def _normalized(self, central: Values) -> Any:
         orders, totals = self._powers.sum(axis=0), central[(slice(None), *[slice(1)] * self._rank)]
-        found = central / np.abs(self._steps).min() ** orders / totals ** (orders / self._rank + 1)
+        found = central / self._edges.min() ** orders / totals ** (orders / self._rank + 1)
         return np.where(orders < 2, np.nan, found)
 
     def moments(self) -> Any:

@@ -14,10 +14,10 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.space import Axis
-from slabwise.geometry.units import conversion
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes, per_axis, positive
 from slabwise.image.objects.measure import as_labels
+from slabwise.image.objects.properties import voxel_edges
 from slabwise.image.segmentation.nearest import Search, nearest
 
 
@@ -26,9 +26,8 @@ def voxel_steps(array: Expression, name: str, value: Any) -> dict[int, float]:
     if isinstance(value, str):
         if value != "spacing":
             raise ValueError(f'{name} must be numbers or "spacing", not {value!r}')
-        axes = {number: array.meta.axes[number] for number in mixed_axes(array)}
-        unit = next((axis.unit for axis in reversed(axes.values()) if axis.unit), None)
-        found = {i: abs(a.spacing) * (conversion(a.unit, unit) or 1) for i, a in axes.items()}
+        axes = mixed_axes(array)
+        found = dict(zip(axes, voxel_edges([array.meta.axes[i] for i in axes]).tolist()))
     else:
         found = per_axis(array, name, 1 if value is None else value)
     if not found:
