@@ -32,6 +32,7 @@ nav:
   - How to:
       - viewing.md
       - zoom.md
+      - geometry.md
       - objects.md
       - segmentation.md
       - tracking.md

@@ -48,6 +48,8 @@ if TYPE_CHECKING:
     from slabwise.image.objects.measure import measure
     from slabwise.image.objects.point_tables import read_points
     from slabwise.image.objects.renumbering import relabel
+    from slabwise.image.registration.fuse import fuse
+    from slabwise.image.registration.shifts import find_shifts
     from slabwise.image.segmentation.distances import distance_transform_edt, expand_labels
     from slabwise.image.segmentation.peaks import peak_local_max
     from slabwise.image.segmentation.segment import segment
@@ -57,6 +59,16 @@ if TYPE_CHECKING:
     from slabwise.image.tiled.frames import map_frames
     from slabwise.image.tiled.mapping import map_overlap
     from slabwise.image.tiled.predict import predict
+    from slabwise.image.transform.affine import (
+        affine_transform,
+        rotate,
+        shift,
+        spline_filter,
+        spline_filter1d,
+    )
+    from slabwise.image.transform.coordinates import map_coordinates
+    from slabwise.image.transform.deskew import deskew
+    from slabwise.image.transform.downscale import downscale
     from slabwise.image.transform.resample import reorient, resample
     from slabwise.image.transform.zoom import zoom
     from slabwise.image.window import window
@@ -76,6 +88,7 @@ __all__ = [
     "Patches",
     "UniformSampler",
     "WeightedSampler",
+    "affine_transform",
     "asarray",
     "balls",
     "binary_closing",
@@ -91,11 +104,15 @@ __all__ = [
     "convolve",
     "correlate",
     "counters",
+    "deskew",
     "distance_transform_edt",
+    "downscale",
     "expand_labels",
+    "find_shifts",
     "find_spots",
     "from_monai",
     "from_torchio",
+    "fuse",
     "gaussian_filter",
     "gaussian_gradient_magnitude",
     "gaussian_laplace",
@@ -106,6 +123,7 @@ __all__ = [
     "histogram",
     "keep_labels",
     "label",
+    "map_coordinates",
     "map_frames",
     "map_overlap",
     "maximum_filter",
@@ -122,8 +140,12 @@ __all__ = [
     "relabel",
     "reorient",
     "resample",
+    "rotate",
     "segment",
+    "shift",
     "snapshot",
+    "spline_filter",
+    "spline_filter1d",
     "split_touching",
     "threshold_otsu",
     "uniform_filter",
@@ -175,6 +197,16 @@ _MODULES = {
     "threshold_otsu": "image.threshold",
     "window": "image.window",
     "zoom": "image.transform.zoom",
+    "affine_transform": "image.transform.affine",
+    "rotate": "image.transform.affine",
+    "shift": "image.transform.affine",
+    "spline_filter": "image.transform.affine",
+    "spline_filter1d": "image.transform.affine",
+    "map_coordinates": "image.transform.coordinates",
+    "deskew": "image.transform.deskew",
+    "downscale": "image.transform.downscale",
+    "find_shifts": "image.registration.shifts",
+    "fuse": "image.registration.fuse",
     "convolve": "image.filters.linear",
     "correlate": "image.filters.linear",
     "gaussian_filter": "image.filters.linear",

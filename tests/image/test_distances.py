@@ -95,6 +95,13 @@ def test_an_empty_array():
     assert_same(indices, np.ones((2, 0, 4), "i4"))
 
 
+def test_each_pass_reads_what_the_last_one_stored_about_once():
+    mask = Untouchable((5120, 512, 512), "u1", (128, 128, 128))
+    with sw.options(memory="256MB", workers=2):
+        text = str(sw.distance_transform_edt(mask, dtype="f4").explain())
+    assert text.count("read amplification 1.00") == text.count("read amplification") == 2
+
+
 def test_a_save_that_is_larger_than_the_budget():
     mask = ndimage.gaussian_filter(np.random.default_rng(0).random((60, 120, 130)), 3) < 0.515
     with sw.options(memory="3MB", workers=2):

@@ -20,6 +20,7 @@ from slabwise.engine.save.saving import goal_of_save, save_node
 from slabwise.formats.paths import Request
 from slabwise.formats.targets import holds_only_numbers, writer_for
 from slabwise.formats.writer import OtherLayout, SaveRequest, Writer
+from slabwise.geometry import acquired
 from slabwise.geometry.grids import regular_grid
 from slabwise.geometry.layouts import SHARDED_CHUNK_BYTES, choose_chunks
 from slabwise.geometry.space import Meta
@@ -32,7 +33,8 @@ from slabwise.storage.locations import PathLike, StorageOptions
 
 
 def request_for(array: Expression, **settings: Any) -> SaveRequest:
-    return SaveRequest(array.shape, array.dtype, array.meta, natural_grid([array.node]), **settings)
+    meta = acquired.to_attrs(array.meta)
+    return SaveRequest(array.shape, array.dtype, meta, natural_grid([array.node]), **settings)
 
 
 def _writer(

@@ -11,6 +11,7 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.formats.paths import open_path
 from slabwise.formats.wrapped import WrappedReader, library_of
+from slabwise.geometry import acquired
 from slabwise.geometry.space import STATED, UNPLACED, Axis, Meta
 from slabwise.graph.node import Node
 from slabwise.graph.reader import Reader
@@ -20,7 +21,7 @@ MAX_COPIED_BYTES = 2**26
 
 
 def from_reader(reader: Reader, meta: Meta | None = None) -> Expression:
-    return Expression(Source(reader), meta or Meta.blank(len(reader.shape)))
+    return Expression(Source(reader), acquired.from_attrs(meta or Meta.blank(len(reader.shape))))
 
 
 def from_node(node: Node) -> Expression:

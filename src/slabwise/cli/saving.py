@@ -74,8 +74,9 @@ def _open_change_save(
     else:
         stated = {"level": level, "axes": axes, "spatial": p.parse_axes(spatial)}
         stated |= {"kind": "labels"} if are_labels else {}
-        open_source = functools.partial(sw.open, source, key, storage_options=options, **stated)
-        result = change(open_source if takes == "open_source" else open_source())
+        opener = _open_tiles if takes == "open_tiles" else sw.open
+        open_source = functools.partial(opener, source, key, storage_options=options, **stated)
+        result = change(open_source if takes in ("open_source", "open_tiles") else open_source())
     if explain:
         print(result.explain(target, target_key, **settings))
         return
@@ -86,6 +87,12 @@ def _open_change_save(
     stored = f" stored as {format_bytes(work.bytes_written)}" if is_counted else ""
     seconds = time.perf_counter() - started
     print(f"Saved {printable(target)}: {_summary(saved)}{stored}, in {seconds:.1f} s.")
+
+
+def _open_tiles(source: str, key: str | None, **stated: Any) -> list[sw.Array]:
+    from slabwise.image.registration.tile_files import open_tiles
+
+    return open_tiles(source, key, **stated)
 
 
 def _summary(saved: sw.Array | sw.Group) -> str:
@@ -101,8 +108,9 @@ def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
 
     A function with a second parameter, `open_key`, may get a group. That parameter opens another
     array of the source. A function whose first parameter is `path` opens the source itself. One
-    whose first parameter is `open_source` calls that, with further arguments for `sw.open`.
-    With the flag `labels`, the source is opened as labels.
+    whose first parameter is `open_source` calls that, with further arguments for `sw.open`,
+    and `open_tiles` gives a list in the same way. With the flag `labels`, the source is opened
+    as labels.
     """
     wanted = inspect.signature(change).parameters
     own = [parameter for parameter in wanted.values() if parameter.kind is parameter.KEYWORD_ONLY]

@@ -42,6 +42,8 @@ class Container(ABC):
 class KeyNeeded(ValueError):
     """A container holds several arrays, and the user named none."""
 
+    keys: Sequence[str] = ()
+
 
 def listing(keys: Sequence[str]) -> str:
     more = " and more" if len(keys) > MAX_KEYS_SHOWN else ""
@@ -50,7 +52,9 @@ def listing(keys: Sequence[str]) -> str:
 
 
 def several_arrays(name: str, keys: Sequence[str]) -> KeyNeeded:
-    return KeyNeeded(f"{name} holds several arrays, so give {spelled('key')}; {listing(keys)}")
+    error = KeyNeeded(f"{name} holds several arrays, so give {spelled('key')}; {listing(keys)}")
+    error.keys = keys
+    return error
 
 
 def no_such_key(name: str, key: object, keys: Sequence[str]) -> KeyError:

@@ -68,7 +68,8 @@ def _without_replaced_units(meta: Meta, shape: Shape, changes: Mapping[str, Any]
 
 def _with_converted_origin(old: Axis, new: Axis) -> Axis:
     """A spacing that is given in another unit does not move the first voxel."""
-    return replace(new, origin=new.origin * (conversion(old.unit, new.unit) or 1))
+    factor = conversion(old.unit, new.unit) or 1
+    return replace(new, origin=new.origin * factor, cropped=new.cropped * factor)
 
 
 def _spaced_by_affine(axis: Axis) -> Axis:
@@ -187,7 +188,9 @@ def _set_origin(meta: Meta, shape: Shape, value: Any) -> Meta:
     axes = list(meta.axes)
     for i, item in _per_axis(meta, "origin", [0] * len(shape) if value is None else value).items():
         origin = _number("origin", item)
-        axes[i] = replace(axes[i], origin=origin, authority=_authority(value), is_on_stage=False)
+        axes[i] = replace(
+            axes[i], origin=origin, authority=_authority(value), is_on_stage=False, cropped=0
+        )
     return replace(meta, axes=tuple(axes))
 
 

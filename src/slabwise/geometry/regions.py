@@ -61,6 +61,8 @@ def crop(values: NDArray[Any], box: Box) -> NDArray[Any]:
 
 def merged(a: Region, b: Region) -> Region | None:
     """One region that holds both, where it is less work than the two apart."""
+    if any(i.last < j.first or j.last < i.first for i, j in zip(a, b)):
+        return None
     if not all(map(is_contiguous, a + b)):
         return a if holds(a, b) else b if holds(b, a) else None
     both = tuple(Stride(min(i.first, j.first), max(i.last, j.last) + 1) for i, j in zip(a, b))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,10 +75,22 @@ class Sampling:
     """Whether to put the kernel into the table, which pays where few of its results are used."""
     coefficients: Floats | None = field(default=None, repr=False)
     """In place of `kernel`, a matrix that gives a short axis's spline coefficients."""
+    tolerance: float = EDGE_TOLERANCE
+    """A coordinate that is outside by no more than this counts as inside."""
 
     @property
     def radius(self) -> int:
         return 0 if self.kernel is None else len(self.kernel) // 2
+
+    @property
+    def reach(self) -> int:
+        """How far the prefilter looks."""
+        return self.radius if self.coefficients is None else self.border.length
+
+    @property
+    def changes_samples(self) -> bool:
+        """Whether SciPy gives other values than the input's at the input's own positions."""
+        return self.order > 1 and self.kernel is None
 
     @property
     def width(self) -> int:
@@ -103,9 +115,11 @@ class Sampling:
         at = (outputs + self.before) * self.scale + self.after
         last, padding, outside = self.border.length - 1, self.border.padding, None
         if self.mode in ("constant", "wrap"):
-            outside = (at < -EDGE_TOLERANCE) | (at > last + EDGE_TOLERANCE)
+            outside = (at < -self.tolerance) | (at > last + self.tolerance)
             if self.mode == "wrap":
-                at, outside = np.where(outside, at % max(last, 1), at), None
+                # A whole number of laps below the start is the end, and above the end the start.
+                wrapped = np.where(at < 0, last - -at % max(last, 1), at % max(last, 1))
+                at, outside = np.where(outside, wrapped, at), None
             at = np.clip(at, 0, last)
         elif self.mode == "nearest":
             at = np.clip(at, -(padding or self.width), last + (padding or self.width))
@@ -114,7 +128,11 @@ class Sampling:
             outside, at = (at < -reach) | (at > last + reach), np.clip(at, -reach, last + reach)
         elif self.order == 0 and self.mode == "mirror" and last:
             # Which way a tie goes depends on the side of the mirror.
-            at = np.where((at < 0) | (at > last), last - np.abs(at % (2 * last) - last), at)
+            rest = at % (2 * last)
+            at = np.where(rest >= last + (at > 0), 2 * last - rest, rest)
+        elif self.order == 0 and self.border.mode == "reflect":
+            rest = at % (2 * last + 2)
+            at = np.where(rest >= last + 1, 2 * last + 1 - rest, rest)
         return at, outside if outside is not None and outside.any() else None
 
     def _knots(self, at: Floats) -> tuple[IntArray, Floats]:
@@ -144,7 +162,7 @@ class Sampling:
         if self.coefficients is not None:
             return Stride(0, size)
         if len(outputs) * self.width > tuning.listed_samples:
-            return self._bounds(outputs)
+            return self.bounds(outputs)
         firsts = self._knots(self._coordinates(outputs.to_array())[0])[0]
         low, high = int(firsts.min()) - self.radius, int(firsts.max()) - self.radius + self.width
         is_gapless = np.abs(np.diff(firsts)).max(initial=0) <= self.width
@@ -154,12 +172,13 @@ class Sampling:
         inside = distinct(np.sort(folded[folded != OUTSIDE]))
         return listed(inside) if len(inside) else Stride(0, 1)
 
-    def _bounds(self, outputs: Indices) -> Stride:
+    def bounds(self, outputs: Indices) -> Stride:
         """A range that holds all that a long request needs, found without listing it."""
         size = self.border.length
         ends = (np.array([outputs.first, outputs.last]) + self.before) * self.scale + self.after
         low, high = math.floor(ends.min()) - self.width, math.ceil(ends.max()) + self.width
-        if "wrap" in (self.mode, self.border.mode) and (low < 0 or high >= size):
+        wraps = "wrap" in (self.mode, self.border.mode) and (low < 0 or high >= size)
+        if wraps or self.coefficients is not None:
             return Stride(0, size)
         # What lies beyond one end is folded back no further than it sticks out.
         low, high = min(low, 2 * size - 2 - high, size - 1), max(high, -low, 0)
@@ -201,25 +220,31 @@ def _windows(firsts: IntArray, width: int) -> IntArray:
 def interpolation(
     size: int,
     length: int,
-    mapping: tuple[float, float, float],
+    mapping: tuple[float, ...],
     order: int,
     mode: str,
     *,
     prefilter: bool = True,
     blur: Floats | None = None,
+    dtype: np.dtype[Any] | None = None,
 ) -> Sampling:
-    """SciPy's interpolation of an axis of `size`. `mapping` is scale, before and after."""
+    """SciPy's interpolation of an axis of `size`. `mapping` is scale, before and after.
+
+    The prefilter is longer for a result whose `dtype` has the precision of a float64.
+    """
+    is_precise = dtype is not None and dtype.char in "dD"
     border, kernel, coefficients = Border(size, MODES[mode]), blur, None
     if prefilter and order > 1:
-        kernel = prefilter_kernel(order)
+        kernel = prefilter_kernel(order, is_precise)
         if blur is not None:
             kernel = np.convolve(kernel, blur)
         elif border.mode in ("nearest", "constant"):
             border = Border(size, border.mode, SCIPY_PADDING)
-        elif border.mode == "reflect" and size < _SHORT_REFLECTED:
+        elif border.mode == "reflect" and size < _SHORT_REFLECTED * (2 if is_precise else 1):
             # SciPy's filter starts up inexactly here, and we are to give its answer.
             from scipy.ndimage import spline_filter1d
 
             kernel, coefficients = None, spline_filter1d(np.eye(size), order, 0, mode="reflect")
-    merges = abs(mapping[0]) >= _MERGED_FROM_SCALE
-    return Sampling(border, length, *mapping, order, mode, kernel, merges, coefficients)
+    scale, before, after = mapping
+    merges = abs(scale) >= _MERGED_FROM_SCALE
+    return Sampling(border, length, scale, before, after, order, mode, kernel, merges, coefficients)

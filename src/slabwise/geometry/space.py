@@ -57,6 +57,13 @@ class Axis:
     """Whether its positions are red, green, blue and perhaps alpha, in that order."""
     is_on_stage: bool = field(default=False, compare=False)
     """Whether the origin is a microscope's stage position, which a mask often lacks."""
+    cropped: float = field(default=0.0, compare=False)
+    """How much of the origin comes from cropping and resampling, since it was last stated."""
+    acquired: tuple[tuple[float, float], ...] = field(default=(), compare=False)
+    """For the two axes that `deskew` has sheared: a start and a step for each pair of faces.
+
+    A voxel was acquired if, for each pair, both axes' `start + i * step` add up to between 0 and 1.
+    """
 
     @property
     def usual_name(self) -> str | None:
@@ -226,6 +233,12 @@ class Meta:
         axes = tuple(replace(axis, world_step=None) for axis in self.axes)
         return replace(self, axes=axes, world_corner=None, spare_steps=())
 
+    def without_acquired(self) -> Meta:
+        """For content that has moved on its grid, or comes from elsewhere."""
+        if not any(axis.acquired for axis in self.axes):
+            return self
+        return replace(self, axes=tuple(replace(axis, acquired=()) for axis in self.axes))
+
     def with_new_values(self) -> Meta:
         """For values that were computed from these: without what described the stored ones."""
         return replace(self, fill_value=None).without_attrs(attributes.describes_values)
@@ -251,8 +264,7 @@ class Meta:
         for axis, offset in zip(self.axes, offsets):
             if corner is not None and axis.world_step is not None:
                 corner = tuple(c + offset * s for c, s in zip(corner, axis.world_step))
-        axes = (replace(a, origin=a.origin + n * a.spacing) for a, n in zip(self.axes, offsets))
-        meta = replace(self, axes=tuple(axes), world_corner=corner)
+        meta = replace(self, axes=tuple(map(_moved, self.axes, offsets)), world_corner=corner)
         return meta.without_attrs(attributes.gives_offset)
 
     def resampled(self, axis: int, step: float, start: float, spacing: float = 0) -> Meta:
@@ -324,8 +336,19 @@ def _is_known_as_space(axis: Axis) -> bool | None:
     return True if axis.world_step or axis.usual_name in SPACE else None
 
 
+def _moved(axis: Axis, offset: float) -> Axis:
+    if not offset:
+        return axis
+    length = offset * axis.spacing
+    acquired = tuple((start + offset * step, step) for start, step in axis.acquired)
+    return replace(
+        axis, origin=axis.origin + length, cropped=axis.cropped + length, acquired=acquired
+    )
+
+
 def _stretched(axis: Axis, factor: float) -> Axis:
     if factor == 1:
         return axis
     step = axis.world_step and tuple(factor * s for s in axis.world_step)
-    return replace(axis, spacing=axis.spacing * factor, world_step=step)
+    acquired = tuple((start, own * factor) for start, own in axis.acquired)
+    return replace(axis, spacing=axis.spacing * factor, world_step=step, acquired=acquired)

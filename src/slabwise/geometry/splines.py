@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 MAX_ORDER = 5
 OUTSIDE = -1
 """In place of a position: the constant beyond the border."""
-_PREFILTER_TAIL = 1e-10
+_PREFILTER_TAIL, _PRECISE_TAIL = 1e-10, 1e-15
 _GAUSSIAN_REACH = 4.0
 """In sigmas, as SciPy's `truncate` is by default."""
 
@@ -44,7 +44,7 @@ def spline_polynomials(order: int) -> Floats:
 
 
 @functools.cache
-def prefilter_kernel(order: int) -> Floats:
+def prefilter_kernel(order: int, is_precise: bool = False) -> Floats:
     """The filter that turns samples into spline coefficients, cut where its tail is negligible.
 
     SciPy's recursive filter has the same response. Cutting it makes each coefficient depend on a
@@ -52,7 +52,8 @@ def prefilter_kernel(order: int) -> Floats:
     """
     sampled = spline_weights(np.array(0.5 * (1 - order % 2)), order)[: order + 1 - order % 2]
     poles = [pole for pole in np.roots(sampled).real if abs(pole) < 1]
-    radius = math.ceil(math.log(_PREFILTER_TAIL) / math.log(max(map(abs, poles))))
+    tail = _PRECISE_TAIL if is_precise else _PREFILTER_TAIL
+    radius = math.ceil(math.log(tail) / math.log(max(map(abs, poles))))
     distances = np.abs(np.arange(-2 * radius, 2 * radius + 1))
     kernel = functools.reduce(lambda a, b: np.convolve(a, b, "same"), (p**distances for p in poles))
     kernel = kernel[radius:-radius]

@@ -1,11 +1,11 @@
-"""Shrinks by whole factors: each block becomes its mean, or for labels its commonest value."""
+"""Shrinks by whole factors: each block becomes one value, such as its mean or its commonest."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,18 +15,22 @@ from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of, size_o
 from slabwise.graph.node import Node, Run, Values
 from slabwise.runtime.buffers import allocate
 
+METHODS = ("mean", "mode", "max", "min", "sum")
 _TILE_SIZE = 2**18
+_MOST_COMPARED = 32
+"""The mode of a larger block is found by sorting it."""
 
 
 class Binned(Node):
-    """A block that the far edge cuts short is filled up with its last values."""
+    """A block that the far edge cuts short is filled with its last values, or for a sum zeros."""
 
-    def __init__(self, source: Node, factors: Shape, shape: Shape, is_labels: bool) -> None:
-        super().__init__(shape, source.dtype, [source])
-        self._factors, self._is_labels = factors, is_labels
+    def __init__(self, source: Node, factors: Shape, shape: Shape, method: str) -> None:
+        dtype = np.zeros(0, source.dtype).sum().dtype if method == "sum" else source.dtype
+        super().__init__(shape, dtype, [source])
+        self._factors, self._method = factors, method
 
     def describe(self) -> str:
-        return f"{'mode' if self._is_labels else 'mean'} of blocks of {self._factors}"
+        return f"{self._method} of blocks of {self._factors}"
 
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
         grid: list[Partition | None] = []
@@ -42,7 +46,8 @@ class Binned(Node):
         return [(source, tuple(map(_blocks, region, self._factors, source.shape)))]
 
     def working_bytes(self, region: Region, run: Run) -> int:
-        return 24 * min(size_of(region) * math.prod(self._factors), run.tile_size, _TILE_SIZE)
+        block = math.prod(self._factors)
+        return 32 * max(min(size_of(region) * block, run.tile_size, _TILE_SIZE), block)
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
@@ -59,11 +64,21 @@ class Binned(Node):
             )
             missing = [(0, n * f - found) for n, f, found in zip(place.shape, factors, tile.shape)]
             if any(after for _, after in missing):
-                tile = np.pad(tile, missing, "edge")
-            if self._is_labels:
+                tile = np.pad(tile, missing, "constant" if self._method == "sum" else "edge")
+            if self._method == "mode":
                 place[...] = _mode(tile, factors)
-            else:
+            elif self._method == "mean":
                 place[...] = _mean(tile, factors, _chequered(region, box))
+            elif self._method == "sum":
+                wide = (
+                    np.promote_types(self.dtype, float) if self.dtype.kind in "fc" else self.dtype
+                )
+                with np.errstate(invalid="ignore", over="ignore"):
+                    place[...] = _sums(tile, factors, wide)
+            else:
+                place[...] = _reduced(
+                    np.maximum if self._method == "max" else np.minimum, tile, factors
+                )
         return out
 
 
@@ -74,11 +89,15 @@ def _blocks(indices: Indices, factor: int, length: int) -> Indices:
     return listed(positions[positions < length])
 
 
-def _sums(tile: Values, factors: Shape, dtype: np.dtype[np.generic]) -> Values:
+def _reduced(join: Callable[[Values, Values], Values], tile: Values, factors: Shape) -> Values:
     for axis, factor in enumerate(factors):
         parts = [crop(tile, (*[slice(None)] * axis, slice(k, None, factor))) for k in range(factor)]
-        tile = functools.reduce(functools.partial(np.add, dtype=dtype), parts)
-    return tile.astype(dtype, copy=False)
+        tile = functools.reduce(join, parts)
+    return tile
+
+
+def _sums(tile: Values, factors: Shape, dtype: np.dtype[np.generic]) -> Values:
+    return _reduced(functools.partial(np.add, dtype=dtype), tile, factors).astype(dtype, copy=False)
 
 
 def _chequered(region: Region, box: Box) -> Values:
@@ -86,7 +105,7 @@ def _chequered(region: Region, box: Box) -> Values:
     parities = [
         (indices.to_array()[part] & 1).astype(np.uint8) for indices, part in zip(region, box)
     ]
-    return functools.reduce(np.bitwise_xor.outer, parities)
+    return functools.reduce(np.bitwise_xor.outer, parities, np.zeros((), np.uint8))
 
 
 def _mean(tile: Values, factors: Shape, rounds_up: Values) -> Values:
@@ -111,6 +130,8 @@ def _mean(tile: Values, factors: Shape, rounds_up: Values) -> Values:
 
 def _mode(tile: Values, factors: Shape) -> Values:
     """Among the commonest values, the smallest."""
+    if math.prod(factors) > _MOST_COMPARED:
+        return _mode_by_sorting(tile, factors)
     corners = itertools.product(*map(range, factors))
     parts = [tile[tuple(map(slice, c, [None] * len(c), factors))].copy() for c in corners]
     is_mixed = np.logical_or.reduce([part != parts[0] for part in parts])
@@ -125,3 +146,14 @@ def _mode(tile: Values, factors: Shape) -> Values:
         best, most = np.where(wins, part, best), np.maximum(count, most)
     result[is_mixed] = best
     return result
+
+
+def _mode_by_sorting(tile: Values, factors: Shape) -> Values:
+    shape = [n // factor for n, factor in zip(tile.shape, factors)]
+    blocks = tile.reshape([n for pair in zip(shape, factors) for n in pair])
+    blocks = blocks.transpose(*range(0, blocks.ndim, 2), *range(1, blocks.ndim, 2))
+    rows = np.sort(blocks.reshape(math.prod(shape), -1))
+    positions, starts = np.arange(rows.shape[1], dtype=np.int32), np.zeros(rows.shape, np.int32)
+    starts[:, 1:] = (rows[:, 1:] != rows[:, :-1]) * positions[1:]
+    longest = (positions - np.maximum.accumulate(starts, axis=1)).argmax(axis=1)
+    return np.asarray(rows[np.arange(len(rows)), longest].reshape(shape))

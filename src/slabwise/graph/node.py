@@ -157,6 +157,10 @@ class Node(ABC):
         """The non-empty regions of inputs that `region` needs."""
         return [(node, region) for node in self.inputs]
 
+    def bounds(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        """For planning: a few regions that hold the `requests`, where those would be many."""
+        return self.requests(region)
+
     def worked_region(self, region: Region) -> Region:
         """What it works through to make `region`, or reads from its `reader`."""
         return region

@@ -89,6 +89,8 @@ class Materialize(Pass):
     """If given, they go to scratch space in any case, in these blocks."""
     most_held_bytes: float = math.inf
     """If they are more than this, they go there too."""
+    read_shape: Shape | None = None
+    """About the shape of the regions that will read them, if that clashes with this pass's."""
 
 
 @dataclass

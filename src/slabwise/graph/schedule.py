@@ -48,8 +48,13 @@ class Schedule:
     """The steps that make one non-empty region of each of `roots`, into `outs` where given."""
 
     def __init__(
-        self, roots: Sequence[Node], region: Region, outs: Sequence[Values | None] = ()
+        self,
+        roots: Sequence[Node],
+        region: Region,
+        outs: Sequence[Values | None] = (),
+        is_rough: bool = False,
     ) -> None:
+        """A rough one follows the nodes' `bounds`, and cannot be evaluated."""
         self._outs = outs or [None] * len(roots)
         self._results = [Request(region) for _ in roots]
         waiting: dict[Node, list[Request]] = {}
@@ -65,7 +70,7 @@ class Schedule:
         while deepest:
             node = heapq.heappop(deepest)[2]
             for step in _serve(node, waiting[node]):
-                for child, needed in node.requests(step.region):
+                for child, needed in (node.bounds if is_rough else node.requests)(step.region):
                     step.inputs.append(Request(needed))
                     ask(child, step.inputs[-1])
         self.steps = _depth_first([result.step for result in self._results])

@@ -11,9 +11,11 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import is_lazy
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.sampling import MODES
-from slabwise.geometry.splines import MAX_ORDER
+from slabwise.geometry.splines import MAX_ORDER, Floats
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import native
+
+MAX_COORDINATE = 1e15
 
 
 def per_axis(array: Expression, name: str, value: Any, axes: Any = None) -> dict[int, Any]:
@@ -65,6 +67,16 @@ def positive(name: str, value: Any) -> float:
     if not 0 < (number := float(value)) < np.inf:
         raise ValueError(f"{name} must be positive and finite, not {number:g}")
     return number
+
+
+def finite(name: str, value: Any) -> Floats:
+    """Coordinates, or what makes them. Beyond the limit, a float64 has too few digits left."""
+    if (given := np.asarray(value)).dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be real numbers, not {value!r}")
+    if not (is_fine := np.abs(numbers := given.astype(float)) < MAX_COORDINATE).all():
+        found = numbers[~is_fine].flat[0]
+        raise ValueError(f"{name} must be finite and below {MAX_COORDINATE:.0e}, not {found:g}")
+    return numbers
 
 
 def spline_order(array: Expression, order: Any, usual: int) -> int:

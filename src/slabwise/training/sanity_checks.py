@@ -16,7 +16,7 @@ from slabwise.formats.stacks.listing import visible
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, walk
-from slabwise.image.transform.oblique import Oblique
+from slabwise.image.transform.sampled import Sampled
 from slabwise.image.transform.separable import Separable
 from slabwise.storage.files import File
 from slabwise.training.counts import SharedCounts
@@ -135,7 +135,7 @@ class SanityChecks:
 def _interpolates(node: Node) -> bool:
     if isinstance(node, Separable):
         return any(sampling.order for sampling in node.samplings.values())
-    return isinstance(node, Oblique) and node._order > 0
+    return isinstance(node, Sampled) and node._order > 0
 
 
 class Repeats:

@@ -14,6 +14,7 @@ import numpy as np
 
 from slabwise.engine.fingerprints import released_names
 from slabwise.geometry.regions import crop, slab_shape, tiles
+from slabwise.geometry.sampling import EDGE_TOLERANCE
 
 _HASHED_AT_ONCE = 2**20
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType)
@@ -28,9 +29,11 @@ _NOT_VALUES = (
     "calls_user",
     "warned_of",
     "is_on_stage",
+    "cropped",
 )
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
-    "Axis": {"is_space": None, "is_chosen": False, "is_colour": False},
+    "Axis": {"is_space": None, "is_chosen": False, "is_colour": False, "acquired": ()},
+    "Sampling": {"tolerance": EDGE_TOLERANCE},
     "_Model": {"_autocasts": ()},
 }
 """Fields that 0.1.0 lacked. With these values they are left out, so that its records still fit."""

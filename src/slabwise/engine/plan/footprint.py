@@ -85,7 +85,7 @@ class Footprint:
 
 def footprint(roots: Sequence[Node], region: Region) -> Footprint:
     found, requests = Footprint(), dict[Reader, list[Region]]()
-    for step in Schedule(roots, region).steps if size_of(region) else []:
+    for step in Schedule(roots, region, is_rough=True).steps if size_of(region) else []:
         node, made = step.node, step.node.worked_region(step.region)
         size = size_of(made)
         if node.reader:

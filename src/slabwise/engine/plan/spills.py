@@ -173,7 +173,7 @@ class _Search:
         if size_of(box) > 2 * size_of(region):
             return None
         own = self.own_plan(region_view(node, box), limit)
-        return _Choice(node, own, _blocks_like(asked, own), box) if own else None
+        return _Choice(node, own, blocks_like(asked, own), box) if own else None
 
     def _tried(self, roots: Sequence[Node], choice: _Choice) -> Plan:
         """The plan that would follow a spill."""
@@ -269,7 +269,7 @@ def _asked(roots: Sequence[Node], region: Region) -> dict[Node, list[Region]]:
     return regions
 
 
-def _blocks_like(asked: tuple[int, ...], own: Plan) -> Grid:
+def blocks_like(asked: tuple[int, ...], own: Plan) -> Grid:
     """A grid of requests of that shape, made coarser if it would cut `own`'s regions to crumbs."""
     node, written = own.roots[0], largest_shape(own.grid)
     least = min(_SMALLEST_BLOCK_BYTES, block_bytes(own.budget_bytes)) // item_bytes(node.dtype)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from slabwise.engine.plan.plan import Plan
-from slabwise.engine.plan.spills import Spill, block_bytes
+from slabwise.engine.plan.spills import Spill, block_bytes, blocks_like
 from slabwise.engine.run.sinks import Mapped, Output, Parts, Sink, copy_into, unchanged
 from slabwise.geometry.grids import Grid, Partition, cell_of, cell_region, cells_near, subdivided
 from slabwise.geometry.regions import Region, Shape, region_in
@@ -62,6 +62,7 @@ def _blocks_within(plan: Plan, grid: Grid, dtype: np.dtype[Any]) -> Grid:
 class _Materializing(Mapped):
     def __init__(self, wanted: Materialize, lender: Lender) -> None:
         (node,), self._blocks, self._lender = wanted.inputs, wanted.blocks, lender
+        self._read_shape = wanted.read_shape
         may_hold = wanted.blocks is None and node.nbytes <= wanted.most_held_bytes
         self.form = self._is_held = may_hold and (lender.hold(node.nbytes) or node.dtype.hasobject)
         constraints = replace(wanted.constraints, returned_per_value=item_bytes(node.dtype))
@@ -77,7 +78,10 @@ class _Materializing(Mapped):
             self._result = InMemory(values := np.empty(node.shape, node.dtype))
             self.use(unchanged, functools.partial(copy_into, values))
         else:
-            blocks = self._blocks or _blocks_within(plan, plan.grid, node.dtype)
+            grid = plan.grid
+            if self._read_shape:
+                grid = tuple(map(Partition.refined, grid, blocks_like(self._read_shape, plan)))
+            blocks = self._blocks or _blocks_within(plan, grid, node.dtype)
             self._array = _new_array(node.dtype, blocks, self._lender, name)
             self._result = Source(self._array)
             self.use(self._array.append, self._array.note)

@@ -18,6 +18,7 @@ from slabwise.geometry.warning import warn
 
 _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "µm"}
 _MICRO_MANAGER_TAG, _XMP_TAG = 51123, 700
+_MICRO_MANAGER_TAGS_BYTES = 162
 _GEO_UNITS = {9001: "meter", 9002: "foot"}
 _GEOGRAPHIC, _PIXEL_IS_POINT = 2, 2
 
@@ -89,6 +90,17 @@ def _micro_manager(tiff: Any, series: Any) -> Description:
     positions = {name: (float(plane[key]), "µm") for name, key in keys.items() if plane.get(key)}
     odd_depths = DESCENDING if stated_axis("z", z_step).spacing < 0 else None
     return Description(axes, summary.get("ChNames", ()), positions, odd_depths)
+
+
+def micro_manager_place(frame: Any) -> dict[str, float]:
+    """Where the stage was for one plane, in micrometres. The plane may lie in another file."""
+    import tifffile
+
+    with tifffile.TiffFile(frame.parent.filehandle.path, is_mmstack=False) as tiff:
+        # The index of the planes holds where their pixels begin, right after their tags.
+        tiff.filehandle.seek(frame.offset or frame.dataoffsets[0] - _MICRO_MANAGER_TAGS_BYTES)
+        plane = tifffile.TiffPage(tiff, 0).tags.valueof(_MICRO_MANAGER_TAG) or {}
+    return {name: float(plane.get(f"{name.upper()}PositionUm") or 0) for name in "zyx"}
 
 
 def _lsm(tiff: Any, series: Any) -> Description:

@@ -17,6 +17,7 @@ import numpy as np
 from slabwise.formats.bases.raw import RawReader
 from slabwise.formats.container import Container, Contents, Opened, check_level
 from slabwise.formats.tiff.checks import check_chain, check_claimed_planes, warn_if_unclosed
+from slabwise.formats.tiff.makers import micro_manager_place
 from slabwise.formats.tiff.metadata import read_meta
 from slabwise.formats.tiff.pages import PageReader, pages_of
 from slabwise.formats.tiff.series import choose_series
@@ -137,6 +138,16 @@ def open_file(file: File, key: str | int | None, level: int, is_alone: bool = Fa
             warn_if_unclosed(file, tiff, series)
             shape, meta = read_meta(tiff, series, number, series.levels[level], file.name)
             return _reader(file, tiff, series.levels[level], shape), meta
+
+
+def stage_positions(file: File) -> tuple[int, list[dict[str, float]]] | None:
+    """Micro-Manager's axis of positions if there is one, and where the stage was for each."""
+    with _parsed(file) as (file, tiff), _naming_corruption(file):
+        series = choose_series(tiff, None, file.name)[1]
+        if series.kind != "mmstack" or (axis := series.axes.find("R")) < 0:
+            return None
+        step = math.prod(series.shape[axis + 1 :]) // series.keyframe.size
+        return axis, [micro_manager_place(series[n * step]) for n in range(series.shape[axis])]
 
 
 @contextlib.contextmanager

@@ -138,11 +138,15 @@ class OmeWriter(Writer):
         layout = [self._order, self._levels[0].meta.names, self._is_discrete, levels]
         return self._transaction.staged.draft, MARKER, layout
 
+    @property
+    def _method(self) -> str:
+        return "mode" if self._is_discrete else "mean"
+
     def pyramid_levels(self) -> Iterator[PyramidLevel]:
         self._writers[0].commit()
         for number, level in enumerate(self._levels[1:], 1):
             below = Source(self._writers[number - 1].written())
-            node = Binned(below, level.factors, level.shape, self._is_discrete)
+            node = Binned(below, level.factors, level.shape, self._method)
             yield PyramidLevel(
                 node, self._writers[number], f"level {number} of {len(self._levels) - 1}"
             )
@@ -151,7 +155,7 @@ class OmeWriter(Writer):
         zarr_format = self._transaction.zarr_format
         version = {"version": "0.5" if zarr_format == 3 else "0.4"}
         own_version = version if zarr_format == 2 else {}
-        method = "mode" if self._is_discrete else "mean"
+        method = self._method
         multiscale = {
             "name": self._name.removesuffix(".ome.zarr"),
             "axes": list(map(_axis, self._levels[0].meta.axes)),

@@ -6,6 +6,7 @@ or planes fit in one region share a pass. Between two passes the values are stor
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import Stride
-from slabwise.geometry.regions import Region, Shape, places_in, select, shape_of, size_of
+from slabwise.geometry.regions import Region, Shape, grown, places_in, select, shape_of, size_of
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.barrier import PerFrame
 from slabwise.graph.node import Node, Run, Values, deliver
@@ -27,6 +28,8 @@ MAX_LENGTH = 2**31 - 2
 _FLOAT = np.dtype(np.float64)
 _BYTES_PER_VALUE = 16
 _CARRYING_BYTES_PER_VALUE = 64
+_BETWEEN_AXES_BYTES = 0, 8, 12
+"""For a value of a pass along one, two or more axes: its squares, and before those its counts."""
 _VALUES_PER_CALL = 2**23
 
 
@@ -95,7 +98,12 @@ class _Pass(Node):
         needed = self._needed(region)
         longest = max(len(needed[axis]) for axis in self._axes)
         lines = min(longest * envelopes.BYTES_PER_LINE_VOXEL, 32 * size_of(needed))
-        return size_of(needed) * _bytes_per_value(self._search) + lines
+        if self._search.wanted != "distance":
+            return size_of(needed) * _CARRYING_BYTES_PER_VALUE + lines
+        # A contiguous copy of the input, what lies between the axes, and the whole lines' result.
+        per_value = self.inputs[0].dtype.itemsize + self.dtype.itemsize
+        per_value += _BETWEEN_AXES_BYTES[min(len(self._axes) - 1, 2)]
+        return size_of(needed) * per_value + lines
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
@@ -192,9 +200,17 @@ class _Transform(PerFrame):
                 groups.insert(0, ())
             groups[0] = axis, *groups[0]
         (node,) = self.parts(scope)
-        for axes in groups[:-1]:
-            node = yield Materialize([_Pass(node, self._search, axes)])
+        for axes, later in itertools.pairwise(groups):
+            read_shape = self._region_shape(later, context.budget_bytes)
+            node = yield Materialize([_Pass(node, self._search, axes)], read_shape=read_shape)
         return _Pass(node, self._search, groups[-1])
+
+    def _region_shape(self, axes: Shape, budget_bytes: int) -> Shape:
+        """A region that is whole along `axes`, and of which two workers can each hold one."""
+        size = budget_bytes // (4 * (_bytes_per_value(self._search) + self.dtype.itemsize))
+        frame = tuple(n if axis in self.axes else 1 for axis, n in enumerate(self.shape))
+        lines = tuple(n if axis in axes else 1 for axis, n in enumerate(self.shape))
+        return grown(lines, frame, lambda edges: 2 * math.prod(edges) > size)
 
 
 def nearest(source: Node, search: Search) -> Node:

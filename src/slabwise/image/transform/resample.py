@@ -14,21 +14,18 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.placing import placed
-from slabwise.geometry.regions import Shape, check_shape
-from slabwise.geometry.sampling import interpolation
+from slabwise.geometry.regions import Shape
+from slabwise.geometry.sampling import EDGE_TOLERANCE
 from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.splines import Floats
 from slabwise.geometry.units import conversion
 from slabwise.geometry.warning import warn
-from slabwise.graph.node import Node
 from slabwise.image.arguments import check_mode, per_axis, positive, spline_order
 from slabwise.image.transform.interpolating import (
-    by_parts,
-    interpolated,
-    refuse_extended,
     sampled_meta,
 )
-from slabwise.image.transform.oblique import Oblique
+from slabwise.image.transform.matrices import Steps, along_axes, transformed
+from slabwise.image.transform.sampled import Spline
 
 _SNAP = 1e-5
 """A grid that strays less than this from whole voxels, over a whole axis, is put on them.
@@ -64,11 +61,12 @@ def resample(
     array = to_expression(a)
     order = spline_order(array, order, 1)
     check_mode(mode, cval)
+    spline = Spline(order, mode, cval, tolerance=EDGE_TOLERANCE)
     if (spacing is None) == (like is None):
         raise ValueError("give exactly one of spacing and like")
     if like is not None:
         array.meta.warn_of_mixing(array.meta.spatial_axes)
-        result = _onto(*_both_placed(a, like), order, mode, cval)
+        result = _onto(*_both_placed(a, like), spline)
     else:
         meta, mappings = array.meta, {}
         for axis, value in per_axis(array, "spacing", spacing).items():
@@ -76,9 +74,10 @@ def resample(
             scale = step / abs(meta.axes[axis].spacing)
             length = max(round(size / scale), min(size, 1))
             start = (size - 1) / 2 - (length - 1) / 2 * scale
-            mappings[axis] = length, scale, start
+            near_scale, near_start = _snapped(np.array([scale, start]), [length, 1])
+            mappings[axis] = Steps(length, near_scale, 0, near_start)
             meta = meta.resampled(axis, scale, start, np.copysign(step, meta.axes[axis].spacing))
-        result = Expression(_along_axes(array.node, mappings, order, mode, cval), meta)
+        result = Expression(along_axes("resample", array.node, mappings, spline, array.dtype), meta)
     return Array(replace(result, meta=sampled_meta(result.meta, order == 0)))
 
 
@@ -121,49 +120,30 @@ def _over(array: Expression, grid: list[Axis], lengths: list[int]) -> Expression
     return replace(array, meta=meta)
 
 
-def _along_axes(
-    source: Node, mappings: dict[int, tuple[int, float, float]], order: int, mode: str, cval: Any
-) -> Node:
-    """`mappings` give each axis's length, and its step and start in the source's voxels."""
-    check_shape(tuple(length for length, _, _ in mappings.values()))
-    samplings = {}
-    for axis, (length, scale, start) in mappings.items():
-        size, (scale, start) = source.shape[axis], _snapped(np.array([scale, start]), [length, 1])
-        last = start + (length - 1) * scale
-        # Points on the source's own grid need no interpolation, and stay exact.
-        is_on_grid = (
-            scale % 1 == start % 1 == 0 and 0 <= min(start, last) <= max(start, last) < size
-        )
-        if (length, scale, start) != (size, 1, 0):
-            own_order = 0 if is_on_grid else order
-            samplings[axis] = interpolation(
-                max(size, 1), length, (scale, 0, start), own_order, mode
-            )
-    return interpolated("resample", source, samplings, source.dtype, cval)
-
-
 def _snapped(values: Floats, reach: Any) -> Floats:
     """Rounds the values that are so near to whole numbers that the difference cannot matter."""
     return np.where(np.abs(values - np.rint(values)) * reach < _SNAP, np.rint(values), values) + 0.0
 
 
-def _grid_axes(meta: Meta) -> tuple[int, ...]:
+def grid_axes(meta: Meta) -> tuple[int, ...]:
     """The axes to resample: all those of the affine, or without one the spatial axes."""
     return meta.spatial_axes if meta.world_corner is None else meta.affine_axes
 
 
-def _onto(array: Expression, like: Expression, order: int, mode: str, cval: Any) -> Expression:
+def _onto(array: Expression, like: Expression, spline: Spline) -> Expression:
     """`array` on the grid of `like`."""
-    mine, theirs = _grid_axes(array.meta), _grid_axes(like.meta)
+    mine, theirs = grid_axes(array.meta), grid_axes(like.meta)
     shape = tuple(like.shape[axis] for axis in theirs)
-    matrix = _voxel_map(array, like)
+    matrix = voxel_map(array, like)
     rank = len(matrix)
     # The spatial axes go last, and a plane becomes a volume of one slice.
     others = [axis for axis in range(array.ndim) if axis not in mine]
     source = rearranging.transpose(from_node(array.node), [*others, *mine])
     source = rearranging.expand_dims(source, tuple(range(array.ndim, len(others) + rank)))
     full = shape + (1,) * (rank - len(shape))
-    moved = from_node(_mapped(source, matrix, full, order, mode, cval))
+    last = tuple(range(len(others), source.ndim))
+    matrix = snapped_matrix(matrix, full)
+    moved = from_node(transformed("resample", source.node, last, matrix, full, spline, array.dtype))
     moved = rearranging.squeeze(moved, tuple(range(len(others) + len(shape), moved.ndim)))
     meta = array.meta.settled().without_place_attrs()
     axes = (*(meta.axes[i] for i in others), *(like.meta.axes[i] for i in theirs))
@@ -172,7 +152,8 @@ def _onto(array: Expression, like: Expression, order: int, mode: str, cval: Any)
         grid = (replace(like.meta.axes[i], is_space=i in like.meta.spatial_axes) for i in theirs)
         axes = (*axes[: len(others)], *grid)
     meta = replace(meta, axes=axes, world_corner=like.meta.world_corner)
-    result = Expression(moved.node, replace(meta, spare_steps=like.meta.spare_steps))
+    meta = replace(meta, spare_steps=like.meta.spare_steps).without_acquired()
+    result = Expression(moved.node, meta)
     places = (
         others
         if len(mine) == len(theirs)
@@ -181,36 +162,14 @@ def _onto(array: Expression, like: Expression, order: int, mode: str, cval: Any)
     return rearranging.moveaxis(result, list(range(len(others))), places)
 
 
-def _mapped(
-    source: Expression, matrix: Floats, shape: Shape, order: int, mode: str, cval: Any
-) -> Node:
-    """The node for a voxel map. It is separable if the map only scales, flips or permutes axes."""
-    rank, lead = len(shape), source.ndim - len(shape)
-    matrix = _snapped(matrix, [*np.maximum(np.subtract(shape, 1), 1), 1])
-    # An axis of length 1 takes no step, in whatever direction it points.
-    moves = (matrix[:, :rank] != 0) & (np.array(shape) > 1)
-    for rows in itertools.permutations(range(rank)) if rank <= 3 else [tuple(range(rank))]:
-        if moves[rows, range(rank)].sum() == moves.sum():
-            turned = rearranging.transpose(source, [*range(lead), *(lead + row for row in rows)])
-            mappings = {
-                lead + i: (shape[i], matrix[row, i] if shape[i] > 1 else 1.0, matrix[row, rank])
-                for i, row in enumerate(rows)
-            }
-            return _along_axes(turned.node, mappings, order, mode, cval)
-    if mode == "wrap" or source.dtype.kind not in "biufc" or not source.node.size or 0 in shape:
-        raise ValueError(
-            "an oblique grid needs numbers, arrays that are not empty, and another mode than "
-            "'wrap' (use 'grid-wrap')"
-        )
-    refuse_extended("resample", source.dtype)
-    return by_parts(
-        source.node, source.dtype, cval, lambda n, _, c: Oblique(n, matrix, shape, order, mode, c)
-    )
+def snapped_matrix(matrix: Floats, shape: Shape) -> Floats:
+    """A matrix from the voxels of `shape`, without the errors that rounding has left in it."""
+    return _snapped(matrix, [*np.maximum(np.subtract(shape, 1), 1), 1])
 
 
-def _voxel_map(array: Expression, like: Expression) -> Floats:
+def voxel_map(array: Expression, like: Expression, trusts_origins: bool = False) -> Floats:
     """The matrix from spatial voxels of `like` to those of `array`, with the shift last."""
-    mine, theirs = ([x.meta.axes[i] for i in _grid_axes(x.meta)] for x in (array, like))
+    mine, theirs = ([x.meta.axes[i] for i in grid_axes(x.meta)] for x in (array, like))
     source, target = array.meta.affine, like.meta.affine
     if (source is None) != (target is None):
         raise ValueError(
@@ -228,11 +187,12 @@ def _voxel_map(array: Expression, like: Expression) -> Floats:
         raise ValueError(f"the array has {len(mine)} spatial axes, and `like` has {len(theirs)}")
     matrix = np.zeros((len(mine), len(mine) + 1))
     for row, (axis, column) in enumerate(zip(mine, _partners(mine, theirs))):
-        other, factor = theirs[column], _unit_factor(axis, theirs[column])
+        other, factor = theirs[column], unit_factor(axis, theirs[column])
         matrix[row, column] = other.spacing * factor / axis.spacing
         matrix[row, -1] = (other.origin * factor - axis.origin) / axis.spacing
-    if any(axis.origin for axis in mine) != any(axis.origin for axis in theirs):
-        shapes = ([x.shape[i] for i in _grid_axes(x.meta)] for x in (array, like))
+    is_one_unplaced = any(axis.origin for axis in mine) != any(axis.origin for axis in theirs)
+    if is_one_unplaced and not trusts_origins:
+        shapes = ([x.shape[i] for i in grid_axes(x.meta)] for x in (array, like))
         if not _origins_count(matrix, next(shapes), next(shapes), mine, theirs):
             matrix[:, -1] = 0
     return matrix
@@ -266,7 +226,8 @@ def _partners(mine: list[Axis], theirs: list[Axis]) -> list[int]:
     return list(range(len(mine)))
 
 
-def _unit_factor(axis: Axis, other: Axis) -> float:
+def unit_factor(axis: Axis, other: Axis) -> float:
+    """What turns a length in the unit of `other` into one in that of `axis`."""
     if axis.unit == other.unit or not (axis.unit and other.unit):
         return 1.0
     if (factor := conversion(other.unit, axis.unit)) is None:

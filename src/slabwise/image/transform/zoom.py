@@ -13,7 +13,7 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.regions import check_shape
 from slabwise.geometry.remedies import spelled
-from slabwise.geometry.sampling import Sampling, interpolation
+from slabwise.geometry.sampling import interpolation
 from slabwise.geometry.splines import gaussian_kernel
 from slabwise.geometry.warning import warn
 from slabwise.image.arguments import as_dtype, check_mode, per_axis, positive, spline_order
@@ -80,9 +80,9 @@ def zoom(
             sigma = (size / length - 1) / 2 if antialias else 0
             blur = gaussian_kernel(sigma) if sigma > 0 else None
             sampling = interpolation(
-                size, length, mapping, order, mode, prefilter=prefilter, blur=blur
+                size, length, mapping, order, mode, prefilter=prefilter, blur=blur, dtype=dtype
             )
-            if length != size or _changes_values(sampling, prefilter):
+            if length != size or sampling.changes_samples:
                 samplings[axis] = sampling
             # A single sample has no distance to another, and so stands for the whole extent.
             step = scale if min(size, length) > 1 else size / length
@@ -91,11 +91,6 @@ def zoom(
     for axis in (axis for axis, length in lengths.items() if length != array.shape[axis]):
         meta = meta.with_other_positions(axis)
     return Array(Expression(node, sampled_meta(meta, order == 0 and dtype == array.dtype)))
-
-
-def _changes_values(sampling: Sampling, prefilter: bool) -> bool:
-    """Whether SciPy changes the values along an axis that keeps its length."""
-    return sampling.order > 1 and (not prefilter or sampling.coefficients is not None)
 
 
 def _lengths(array: Expression, axes: Any, **choices: Any) -> tuple[dict[int, int], bool]:

@@ -12,7 +12,6 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from slabwise.kernels.cpu import lanes, pointers
 
 _INT64 = ir.IntType(64)
-_VECTOR = ir.VectorType(ir.DoubleType(), lanes.LANES)
 _BYTES = ir.VectorType(ir.IntType(8), 64)
 
 
@@ -38,49 +37,59 @@ def _call(_: Any, *given: Any) -> Any:
 
 
 class _Lanes(numba.types.Type):  # type: ignore[misc]
-    """numba's type for `LANES` float64 values."""
+    """numba's type for some float64 values side by side."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(f"slabwise_lanes{count}")
+        self.vector = ir.VectorType(ir.DoubleType(), count)
 
 
-_LANES = _Lanes("slabwise_lanes")
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+_LANES, _QUAD = _Lanes(lanes.LANES), _Lanes(lanes.QUAD)
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.vector))
 
 
-def _load_lanes(_: Any, address: Any) -> Any:
+def _loader(kind: _Lanes) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], _VECTOR.as_pointer()), align=8)
+        return builder.load(builder.inttoptr(arguments[0], kind.vector.as_pointer()), align=8)
 
-    return _LANES(numba.types.int64), lower
+    def _load(_: Any, address: Any) -> Any:
+        return kind(numba.types.int64), lower
+
+    return _load
 
 
 def _zero_lanes(_: Any) -> Any:
-    return _LANES(), lambda *_: ir.Constant(_VECTOR, None)
+    return _LANES(), lambda *_: ir.Constant(_LANES.vector, None)
 
 
 def _store_lanes(_: Any, address: Any, values: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[1], builder.inttoptr(arguments[0], _VECTOR.as_pointer()), align=8)
+        place = builder.inttoptr(arguments[0], values.vector.as_pointer())
+        builder.store(arguments[1], place, align=8)
 
-    return numba.types.none(numba.types.int64, _LANES), lower
+    return numba.types.none(numba.types.int64, values), lower
 
 
 def _define_operator(function: Any, instruction: str, second: Any) -> None:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values, other = arguments
-        if second != _LANES:
-            first = builder.insert_element(ir.Constant(_VECTOR, None), other, _INT64(0))
-            zeros = ir.Constant(ir.VectorType(ir.IntType(32), lanes.LANES), None)
+        if second is not _Lanes:
+            first = builder.insert_element(ir.Constant(values.type, None), other, _INT64(0))
+            zeros = ir.Constant(ir.VectorType(ir.IntType(32), values.type.count), None)
             other = builder.shuffle_vector(first, first, zeros)
         return getattr(builder, instruction)(values, other)
 
     def typing(context: Any) -> Any:
-        return lambda a, b: _LANES if (a, b) == (_LANES, second) else None
+        return lambda a, b: (
+            a if isinstance(a, _Lanes) and b == (a if second is _Lanes else second) else None
+        )
 
     type_callable(function)(typing)
-    lower_builtin(function, _LANES, second)(lower)
+    lower_builtin(function, _Lanes, second)(lower)
 
 
-_define_operator(operator.add, "fadd", _LANES)
-_define_operator(operator.sub, "fsub", _LANES)
+_define_operator(operator.add, "fadd", _Lanes)
+_define_operator(operator.sub, "fsub", _Lanes)
 _define_operator(operator.mul, "fmul", numba.types.float64)
 
 
@@ -104,7 +113,8 @@ def _use_wide_vectors(_: Any) -> Any:
 INTRINSICS: dict[Any, Any] = {
     pointers.pointer: intrinsic(_pointer),
     pointers.call: intrinsic(_call),
-    lanes.load_lanes: intrinsic(_load_lanes),
+    lanes.load_lanes: intrinsic(_loader(_LANES)),
+    lanes.load_quad: intrinsic(_loader(_QUAD)),
     lanes.zero_lanes: intrinsic(_zero_lanes),
     lanes.store_lanes: intrinsic(_store_lanes),
     lanes.nonzero_bits: intrinsic(_nonzero_bits),

@@ -9,11 +9,16 @@ from __future__ import annotations
 
 from typing import Any
 
-LANES = 32
+LANES, QUAD = 32, 4
 
 
 def load_lanes(address: Any) -> Any:
     """The `LANES` values from `address` on. They take `+` and `-`, and `*` by a float."""
+    raise NotImplementedError
+
+
+def load_quad(address: Any) -> Any:
+    """The same for `QUAD` values."""
     raise NotImplementedError
 
 

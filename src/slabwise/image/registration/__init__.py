@@ -1,0 +1,1 @@
+"""Finds where frames and tiles lie against each other, and fuses tiles into one array."""

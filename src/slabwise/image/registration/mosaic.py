@@ -1,0 +1,148 @@
+"""The node that blends tiles, and notices when their overlaps plainly disagree."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from slabwise.geometry.grids import NaturalGrid, coarsest
+from slabwise.geometry.regions import (
+    Box,
+    Region,
+    box_shape,
+    crop,
+    shape_of,
+    size_of,
+)
+from slabwise.geometry.warning import warn
+from slabwise.graph.node import Node, Run, Values
+from slabwise.image.registration.layout import Tile, TileIndex
+from slabwise.image.registration.overlaps import DISAGREEING, central, do_agree
+from slabwise.kernels.cpu import blending, lines
+from slabwise.kernels.cpu.sampling import STORED_TYPES
+from slabwise.runtime.buffers import allocate, contiguous
+
+_COMPARED_SIZE = 2**14
+_MOST_COMPARED = 32
+
+
+class _Part(NamedTuple):
+    """What a region needs of one tile, and where in the region that lies."""
+
+    number: int
+    region: Region
+    box: Box
+
+
+class Mosaic(Node):
+    """Its inputs are the tiles, whose starts are not negative."""
+
+    has_own_halo = True
+    """Neighbouring regions share the chunks of tiles, whose grids are not in step."""
+    effort = 2
+
+    def __init__(self, tiles: Sequence[Tile], blend: str, compares: bool) -> None:
+        self._starts = np.array([tile.start for tile in tiles])
+        stops, first = np.array([tile.stop for tile in tiles]), tiles[0].node
+        self._lead = len(first.shape) - stops.shape[1]
+        shape = (*first.shape[: self._lead], *stops.max(axis=0).tolist())
+        super().__init__(shape, first.dtype, [tile.node for tile in tiles])
+        self._index, self._blend, self._compares = TileIndex(self._starts, stops), blend, compares
+        most = max(len(tile.faces) for tile in tiles)
+        self._faces = np.array([np.resize(t.faces, (most, t.faces.shape[1])) for t in tiles])
+
+    def describe(self) -> str:
+        return f"fuse {len(self.inputs):,} tiles to {self.shape}, blending by {self._blend}"
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        frames = coarsest([grid[: self._lead] for grid in input_grids])
+        return *frames, *[None] * (len(self.shape) - self._lead)
+
+    def _parts(self, region: Region) -> Iterator[_Part]:
+        frames, space = region[: self._lead], region[self._lead :]
+        everything = [slice(0, len(part)) for part in frames]
+        for number in self._index.under([p.first for p in space], [p.last + 1 for p in space]):
+            lengths, starts = self.inputs[number].shape[self._lead :], self._starts[number].tolist()
+            box = [
+                slice(part.count_below(start), part.count_below(start + n))
+                for part, start, n in zip(space, starts, lengths)
+            ]
+            if all(own.stop > own.start for own in box):
+                inside = (
+                    p.part(b.start, b.stop).shifted(-at) for p, b, at in zip(space, box, starts)
+                )
+                yield _Part(number, (*frames, *inside), (*everything, *box))
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        return [(self.inputs[part.number], part.region) for part in self._parts(region)]
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        """Tiles and results whose rows are not contiguous are copied."""
+        copies = 3 * self.dtype.itemsize if self.dtype.char in STORED_TYPES else 48
+        return size_of(region) * copies + 40 * len(region) * max(shape_of(region))
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), self.dtype)
+        if not (parts := list(self._parts(region))):
+            out[...] = 0
+            return out
+        if self._compares:
+            self._compare(region, parts, inputs, run.shared(self, _votes))
+        kind = blending.working_dtype(self.dtype, self._blend)
+        is_stored = self.dtype.char in STORED_TYPES or kind.kind != "f"
+        given = self.dtype if is_stored else kind
+        values = [own if _has_rows(own, given) else contiguous(own, given) for own in inputs]
+        place = out if _has_rows(out, given) else allocate(out.shape, given)
+        numbers = [part.number for part in parts]
+        faces = self._faces[numbers]
+        # Positions count from the first tile's start, and here from the whole array's.
+        faces[..., -2] -= (faces[..., :-2] * self._starts[numbers, None]).sum(axis=-1)
+        faces = np.pad(faces, [(0, 0), (0, 0), (self._lead, 0)])
+        pairs = [(own, part.box) for own, part in zip(values, parts)]
+        blending.blend_into(place, self._blend, kind, pairs, faces, [p.to_array() for p in region])
+        if not is_stored:
+            lines.store(place, out)
+        elif place is not out:
+            out[...] = place
+        return out
+
+    def _compare(
+        self, region: Region, parts: list[_Part], inputs: Sequence[Values], votes: list[bool | None]
+    ) -> None:
+        """Looks at the middle of a few overlaps, in the first frame, as they pass by."""
+        for pair in itertools.islice(itertools.combinations(zip(parts, inputs), 2), _MOST_COMPARED):
+            boxes = zip(*(part.box[self._lead :] for part, _ in pair))
+            both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in boxes)
+            if len(votes) < _MOST_COMPARED and min(box_shape(both)) > 0:
+                both = central(both, _COMPARED_SIZE)
+                (a, in_a), (b, in_b) = (self._seen(part, values, both) for part, values in pair)
+                votes.append(do_agree(a, b, in_a & in_b))
+
+    def _seen(self, part: _Part, values: Values, box: Box) -> tuple[Values, Values]:
+        lead = self._lead
+        own = tuple(
+            slice(b.start - p.start, b.stop - p.start) for b, p in zip(box, part.box[lead:])
+        )
+        tile = Tile(self.inputs[part.number], self._starts[part.number], self._faces[part.number])
+        region = tuple(p.part(b.start, b.stop) for p, b in zip(part.region[lead:], own))
+        return crop(values[(0,) * lead], own).astype(float), tile.covers(region)
+
+
+def _has_rows(values: Values, dtype: np.dtype[np.generic]) -> bool:
+    return values.dtype == dtype and values.strides[-1] == values.itemsize
+
+
+@contextlib.contextmanager
+def _votes() -> Iterator[list[bool | None]]:
+    """Whether each compared overlap agrees, or None if it has no content."""
+    votes: list[bool | None] = []
+    yield votes
+    if votes.count(False) > votes.count(True):
+        warn(f"{DISAGREEING}. If the stage is only a few voxels off, give register=True")

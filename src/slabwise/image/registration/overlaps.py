@@ -1,0 +1,181 @@
+"""Refines the tiles' translations from their overlaps, by whole voxels.
+
+Each overlap gives the shift at which its two sides correlate best. One least-squares fit then
+moves all tiles at once, so that errors do not add up along a row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from slabwise.engine.computing import compute_nodes
+from slabwise.geometry.indices import IntArray
+from slabwise.geometry.regions import Box, Shape, box_shape, grown, region_of
+from slabwise.geometry.splines import Floats
+from slabwise.geometry.warning import warn
+from slabwise.graph.node import Values
+from slabwise.graph.view import region_view
+from slabwise.image.registration.layout import Tile, TileIndex
+from slabwise.runtime.options import setting
+from slabwise.runtime.threads import for_each
+
+DISAGREEING = (
+    "the tiles' overlaps do not agree. If the stage runs against the image's axes, give flip= or "
+    "swap_xy="
+)
+_COMPARED_SIZE = 2**18
+_BYTES_PER_PAIR = 2**28
+_FEWEST_VOXELS = 16
+_SIGNIFICANT = 6
+"""In standard errors of a correlation."""
+_WEAKEST, _SHORTFALL = 0.3, 0.15
+_STRUCTURED = 0.5
+_LARGEST_RESIDUAL = 1.5
+
+
+def central(box: Box, size: int) -> Box:
+    """The middle of a box, with about `size` voxels at most."""
+    shape = box_shape(box)
+    edges = grown((1,) * len(box), shape, lambda own: math.prod(own) >= size)
+    starts = [part.start + (n - edge) // 2 for part, n, edge in zip(box, shape, edges)]
+    return tuple(slice(start, start + edge) for start, edge in zip(starts, edges))
+
+
+def _correlation(a: Floats, b: Floats, counts: Values) -> float:
+    a, b = a[counts], b[counts]
+    if len(a) < _FEWEST_VOXELS:
+        return 0
+    with np.errstate(all="ignore"):
+        a, b = a - a.mean(), b - b.mean()
+        return float(np.nan_to_num((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum())))
+
+
+def _structure(values: Floats, counts: Values) -> float:
+    """How alike neighbours are. Noise keeps two views of one thing from being more alike."""
+    axis = int(np.argmax(values.shape))
+    values, counts = np.moveaxis(values, axis, 0), np.moveaxis(counts, axis, 0)
+    return _correlation(values[1:], values[:-1], counts[1:] & counts[:-1])
+
+
+def do_agree(a: Floats, b: Floats, counts: Values) -> bool | None:
+    """Whether two views show the same where `counts`. None if one shows nothing."""
+    if min(_structure(a, counts), _structure(b, counts)) < _STRUCTURED:
+        return None
+    return _correlation(a, b, counts) > _WEAKEST
+
+
+class _Link(NamedTuple):
+    first: int
+    second: int
+    shift: IntArray | None
+    """How far the second tile must move against the first. None if no shift makes them agree."""
+    has_content: bool
+
+
+def _correlations(lags: Box, a: Floats, in_a: Values, b: Floats, in_b: Values) -> Floats:
+    """Pearson's r, and the number of voxels that count, with `b` moved by each lag along `a`."""
+    from scipy import fft
+
+    ends = [max(m - own.start, n + own.stop) for m, n, own in zip(a.shape, b.shape, lags)]
+    shape = [fft.next_fast_len(max(*sizes), real=True) for sizes in zip(ends, a.shape, b.shape)]
+    picked = np.ix_(*(np.arange(own.start, own.stop) % n for own, n in zip(lags, shape)))
+    sides = []
+    for values, counts in ((a, in_a), (b, in_b)):
+        scaled = np.where(counts, values - values[counts].mean(), 0) / values[counts].std()
+        sides.append([fft.rfftn(own, shape) for own in (counts.astype(float), scaled, scaled**2)])
+
+    def sums(power_of_a: int, power_of_b: int) -> Floats:
+        return np.asarray(fft.irfftn(sides[0][power_of_a] * sides[1][power_of_b].conj(), shape))[
+            picked
+        ]
+
+    count, of_a, of_b = np.maximum(np.rint(sums(0, 0)), 1), sums(1, 0), sums(0, 1)
+    spreads = np.array([sums(2, 0) - of_a**2 / count, sums(0, 2) - of_b**2 / count])
+    spreads[spreads < 1e-6 * count] = np.inf
+    return np.array([(sums(1, 1) - of_a * of_b / count) / np.sqrt(spreads.prod(axis=0)), count])
+
+
+def _link(tiles: Sequence[Tile], frame: Box, first: int, second: int) -> _Link:
+    from scipy import ndimage
+
+    pair = tiles[first], tiles[second]
+    shortest = np.minimum(*(tile.stop - tile.start for tile in pair))
+    reach = np.minimum(shortest // 3, np.maximum(shortest // 20, 24))
+    ends = np.maximum(*(tile.start for tile in pair)), np.minimum(*(tile.stop for tile in pair))
+    both = central(tuple(map(slice, *ends)), _COMPARED_SIZE)
+    views, corners = [], []
+    for tile in pair:
+        start = np.maximum([own.start for own in both] - reach, tile.start)
+        stop = np.minimum([own.stop for own in both] + reach, tile.stop)
+        region = region_of(
+            tuple(map(slice, (start - tile.start).tolist(), (stop - tile.start).tolist()))
+        )
+        (values,) = compute_nodes([region_view(tile.node, (*region_of(frame), *region))])
+        values = values.mean(axis=tuple(range(len(frame))), dtype=float)
+        counts = tile.covers(region) & np.isfinite(values)
+        if counts.sum() < _FEWEST_VOXELS or not np.ptp(values[counts]):
+            return _Link(first, second, None, False)
+        views += [values, counts]
+        corners.append(start)
+    nominal = corners[1] - corners[0]
+    r, count = _correlations(tuple(map(slice, nominal - reach, nominal + reach + 1)), *views)
+    fewest = max(count[tuple(reach)] / 4, _FEWEST_VOXELS)
+    is_peak = (r == ndimage.maximum_filter(r * (count >= fewest), 3)) & (count >= fewest)
+    scores = np.where(is_peak, np.arctanh(np.clip(r, 0, 1 - 1e-9)) * np.sqrt(count), 0)
+    best = np.unravel_index(scores.argmax(), scores.shape)
+    structure = min(_structure(*views[:2]), _structure(*views[2:]))
+    is_good = scores[best] > _SIGNIFICANT and r[best] > max(_WEAKEST, structure - _SHORTFALL)
+    return _Link(first, second, best - reach if is_good else None, structure > _STRUCTURED)
+
+
+def _fitted(count: int, links: list[_Link]) -> tuple[IntArray, int]:
+    """The moves that fit best, and how many links are left once those that contradict are gone."""
+    from scipy import sparse
+    from scipy.sparse.csgraph import connected_components
+    from scipy.sparse.linalg import splu
+
+    pairs, shifts = np.array([link[:2] for link in links]), np.array([link.shift for link in links])
+    while True:
+        rows = np.repeat(np.arange(len(pairs)), 2)
+        signs = np.tile([-1.0, 1.0], len(pairs))
+        matrix = sparse.csc_array((signs, (rows, pairs.reshape(-1))), (len(pairs), count))
+        groups = connected_components(normal := matrix.T @ matrix, directed=False)[1]
+        leaders = np.unique(groups, return_index=True)[1]
+        pinned = sparse.csc_array((np.ones(len(leaders)), (leaders, leaders)), (count, count))
+        moves = splu(sparse.csc_array(normal + pinned)).solve(matrix.T @ shifts)
+        residuals = np.abs(matrix @ moves - shifts).max(axis=1)
+        if residuals.max(initial=0) <= _LARGEST_RESIDUAL:
+            break
+        is_kept = np.arange(len(pairs)) != residuals.argmax()
+        pairs, shifts = pairs[is_kept], shifts[is_kept]
+    # A group that nothing joins to the first tile stays, on average, where the stage has put it.
+    means = np.transpose([np.bincount(groups, own) / np.bincount(groups) for own in moves.T])
+    means[groups[0]] = 0
+    return (np.rint(moves) - np.rint(means[groups])).astype(np.int64), len(pairs)
+
+
+def registered(tiles: Sequence[Tile], averaged: Shape) -> list[Tile]:
+    """The tiles, moved. It compares the first frame, with the mean along the axes `averaged`."""
+    index = TileIndex(*(np.array(ends) for ends in zip(*((t.start, t.stop) for t in tiles))))
+    pairs = [(i, j) for i, t in enumerate(tiles) for j in index.under(t.start, t.stop) if j > i]
+    lengths = tiles[0].node.shape[: -len(tiles[0].start)]
+    frame = tuple(slice(0, n if axis in averaged else 1) for axis, n in enumerate(lengths))
+    found: dict[tuple[int, int], _Link] = {}
+
+    def compare(pair: tuple[int, int]) -> None:
+        found[pair] = _link(tiles, frame, *pair)
+
+    threads = min(setting("workers"), max(setting("memory") // _BYTES_PER_PAIR, 1))
+    for_each(compare, pairs, int(threads))
+    links = [found[pair] for pair in pairs if found[pair].shift is not None]
+    moves, kept = _fitted(len(tiles), links) if links else (np.zeros(len(tiles), np.int64), 0)
+    failed = sum(link.has_content for link in found.values() if link.shift is None)
+    if failed + len(links) - kept > kept:
+        warn(f"{DISAGREEING}. Only {kept:,} of {len(pairs):,} overlaps were used to move the tiles")
+    elif not kept and len(tiles) > 1:
+        warn("no overlap of the tiles has content, so they stay where the stage has put them")
+    return [tile._replace(start=tile.start + move) for tile, move in zip(tiles, moves)]

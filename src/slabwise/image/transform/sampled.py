@@ -1,0 +1,289 @@
+"""The node that interpolates its source at any places: turned, sheared, or given one by one.
+
+It first continues a box of the source beyond the borders, and for higher orders applies the spline
+prefilter, as a `Separable` node does. The kernel then finds every neighbour in that block.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabwise.geometry.folding import folding
+from slabwise.geometry.grids import NaturalGrid
+from slabwise.geometry.indices import Stride, is_contiguous
+from slabwise.geometry.regions import (
+    Box,
+    Region,
+    Shape,
+    box_shape,
+    crop,
+    even_edge,
+    places_in,
+    shape_of,
+    size_of,
+    slab_shape,
+    tiles,
+)
+from slabwise.geometry.sampling import Sampling, interpolation
+from slabwise.graph.node import Node, Run, Values, natural_grid
+from slabwise.graph.sources import blank
+from slabwise.image.transform.places import Piece, Places, pieces_of, touched_boxes
+from slabwise.image.transform.separable import Separable
+from slabwise.image.transform.separable_tiles import constant_in
+from slabwise.kernels.cpu import lines, sampling
+from slabwise.kernels.cpu.lanes import QUAD
+from slabwise.kernels.cpu.strides import aligned_empty
+from slabwise.runtime.buffers import allocate
+
+MAX_NEIGHBOURS = 6**5
+_MOST_CUTS, _PLANNED_CUTS = 6, 2
+_TILE_SIZE = 2**18
+_FRAMES_AT_ONCE = 16
+_SHORTEST_RUN = 16
+_FLOAT = np.dtype(np.float64)
+
+
+class Spline(NamedTuple):
+    """How to interpolate, in SciPy's terms."""
+
+    order: int
+    mode: str
+    cval: Any
+    prefilter: bool = True
+    tolerance: float = 0
+    """In mode "constant", a point that is outside by no more than this counts as inside."""
+
+    def sampling(
+        self, size: int, length: int, mapping: tuple[float, ...], dtype: np.dtype[Any]
+    ) -> Sampling:
+        """Of one axis, for a result of `dtype`. `mapping` is scale, before and after."""
+        own = interpolation(
+            size, length, mapping, self.order, self.mode, prefilter=self.prefilter, dtype=dtype
+        )
+        return replace(own, tolerance=self.tolerance)
+
+
+class Sampled(Node):
+    """Interpolates `source` along some of its axes, which the result replaces by `axes`.
+
+    Its other axes are frames, which the result has too, in their order. If the coordinates are
+    arrays, those are its further inputs, and have only the lengths of `axes`.
+    """
+
+    has_own_halo = True
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Node],
+        source_axes: Shape,
+        places: Places,
+        shape: Shape,
+        axes: Shape,
+        spline: Spline,
+        dtype: np.dtype[Any],
+    ) -> None:
+        super().__init__(shape, dtype, inputs)
+        (source, *_), (order, mode, cval, _, tolerance) = inputs, spline
+        if (count := (order + 1) ** len(source_axes)) > MAX_NEIGHBOURS:
+            raise ValueError(
+                f"order {order} along {len(source_axes)} axes needs {count:,} neighbours, and the "
+                f"limit is {MAX_NEIGHBOURS:,}; lower the order"
+            )
+        self.name, self._places, self._order, self._cval = name, places, order, cval
+        self._axes, self._source_axes = axes, source_axes
+        self._frames = tuple(i for i in range(len(shape)) if i not in axes)
+        self._source_frames = tuple(i for i in range(len(source.shape)) if i not in source_axes)
+        self._is_exact = order == 0 and dtype == source.dtype
+        samplings, foldings = {}, []
+        for axis in source_axes:
+            size = source.shape[axis]
+            own = spline.sampling(size, size, (1, 0, 0), dtype)
+            samplings[axis] = replace(own, order=0, mode="")
+            foldings.append(folding(size, order, mode, own.border.padding, tolerance))
+        self._foldings, self._halo = tuple(foldings), max(s.reach for s in samplings.values())
+        is_plain = order <= 1 and mode != "grid-constant" and source.dtype.char not in "?e"
+        kept = source.dtype if self._is_exact or is_plain else _FLOAT
+        self._continued = Separable(name, blank(source.shape, source.dtype), samplings, kept, cval)
+        self.effort = 2 + count // 4
+
+    def describe(self) -> str:
+        return f"{self.name} to {self.shape}, order {self._order}"
+
+    def _cost(self, input_costs: Sequence[int]) -> int:
+        return 4 * input_costs[0]
+
+    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
+        frames = dict(zip(self._frames, (input_grids[0][i] for i in self._source_frames)))
+        given = dict(zip(self._axes, input_grids[1])) if len(input_grids) > 1 else {}
+        return tuple((frames | given).get(axis) for axis in range(len(self.shape)))
+
+    def _pieces(
+        self, region: Region, cuts: int = _MOST_CUTS
+    ) -> Iterator[tuple[Piece, Region | None]]:
+        """Each with the box that it needs of the continued source, with the frames."""
+        own = tuple(region[axis] for axis in self._axes)
+        frames = dict(zip(self._source_frames, (region[axis] for axis in self._frames)))
+        for piece in pieces_of(self._places, self._foldings, self._order, self._halo, own, cuts):
+            if piece.needed is None:
+                yield piece, None
+                continue
+            parts = frames | dict(zip(self._source_axes, piece.needed))
+            if self._order == 1:
+                for axis, own_sampling in self._continued.samplings.items():
+                    # The last voxel's next neighbour is the one before it, and has no weight.
+                    part, border = parts[axis], own_sampling.border
+                    if border.mode == "mirror" and part.last == border.length > 1:
+                        parts[axis] = Stride(min(part.first, part.last - 2), part.last)
+            yield piece, tuple(parts[axis] for axis in sorted(parts))
+
+    def _reads(self, piece: Piece, needed: Region) -> tuple[Region, list[Region]]:
+        """The source's region for a box, and the parts of it that lie in chunks that are used."""
+        ((_, region),), source = self._continued.requests(needed), self.inputs[0]
+        if source.has_halo or not any(grid := natural_grid([source])):
+            return region, [region]
+        axes, sizes = self._source_axes, [[source.shape[i]] for i in self._source_axes]
+        firsts, lasts = piece.firsts - self._halo, piece.lasts + self._halo
+        if (firsts < 0).any() or (lasts >= sizes).any():
+            if self._continued.samplings[axes[0]].border.mode == "wrap":
+                return region, [region]
+            # What lies beyond an end is folded back no further than it sticks out.
+            firsts, lasts = (
+                np.minimum(firsts, np.multiply(sizes, 2) - 2 - lasts),
+                np.maximum(lasts, -firsts),
+            )
+        if not all(is_contiguous(region[axis]) for axis in axes):
+            return region, [region]
+        return region, touched_boxes(grid, region, axes, firsts, lasts)
+
+    def _of_inputs(self, region: Region, parts: Iterable[Region]) -> list[tuple[Node, Region]]:
+        (source, *coordinates), own = self.inputs, tuple(region[axis] for axis in self._axes)
+        return [(node, own) for node in coordinates] + [(source, part) for part in parts]
+
+    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        reads = (self._reads(piece, box)[1] for piece, box in self._pieces(region) if box)
+        return self._of_inputs(region, itertools.chain.from_iterable(reads))
+
+    def _rough_reads(self, region: Region) -> list[Region]:
+        boxes = (box for _, box in self._pieces(region, _PLANNED_CUTS) if box)
+        return [self._continued.requests(box)[0][1] for box in boxes]
+
+    def bounds(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        return self._of_inputs(region, self._rough_reads(region))
+
+    def worked_region(self, region: Region) -> Region:
+        """A line as long as the region and the prefiltered boxes, which take about as long."""
+        filtered = sum(map(size_of, self._rough_reads(region))) if self._halo else 0
+        return (Stride(0, size_of(region) + filtered),)
+
+    def working_bytes(self, region: Region, run: Run) -> int:
+        most, continued = 0, self._continued
+        for piece, box in self._pieces(region):
+            if box:
+                whole, parts = self._reads(piece, box)
+                size = self.inputs[0].result_bytes(whole) if parts != [whole] else 0
+                if not self._is_as_read(box, whole):
+                    size += continued.result_bytes(box) + continued.working_bytes(box, run)
+                most = max(most, size)
+        tile = min(size_of(region), _TILE_SIZE, 4 * run.tile_size) * 8 * (len(self.inputs) + 3)
+        return most + tile + sampling.working_bytes(self._order, len(self._source_axes))
+
+    def _is_as_read(self, box: Region, read: Region) -> bool:
+        """Whether the kernel can take the source's own values."""
+        return box == read and self._order <= 1 and self._continued.dtype == self.inputs[0].dtype
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), self.dtype)
+        given, read = inputs[: len(self.inputs) - 1], iter(inputs[len(self.inputs) - 1 :])
+        arranged = out.transpose(*self._frames, *self._axes)
+        for piece, box in self._pieces(region):
+            if box is None:
+                crop(arranged, (*[slice(None)] * len(self._frames), *piece.box))[...] = constant_in(
+                    self._cval, self.dtype
+                )
+                continue
+            block = self._block(piece, box, read, run)
+            self._sample(region, piece.box, box, block, given, out, run)
+            del block
+        return out
+
+    def _block(self, piece: Piece, box: Region, read: Iterator[Values], run: Run) -> Values:
+        whole, parts = self._reads(piece, box)
+        if parts == [whole]:
+            values = next(read)
+        else:
+            values = allocate(shape_of(whole), self.inputs[0].dtype)
+            values[...] = 0
+            for part in parts:
+                values[tuple(places_in(whole, part))] = next(read)
+        if self._is_as_read(box, whole):
+            return values
+        room = aligned_empty((size_of(box) + QUAD,), self._continued.dtype)
+        block = room[:-QUAD].reshape(shape_of(box))
+        return self._continued.fill(box, [values], block, replace(run, device=None))
+
+    def _sample(
+        self,
+        region: Region,
+        part: Box,
+        box: Region,
+        block: Values,
+        given: Sequence[Values],
+        out: Values,
+        run: Run,
+    ) -> None:
+        """Fills a `part` of the region in tiles, whose neighbours stay in the processor's cache."""
+        ends_in_frames = block.ndim - 1 in self._source_frames and out.ndim - 1 in self._frames
+        is_dense = block.strides[-1] == block.itemsize
+        has_run = ends_in_frames and is_dense and out.shape[-1] >= _SHORTEST_RUN
+        quads = self._order > 1 and block.ndim - 1 in self._source_axes
+        lead = len(self._frames) - has_run
+        block = block.transpose(
+            *self._source_frames[:lead], *self._source_axes, *self._source_frames[lead:]
+        )
+        out = out.transpose(*self._frames[:lead], *self._axes, *self._frames[lead:])
+        corners = [box[axis].first for axis in self._source_axes]
+        constant = constant_in(self._cval, self.dtype if self._is_exact else _FLOAT)
+        axes = np.column_stack([self._foldings, corners]).astype(float)
+        sampler = sampling.Sampler(block, axes, self._order, constant, self._is_exact, has_run)
+        is_stored = self._is_exact or out.dtype.char in sampling.STORED_TYPES
+        frames = out.shape[:lead] + out.shape[out.ndim - has_run :]
+        size = min(_TILE_SIZE, 4 * run.tile_size)
+        group = slab_shape(frames[:lead], _FRAMES_AT_ONCE)
+        group += tuple(even_edge(n, size // sampling.ROW) for n in frames[lead:])
+        edges = _tile_shape(box_shape(part), size // math.prod(group))
+        own = tuple(region[axis] for axis in self._axes)
+        for tile in tiles(box_shape(part), edges):
+            tile = tuple(slice(p.start + t.start, p.start + t.stop) for p, t in zip(part, tile))
+            rows = self._places.rows(own, tile, given)
+            for some in tiles(frames, group):
+                run.check()
+                place = crop(out, (*some[:lead], *tile, *some[lead:]))
+                if is_stored and place.strides[-1] == place.itemsize:
+                    sampler.sample(rows, some, place, quads)
+                    continue
+                staged = allocate(place.shape, place.dtype if is_stored else _FLOAT)
+                sampler.sample(rows, some, staged, quads)
+                if is_stored:
+                    place[...] = staged
+                else:
+                    lines.store(staged, place)
+
+
+def _tile_shape(shape: Shape, size: int) -> Shape:
+    """Rows that the kernel takes, and otherwise as near to a cube of `size` voxels as can be."""
+    edges = [1] * (len(shape) - 1) + [even_edge(shape[-1], sampling.ROW)]
+    rest = sorted(range(len(shape) - 1), key=shape.__getitem__)
+    for done, axis in enumerate(rest):
+        room = size // math.prod(edges)
+        edges[axis] = even_edge(shape[axis], int(room ** (1 / (len(rest) - done))))
+    return tuple(edges)
