@@ -32,6 +32,11 @@ _SHARED = 5
 _BITS, _HEIGHTS, _SHELL, _LABELS = range(_SHARED, _SHARED + 4)
 
 
+def _as_levels(heights: Values) -> Values:
+    """In the narrower of the kernel's two dtypes that holds them."""
+    return heights.astype("f4" if np.can_cast(heights.dtype, "f4") else "f8", copy=False)
+
+
 class _Flood(NamedTuple):
     ways: IntArray
     """The step to each neighbour of a voxel."""
@@ -40,6 +45,10 @@ class _Flood(NamedTuple):
     @property
     def reach(self) -> Shape:
         return tuple(np.abs(self.ways).max(axis=0, initial=0).tolist())
+
+    @property
+    def _label_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int32 if self.dtype.itemsize <= 4 else np.int64)
 
     def _padded(self, mask: Values) -> tuple[Values, Values, IntArray]:
         """A mask with a border, its slots, and the strides of that."""
@@ -50,7 +59,7 @@ class _Flood(NamedTuple):
         self, places: Values, bits: Values, heights: Values, shell: Values, water: Water
     ) -> Ragged:
         own = Water(*(values[: len(heights)] for values in water))
-        own = own._replace(labels=own.labels.astype(self.dtype))
+        own = own._replace(labels=own.labels.astype(self.dtype, copy=False))
         return (places, *(values[shell] for values in own), bits, heights, shell, *own)
 
     def first(self, tile: Tile, run: Run) -> tuple[Ragged | None, list[Shape] | None]:
@@ -63,13 +72,13 @@ class _Flood(NamedTuple):
             raise ValueError("a height is NaN; replace those with np.nan_to_num, or mask them out")
         padded, slots, strides = self._padded(mask)
         water = Water(
-            markers[mask].astype(np.int64),
-            heights.astype(np.float64),
+            markers[mask].astype(self._label_dtype, copy=False),
+            _as_levels(heights).copy(),
             np.zeros(len(heights), np.uint32),
             np.empty(len(heights), np.int16),
         )
         seeds = flooding.descend(slots, self.ways @ strides, water)
-        flooding.flood(slots, self.ways @ strides, seeds, heights.astype(float, copy=False), water)
+        flooding.flood(slots, self.ways @ strides, seeds, _as_levels(heights), water)
         inner = tuple(slice(2 * more, n - 2 * more) for more, n in zip(self.reach, padded.shape))
         padded[inner] = False
         places = np.transpose(np.unravel_index(flat := np.flatnonzero(padded), padded.shape))
@@ -110,12 +119,12 @@ class _Flood(NamedTuple):
                 others.append(other)
         labels, *rest = zip(*parts)
         water = Water(
-            np.concatenate(labels, dtype=np.int64, casting="unsafe"), *map(np.concatenate, rest)
+            np.concatenate(labels, dtype=self._label_dtype, casting="unsafe"), *map(np.concatenate, rest)
         )
         heights, around = own[_HEIGHTS], np.concatenate(places)
         slots[around] = np.arange(len(heights), len(water.labels))
         seeds = around[water.parents[len(heights) :] != UNREACHED]
-        arguments = slots, self.ways @ strides, seeds, heights.astype(float, copy=False), water
+        arguments = slots, self.ways @ strides, seeds, _as_levels(heights), water
         has_changed, are_told = flooding.flood(*arguments)
         if not has_changed:
             return None, None

@@ -124,6 +124,33 @@ def _pop(levels: Any, codes: Any, size: int) -> None:
     _push(levels, codes, at, levels[end], codes[end])
 
 
+def _has_news(
+    place: int, slots: Any, offsets: Any, heights: Any, labels: Any, levels: Any, steps: Any,
+    parents: Any,
+) -> bool:  # fmt: skip
+    """Whether a seed would change a neighbour now. If not, it will not once costs have fallen."""
+    own = np.uint64(slots[place])
+    level, code = levels[own], _code(steps[own], place)
+    for k in range(len(offsets)):
+        there = place + offsets[k]
+        if not (0 <= there < len(slots) and 0 <= slots[np.uint64(there)] < len(heights)):
+            continue
+        slot = np.uint64(slots[np.uint64(there)])
+        if parents[slot] == UNREACHED:
+            return True
+        if parents[slot] == k:
+            rises = heights[slot] > level
+            is_same = levels[slot] == max(heights[slot], level) and labels[slot] == labels[own]
+            if not (is_same and steps[slot] == (0 if rises else steps[own] + 1)):
+                return True
+        elif parents[slot] != MARKER:
+            before = there - offsets[parents[slot]]
+            other = np.uint64(slots[before])
+            if _is_less(level, code, levels[other], _code(steps[other], before)):
+                return True
+    return False
+
+
 def _flood(
     slots: Any, offsets: Any, seeds: Any, heights: Any, labels: Any, levels: Any, steps: Any,
     parents: Any, heap_levels: Any, heap_codes: Any, are_told: Any,
@@ -131,10 +158,10 @@ def _flood(
     """Each voxel enters the heap at most once, since the first parent that it takes is its last."""
     size = changes = 0
     for place in seeds:
-        _push(
-            heap_levels, heap_codes, size, levels[slots[place]], _code(steps[slots[place]], place)
-        )
-        size += 1
+        if _has_news(place, slots, offsets, heights, labels, levels, steps, parents):
+            own = np.uint64(slots[place])
+            _push(heap_levels, heap_codes, size, levels[own], _code(steps[own], place))
+            size += 1
     while size:
         level, code, size = heap_levels[0], heap_codes[0], size - 1
         _pop(heap_levels, heap_codes, size)
@@ -172,7 +199,7 @@ def flood(
     slots: NDArray[np.int32],
     offsets: IntArray,
     seeds: IntArray,
-    heights: NDArray[np.float64],
+    heights: NDArray[Any],
     water: Water,
 ) -> tuple[bool, NDArray[np.bool_]]:
     """Spreads `water` from the `seeds`, over the tile's own voxels, which have `heights`.
@@ -181,7 +208,7 @@ def flood(
     of the tile changed, and which of the voxels around it may change in turn.
     """
     count = len(water.labels)
-    heap = [allocate((count + 1,), np.dtype(kind)) for kind in (np.float64, np.uint64)]
+    heap = [allocate((count + 1,), np.dtype(kind)) for kind in (heights.dtype, np.uint64)]
     are_told = np.zeros(count - len(heights), bool)
     given, written = (slots, offsets, seeds, heights), (*water, *heap, are_told.view(np.uint8))
     return on_arrays(_flood, given, written) > 0, are_told
