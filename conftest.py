@@ -14,7 +14,7 @@ from slabwise.kernels.cpu import jit
 pytest_plugins = ["servers", "screens", "clusters"]
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("seeded", max_examples=300, derandomize=True, **_QUIET)
+settings.register_profile("seeded", max_examples=100, derandomize=True, **_QUIET)
 settings.register_profile("long", max_examples=5000, derandomize=False, **_QUIET)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 

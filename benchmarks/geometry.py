@@ -210,7 +210,8 @@ def main():
             functools.partial(fuse_with_slabwise, memory=BUDGET_BYTES), parameters, 1, digest
         )
         print(
-            f"\nFusing {result.digest[:28]}: {result.seconds:.1f} s, {result.peak_bytes / 1e6:.0f} MB"
+            f"\nFusing {result.digest.rpartition(' ')[0]}: {result.seconds:.1f} s, "
+            f"{result.peak_bytes / 1e6:.0f} MB"
         )
         if result.peak_bytes > BUDGET_BYTES + ALLOWANCE_BYTES:
             sys.exit("slabwise exceeded its budget")

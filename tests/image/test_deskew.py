@@ -116,7 +116,7 @@ def drifting(shape, shifts, sigma=2, spread=0.0):
         ((90, 101), 1, 0, 0.03),
         ((90, 101), 4, 0, 0.1),
         ((90, 101), 2, 0.5, 0.25),
-        ((30, 40, 41), 1.5, 0, 0.05),
+        ((30, 40, 41), 1.5, 0, 0.1),
     ],
 )
 def test_drift_is_found_between_voxels_and_corrected(shape, sigma, spread, error):

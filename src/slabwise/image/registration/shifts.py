@@ -27,6 +27,8 @@ from slabwise.image.transform.drift import frame_axis
 LARGEST_FRAME_SIZE = 2**22
 _BYTES_PER_VALUE = 40
 _MOST_ROUNDS = 3
+_FEWEST_WAVES = 2
+"""Frequencies with fewer waves across the frame count for little."""
 _ABOVE_NOISE, _NOISE_SAMPLES = 1000, 2**12
 
 
@@ -44,12 +46,17 @@ def _spectrum(values: Values) -> Values:
 def _cross_power(reference: Values, frame: Values) -> Values:
     """Only the frequencies that stand far above the noise are whitened, and only halfway.
 
-    That keeps uneven lighting, which does not move, from deciding, and does not amplify the noise.
+    The lowest are left out, since uneven lighting does not move with the content.
     """
     product = _spectrum(reference) * _spectrum(frame).conj()
     strengths = np.abs(product)
     noise = np.median(strengths.reshape(-1)[:: strengths.size // _NOISE_SAMPLES | 1])
-    return np.asarray(product / np.sqrt(strengths + np.float32(_ABOVE_NOISE * noise + 1e-30)))
+    product /= np.sqrt(strengths + np.float32(_ABOVE_NOISE * noise + 1e-30))
+    waves = [np.minimum(np.arange(m), n - np.arange(m)) for m, n in zip(product.shape, frame.shape)]
+    lowest = [np.flatnonzero(own <= 3 * _FEWEST_WAVES) for own in waves]
+    squares = sum(np.ix_(*(own[some] ** 2 for own, some in zip(waves, lowest))))
+    product[np.ix_(*lowest)] *= np.expm1(-squares / _FEWEST_WAVES**2) ** 2
+    return np.asarray(product)
 
 
 def _between_voxels(power: Values, shape: Shape) -> Floats:

@@ -119,7 +119,8 @@ class _Flood(NamedTuple):
                 others.append(other)
         labels, *rest = zip(*parts)
         water = Water(
-            np.concatenate(labels, dtype=self._label_dtype, casting="unsafe"), *map(np.concatenate, rest)
+            np.concatenate(labels, dtype=self._label_dtype, casting="unsafe"),
+            *map(np.concatenate, rest),
         )
         heights, around = own[_HEIGHTS], np.concatenate(places)
         slots[around] = np.arange(len(heights), len(water.labels))

@@ -18,9 +18,10 @@ import numpy as np
 from slabwise.geometry.folding import GRID_WRAP, Folding
 from slabwise.geometry.grids import Grid, NaturalGrid, Partition
 from slabwise.geometry.indices import IntArray, Stride
-from slabwise.geometry.regions import Box, Region, Shape, crop, grown, shape_of, size_of
+from slabwise.geometry.regions import Box, Region, Shape, box_shape, crop, grown, shape_of, size_of
 from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Values
+from slabwise.kernels.cpu.lanes import LANES
 from slabwise.kernels.cpu.sampling import Rows
 
 _MOST_TILES = 2**10
@@ -82,8 +83,7 @@ class Affine(Places):
             p.part(b.start, b.stop).to_array().astype(float) for p, b in zip(region, box)
         )
         starts = self._sums([column[:, None] * own for column, own in zip(self._matrix.T, outer)])
-        starts = np.ascontiguousarray(starts).reshape(len(starts), -1, 1)
-        return Rows(starts, self._matrix[:, -2].copy(), last)
+        return Rows(np.ascontiguousarray(starts), self._matrix[:, -2].copy(), last)
 
 
 class Given(Places):
@@ -109,9 +109,11 @@ class Given(Places):
         return Ranges(lows, highs, edges)
 
     def rows(self, region: Region, box: Box, given: Sequence[Values]) -> Rows:
-        starts = np.array([crop(values, box) for values in given], float)
-        length = starts.shape[-1]
-        return Rows(starts.reshape(len(given), -1, length), np.empty(0), np.empty(length))
+        shape = len(given), *box_shape(box)
+        starts = np.zeros(math.prod(shape) + LANES)[:-LANES].reshape(shape)
+        for own, values in zip(starts, given):
+            own[...] = crop(values, box)
+        return Rows(starts, None)
 
 
 def _count(shape: Shape, edges: Shape) -> int:

@@ -25,6 +25,7 @@ from slabwise.geometry.regions import (
     crop,
     even_edge,
     places_in,
+    select,
     shape_of,
     size_of,
     slab_shape,
@@ -44,6 +45,8 @@ from slabwise.runtime.buffers import allocate
 MAX_NEIGHBOURS = 6**5
 _MOST_CUTS, _PLANNED_CUTS = 6, 2
 _TILE_SIZE = 2**18
+_ROW = 128
+_SLAB_SIZE, _THINNEST_SLAB = 2**19, 16
 _FRAMES_AT_ONCE = 16
 _SHORTEST_RUN = 16
 _FLOAT = np.dtype(np.float64)
@@ -111,6 +114,7 @@ class Sampled(Node):
         is_plain = order <= 1 and mode != "grid-constant" and source.dtype.char not in "?e"
         kept = source.dtype if self._is_exact or is_plain else _FLOAT
         self._continued = Separable(name, blank(source.shape, source.dtype), samplings, kept, cval)
+        self._wraps = mode == "grid-wrap"
         self.effort = 2 + count // 4
 
     def describe(self) -> str:
@@ -151,7 +155,7 @@ class Sampled(Node):
         axes, sizes = self._source_axes, [[source.shape[i]] for i in self._source_axes]
         firsts, lasts = piece.firsts - self._halo, piece.lasts + self._halo
         if (firsts < 0).any() or (lasts >= sizes).any():
-            if self._continued.samplings[axes[0]].border.mode == "wrap":
+            if self._wraps:
                 return region, [region]
             # What lies beyond an end is folded back no further than it sticks out.
             firsts, lasts = (
@@ -189,7 +193,11 @@ class Sampled(Node):
                 whole, parts = self._reads(piece, box)
                 size = self.inputs[0].result_bytes(whole) if parts != [whole] else 0
                 if not self._is_as_read(box, whole):
-                    size += continued.result_bytes(box) + continued.working_bytes(box, run)
+                    # A slab that wraps around picks its input by a list, which makes a copy.
+                    size += self.inputs[0].result_bytes(whole) if self._wraps else 0
+                    size += continued.result_bytes(box) + continued.working_bytes(
+                        self._slabs(box)[0], run
+                    )
                 most = max(most, size)
         tile = min(size_of(region), _TILE_SIZE, 4 * run.tile_size) * 8 * (len(self.inputs) + 3)
         return most + tile + sampling.working_bytes(self._order, len(self._source_axes))
@@ -229,7 +237,19 @@ class Sampled(Node):
             return values
         room = aligned_empty((size_of(box) + QUAD,), self._continued.dtype)
         block = room[:-QUAD].reshape(shape_of(box))
-        return self._continued.fill(box, [values], block, replace(run, device=None))
+        for slab in self._slabs(box):
+            given = select(values, places_in(whole, self._continued.requests(slab)[0][1]))
+            place = select(block, places_in(box, slab))
+            self._continued.fill(slab, [given], place, replace(run, device=None))
+        return block
+
+    def _slabs(self, box: Region) -> list[Region]:
+        """The prefilter goes through a box in these, so that it holds little between its passes."""
+        axis = self._source_axes[0]
+        part, most = box[axis], max(_SLAB_SIZE * len(box[axis]) // size_of(box), _THINNEST_SLAB)
+        edge = even_edge(len(part), most)
+        pieces = (part.part(at, min(at + edge, len(part))) for at in range(0, len(part), edge))
+        return [(*box[:axis], own, *box[axis + 1 :]) for own in pieces]
 
     def _sample(
         self,
@@ -245,7 +265,7 @@ class Sampled(Node):
         ends_in_frames = block.ndim - 1 in self._source_frames and out.ndim - 1 in self._frames
         is_dense = block.strides[-1] == block.itemsize
         has_run = ends_in_frames and is_dense and out.shape[-1] >= _SHORTEST_RUN
-        quads = self._order > 1 and block.ndim - 1 in self._source_axes
+        has_quads = self._order > 1 and block.ndim - 1 in self._source_axes
         lead = len(self._frames) - has_run
         block = block.transpose(
             *self._source_frames[:lead], *self._source_axes, *self._source_frames[lead:]
@@ -253,13 +273,15 @@ class Sampled(Node):
         out = out.transpose(*self._frames[:lead], *self._axes, *self._frames[lead:])
         corners = [box[axis].first for axis in self._source_axes]
         constant = constant_in(self._cval, self.dtype if self._is_exact else _FLOAT)
+        constant = constant.view(f"u{constant.itemsize}") if self._is_exact else constant
         axes = np.column_stack([self._foldings, corners]).astype(float)
-        sampler = sampling.Sampler(block, axes, self._order, constant, self._is_exact, has_run)
+        way = "runs" if has_run else "quads" if has_quads else "gather"
+        sampler = sampling.Sampler(block, axes, self._order, constant, way)
         is_stored = self._is_exact or out.dtype.char in sampling.STORED_TYPES
         frames = out.shape[:lead] + out.shape[out.ndim - has_run :]
         size = min(_TILE_SIZE, 4 * run.tile_size)
         group = slab_shape(frames[:lead], _FRAMES_AT_ONCE)
-        group += tuple(even_edge(n, size // sampling.ROW) for n in frames[lead:])
+        group += tuple(even_edge(n, size // _ROW) for n in frames[lead:])
         edges = _tile_shape(box_shape(part), size // math.prod(group))
         own = tuple(region[axis] for axis in self._axes)
         for tile in tiles(box_shape(part), edges):
@@ -269,10 +291,10 @@ class Sampled(Node):
                 run.check()
                 place = crop(out, (*some[:lead], *tile, *some[lead:]))
                 if is_stored and place.strides[-1] == place.itemsize:
-                    sampler.sample(rows, some, place, quads)
+                    sampler.sample(rows, some, place)
                     continue
                 staged = allocate(place.shape, place.dtype if is_stored else _FLOAT)
-                sampler.sample(rows, some, staged, quads)
+                sampler.sample(rows, some, staged)
                 if is_stored:
                     place[...] = staged
                 else:
@@ -280,8 +302,8 @@ class Sampled(Node):
 
 
 def _tile_shape(shape: Shape, size: int) -> Shape:
-    """Rows that the kernel takes, and otherwise as near to a cube of `size` voxels as can be."""
-    edges = [1] * (len(shape) - 1) + [even_edge(shape[-1], sampling.ROW)]
+    """Short rows, and otherwise as near to a cube of `size` voxels as can be."""
+    edges = [1] * (len(shape) - 1) + [min(shape[-1], _ROW)]
     rest = sorted(range(len(shape) - 1), key=shape.__getitem__)
     for done, axis in enumerate(rest):
         room = size // math.prod(edges)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numba
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from slabwise.kernels.cpu import lanes, pointers
 
-_INT64 = ir.IntType(64)
+_INT64, _FLOAT = ir.IntType(64), numba.types.float64
 _BYTES = ir.VectorType(ir.IntType(8), 64)
 
 
@@ -70,27 +71,74 @@ def _store_lanes(_: Any, address: Any, values: Any) -> Any:
     return numba.types.none(numba.types.int64, values), lower
 
 
-def _define_operator(function: Any, instruction: str, second: Any) -> None:
+def _repeated(builder: Any, value: Any, vector: Any) -> Any:
+    first = builder.insert_element(ir.Constant(vector, None), value, _INT64(0))
+    zeros = ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None)
+    return builder.shuffle_vector(first, first, zeros)
+
+
+def _define_operator(function: Any, instruction: str) -> None:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values, other = arguments
-        if second is not _Lanes:
-            first = builder.insert_element(ir.Constant(values.type, None), other, _INT64(0))
-            zeros = ir.Constant(ir.VectorType(ir.IntType(32), values.type.count), None)
-            other = builder.shuffle_vector(first, first, zeros)
+        if other.type != values.type:
+            other = _repeated(builder, other, values.type)
         return getattr(builder, instruction)(values, other)
 
     def typing(context: Any) -> Any:
-        return lambda a, b: (
-            a if isinstance(a, _Lanes) and b == (a if second is _Lanes else second) else None
-        )
+        return lambda a, b: a if isinstance(a, _Lanes) and b in (a, _FLOAT) else None
 
     type_callable(function)(typing)
-    lower_builtin(function, _Lanes, second)(lower)
+    for second in (_Lanes, _FLOAT):
+        lower_builtin(function, _Lanes, second)(lower)
 
 
-_define_operator(operator.add, "fadd", _Lanes)
-_define_operator(operator.sub, "fsub", _Lanes)
-_define_operator(operator.mul, "fmul", numba.types.float64)
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+def _splat(_: Any, value: Any) -> Any:
+    return _LANES(_FLOAT), lambda _, builder, __, given: _repeated(builder, given[0], _LANES.vector)
+
+
+def _floor_lanes(_: Any, values: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind, name = (
+            ir.FunctionType(values.vector, [values.vector]),
+            f"llvm.floor.v{lanes.LANES}f64",
+        )
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+    return _LANES(_LANES), lower
+
+
+def _clamp_lanes(_: Any, values: Any, low: Any, high: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = arguments[0]
+        for comparison, limit in zip("><", arguments[1:]):
+            limit = _repeated(builder, limit, _LANES.vector)
+            result = builder.select(builder.fcmp_ordered(comparison, result, limit), result, limit)
+        return result
+
+    return _LANES(_LANES, _FLOAT, _FLOAT), lower
+
+
+def _at_most(_: Any, values: Any, others: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flags = builder.fcmp_ordered("<=", *arguments)
+        return builder.zext(builder.bitcast(flags, ir.IntType(lanes.LANES)), _INT64)
+
+    return numba.types.int64(_LANES, _LANES), lower
+
+
+def _chosen(_: Any, bits: Any, values: Any, others: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flags = builder.trunc(arguments[0], ir.IntType(lanes.LANES))
+        flags = builder.bitcast(flags, ir.VectorType(ir.IntType(1), lanes.LANES))
+        return builder.select(flags, *arguments[1:])
+
+    return _LANES(numba.types.int64, _LANES, _LANES), lower
 
 
 def _nonzero_bits(_: Any, address: Any) -> Any:
@@ -116,6 +164,11 @@ INTRINSICS: dict[Any, Any] = {
     lanes.load_lanes: intrinsic(_loader(_LANES)),
     lanes.load_quad: intrinsic(_loader(_QUAD)),
     lanes.zero_lanes: intrinsic(_zero_lanes),
+    lanes.splat: intrinsic(_splat),
+    lanes.floor_lanes: intrinsic(_floor_lanes),
+    lanes.clamp_lanes: intrinsic(_clamp_lanes),
+    lanes.at_most: intrinsic(_at_most),
+    lanes.chosen: intrinsic(_chosen),
     lanes.store_lanes: intrinsic(_store_lanes),
     lanes.nonzero_bits: intrinsic(_nonzero_bits),
     lanes.use_wide_vectors: intrinsic(_use_wide_vectors),

@@ -13,7 +13,7 @@ LANES, QUAD = 32, 4
 
 
 def load_lanes(address: Any) -> Any:
-    """The `LANES` values from `address` on. They take `+` and `-`, and `*` by a float."""
+    """The `LANES` values from `address` on. They take `+`, `-`, `*` and `/`, also by a float."""
     raise NotImplementedError
 
 
@@ -23,6 +23,30 @@ def load_quad(address: Any) -> Any:
 
 
 def zero_lanes() -> Any:
+    raise NotImplementedError
+
+
+def splat(value: Any) -> Any:
+    """The same float in all lanes."""
+    raise NotImplementedError
+
+
+def floor_lanes(lanes: Any) -> Any:
+    raise NotImplementedError
+
+
+def clamp_lanes(lanes: Any, low: Any, high: Any) -> Any:
+    """Between two floats. NaN becomes `low`."""
+    raise NotImplementedError
+
+
+def at_most(lanes: Any, others: Any) -> Any:
+    """An int64 with a bit for each lane that is at most the other's. That never holds for NaN."""
+    raise NotImplementedError
+
+
+def chosen(bits: Any, lanes: Any, others: Any) -> Any:
+    """`lanes` where their bit is set, and elsewhere `others`, bit for bit."""
     raise NotImplementedError
 
 
