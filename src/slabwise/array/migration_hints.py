@@ -28,6 +28,15 @@ OF_THE_PACKAGE = {
     **dict.fromkeys(("save", "imwrite", "to_zarr"), _SAVE),
     **dict.fromkeys(("regionprops", "regionprops_table"), "use sw.measure"),
     **dict.fromkeys(("rescale", "resize"), "use sw.zoom"),
+    "sum": "use a.sum() for NumPy's, and sw.sum_labels for SciPy's",
+    **{
+        name: f"use np.{name} for NumPy's, and sw.measure(labels, image) for SciPy's"
+        for name in ("mean", "minimum", "maximum")
+    },
+    "median": "use sw.percentile(a, 50) for NumPy's, and sw.measure(labels, image) for SciPy's",
+    **dict.fromkeys(
+        ("generate_binary_structure", "iterate_structure"), "a structure is small, so use SciPy's"
+    ),
 }
 
 _FIRST_ARGUMENT = ("input", "image")
@@ -54,6 +63,7 @@ _OF_KEYWORDS: dict[str, str | tuple[str, ...]] = {
     "kernel": ("weights", "footprint", "structure"),
     "input": ("image",),
     "axis": ("axes",),
+    "axes": ("axis",),
     "dtype": ("output",),
     "boundary": ("mode",),
     "open: mode": "sources are only read; write with a.save(path)",

@@ -21,23 +21,48 @@ _MODES = {name: name for name in ("reflect", "constant", "nearest", "mirror", "w
 _MODES |= {"grid-mirror": "reflect", "grid-constant": "constant", "grid-wrap": "wrap"}
 
 
-def numbers(name: str, value: Any, kinds: str = "biuf") -> Expression:
+class _DefaultAxis(int):
+    """Equals SciPy's default of -1, but can be told from a -1 that the user wrote."""
+
+
+LAST_AXIS = _DefaultAxis(-1)
+
+
+def filterable(name: str, value: Any, kinds: str = "biuf") -> Expression:
+    """An array of numbers, which may have no axes."""
     array = to_expression(value)
     if array.dtype.kind not in kinds:
         raise TypeError(f"{name} needs {'' if 'c' in kinds else 'real '}numbers, not {array.dtype}")
+    return array
+
+
+def numbers(name: str, value: Any, kinds: str = "biuf") -> Expression:
+    array = filterable(name, value, kinds)
     if not array.ndim:
         raise ValueError(f"{name} needs an array that has axes")
     return array
 
 
 def averageable(name: str, value: Any) -> Expression:
-    array = numbers(name, value, "biufc")
+    array = filterable(name, value, "biufc")
     if array.meta.kind == "labels":
         raise ValueError(
             f"labels are never averaged; to apply {name} to the numbers anyway, use "
             '.with_meta(kind="image")'
         )
     return array
+
+
+def one_axis(array: Expression, axis: Any) -> int:
+    """The axis of a filter that has only one. By default it is the last spatial axis."""
+    if not isinstance(axis, str | int | np.integer):
+        raise TypeError(f"axis must be one axis's number or name, not {axis!r}")
+    if not isinstance(axis, _DefaultAxis) or array.ndim <= 1:
+        return array.axis_number(axis)
+    if not (spatial := array.meta.spatial_axes):
+        raise ValueError(f"none of the axes {array.meta.names} is space; choose one with axis=")
+    array.meta.warn_of_mixing(spatial[-1:])
+    return spatial[-1]
 
 
 def output_dtype(output: Any, usual: np.dtype[Any]) -> np.dtype[Any]:
@@ -108,7 +133,7 @@ def expanded(
     kernel = np.array(kernel)
     meant = array.meta.axes_for(kernel.ndim) if axes is None else None
     acted = list(meant or mixed_axes(array, axes))
-    if not kernel.ndim:
+    if array.ndim and not kernel.ndim:
         raise ValueError(f"{name} must be an array, such as np.ones({(3,) * len(acted)})")
     if kernel.ndim != len(acted) or not kernel.size:
         raise ValueError(
@@ -133,22 +158,23 @@ def neighbours(rank: int, connectivity: int) -> Values:
     return np.asarray(np.abs(np.indices((3,) * rank) - 1).sum(axis=0) <= connectivity)
 
 
-def connections(kernel: Values, origins: Shape) -> tuple[list[int], int]:
-    """The axes along which a structure joins, and its connectivity."""
-    steps = np.argwhere(kernel) - np.array(kernel.shape) // 2 - origins
-    steps = steps[steps.any(axis=1)]
+def steps_of(kernel: Values, origins: Shape) -> Values:
+    """The step to each neighbour in a structure, as a row each, in C order."""
+    steps = np.argwhere(kernel) - np.array(kernel.shape, int) // 2 - np.array(origins, int)
+    return np.asarray(steps[steps.any(axis=1)])
+
+
+def connections(steps: Values) -> tuple[list[int], int | None]:
+    """The axes along which `steps` join, and their connectivity.
+
+    That is None unless `generate_binary_structure` gives those steps for those axes.
+    """
     joined = np.flatnonzero(steps.any(axis=0)).tolist()
-    connectivity = int(np.abs(steps).sum(axis=1).max(initial=0))
-    if (
-        not joined
-        or np.abs(steps).max() > 1
-        or len(steps) + 1 != neighbours(len(joined), connectivity).sum()
-    ):
-        raise ValueError(
-            "the structure must join faces, edges or corners, along some or all axes, as those of "
-            "scipy.ndimage.generate_binary_structure do"
-        )
-    return joined, connectivity
+    if not joined or np.abs(steps).max() > 1:
+        return joined, None
+    connectivity = int(np.abs(steps).sum(axis=1).max())
+    is_usual = len(steps) + 1 == neighbours(len(joined), connectivity).sum()
+    return joined, connectivity if is_usual else None
 
 
 def in_place_of(array: Expression, node: Node, kind: str | None = None) -> Expression:

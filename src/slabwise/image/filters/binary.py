@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +12,12 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.regions import Shape
-from slabwise.graph.node import Values
+from slabwise.graph.node import Node, Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes
 from slabwise.image.filters.footprints import FlatExtreme, Repeated
 from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil
+from slabwise.image.filters.propagation import centre_of, propagated
 from slabwise.image.objects.label import label
 
 _BOOL = np.dtype(bool)
@@ -54,30 +54,68 @@ class _Element(NamedTuple):
     axes: Any
 
     def erode(self, input: Any) -> Expression:
-        return self._applied("binary_erosion", input, np.minimum)
+        return self.applied("binary_erosion", input, np.minimum)
 
-    def dilate(self, input: Any) -> Expression:
-        return self._applied("binary_dilation", input, np.maximum)
+    def dilate(self, input: Any, name: str = "binary_dilation") -> Expression:
+        return self.applied(name, input, np.maximum, flips=True)
 
-    def _applied(self, name: str, input: Any, pick: np.ufunc) -> Expression:
-        masks = [array := read.numbers(name, input)]
+    def applied(self, name: str, input: Any, pick: np.ufunc, flips: bool = False) -> Expression:
+        """The minimum or the maximum under the structure, which a dilation `flips`."""
+        masks = [array := read.filterable(name, input)]
         if self.mask is not None:
             array, mask = with_mask(array, self.mask)
             masks.append(mask)
-        if (times := operator.index(self.iterations)) < 1:
-            raise ValueError(
-                f"iterations must be at least 1, not {times}: repeating until nothing changes has "
-                "no halo; use sw.binary_propagation or sw.binary_fill_holes"
-            )
+        if not isinstance(times := self.iterations, int | np.integer):
+            raise TypeError(f"iterations must be a whole number, not {times!r}")
         kernel, origins = structure_of(array, self.structure, self.origin, self.axes)
-        if not kernel.any():
-            raise ValueError("the structure is all zeros")
-        if pick is np.maximum:
-            kernel, origins = np.flip(kernel), read.mirrored(origins, kernel.shape)
-        once = FlatExtreme(name, kernel, origins, "constant", bool(self.border_value), pick)
-        stencil: Stencil = once if times == len(masks) == 1 else Repeated(once, times, array.shape)
+        if times < 1 and kernel.any() and not kernel[centre := centre_of(kernel, origins)]:
+            raise ValueError(
+                f"the structure must be true at its origin, which is at {centre}, or repeating it "
+                "until nothing changes might never end; set it there, or give some iterations"
+            )
+        if flips:
+            kernel, origins = np.asarray(np.flip(kernel)), read.mirrored(origins, kernel.shape)
         nodes = [elementwise.astype(mask, bool).node for mask in masks]
-        return read.in_place_of(array, Neighbourhood(stencil, nodes, _BOOL), "image")
+        border = bool(self.border_value)
+        if not kernel.any():
+            node = _without_neighbours(nodes, pick)
+        elif times < 1 or not array.ndim:
+            node = _settled(nodes, kernel, origins, border, pick)
+        else:
+            once = FlatExtreme(name, kernel, origins, "constant", border, pick)
+            is_single = times == len(masks) == 1
+            stencil: Stencil = once if is_single else Repeated(once, int(times), array.shape)
+            node = Neighbourhood(stencil, nodes, _BOOL)
+        return read.in_place_of(array, node, "image")
+
+
+def _filled(value: bool, shape: Shape) -> Node:
+    return joining.constant(np.array(value), shape)
+
+
+def _inverse(node: Node) -> Node:
+    inverse: Expression = elementwise.apply_ufunc(np.logical_not, [from_node(node)])
+    return inverse.node
+
+
+def _without_neighbours(nodes: list[Node], pick: np.ufunc) -> Node:
+    """Under a structure of zeros, an erosion sets all that may change, and a dilation clears it."""
+    result = _filled(pick is np.minimum, nodes[0].shape)
+    if len(nodes) == 1:
+        return result
+    return elementwise.where(*map(from_node, (nodes[1], result, nodes[0]))).node
+
+
+def _settled(
+    nodes: list[Node], kernel: Values, origins: Shape, border: bool, pick: np.ufunc
+) -> Node:
+    """Takes the minimum or the maximum under `kernel` until nothing changes."""
+    seeds, mask = nodes if len(nodes) > 1 else (nodes[0], _filled(True, nodes[0].shape))
+    structure = np.flip(kernel), read.mirrored(origins, kernel.shape)
+    if pick is np.maximum:
+        return propagated(seeds, mask, *structure, border)
+    # An erosion is a dilation of the background.
+    return _inverse(propagated(_inverse(seeds), mask, *structure, not border))
 
 
 @explaining_keywords
@@ -93,7 +131,10 @@ def binary_erosion(
     *,
     axes: Any = None,
 ) -> Array:
-    """`scipy.ndimage.binary_erosion`, lazily. `brute_force` makes no difference."""
+    """`scipy.ndimage.binary_erosion`, lazily. `brute_force` makes no difference.
+
+    With `iterations` below 1 it repeats until nothing changes, as `binary_propagation` does.
+    """
     element = _Element(structure, iterations, mask, border_value, origin, axes)
     return as_output(output, element.erode(input))
 
@@ -160,24 +201,84 @@ def binary_closing(
 
 
 @explaining_keywords
+def binary_propagation(
+    input: Any,
+    structure: Any = None,
+    mask: Any = None,
+    output: Any = None,
+    border_value: Any = 0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.binary_propagation`: dilates `input` within `mask` until nothing changes.
+
+    Both are read once, when a value of their frame is first needed. `structure` must be true at
+    its origin, since dilating might otherwise never settle.
+
+    >>> import slabwise as sw
+    >>> sw.binary_propagation([1, 0, 0, 0, 0], mask=[1, 1, 1, 0, 1], output=int).compute()
+    array([1, 1, 1, 0, 0])
+    """
+    element = _Element(structure, -1, mask, border_value, origin, axes)
+    return as_output(output, element.dilate(input, "binary_propagation"))
+
+
+@explaining_keywords
+def binary_hit_or_miss(
+    input: Any,
+    structure1: Any = None,
+    structure2: Any = None,
+    output: Any = None,
+    origin1: Any = 0,
+    origin2: Any = None,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.binary_hit_or_miss`, lazily: finds a pattern in a mask.
+
+    It is true where all of `structure1` lies on the mask and none of `structure2` does. By default
+    the second is the inverse of the first.
+
+    >>> import slabwise as sw
+    >>> sw.binary_hit_or_miss([0, 1, 0, 1, 1, 0], [0, 1, 0], output=int).compute()
+    array([0, 1, 0, 0, 0, 0])
+    """
+    name = "binary_hit_or_miss"
+    array = read.filterable(name, input)
+    if structure1 is None:
+        structure1 = read.neighbours(len(mixed_axes(array, axes)), 1)
+        axes = axes if axes is None else sorted(array.axis_numbers(axes))
+    structure2 = np.logical_not(structure1) if structure2 is None else structure2
+    origin2 = origin1 if origin2 is None else origin2
+    hits = _Element(structure1, 1, None, 0, origin1, axes).applied(name, array, np.minimum)
+    misses = _Element(structure2, 1, None, 0, origin2, axes).applied(name, array, np.maximum)
+    return as_output(output, elementwise.apply_ufunc(np.greater, [hits, misses]))
+
+
+@explaining_keywords
 def binary_fill_holes(
     input: Any, structure: Any = None, output: Any = None, origin: Any = 0, *, axes: Any = None
 ) -> Array:
     """`scipy.ndimage.binary_fill_holes`: sets the background that does not reach the border.
 
     It labels the background, in one pass over all of the input when a value is first needed.
-    `structure` must be one that `generate_binary_structure` gives, on some of the axes.
+    With a structure that `generate_binary_structure` would not give, it propagates instead.
 
     >>> import slabwise as sw
     >>> sw.binary_fill_holes([0, 1, 0, 0, 1, 0], output=int).compute()
     array([0, 1, 1, 1, 1, 0])
     """
-    array = read.numbers("binary_fill_holes", input)
-    joined, connectivity = read.connections(*structure_of(array, structure, origin, axes))
+    array = read.filterable("binary_fill_holes", input)
+    kernel, origins = structure_of(array, structure, origin, axes)
+    joined, connectivity = read.connections(read.steps_of(kernel, origins))
     if not array.node.size:
         return as_output(output, elementwise.astype(array, bool))
+    background = from_node(_inverse(array.node))
+    if connectivity is None:
+        outside = propagated(_filled(False, array.shape), background.node, kernel, origins, True)
+        return as_output(output, read.in_place_of(array, _inverse(outside), "image"))
     # A rim of background joins all that reaches the border into one object.
-    background = elementwise.apply_ufunc(np.logical_not, [from_node(array.node)])
     rims = [(int(axis in joined),) * 2 for axis in range(array.ndim)]
     labels = label(joining.pad(background, rims, constant_values=True), connectivity, axes=joined)
 

@@ -1,4 +1,4 @@
-"""Filters that look at every voxel of a footprint: the median, and correlation."""
+"""Filters that look at every voxel of a footprint: ranks such as the median, and correlation."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Weighted(_Flat):
 
 
 class _Method(NamedTuple):
-    """How a median is found: by a network, or if there is none by a histogram."""
+    """How a rank is found: by a network, or if there is none by a histogram."""
 
     network: networks.Network | None
     places: Values
@@ -80,7 +80,7 @@ class _Method(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _method_for(shape: Shape, flags: bytes, itemsize: int) -> _Method:
+def _method_for(shape: Shape, flags: bytes, itemsize: int, rank: int) -> _Method:
     footprint = np.frombuffer(flags, bool).reshape(shape)
     changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
     lengths, count = changes[1::2, -1] - changes[::2, -1], int(footprint.sum())
@@ -90,17 +90,26 @@ def _method_for(shape: Shape, flags: bytes, itemsize: int) -> _Method:
         return _Method(None, changes[::2], lengths)
     is_used = np.asarray(footprint.any(-1, keepdims=True))
     window = tuple(map(tuple, footprint[is_used[..., 0]].tolist()))
-    return _Method(networks.network(window, count // 2), np.argwhere(is_used), lengths)
+    return _Method(networks.network(window, rank), np.argwhere(is_used), lengths)
 
 
 class Median(_Flat):
-    """Uses a network or a histogram. It leaves NaN, which has no place in an order, to SciPy."""
+    """The median, or the `rank` among its arguments, by a network or a histogram.
+
+    It leaves NaN, which has no place in an order, to SciPy.
+    """
 
     may_need_scipy = True
 
+    @property
+    def _rank(self) -> int:
+        arguments = self._arguments
+        return int(arguments.get("rank", np.count_nonzero(arguments["footprint"]) // 2))
+
     def _method(self, itemsize: int) -> _Method:
         footprint = np.atleast_1d(self._arguments["footprint"])
-        return _method_for(footprint.shape, footprint.astype(bool, copy=False).tobytes(), itemsize)
+        flags = footprint.astype(bool, copy=False).tobytes()
+        return _method_for(footprint.shape, flags, itemsize, self._rank)
 
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
         by_scipy = super().working_bytes(block, itemsize, run)
@@ -133,7 +142,7 @@ class Median(_Flat):
                 result = windows.laid_out(flat, shape, tile)
             else:
                 rows = np.ravel_multi_index((*np.indices(shape[:-1], sparse=True), 0), tile.shape)
-                runs, rank = (offsets, offsets + lengths), int(lengths.sum()) // 2
+                runs, rank = (offsets, offsets + lengths), self._rank
                 arguments = tile.reshape(-1), np.ravel(rows), shape[-1], runs, rank, run.check
                 result = histograms.select(*arguments).reshape(shape)
             with np.errstate(all="ignore"):

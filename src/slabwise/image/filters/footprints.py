@@ -18,6 +18,7 @@ from slabwise.kernels.cpu import windows
 
 _TERMS_PER_TILE = 2**23
 """SciPy cannot be interrupted, so it gets work for a few tenths of a second at a time."""
+_RANKING = ("median_filter", "rank_filter")
 
 
 @functools.lru_cache(maxsize=256)
@@ -34,7 +35,7 @@ def _tile_edges(shape: Shape, halos: Shape, size: int, most_size: int, halo_rati
     return tuple(lengths)
 
 
-class _Tiled(Stencil):
+class Tiled(Stencil):
     """A stencil that works through its block in small tiles, so that it can be interrupted."""
 
     def __init__(self, name: str, shape: Shape, origins: Shape, mode: str, cval: float) -> None:
@@ -67,7 +68,7 @@ class _Tiled(Stencil):
             yield place, part, tile, offsets, count
 
 
-class FlatExtreme(_Tiled):
+class FlatExtreme(Tiled):
     """The minimum or maximum over a footprint.
 
     The footprint is split into runs along the last axis. A disc of radius 5 has 11 of them, so its
@@ -132,7 +133,7 @@ class Repeated(Stencil):
         out[...] = crop(block, box)
 
 
-class BySciPy(_Tiled):
+class BySciPy(Tiled):
     """Calls the function `name` of `scipy.ndimage` on each tile.
 
     We fill in a tile's border before the call. Only a constant border is left to SciPy, because the
@@ -159,7 +160,7 @@ class BySciPy(_Tiled):
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
         tile = self.padded_size(self.edges(block, self._size(run), run))
         # SciPy tabulates the footprint's offsets for each way of meeting a border.
-        copies = 6 if itemsize == 8 and self.name == "median_filter" else 3
+        copies = 6 if itemsize == 8 and self.name in _RANKING else 3
         return copies * max(itemsize, 8) * tile + 8 * self._terms**2
 
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
@@ -174,12 +175,12 @@ class BySciPy(_Tiled):
                 )
             tile = extended(block, wide, self.modes, self.cval, for_scipy(block.dtype))
             arguments = self._arguments
-            if self.name == "median_filter" and tile.ndim == 1:
+            if self.name in _RANKING and tile.ndim == 1:
                 # SciPy's path for one axis reads beyond a short line, writes in the input's dtype
                 # whatever the output's, and lets a NaN spoil later windows.
                 tile, arguments = tile[:, None], {**arguments, "axes": (0,)}
-            if self.name == "median_filter" and _exceeds_floats(tile):
-                result = _median_by_ranks(tile, self.cval, arguments)
+            if self.name in _RANKING and _exceeds_floats(tile):
+                result = _by_ranks(self.name, tile, self.cval, arguments)
             else:
                 result = getattr(ndimage, self.name)(
                     tile,
@@ -198,14 +199,14 @@ def _exceeds_floats(values: Values) -> bool:
     return is_wide and max(int(values.max()), -int(values.min())) > 2**53
 
 
-def _median_by_ranks(tile: Values, cval: float, arguments: dict[str, Any]) -> Values:
-    """The exact median of large integers. It filters their ranks, which float64 holds exactly."""
+def _by_ranks(name: str, tile: Values, cval: float, arguments: dict[str, Any]) -> Values:
+    """An exact rank filter of large integers. It filters their ranks, which float64 can hold."""
     from scipy import ndimage
 
     limits = np.iinfo(tile.dtype)
     border = np.array([min(max(int(np.nan_to_num(cval)), limits.min), limits.max)], tile.dtype)
     values, ranks = np.unique(np.append(tile, border), return_inverse=True)
-    chosen = ndimage.median_filter(
+    chosen = getattr(ndimage, name)(
         ranks[:-1].reshape(tile.shape), mode="constant", cval=ranks[-1], **arguments
     )
     return np.asarray(values[chosen])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,8 @@ from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.wrapping import to_expression
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
@@ -22,7 +23,7 @@ from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil
 from slabwise.image.filters.passes import Extreme
 
 
-class _Element(NamedTuple):
+class Element(NamedTuple):
     """The arguments that say which neighbours count."""
 
     size: Any
@@ -32,6 +33,12 @@ class _Element(NamedTuple):
     cval: Any
     origin: Any
     axes: Any
+
+    @classmethod
+    def of(cls, size: Any, footprint: Any, *others: Any) -> Element:
+        if size is not None and footprint is not None:
+            warn("ignoring size because footprint is set; give only one of them")
+        return cls(size, footprint, *others)
 
     def mask(self, array: Expression) -> tuple[Values, Shape]:
         """The footprint, with an axis for each of the array's, and its origins."""
@@ -55,7 +62,7 @@ class _Element(NamedTuple):
         self, name: str, input: Any, pick: np.ufunc, output: Any = None, flips: bool = False
     ) -> Array:
         """A minimum or maximum filter, by the fastest method that suits the footprint."""
-        array = read.numbers(name, input)
+        array = read.filterable(name, input)
         size, is_flat = self.size, self.structure is None
         if is_flat and self.footprint is not None and np.all(self.footprint):
             self.mask(array)
@@ -79,6 +86,19 @@ class _Element(NamedTuple):
             raise ValueError("structure and footprint must have the same shape")
         arguments = {"footprint": mask, "structure": heights, "origin": origins}
         return _applied(BySciPy(name, mask.shape, reach, *border, arguments), array, output)
+
+    def ranked(self, array: Expression, rank: int | None, output: Any) -> Array:
+        """The value of that rank in each window, counted from 0. None stands for the median."""
+        mask, origins = self.mask(array)
+        arguments: dict[str, Any] = {"footprint": mask, "origin": origins}
+        name = "median_filter"
+        if rank is not None:
+            name, arguments["rank"] = "rank_filter", rank
+            if rank in (0, mask.sum() - 1):
+                return self.extreme(name, array, np.maximum if rank else np.minimum, output)
+        border = read.border_mode(self.mode), read.constant_of(self.cval)
+        kind = median_type(mask, array.dtype, *border)
+        return _applied(kind(name, mask.shape, origins, *border, arguments), array, output)
 
     def erode(self, input: Any, output: Any = None) -> Array:
         return self.extreme("grey_erosion", input, np.minimum, output)
@@ -110,12 +130,70 @@ def median_filter(
     >>> sw.median_filter([1, 1, 9, 2, 2], 3).compute()
     array([1, 1, 2, 2, 2])
     """
-    array = read.numbers("median_filter", input)
-    mask, origins = _Element(size, footprint, None, mode, cval, origin, axes).mask(array)
-    arguments = {"footprint": mask, "origin": origins}
-    border = read.border_mode(mode), read.constant_of(cval)
-    kind = median_type(mask, array.dtype, *border)
-    return _applied(kind("median_filter", mask.shape, origins, *border, arguments), array, output)
+    array = read.filterable("median_filter", input)
+    return Element.of(size, footprint, None, mode, cval, origin, axes).ranked(array, None, output)
+
+
+@explaining_keywords
+def rank_filter(
+    input: Any,
+    rank: int,
+    size: Any = None,
+    footprint: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.rank_filter`, lazily. Rank 0 is a window's least value, and -1 its greatest.
+
+    >>> import slabwise as sw
+    >>> sw.rank_filter([1, 5, 9, 2, 3], -2, 5).compute()
+    array([5, 5, 5, 5, 3])
+    """
+    array = read.filterable("rank_filter", input)
+    element = Element.of(size, footprint, None, mode, cval, origin, axes)
+    count = int(element.mask(array)[0].sum())
+    if not isinstance(rank, int | np.integer):
+        raise TypeError(f"rank must be a whole number, not {rank!r}")
+    if not -count <= operator.index(rank) < count:
+        raise ValueError(
+            f"the footprint has {count:,} voxels, so rank must be from {-count:,} to "
+            f"{count - 1:,}, not {rank}"
+        )
+    return element.ranked(array, operator.index(rank) % count, output)
+
+
+@explaining_keywords
+def percentile_filter(
+    input: Any,
+    percentile: float,
+    size: Any = None,
+    footprint: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.percentile_filter`, lazily. It picks a value, and never interpolates.
+
+    >>> import slabwise as sw
+    >>> sw.percentile_filter([1, 5, 9, 2, 3], 25, 5).compute()
+    array([1, 1, 2, 3, 2])
+    """
+    array = read.filterable("percentile_filter", input)
+    element = Element.of(size, footprint, None, mode, cval, origin, axes)
+    count = int(element.mask(array)[0].sum())
+    if np.ndim(percentile) or np.asarray(percentile).dtype.kind not in "iuf":
+        raise TypeError(f"percentile must be a number, not {percentile!r}")
+    if not -100 <= percentile <= 100:
+        raise ValueError(f"percentile must be from -100 to 100, not {percentile}")
+    share = percentile + 100.0 if percentile < 0 else percentile
+    return element.ranked(array, min(int(float(count) * share / 100.0), count - 1), output)
 
 
 @explaining_keywords
@@ -131,7 +209,7 @@ def minimum_filter(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.minimum_filter`, lazily."""
-    element = _Element(size, footprint, None, mode, cval, origin, axes)
+    element = Element.of(size, footprint, None, mode, cval, origin, axes)
     return element.extreme("minimum_filter", input, np.minimum, output)
 
 
@@ -153,7 +231,7 @@ def maximum_filter(
     >>> sw.maximum_filter([0, 0, 7, 0, 0], 3).compute()
     array([0, 7, 7, 7, 0])
     """
-    element = _Element(size, footprint, None, mode, cval, origin, axes)
+    element = Element.of(size, footprint, None, mode, cval, origin, axes)
     return element.extreme("maximum_filter", input, np.maximum, output)
 
 
@@ -171,7 +249,7 @@ def grey_erosion(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.grey_erosion`, lazily."""
-    return _Element(size, footprint, structure, mode, cval, origin, axes).erode(input, output)
+    return Element.of(size, footprint, structure, mode, cval, origin, axes).erode(input, output)
 
 
 @explaining_keywords
@@ -188,7 +266,7 @@ def grey_dilation(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.grey_dilation`, lazily."""
-    return _Element(size, footprint, structure, mode, cval, origin, axes).dilate(input, output)
+    return Element.of(size, footprint, structure, mode, cval, origin, axes).dilate(input, output)
 
 
 @explaining_keywords
@@ -205,7 +283,7 @@ def grey_opening(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.grey_opening`, lazily: an erosion, and then a dilation."""
-    element = _Element(size, footprint, structure, mode, cval, origin, axes)
+    element = Element.of(size, footprint, structure, mode, cval, origin, axes)
     return element.dilate(element.erode(input), output)
 
 
@@ -223,7 +301,7 @@ def grey_closing(
     axes: Any = None,
 ) -> Array:
     """`scipy.ndimage.grey_closing`, lazily: a dilation, and then an erosion."""
-    element = _Element(size, footprint, structure, mode, cval, origin, axes)
+    element = Element.of(size, footprint, structure, mode, cval, origin, axes)
     return element.erode(element.dilate(input), output)
 
 
@@ -246,8 +324,92 @@ def white_tophat(
     >>> sw.white_tophat([5, 5, 9, 5, 6, 6, 6], 3).compute()
     array([0, 0, 4, 0, 0, 0, 0])
     """
-    array = read.numbers("white_tophat", input)
-    element = _Element(size, footprint, structure, mode, cval, origin, axes)
-    opened = to_expression(element.dilate(element.erode(array), output))
-    less = np.bitwise_xor if array.dtype == opened.dtype == bool else np.subtract
-    return Array(elementwise.astype(elementwise.apply_ufunc(less, [array, opened]), opened.dtype))
+    array = read.filterable("white_tophat", input)
+    element = Element.of(size, footprint, structure, mode, cval, origin, axes)
+    opened = element.dilate(element.erode(array), output)
+    return _difference(array, opened, opened.dtype)
+
+
+def _difference(first: Any, second: Any, dtype: np.dtype[Any]) -> Array:
+    less = np.bitwise_xor if first.dtype == second.dtype == bool else np.subtract
+    return Array(elementwise.astype(elementwise.apply_ufunc(less, [first, second]), dtype))
+
+
+@explaining_keywords
+def black_tophat(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    structure: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.black_tophat`, lazily: the closing less the input, which shows dark spots.
+
+    >>> import slabwise as sw
+    >>> sw.black_tophat([5, 5, 1, 5, 6, 6, 6], 3).compute()
+    array([0, 0, 4, 0, 0, 0, 0])
+    """
+    array = read.filterable("black_tophat", input)
+    element = Element.of(size, footprint, structure, mode, cval, origin, axes)
+    closed = element.erode(element.dilate(array), output)
+    return _difference(closed, array, closed.dtype)
+
+
+@explaining_keywords
+def morphological_gradient(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    structure: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.morphological_gradient`, lazily: the dilation less the erosion.
+
+    >>> import slabwise as sw
+    >>> sw.morphological_gradient([1, 1, 1, 5, 5, 5], 3).compute()
+    array([0, 0, 4, 4, 0, 0])
+    """
+    array = read.filterable("morphological_gradient", input)
+    element = Element.of(size, footprint, structure, mode, cval, origin, axes)
+    eroded = element.erode(array, output)
+    return _difference(element.dilate(array), eroded, eroded.dtype)
+
+
+@explaining_keywords
+def morphological_laplace(
+    input: Any,
+    size: Any = None,
+    footprint: Any = None,
+    structure: Any = None,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+) -> Array:
+    """`scipy.ndimage.morphological_laplace`, lazily: dilation plus erosion, less twice the input.
+
+    Give unsigned integers a signed `output`.
+
+    >>> import slabwise as sw
+    >>> sw.morphological_laplace([1, 1, 1, 5, 5, 5], 3).compute()
+    array([ 0,  0,  4, -4,  0,  0])
+    """
+    array = read.filterable("morphological_laplace", input)
+    element = Element.of(size, footprint, structure, mode, cval, origin, axes)
+    eroded = element.erode(array, output)
+    if (dtype := eroded.dtype).kind == "b":
+        raise TypeError('morphological_laplace gives negative values too; give output="int8"')
+    both = elementwise.apply_ufunc(np.add, [element.dilate(array), eroded])
+    return _difference(_difference(elementwise.astype(both, dtype), array, dtype), array, dtype)

@@ -13,7 +13,7 @@ from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords, refused_keyword
-from slabwise.array.wrapping import from_node
+from slabwise.array.wrapping import from_node, to_expression
 from slabwise.graph.node import Node, Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
@@ -69,7 +69,7 @@ def gaussian_filter(
         for name, value in (("order", order), ("mode", mode), ("radius", radius))
     )
     passes = [
-        _gaussian(axis, own, orders[axis], modes[axis], truncate, radii[axis])
+        gaussian_pass(axis, own, orders[axis], modes[axis], truncate, radii[axis])
         for axis, own in sigmas.items()
         if _not_negative("sigma", own) > _SMALLEST_SIGMA
     ]
@@ -84,7 +84,7 @@ def _not_negative(name: str, value: Any) -> float:
     return float(value)
 
 
-def _gaussian(axis: int, sigma: Any, order: Any, mode: Any, truncate: Any, radius: Any) -> Pass:
+def gaussian_pass(axis: int, sigma: Any, order: Any, mode: Any, truncate: Any, radius: Any) -> Pass:
     if radius is None:
         radius = int(_not_negative("truncate", truncate) * float(sigma) + 0.5)
     radius, order = read.whole_number("the radius", radius), read.whole_number("order", order)
@@ -122,13 +122,29 @@ def _derivatives(
     spatial = array.meta.spatial_axes if axes is None else array.axis_numbers(axes)
     acted = [axis for axis, own in sigmas.items() if own or axis in spatial]
     modes = read.spread(array, "mode", mode, list(sigmas))
-    terms = [
+    return [
         gaussian_filter(
             array, sigmas, {i: order * (i == axis) for i in sigmas}, mode=modes[axis], **more
         )
         for axis in acted
     ]
-    return terms or [separable(name, array, [], more["output"], 0)]
+
+
+def unfiltered(input: Any, output: Any) -> Array:
+    """What SciPy's filters give where they have no axis to act on: the input, in that dtype."""
+    return separable("filter", to_expression(input), [], output, 0)
+
+
+def sum_of(terms: Sequence[Any]) -> Array:
+    total: Array = functools.reduce(np.add, terms)
+    return total
+
+
+def magnitude_of(terms: Sequence[Any]) -> Array:
+    """The root of the sum of squares. As in SciPy, each step is in the dtype of the terms."""
+    squares: Any = sum_of([term * term for term in terms])
+    magnitude: Array = np.sqrt(squares).astype(squares.dtype)
+    return magnitude
 
 
 @explaining_keywords
@@ -144,10 +160,8 @@ def gaussian_laplace(
 ) -> Array:
     """`scipy.ndimage.gaussian_laplace`, lazily. Give unsigned integers `output="float32"`."""
     more = {"output": output, "cval": cval, **kwargs}
-    total: Array = functools.reduce(
-        np.add, _derivatives("gaussian_laplace", 2, input, sigma, mode, axes, more)
-    )
-    return total
+    terms = _derivatives("gaussian_laplace", 2, input, sigma, mode, axes, more)
+    return sum_of(terms) if terms else unfiltered(input, output)
 
 
 @explaining_keywords
@@ -164,9 +178,7 @@ def gaussian_gradient_magnitude(
     """`scipy.ndimage.gaussian_gradient_magnitude`, lazily. Give integers `output="float32"`."""
     more = {"output": output, "cval": cval, **kwargs}
     terms = _derivatives("gaussian_gradient_magnitude", 1, input, sigma, mode, axes, more)
-    squares = functools.reduce(np.add, (term * term for term in terms))
-    magnitude: Array = np.sqrt(squares).astype(squares.dtype)
-    return magnitude
+    return magnitude_of(terms) if terms else unfiltered(input, output)
 
 
 def windows_of(
@@ -247,16 +259,24 @@ def convolve(
     return _weighted("convolve", input, weights, output, mode, cval, origin, axes)
 
 
+def weighted_dtype_and_constant(
+    array: Expression, weights: Values, output: Any, cval: Any
+) -> tuple[np.dtype[Any], Any]:
+    """The result's dtype, which complex weights make complex, and the checked `cval`."""
+    if weights.dtype.kind not in "biufc":
+        raise TypeError(f"weights must be numbers, not {weights.dtype}")
+    is_complex = weights.dtype.kind == "c"
+    usual = np.promote_types(array.dtype, np.complex64) if is_complex else array.dtype
+    constant = complex(cval) if array.dtype.kind == "c" else read.constant_of(cval)
+    return read.output_dtype(output, usual), constant
+
+
 def _weighted(
     name: str, input: Any, weights: Any, output: Any, mode: str, cval: Any, origin: Any, axes: Any
 ) -> Array:
     array = read.averageable(name, input)
     kernel, origins = read.expanded(array, "weights", weights, origin, axes)
-    if kernel.dtype.kind not in "biufc":
-        raise TypeError(f"weights must be numbers, not {kernel.dtype}")
-    usual = np.promote_types(array.dtype, np.complex64) if kernel.dtype.kind == "c" else array.dtype
-    dtype = read.output_dtype(output, usual)
-    cval = complex(cval) if array.dtype.kind == "c" else read.constant_of(cval)
+    dtype, cval = weighted_dtype_and_constant(array, kernel, output, cval)
     reach = read.mirrored(origins, kernel.shape) if name == "convolve" else origins
     arguments = {"weights": kernel, "origin": origins}
     is_real = kernel.ndim and "c" not in (array.dtype.kind, kernel.dtype.kind, dtype.kind)

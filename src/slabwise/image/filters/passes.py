@@ -28,6 +28,8 @@ from slabwise.runtime.buffers import allocate, contiguous, staged
 FLOAT = np.dtype(np.float64)
 _MOST_WASTE = 64
 _WORK_PER_CALL = 2**28
+_LARGEST_MEAN_GAIN = 1 + 1e-12
+"""Weights that add up to no more than this make a mean, but for rounding."""
 _WORK_PER_TERM = 2
 """What NumPy takes for one term of a sum, in the unit of `jit.is_worth_starting`."""
 
@@ -69,7 +71,8 @@ class Pass(ABC):
         return max(self.before, self.size - 1 - self.before)
 
     @property
-    def makes_negatives(self) -> bool:
+    def may_wrap(self) -> bool:
+        """Whether a result can be negative, or larger than all the values in its window."""
         return False
 
     def working_dtype(self, dtype: np.dtype[Any], cval: float) -> np.dtype[Any]:
@@ -93,15 +96,29 @@ class Pass(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Correlation(Pass):
-    """A weighted sum, whose weights are symmetric (`sign` is 1) or antisymmetric (-1)."""
+    """A weighted sum. Its weights are symmetric (`sign` is 1), antisymmetric (-1) or neither."""
 
     weights: Values
-    """Half of the weights, starting at the centre and going backwards."""
+    """Half of the weights, from the centre backwards. With a `sign` of 0, all of them in order."""
     sign: float
 
+    @classmethod
+    def of(cls, axis: int, weights: Values, origin: int, mode: str) -> Correlation:
+        """It finds a symmetry within SciPy's tolerance, since that decides how terms are added."""
+        size, half = len(weights), len(weights) // 2
+        backwards, forwards = weights[half::-1], weights[half:]
+        for sign in (1.0, -1.0) if size % 2 else ():
+            with np.errstate(all="ignore"):
+                gaps = np.abs(forwards - sign * backwards)[1:]
+            if (gaps <= np.finfo(FLOAT).eps).all():
+                return cls(axis, size, half + origin, mode, backwards.copy(), sign)
+        return cls(axis, size, half + origin, mode, weights, 0.0)
+
     @property
-    def makes_negatives(self) -> bool:
-        return self.sign < 0 or bool(self.weights.min() < 0)
+    def may_wrap(self) -> bool:
+        if self.sign <= 0 or self.weights.min() < 0:
+            return True
+        return bool(2 * self.weights.sum() - self.weights[0] > _LARGEST_MEAN_GAIN)
 
     @property
     def window(self) -> sliding.Window:
@@ -109,7 +126,10 @@ class Correlation(Pass):
 
     def slide(self, line: Values, step: int) -> Values:
         out = allocate((len(line) - (self.size - 1) * step,), FLOAT)
-        windows.correlate(line, step, self.weights, self.sign, out)
+        if self.sign:
+            windows.correlate(line, step, self.weights, self.sign, out)
+        else:
+            windows.correlate_unpaired(line, step, self.weights, out)
         return out
 
 
@@ -166,6 +186,8 @@ class Passes(Stencil):
         if isinstance(self._passes[0], Extreme):
             is_kept = source == dtype == holding(dtype, self._cval, self.modes)
             return is_kept and (dtype.kind in "biu" or can_compute_with(device, dtype))
+        if any(isinstance(own, Correlation) and not own.sign for own in self._passes):
+            return False
         # A truncated integer can turn on the last bit of a float64.
         results = "bBhHifd" if device.has_float64 else "f"
         return can_compute_with(device, source) and dtype.char in results
@@ -233,7 +255,7 @@ class Passes(Stencil):
             )
             # The tile is slid over as one long line. What straddles two of its own is not used.
             slid = own.slide(tile.reshape(-1), math.prod(tile.shape[axis + 1 :]))
-            is_signed = own.makes_negatives or block.dtype.kind in "if" or self._cval < 0
+            is_signed = own.may_wrap or block.dtype.kind in "if" or self._cval < 0
             store(windows.laid_out(slid, box_shape(box), tile), crop(out, box), is_signed)
 
 

@@ -1,4 +1,4 @@
-"""`scipy.ndimage.binary_propagation`, however far it has to travel.
+"""Dilates a mask until nothing changes, however far that has to travel.
 
 The first round reads each tile once, lets its seeds spread within it, and keeps the result and the
 mask as bits. Each later round lets them spread again in the tiles beside those that changed.
@@ -7,20 +7,15 @@ mask as bits. Each later round lets them spread again in the tiles beside those 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from slabwise.array import elementwise
-from slabwise.array.core import Array
-from slabwise.array.migration_hints import explaining_keywords
 from slabwise.geometry.grids import cell_of, cell_region, cells_near, overlaps, widened
 from slabwise.geometry.regions import Bounds, Region, Shape, box_of, crop, region_in, shape_of
 from slabwise.graph.barrier import PerFrame
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
-from slabwise.image import filter_arguments as read
-from slabwise.image.filters.binary import as_output, structure_of, with_mask
 from slabwise.storage.bit_tiles import BitTiles, pack, unpack
 
 _BYTES_PER_VALUE = 16
@@ -98,34 +93,18 @@ class _Propagation(PerFrame):
         return BitTiles(tiles)
 
 
-@explaining_keywords
-def binary_propagation(
-    input: Any,
-    structure: Any = None,
-    mask: Any = None,
-    output: Any = None,
-    border_value: Any = 0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Array:
-    """`scipy.ndimage.binary_propagation`: dilates `input` within `mask` until nothing changes.
+def centre_of(kernel: Values, origins: Shape) -> Shape:
+    """Where in a structure the voxel lies that is being computed."""
+    return tuple(length // 2 + shift for length, shift in zip(kernel.shape, origins))
 
-    Both are read once, when a value of their frame is first needed. `structure` must be true at
-    its origin, since dilating might otherwise never settle.
 
-    >>> import slabwise as sw
-    >>> sw.binary_propagation([1, 0, 0, 0, 0], mask=[1, 1, 1, 0, 1], output=int).compute()
-    array([1, 1, 1, 0, 0])
-    """
-    array = read.numbers("binary_propagation", input)
-    array, allowed = with_mask(array, np.broadcast_to(True, array.shape) if mask is None else mask)
-    kernel, origins = structure_of(array, structure, origin, axes)
-    centre = [length // 2 + shift for length, shift in zip(kernel.shape, origins)]
-    if not kernel[tuple(centre)]:
-        raise ValueError(f"the structure must be true at its origin, which is at {tuple(centre)}")
+def propagated(seeds: Node, mask: Node, kernel: Values, origins: Shape, border_value: bool) -> Node:
+    """Dilates `seeds` within `mask` until nothing changes. A voxel that is set stays so."""
+    if not seeds.shape:
+        return seeds
+    centre = centre_of(kernel, origins)
     reach = tuple(max(at, length - 1 - at) for at, length in zip(centre, kernel.shape))
     widths = [(r - at, r - (n - 1 - at)) for r, at, n in zip(reach, centre, kernel.shape)]
-    nodes = [elementwise.astype(each, bool).node for each in (array, allowed)]
-    node = _Propagation(nodes, _Spreading(np.pad(kernel, widths), reach, bool(border_value)))
-    return as_output(output, read.in_place_of(array, node, "image"))
+    structure = np.pad(kernel, widths)
+    structure[reach] = True
+    return _Propagation([seeds, mask], _Spreading(structure, reach, border_value))

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.run.jobs import run_passes
-from slabwise.geometry.indices import Stride
+from slabwise.geometry.indices import IntArray, Stride
 from slabwise.geometry.regions import Region, whole
 from slabwise.geometry.warning import warn
 from slabwise.graph.barrier import Barrier
@@ -43,7 +44,9 @@ class _Label(Barrier):
     name = "label"
     holds_values = True
 
-    def __init__(self, source: Node, joined: list[int], connectivity: int, by_value: bool) -> None:
+    def __init__(
+        self, source: Node, joined: list[int], connectivity: int | IntArray, by_value: bool
+    ) -> None:
         super().__init__(source.shape, LABEL, [source])
         self._settings = joined, connectivity, by_value
 
@@ -89,6 +92,8 @@ class Labels(Array):
     @property
     def count(self) -> int:
         """The number of labels. Finding it reads the input, unless that was done before."""
+        if not self.ndim:
+            return int(self)
         return int(run_passes([self._expression.node], _count, "labelling")) if self.size else 0
 
     def __iter__(self) -> Iterator[Array]:
@@ -119,8 +124,8 @@ def label(
 
     `connectivity` is along how many axes a neighbour may differ: 1 joins faces, 2 also edges, and
     None everything. Only the spatial axes, or `axes`, join; so frames never share a label. With
-    `by_value` only equal values join, as in `skimage.measure.label`. SciPy's `structure` may
-    stand for `connectivity`, if `generate_binary_structure` gives it. `output` can only be int32.
+    `by_value` only equal values join, as in `skimage.measure.label`. Any of SciPy's symmetric
+    structures may stand for `connectivity`, as `structure`. `output` can only be int32.
 
     The input is read once, when its labels or `.count` are first needed; a frame needs only the
     frames before it. Any part of the result is then drawn from its runs, without reading again.
@@ -135,23 +140,42 @@ def label(
     array = to_expression(a)
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise TypeError(f"labelling needs a mask or real numbers, not {array.dtype}")
-    if not array.ndim:
-        raise ValueError("labelling needs an array that has axes")
     if as_dtype(output, LABEL) != LABEL:
         raise TypeError(f"labels are {LABEL}; for another dtype, use sw.label(...).astype(dtype)")
+    neighbours: int | IntArray
     if structure is None:
         joined = list(mixed_axes(array, axes))
-        connectivity = _checked(connectivity, array, axes, max(len(joined), 1))
+        neighbours = _checked(connectivity, array, axes, max(len(joined), 1))
     elif not isinstance(connectivity, int) or connectivity != 1:
         raise TypeError("give a connectivity or a structure, but not both")
     else:
-        kernel, origins = read.expanded(array, "structure", structure, 0, axes)
-        joined, connectivity = read.connections(kernel.astype(bool), origins)
+        steps = _symmetric_steps(array, structure, axes)
+        joined, connectivity = read.connections(steps)
+        neighbours = connectivity or steps
     joined = [axis for axis in joined if array.shape[axis] > 1]
     if len(joined) > MAX_JOINED_AXES:
         raise ValueError(f"labelling joins {len(joined)} axes, and the limit is {MAX_JOINED_AXES}")
-    node = _Label(array.node, joined, connectivity, by_value and array.dtype != bool)
+    if array.ndim:
+        node: Node = _Label(array.node, joined, neighbours, by_value and array.dtype != bool)
+    else:
+        node = elementwise.astype(elementwise.astype(array, bool), LABEL).node
     return Labels(Expression(node, replace(array.meta, kind="labels", fill_value=None, attrs={})))
+
+
+def _symmetric_steps(array: Expression, structure: Any, axes: Any) -> IntArray:
+    kernel, origins = read.expanded(array, "structure", structure, 0, axes)
+    steps = read.steps_of(kernel, origins)
+    if np.abs(steps).max(initial=0) > 1:
+        raise ValueError(
+            f"the structure has the shape {np.shape(structure)}, and may only join voxels that "
+            "share faces, edges or corners; give it a length of 3 along each axis"
+        )
+    if not np.array_equal(steps, -steps[::-1]):
+        raise ValueError(
+            "the structure must be symmetric about its centre, so that it joins faces, edges or "
+            "corners both ways; use structure | np.flip(structure)"
+        )
+    return steps
 
 
 def _checked(connectivity: Any, array: Expression, axes: Any, most: int) -> int:

@@ -37,29 +37,40 @@ _MAX_PIECES = 2**32 - 2
 _STEP = 2**20
 
 
-def neighbours(rank: int, joined: Sequence[int], connectivity: int) -> IntArray:
-    """The steps to each row that a row touches, itself included, and then how far along it."""
-    choices = [(-1, 0, 1) if axis in joined else (0,) for axis in range(rank - 1)]
-    steps = [(step, np.count_nonzero(step)) for step in itertools.product(*choices)]
-    is_along = rank - 1 in joined
-    rows = [(*step, is_along and n < connectivity) for step, n in steps if n <= connectivity]
+def neighbours(rank: int, joined: Sequence[int], connectivity: int | IntArray) -> IntArray:
+    """The steps to each row that a row touches, itself included, in C order.
+
+    Each ends with the least and the greatest step along the row. A row that is touched on both
+    diagonals and not between them comes twice.
+    """
+    choices = [(-1, 0, 1) if axis in joined else (0,) for axis in range(rank)]
+    if isinstance(connectivity, int):
+        steps = [s for s in itertools.product(*choices) if np.count_nonzero(s) <= connectivity]
+    else:
+        listed = {(0,) * rank, *map(tuple, connectivity.tolist())}
+        steps = [step for step in itertools.product(*choices) if step in listed]
+    rows: list[list[int]] = []
+    for *row, along in steps:
+        if rows and rows[-1][:-2] == row and rows[-1][-1] == along - 1:
+            rows[-1][-1] = along
+        else:
+            rows.append([*row, along, along])
     return np.array(rows, np.int64)
 
 
 def label_runs(
     source: Node,
     joined: Sequence[int],
-    connectivity: int,
+    connectivity: int | IntArray,
     by_value: bool,
     first: int,
     context: Context,
 ) -> Passes[Painted]:
-    """The labels begin after `first`."""
+    """The labels begin after `first`. `connectivity` may also be the steps to all neighbours."""
     steps = neighbours(len(source.shape), joined, connectivity)
-    earlier, is_along = (
-        np.ascontiguousarray(steps[: len(steps) // 2]),
-        len(source.shape) - 1 in joined,
-    )
+    # The steps are symmetric, so the row itself is in the middle.
+    middle = len(steps) // 2
+    earlier, is_along = np.ascontiguousarray(steps[:middle]), bool(steps[middle, -1])
     per_value = (48 if by_value else 8 if is_along else 16) + 32 // source.shape[-1]
     tiles = yield Map(
         [source],
@@ -99,7 +110,10 @@ class _Joining:
     def __init__(
         self, tiles: Tiles, joined: Sequence[int], steps: IntArray, room_bytes: int
     ) -> None:
-        self._store, self._grid, self._joined, self._steps = tiles.store, tiles.grid, joined, steps
+        self._store, self._grid, self._joined = tiles.store, tiles.grid, joined
+        self._steps: dict[tuple[int, int], list[list[int]]] = {}
+        for *step, least, greatest in steps.tolist():
+            self._steps.setdefault((least, greatest), []).append(step)
         self._room_bytes, self._split, self._lock = (
             room_bytes,
             _split_axis(tiles.grid),
@@ -156,8 +170,9 @@ class _Joining:
         for other, way in self._earlier_cells(cell):
             both = blocks[cell], blocks[other]
             shift = (-both[1].shape[-1], 0, both[0].shape[-1])[way[-1] + 1]
-            for reach in (0, 1)[abs(way[-1]) :]:
-                steps = self._steps[self._steps[:, -1] == reach, :-1].tolist()
+            for reach, steps in self._steps.items():
+                if way[-1] and way[-1] not in reach:
+                    continue
                 facing = [rows for step in steps if (rows := _facing(*both, way, step)) is not None]
                 if not facing:
                     continue

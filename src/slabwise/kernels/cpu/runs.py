@@ -143,7 +143,7 @@ def _connect(
         for i in range(begin, end):
             labels[i] = i
         for offset in offsets if begin < end else offsets[:0]:
-            other, reach = 0, offset[rank]
+            other, least, greatest = 0, offset[rank], offset[rank + 1]
             for axis in range(rank):
                 at = position[axis] + offset[axis]
                 other = other * shape[axis] + at if other >= 0 and 0 <= at < shape[axis] else -1
@@ -151,7 +151,7 @@ def _connect(
                 continue
             j, stop = np.uint32(starts[other]), np.uint32(starts[other + 1])
             for i in range(begin, end):
-                low, high = firsts[i] - reach, lasts[i] + reach
+                low, high = firsts[i] + least, lasts[i] + greatest
                 while j < stop and lasts[j] < low:
                     j = np.uint32(j + 1)
                 k = j
@@ -188,8 +188,8 @@ def connect(
 ) -> tuple[Ints, Ints]:
     """Each run's component, numbered from 0 in C order, and how many begin before each row.
 
-    Each row of `offsets` is the step to an earlier neighbouring row. Its last entry is 1 if runs
-    that meet only diagonally touch, and otherwise 0.
+    Each row of `offsets` is the step to an earlier neighbouring row. Its last two entries are the
+    least and the greatest step along that row to a neighbour: -1 and 1 if diagonals touch.
     """
     labels, begun = np.empty_like(runs.firsts), np.empty_like(runs.starts)
     kernel = compiled(
@@ -203,16 +203,16 @@ def connect(
 def _touching(
     starts: Any, firsts: Any, lasts: Any, values: Any, labels: Any,
     their_starts: Any, their_firsts: Any, their_lasts: Any, their_values: Any, their_labels: Any,
-    rows: Any, shift: int, reach: int, out: Any,
+    rows: Any, shift: int, least: int, greatest: int, out: Any,
 ) -> int:  # fmt: skip
     n, by_value = 0, len(values) > 0
     for pair in range(rows.shape[1]):
         j, stop = their_starts[rows[1, pair]], their_starts[rows[1, pair] + 1]
         for i in range(starts[rows[0, pair]], starts[rows[0, pair] + 1]):
-            while j < stop and their_lasts[j] + shift < firsts[i] - reach:
+            while j < stop and their_lasts[j] + shift < firsts[i] + least:
                 j += 1
             k = j
-            while k < stop and their_firsts[k] + shift <= lasts[i] + reach:
+            while k < stop and their_firsts[k] + shift <= lasts[i] + greatest:
                 is_new = n == 0 or out[0, n - 1] != labels[i] or out[1, n - 1] != their_labels[k]
                 if is_new and (not by_value or values[i] == their_values[k]):
                     out[0, n], out[1, n] = labels[i], their_labels[k]
@@ -226,12 +226,12 @@ def touching(
     theirs: tuple[Runs, Ints],
     rows: NDArray[np.int64],
     shift: int,
-    reach: int,
+    reach: tuple[int, int],
 ) -> Ints:
     """The pairs of labels whose runs touch across two blocks, as an array with two rows.
 
     `rows` pairs rows of the first block with rows of the second, whose columns start `shift`
-    further along.
+    further along. `reach` is the least and the greatest step along a row to a neighbour.
     """
     counts = sum(
         int((r.starts[i + 1] - r.starts[i]).sum()) for (r, _), i in zip((mine, theirs), rows)
@@ -239,8 +239,8 @@ def touching(
     # Overlapping pairs are fewer than the runs, and each run can reach two more.
     out = np.empty((2, 3 * counts), np.int32)
     side = (_INTS, _INTS, _INTS, _BITS, _INTS)
-    kernel = compiled(_touching, *side, *side, _TABLE, "int64", "int64", ("int32", 2, "C", True))
-    return out[:, : kernel(*mine[0], mine[1], *theirs[0], theirs[1], rows, shift, reach, out)]
+    kernel = compiled(_touching, *side, *side, _TABLE, *["int64"] * 3, ("int32", 2, "C", True))
+    return out[:, : kernel(*mine[0], mine[1], *theirs[0], theirs[1], rows, shift, *reach, out)]
 
 
 def _unite(parents: Any, pairs: Any) -> None:

@@ -35,10 +35,13 @@ class Window(NamedTuple):
     size: int
     weights: Flat | None = None
     sign: float = 0.0
-    """-1 for a minimum or for odd weights, and 1 for a maximum or for even ones."""
+    """-1 for a minimum or for odd weights, and 1 for a maximum or for even ones.
+
+    Weights that are neither have a sign of 0.
+    """
 
 
-# These three kernels slide over the first `held` values of `tile`, whose neighbours lie `step`
+# These four kernels slide over the first `held` values of `tile`, whose neighbours lie `step`
 # apart. They may use `slid` and `spare`, and return the address of their result.
 
 
@@ -107,6 +110,19 @@ def _sums(sign: float) -> Callable[..., int]:
         return slid
 
     return _slide_sum
+
+
+def _slide_unpaired(
+    tile: int, slid: int, spare: int, held: int, step: int, size: int, weights: int
+) -> int:
+    use_wide_vectors()
+    last, w = size - 1, pointer(weights, np.float64)
+    for start in range(0, held - last * step, LANES):
+        part = load_lanes(tile + 8 * (start + last * step)) * w[last]
+        for k in range(last):
+            part = part + load_lanes(tile + 8 * (start + k * step)) * w[k]
+        store_lanes(slid + 8 * start, part)
+    return slid
 
 
 def _slide(
@@ -195,7 +211,8 @@ def slide(
     working, weights = _FLOAT, window.weights
     function: Callable[..., int] = _slide_mean
     if weights is not None:
-        function, weights = _sums(window.sign), np.ascontiguousarray(weights, _FLOAT)
+        function = _sums(window.sign) if window.sign else _slide_unpaired
+        weights = np.ascontiguousarray(weights, _FLOAT)
     elif window.sign:
         function, working = _extremes(given.name, window.sign > 0), given
     axes = [[*own, 0] for own in zip(out.shape, block.strides, out.strides)]

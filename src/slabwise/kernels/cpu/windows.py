@@ -48,6 +48,14 @@ def _add_terms_in_bulk(line: Flat, step: int, weights: Flat, sign: float, out: F
         out[...] = np.add.accumulate(terms, out=terms)[-1]
 
 
+def correlate_unpaired(line: Flat, step: int, weights: Flat, out: Flat) -> None:
+    """Correlates float64 values with any weights. As in SciPy, the last term is added first."""
+    last, term = len(weights) - 1, np.empty_like(out)
+    np.multiply(line[last * step :][: len(out)], weights[last], out=out)
+    for k in range(last):
+        out += np.multiply(line[k * step :][: len(out)], weights[k], out=term)
+
+
 def widen_extremes(line: Flat, step: int, size: int, wanted: int, pick: np.ufunc) -> Flat:
     """Turns the minima or maxima of windows of `size` into those of `wanted`, by doubling."""
     while size < wanted:

@@ -27,8 +27,8 @@ KERNEL begin(GLOBAL int *parents, int count) {
     if (GLOBAL_ID < count) parents[GLOBAL_ID] = GLOBAL_ID;
 }
 
-/* A row of `steps` leads to an earlier row: a step along each axis of `shape`, and then how far
-   apart two runs may end and still touch. */
+/* A row of `steps` leads to an earlier row: a step along each axis of `shape`, and then the least
+   and the greatest step along that row to a neighbour. */
 KERNEL unite(
     GLOBAL const int *starts, GLOBAL const int *firsts, GLOBAL const int *lasts,
     GLOBAL const u64 *values, GLOBAL const int *shape, GLOBAL const int *steps,
@@ -38,7 +38,7 @@ KERNEL unite(
     if (run >= count) return;
     const int row = first_from(starts, 0, rows, run + 1) - 1;
     for (int number = 0; number < step_count; number++) {
-        GLOBAL const int *step = steps + number * (rank + 1);
+        GLOBAL const int *step = steps + number * (rank + 2);
         int other = row, rest = row, stride = 1, is_inside = 1;
         for (int axis = rank - 1; axis >= 0; axis--) {
             is_inside &= (u32)(rest % shape[axis] + step[axis]) < (u32)shape[axis];
@@ -47,8 +47,8 @@ KERNEL unite(
             rest /= shape[axis];
         }
         if (!is_inside) continue;
-        const int stop = starts[other + 1], high = lasts[run] + step[rank];
-        int near = first_from(lasts, starts[other], stop, firsts[run] - step[rank]);
+        const int stop = starts[other + 1], high = lasts[run] + step[rank + 1];
+        int near = first_from(lasts, starts[other], stop, firsts[run] + step[rank]);
         for (; near < stop && firsts[near] <= high; near++) {
             if (by_value && values[near] != values[run]) continue;
             int a = root_of(parents, run), b = root_of(parents, near);
