@@ -54,6 +54,17 @@ def small_regions(monkeypatch):
 
 
 @pytest.fixture
+def many_filter_tiles(small_regions, monkeypatch):
+    """Filters small arrays as large ones are filtered: in many regions, each in many tiles."""
+    monkeypatch.setattr(tuning, "smallest_shared_work", 1)
+    monkeypatch.setattr(tuning, "least_regions", 6)
+    monkeypatch.setattr(tuning, "filter_line_length", 8)
+    monkeypatch.setattr(tuning, "separable_tile_bytes", 2000)
+    monkeypatch.setattr(tuning, "footprint_tile_bytes", 64)
+    monkeypatch.setattr(tuning, "footprint_halo_ratio", 9)
+
+
+@pytest.fixture
 def in_bulk(monkeypatch):
     """Reads and writes small arrays as large ones are: many chunks at once, in compiled code."""
     monkeypatch.setattr(tuning, "smallest_bulk_size", 1)

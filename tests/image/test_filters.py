@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from filter_cases import DTYPES, Case, median
 from scipy import ndimage
 from support import Chunked, Untouchable, assert_close, assert_same, noise, reads_of, stored
 
@@ -10,17 +11,6 @@ from slabwise.geometry.tuning import tuning
 from slabwise.image.filters import dense, passes
 from slabwise.kernels.cpu import jit
 
-MODES = (
-    "reflect",
-    "constant",
-    "nearest",
-    "mirror",
-    "wrap",
-    "grid-wrap",
-    "grid-mirror",
-    "grid-constant",
-)
-DTYPES = ("u1", "u2", "i2", "i4", "f4", "f8")
 GREY = (
     "minimum_filter",
     "maximum_filter",
@@ -32,90 +22,7 @@ GREY = (
 )
 BINARY = ("binary_erosion", "binary_dilation", "binary_opening", "binary_closing")
 CASES = 80
-
-
-def gradient_magnitude(values, sigma, axes=None, **settings):
-    """With `axes`, SciPy's smooths along the other axes too."""
-    sigmas = np.zeros(values.ndim, object)
-    sigmas[list(axes or range(values.ndim))] = sigma if np.ndim(sigma) else [sigma]
-    return ndimage.gaussian_gradient_magnitude(values, list(sigmas), axes=axes, **settings)
-
-
-def median(values, axes=None, **settings):
-    """SciPy's path for one axis misplaces a window that is longer than the axis."""
-    axes = axes or range(values.ndim)
-    return ndimage.median_filter(values[..., None], axes=tuple(axes), **settings)[..., 0]
-
-
-SCIPY = {"gaussian_gradient_magnitude": gradient_magnitude, "median_filter": median}
-
-
-class Case:
-    """A small array in small chunks, with halos that are often wider than they and the axis are."""
-
-    def __init__(self, seed, dtypes=DTYPES):
-        self.rng = rng = np.random.default_rng(seed)
-        self.shape = tuple(self.pick([1, 2, 5, 9, 14, 23]) for _ in range(rng.integers(1, 4)))
-        self.values = noise(self.shape, self.pick(dtypes), seed)
-        self.axes = tuple(range(len(self.shape)))
-        self.settings = {}
-        if rng.random() < 0.3:
-            chosen = rng.permutation(self.axes)[: rng.integers(1, len(self.axes) + 1)]
-            self.axes = tuple(sorted(chosen.tolist()))
-            self.settings["axes"] = self.axes
-
-    def pick(self, choices):
-        return choices[self.rng.integers(len(choices))]
-
-    def each(self, choices):
-        return (
-            self.pick(choices)
-            if self.rng.random() < 0.4
-            else [self.pick(choices) for _ in self.axes]
-        )
-
-    def border(self, per_axis=False):
-        return {
-            "mode": (self.each if per_axis else self.pick)(MODES),
-            "cval": self.pick([0, 3, 7.5]),
-        }
-
-    def kernel(self):
-        """A footprint, and an origin that is valid for it."""
-        shape = [self.pick([1, 2, 3, 4, 7]) for _ in self.axes]
-        mask = self.rng.random(shape) < self.pick([0.3, 0.8, 1])
-        mask.flat[self.rng.integers(mask.size)] = True
-        return mask, [int(self.rng.integers(-(n // 2), (n + 1) // 2)) for n in shape]
-
-    def part(self):
-        def index(n):
-            first, last = sorted(self.rng.integers(0, n, 2).tolist())
-            listed = np.flatnonzero(self.rng.random(n) < 0.2)
-            return self.pick(
-                [np.arange(first, last + 1), np.arange(first, n, 4), np.arange(n), listed]
-            )
-
-        return tuple(map(index, self.shape))
-
-    def check(self, name, *arguments, compare=assert_same, **settings):
-        settings |= self.settings
-        with np.errstate(all="ignore"):
-            expected = SCIPY.get(name, getattr(ndimage, name))(self.values, *arguments, **settings)
-        chunks = tuple(self.rng.integers(1, 8, len(self.shape)).tolist())
-        result = getattr(sw, name)(Chunked(self.values, chunks), *arguments, **settings)
-        compare(result, expected)
-        part = self.part()
-        assert_same(result.oindex[part], result.compute()[np.ix_(*part)])
-
-
-@pytest.fixture(autouse=True)
-def _many_regions(small_regions, monkeypatch):
-    monkeypatch.setattr(tuning, "smallest_shared_work", 1)
-    monkeypatch.setattr(tuning, "least_regions", 6)
-    monkeypatch.setattr(tuning, "filter_line_length", 8)
-    monkeypatch.setattr(tuning, "separable_tile_bytes", 2000)
-    monkeypatch.setattr(tuning, "footprint_tile_bytes", 64)
-    monkeypatch.setattr(tuning, "footprint_halo_ratio", 9)
+pytestmark = pytest.mark.usefixtures("many_filter_tiles")
 
 
 @pytest.mark.parametrize("compiles", [False, True])
@@ -385,9 +292,9 @@ def test_a_nan_stays_local_and_odd_arrays_pass():
         (lambda a: sw.minimum_filter(a, 3, origin=2), ValueError, "from -1 to 1"),
         (lambda a: sw.correlate(a, [1, 2]), ValueError, "axes="),
         (lambda a: sw.correlate(a, np.ones((2, 3)), axes=(1, 0)), ValueError, "array's order"),
-        (lambda a: sw.binary_erosion(a, iterations=0), ValueError, "binary_fill_holes"),
+        (lambda a: sw.binary_erosion(a, 1 - np.eye(3), 0), ValueError, "true at its origin"),
+        (lambda a: sw.binary_erosion(a, iterations=1.5), TypeError, "whole number"),
         (lambda a: sw.binary_dilation(a, mask=np.ones(3)), ValueError, "shape"),
-        (lambda a: sw.binary_fill_holes(a, np.eye(3)), ValueError, "generate_binary_structure"),
     ],
 )
 def test_what_is_refused(call, error, message):

@@ -1,5 +1,6 @@
 """Labels are SciPy's, and tables scikit-image's, whatever the blocks."""
 
+import os
 import pickle
 
 import numpy as np
@@ -66,6 +67,23 @@ def test_equal_values_join_as_in_scikit_image(small_blocks, image, data):
     expected = skimage.measure.label(values, connectivity=connectivity).astype("i4")
     source = Chunked((values * -1.5).astype(data.draw(st.sampled_from(["i1", "f2", "f8"]))), chunks)
     assert_same(sw.label(source, connectivity, by_value=True), expected)
+
+
+def test_any_symmetric_structure(small_blocks):
+    for seed in range(int(os.environ.get("SEEDS", 30))):
+        rng = np.random.default_rng(seed)
+        shape = tuple(rng.choice([1, 6, 9], rng.integers(2, 4), p=[0.1, 0.5, 0.4]).tolist())
+        structure = rng.random((3,) * len(shape)) < rng.choice([0.1, 0.3])
+        structure |= np.flip(structure)
+        mask, chunks = rng.random(shape) < 0.5, tuple(rng.integers(3, 7, len(shape)).tolist())
+        expected, count = ndimage.label(mask, structure)
+        labels = sw.label(Chunked(mask, chunks), structure=structure)
+        assert_same(labels, expected)
+        assert labels.count == count
+    with pytest.raises(ValueError, match="must be symmetric"):
+        sw.label([1, 0], structure=[1, 1, 0])
+    with pytest.raises(ValueError, match="a length of 3"):
+        sw.label([1, 0], structure=np.ones(5))
 
 
 @pytest.mark.parametrize("flips", list(np.ndindex(2, 2)))

@@ -166,6 +166,20 @@ def test_labels_are_scipy_s(on, small_regions):
         )
 
 
+def test_labels_by_a_structure_that_joins_only_some_diagonals(on):
+    mask = noise((19, 23), bool)
+    for structure in np.eye(3), [[1, 0, 1], [0, 1, 0], [1, 0, 1]], 1 - np.eye(3):
+        assert_same(on(sw.label(mask, structure=structure)), ndimage.label(mask, structure)[0])
+
+
+def test_differences_run_on_a_device_and_weights_without_symmetry_do_not_need_to(on):
+    values = noise((9, 20), "i1").astype("f4")
+    assert_same(on(sw.sobel(values)), ndimage.sobel(values))
+    shifted = sw.correlate1d(sw.laplace(values), [1, 2, 1], origin=1)
+    expected = ndimage.correlate1d(ndimage.laplace(values), [1, 2, 1], origin=1)
+    assert_same(on(sw.correlate1d(shifted, [1, 2, 4])), ndimage.correlate1d(expected, [1, 2, 4]))
+
+
 def test_many_work_items_race_to_join_one_object(on):
     mask = np.random.default_rng(0).random((100, 150, 150)) < 0.35
     snake = np.zeros((20_001, 9), bool)

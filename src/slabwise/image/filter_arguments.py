@@ -13,6 +13,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.halos import MAX_HALO
 from slabwise.geometry.regions import Shape
+from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Values
 from slabwise.image.arguments import as_dtype, mixed_axes, per_axis
 
@@ -67,6 +68,10 @@ def one_axis(array: Expression, axis: Any) -> int:
 
 def output_dtype(output: Any, usual: np.dtype[Any]) -> np.dtype[Any]:
     dtype = as_dtype(output, usual)
+    # SciPy promotes a type, and refuses a type's name.
+    if usual.kind == "c" and dtype.kind in "biuf" and not isinstance(output, str):
+        warn(f"promoting specified output dtype to complex, since {dtype} cannot hold the result")
+        dtype = np.promote_types(dtype, np.complex64)
     if dtype.kind not in ("c" if usual.kind == "c" else "biuf"):
         raise TypeError(
             f"output must be a {'complex' if usual.kind == 'c' else 'real'} dtype, not {dtype}"

@@ -169,7 +169,7 @@ class BySciPy(Tiled):
         (block,) = blocks
         for place, part in self.tiles(box, self._size(run), run):
             wide = with_halos(part, self.halos)
-            if self.modes[0] == "constant":
+            if "constant" in self.modes:
                 wide = tuple(
                     slice(max(w.start, 0), min(w.stop, n)) for w, n in zip(wide, block.shape)
                 )
