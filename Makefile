@@ -5,7 +5,7 @@ GPU ?= cuda
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-free-threaded lint manual benchmarks gpu clean
+.PHONY: demo test test-free-threaded scipy-tests lint manual benchmarks gpu clean
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
@@ -19,6 +19,9 @@ test-free-threaded: $(VENV)/.has-test-engine
 		tests/engine tests/graph tests/runtime tests/kernels tests/storage/test_crc32c.py \
 		--ignore=tests/kernels/test_devices.py --ignore=tests/engine/test_torch_threads.py \
 		-m 'not torch' $(TESTS)
+
+scipy-tests: $(VENV)/.has-$(EXTRA)
+	$(BIN)/python tests/scipy_suite/run.py $(TESTS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -108,5 +108,3 @@ class WholeCase(Case):
 
     def check_part(self, result):
         pass
-
-

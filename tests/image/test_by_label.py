@@ -23,7 +23,9 @@ def assert_alike(found, expected):
         for pair in zip(found, expected):
             assert_alike(*pair)
     else:
-        np.testing.assert_allclose(found, expected, 1e-4 if found.dtype.char in "fF" else 1e-6, strict=True)
+        np.testing.assert_allclose(
+            found, expected, 1e-4 if found.dtype.char in "fF" else 1e-6, strict=True
+        )
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,6 +1,7 @@
 """The filters along one axis, and the derivatives that are made of them, against SciPy."""
 
 import os
+
 import numpy as np
 import pytest
 from filter_cases import DTYPES, MODES, WholeCase

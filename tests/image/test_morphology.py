@@ -1,8 +1,8 @@
 """Ranks, the user's function of a window, and the rarer morphology, against SciPy."""
 
 import ctypes
-
 import os
+
 import numpy as np
 import pytest
 from filter_cases import WholeCase, ranked

@@ -114,7 +114,7 @@ def _combined(
     remedy = "build it from slabwise's filters, such as sw.sobel or sw.correlate1d"
     if not callable(derivative):
         raise TypeError(f"{name} needs a function, not {derivative!r}; {remedy}")
-    if str(getattr(derivative, "__module__", "")).startswith("scipy."):
+    if str(getattr(derivative, "__module__", "")).startswith("scipy.ndimage._"):
         raise TypeError(f"SciPy's own function would load the whole array; {remedy}")
     for axis, own in _modes(array, mode, axes):
         term = derivative(Array(array), axis, dtype, own, *more, **keywords or {})

@@ -1,0 +1,37 @@
+"""The tests of SciPy's that fail on our functions, each because of a departure that we state."""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    tests: str
+    """A pattern for the tests' names, without their parameters."""
+    error: str
+    """A pattern for their error. Any other error in those tests is not accounted for."""
+    departure: str
+    """The words of docs/departures.md that give the reason."""
+
+
+ACCOUNTED = [
+    Row(
+        "test_correlate_convolve_axes|test_minmax_nonseparable_axes",
+        "give axes in the array's order",
+        "`axes` out of order beside a footprint",
+    ),
+    Row(
+        r"test_filter_tuple_length_mismatch",
+        "DID NOT RAISE",
+        "may have an entry for every axis",
+    ),
+    Row("test_gaussian_filter_float16", "DID NOT RAISE", "float16 is accepted"),
+    Row(
+        "test_label11_inplace|test_label_output_typed|test_label_output_dtype",
+        "labels are int32",
+        "`output` can only be int32",
+    ),
+    Row(
+        "test_zoom_grid_mode_warnings",
+        "Regex pattern did not match",
+        "Errors and warnings have their own wording",
+    ),
+]
