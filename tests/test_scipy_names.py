@@ -1,4 +1,4 @@
-"""Each public function of `scipy.ndimage` exists with SciPy's arguments, or is listed as missing."""
+"""Each public function of `scipy.ndimage` has its arguments here, or is listed as missing."""
 
 import inspect
 import re

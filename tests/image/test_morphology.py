@@ -103,6 +103,11 @@ def test_repeating_until_nothing_changes_and_structures_of_zeros(name, monkeypat
         case.check(name, brute_force=True, **more)
 
 
+def test_an_origin_pairs_with_the_axes_in_the_order_given():
+    mask, settings = noise((3, 7, 8), "u1") > 30, {"origin": (1, 0), "axes": (2, 1)}
+    assert_same(sw.binary_erosion(mask, **settings), ndimage.binary_erosion(mask, **settings))
+
+
 def test_filling_holes_with_any_structure(monkeypatch):
     monkeypatch.setattr(tuning, "region_bytes", 200)
     for seed in range(CASES):

@@ -21,7 +21,7 @@ OTHER_MEANING = {"histogram"}
 """These are NumPy's functions in slabwise, and not SciPy's of the same name."""
 NAMES = sorted({*ndimage.__all__} & {*sw.__all__} - OTHER_MEANING)
 _ALIASES = {"sum": "sum_labels"}
-_REGIONS = 8
+_REGIONS = 4
 _SOURCES = ("input", "mask", "labels")
 
 FILLED_OUTPUT = "`output` can only be a dtype"
@@ -46,7 +46,8 @@ def _cut_into_regions(source):
     """SciPy's arrays are tiny, and each would otherwise be one region without any seam."""
     size_bytes = math.prod(source.shape) * source.dtype.itemsize
     tuning.region_bytes = tuning.label_tile_bytes = max(size_bytes // _REGIONS, 1)
-    tuning.smallest_shared_work = 1
+    tuning.smallest_shared_work = tuning.smallest_shared_bytes = 1
+    tuning.least_regions = _REGIONS
 
 
 def _computed(result):

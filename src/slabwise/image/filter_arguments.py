@@ -93,6 +93,13 @@ def constant_of(cval: Any) -> float:
     return number if isinstance(number, int) and abs(number) > 2**53 else float(number)
 
 
+def integer(name: str, value: Any) -> int:
+    """A single whole number of any size, which may be negative."""
+    if np.ndim(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    return operator.index(value)
+
+
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     try:
         number = operator.index(value)

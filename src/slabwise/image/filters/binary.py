@@ -25,7 +25,8 @@ _BOOL = np.dtype(bool)
 
 def structure_of(array: Expression, structure: Any, origin: Any, axes: Any) -> tuple[Values, Shape]:
     if structure is None:
-        axes = sorted(mixed_axes(array, axes))
+        given = mixed_axes(array, axes)
+        origin, axes = read.spread(array, "origin", origin, given), sorted(given)
         structure = read.neighbours(len(axes), 1)
     kernel, origins = read.expanded(array, "structure", structure, origin, axes)
     return kernel.astype(bool), origins
@@ -65,8 +66,7 @@ class _Element(NamedTuple):
         if self.mask is not None:
             array, mask = with_mask(array, self.mask)
             masks.append(mask)
-        if not isinstance(times := self.iterations, int | np.integer):
-            raise TypeError(f"iterations must be a whole number, not {times!r}")
+        times = read.integer("iterations", self.iterations)
         kernel, origins = structure_of(array, self.structure, self.origin, self.axes)
         if times < 1 and kernel.any() and not kernel[centre := centre_of(kernel, origins)]:
             raise ValueError(
@@ -84,7 +84,7 @@ class _Element(NamedTuple):
         else:
             once = FlatExtreme(name, kernel, origins, "constant", border, pick)
             is_single = times == len(masks) == 1
-            stencil: Stencil = once if is_single else Repeated(once, int(times), array.shape)
+            stencil: Stencil = once if is_single else Repeated(once, times, array.shape)
             node = Neighbourhood(stencil, nodes, _BOOL)
         return read.in_place_of(array, node, "image")
 
@@ -248,7 +248,6 @@ def binary_hit_or_miss(
     array = read.filterable(name, input)
     if structure1 is None:
         structure1 = read.neighbours(len(mixed_axes(array, axes)), 1)
-        axes = axes if axes is None else sorted(array.axis_numbers(axes))
     structure2 = np.logical_not(structure1) if structure2 is None else structure2
     origin2 = origin1 if origin2 is None else origin2
     hits = _Element(structure1, 1, None, 0, origin1, axes).applied(name, array, np.minimum)

@@ -35,7 +35,7 @@ def _tile_edges(shape: Shape, halos: Shape, size: int, most_size: int, halo_rati
     return tuple(lengths)
 
 
-class Tiled(Stencil):
+class _Tiled(Stencil):
     """A stencil that works through its block in small tiles, so that it can be interrupted."""
 
     def __init__(self, name: str, shape: Shape, origins: Shape, mode: str, cval: float) -> None:
@@ -68,7 +68,7 @@ class Tiled(Stencil):
             yield place, part, tile, offsets, count
 
 
-class FlatExtreme(Tiled):
+class FlatExtreme(_Tiled):
     """The minimum or maximum over a footprint.
 
     The footprint is split into runs along the last axis. A disc of radius 5 has 11 of them, so its
@@ -133,7 +133,7 @@ class Repeated(Stencil):
         out[...] = crop(block, box)
 
 
-class BySciPy(Tiled):
+class BySciPy(_Tiled):
     """Calls the function `name` of `scipy.ndimage` on each tile.
 
     We fill in a tile's border before the call. Only a constant border is left to SciPy, because the

@@ -27,8 +27,10 @@ class _CompiledFunction(BySciPy):
     calls_user = True
 
 
-class _PythonFunction(_CompiledFunction):
-    """Calls a Python function itself, so that it sees no window of a halo."""
+class _PythonFunction(BySciPy):
+    """Takes SciPy's arguments, but makes the calls itself, and none for the voxels of a halo."""
+
+    calls_user = True
 
     def _size(self, run: Run) -> int:
         return min(run.tile_size, _CALLS_PER_TILE)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -156,14 +155,13 @@ def rank_filter(
     array = read.filterable("rank_filter", input)
     element = Element.of(size, footprint, None, mode, cval, origin, axes)
     count = int(element.mask(array)[0].sum())
-    if not isinstance(rank, int | np.integer):
-        raise TypeError(f"rank must be a whole number, not {rank!r}")
-    if not -count <= operator.index(rank) < count:
+    rank = read.integer("rank", rank)
+    if not -count <= rank < count:
         raise ValueError(
             f"the footprint has {count:,} voxels, so rank must be from {-count:,} to "
             f"{count - 1:,}, not {rank}"
         )
-    return element.ranked(array, operator.index(rank) % count, output)
+    return element.ranked(array, rank % count, output)
 
 
 @explaining_keywords

@@ -16,7 +16,7 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.opening import compute
 from slabwise.array.rearranging import expand_dims
 from slabwise.array.reductions import REDUCTIONS
-from slabwise.array.wrapping import from_node, to_expression
+from slabwise.array.wrapping import to_expression
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.text import format_bytes
 from slabwise.graph.node import Values
@@ -79,21 +79,20 @@ class _Request(NamedTuple):
             )
         given = read.filterable(name, labels)
         # Nothing is multiplied. This checks that the shapes, the axes and the places agree.
-        shape = elementwise.apply_ufunc(np.multiply, [input, labels]).shape
+        shape = elementwise.apply_ufunc(np.multiply, [image, given]).shape
         return cls(image.broadcast_to(shape), given.broadcast_to(shape), wanted)
 
     @property
     def is_one_group(self) -> bool:
         return self.wanted is None or not self.wanted.ndim
 
-    def reduced(self, name: str, values: Expression) -> Expression:
-        """A reduction of `values` over the one group of voxels."""
+    def members(self) -> Any:
+        """A mask of the one group of voxels, or True for all of them."""
         if self.labels is None:
-            return REDUCTIONS[name](values)
-        test = (np.greater, 0) if self.wanted is None else (np.equal, self.wanted)
-        return REDUCTIONS[name](
-            values, where=elementwise.apply_ufunc(test[0], [self.labels, test[1]])
-        )
+            return True
+        if self.wanted is None:
+            return elementwise.apply_ufunc(np.greater, [self.labels, 0])
+        return elementwise.apply_ufunc(np.equal, [self.labels, self.wanted])
 
     def totals(self, has_deviations: bool = False) -> _Totals:
         """Those of each label in a sequence, from one pass."""
@@ -135,7 +134,7 @@ def sum_labels(input: Any, labels: Any = None, index: Any = None) -> Any:
     """
     request = _Request.of("sum_labels", input, labels, index)
     if request.is_one_group:
-        return compute(request.reduced("sum", request.image))[0][()]
+        return compute(REDUCTIONS["sum"](request.image, where=request.members()))[0][()]
     return request.totals().sums
 
 
@@ -143,7 +142,7 @@ def _variance(name: str, input: Any, labels: Any, index: Any) -> Any:
     request = _Request.of(name, input, labels, index)
     if request.is_one_group:
         wide = np.promote_types(request.image.dtype, np.float64)
-        spread = request.reduced("var", elementwise.astype(request.image, wide))
+        spread = REDUCTIONS["var"](elementwise.astype(request.image, wide), where=request.members())
         return compute(spread)[0].astype(wide)[()]
     totals = request.totals(has_deviations=True)
     return totals.deviations / totals.counts
@@ -183,10 +182,13 @@ def center_of_mass(input: Any, labels: Any = None, index: Any = None) -> Any:
     if not request.is_one_group:
         totals = request.totals()
         return [tuple(centre) for centre in (totals.moments / totals.sums).T]
-    image = from_node(request.image.node)
-    grids = np.indices(image.shape, float, sparse=True)
-    weighted = (elementwise.apply_ufunc(np.multiply, [image, grid]) for grid in grids)
-    total, *moments = compute(*(request.reduced("sum", each) for each in (image, *weighted)))
+    image = request.image
+    group = elementwise.astype(request.members(), np.uint8).broadcast_to(image.shape)
+    is_complex = image.dtype.kind == "c"
+    parts = [elementwise.real(image), elementwise.imag(image)] if is_complex else [image]
+    parts = [elementwise.astype(part, float) if part.dtype.itemsize > 8 else part for part in parts]
+    real, *imaginary = (table[:, 2:].sum(axis=0) for table in _sums([group, *parts]).intensities)
+    total, *moments = real + 1j * imaginary[0] if is_complex else real
     return tuple(moment / total for moment in moments)
 
 
@@ -204,8 +206,7 @@ def find_objects(input: Any, max_label: int = 0) -> list[tuple[slice, ...] | Non
     labels = to_expression(input)
     if labels.dtype.kind not in "biu":
         raise TypeError(f"labels must be integers, not {labels.dtype}; use .astype(...)")
-    if not isinstance(max_label, int | np.integer):
-        raise TypeError(f"max_label must be a whole number, not {max_label!r}")
+    max_label = read.integer("max_label", max_label)
     sums = _sums([elementwise.astype(labels, np.uint8) if labels.dtype == bool else labels])
     count = int(max_label if max_label > 0 else sums.labels.max(initial=0))
     if count * _POINTER_BYTES > (free := machine.free_memory_bytes()):
