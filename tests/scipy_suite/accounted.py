@@ -19,7 +19,7 @@ ACCOUNTED = [
         "`axes` out of order beside a footprint",
     ),
     Row(
-        r"test_filter_tuple_length_mismatch",
+        "test_filter_tuple_length_mismatch",
         "DID NOT RAISE",
         "may have an entry for every axis",
     ),
@@ -29,6 +29,12 @@ ACCOUNTED = [
         "labels are int32",
         "`output` can only be int32",
     ),
+    Row(
+        "test_distance_transform_edt02",
+        "does not take distances=",
+        "fills no `distances` or `indices` array",
+    ),
+    Row("test_distance_transform_edt5", "has axes", "need an array that has axes"),
     Row(
         "test_zoom_grid_mode_warnings",
         "Regex pattern did not match",

@@ -74,6 +74,7 @@ _OF_KEYWORDS: dict[str, str | tuple[str, ...]] = {
     "read_points: sep delimiter decimal encoding header skiprows": (
         "it is found from the file, so leave it out"
     ),
+    "distance_transform_edt: distances indices": "arrays are immutable, so use the result",
     "map_overlap: boundary": "use mode=, with SciPy's names, and cval=",
     "map_overlap: meta": "use dtype=",
     "map_overlap: trim": "the halo is always cut off, so return the whole block",
