@@ -46,7 +46,7 @@ MAX_NEIGHBOURS = 6**5
 _MOST_CUTS, _PLANNED_CUTS = 6, 2
 _TILE_SIZE = 2**18
 _ROW = 128
-_SLAB_SIZE, _THINNEST_SLAB = 2**19, 16
+_SLAB_SIZE, _THINNEST_SLAB = 2**19, 24
 _FRAMES_AT_ONCE = 16
 _SHORTEST_RUN = 16
 _FLOAT = np.dtype(np.float64)
@@ -195,9 +195,8 @@ class Sampled(Node):
                 if not self._is_as_read(box, whole):
                     # A slab that wraps around picks its input by a list, which makes a copy.
                     size += self.inputs[0].result_bytes(whole) if self._wraps else 0
-                    size += continued.result_bytes(box) + continued.working_bytes(
-                        self._slabs(box)[0], run
-                    )
+                    slab = max(self._slabs(piece, box), key=size_of)
+                    size += continued.result_bytes(box) + continued.working_bytes(slab, run)
                 most = max(most, size)
         tile = min(size_of(region), _TILE_SIZE, 4 * run.tile_size) * 8 * (len(self.inputs) + 3)
         return most + tile + sampling.working_bytes(self._order, len(self._source_axes))
@@ -237,19 +236,29 @@ class Sampled(Node):
             return values
         room = aligned_empty((size_of(box) + QUAD,), self._continued.dtype)
         block = room[:-QUAD].reshape(shape_of(box))
-        for slab in self._slabs(box):
+        for slab in self._slabs(piece, box):
             given = select(values, places_in(whole, self._continued.requests(slab)[0][1]))
             place = select(block, places_in(box, slab))
             self._continued.fill(slab, [given], place, replace(run, device=None))
         return block
 
-    def _slabs(self, box: Region) -> list[Region]:
-        """The prefilter goes through a box in these, so that it holds little between its passes."""
-        axis = self._source_axes[0]
-        part, most = box[axis], max(_SLAB_SIZE * len(box[axis]) // size_of(box), _THINNEST_SLAB)
-        edge = even_edge(len(part), most)
-        pieces = (part.part(at, min(at + edge, len(part))) for at in range(0, len(part), edge))
-        return [(*box[:axis], own, *box[axis + 1 :]) for own in pieces]
+    def _slabs(self, piece: Piece, box: Region) -> list[Region]:
+        """The parts of a box that are used. Between its passes the prefilter holds only one."""
+        first, *others = self._source_axes
+        part, slabs = box[first], []
+        edge = even_edge(len(part), max(_SLAB_SIZE * len(part) // size_of(box), _THINNEST_SLAB))
+        for at in range(0, len(part), edge):
+            slab = list(box)
+            slab[first] = own = part.part(at, min(at + edge, len(part)))
+            if self._halo and not self._wraps:
+                if not (
+                    meets := (piece.firsts[0] <= own.last) & (piece.lasts[0] >= own.first)
+                ).any():
+                    continue
+                for axis, firsts, lasts in zip(others, piece.firsts[1:], piece.lasts[1:]):
+                    slab[axis] = Stride(int(firsts[meets].min()), int(lasts[meets].max()) + 1)
+            slabs.append(tuple(slab))
+        return slabs
 
     def _sample(
         self,
@@ -265,7 +274,7 @@ class Sampled(Node):
         ends_in_frames = block.ndim - 1 in self._source_frames and out.ndim - 1 in self._frames
         is_dense = block.strides[-1] == block.itemsize
         has_run = ends_in_frames and is_dense and out.shape[-1] >= _SHORTEST_RUN
-        has_quads = self._order > 1 and block.ndim - 1 in self._source_axes
+        has_quads = self._order > 1 and block.ndim - 1 in self._source_axes[1:]
         lead = len(self._frames) - has_run
         block = block.transpose(
             *self._source_frames[:lead], *self._source_axes, *self._source_frames[lead:]

@@ -102,15 +102,34 @@ def _splat(_: Any, value: Any) -> Any:
     return _LANES(_FLOAT), lambda _, builder, __, given: _repeated(builder, given[0], _LANES.vector)
 
 
-def _floor_lanes(_: Any, values: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, name = (
-            ir.FunctionType(values.vector, [values.vector]),
-            f"llvm.floor.v{lanes.LANES}f64",
-        )
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+def _called(builder: Any, name: str, *arguments: Any) -> Any:
+    """One of LLVM's functions whose arguments and result are vectors of one type."""
+    vector = arguments[0].type
+    kind, name = ir.FunctionType(vector, [vector] * len(arguments)), f"{name}.v{vector.count}f64"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
-    return _LANES(_LANES), lower
+
+def _floor_lanes(_: Any, values: Any) -> Any:
+    return _LANES(_LANES), lambda _, builder, __, given: _called(builder, "llvm.floor", *given)
+
+
+def _weighed(_: Any, total: Any, values: Any, weights: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, given, factor = arguments
+        factor = factor if weights == values else _repeated(builder, factor, values.vector)
+        return _called(builder, "llvm.fmuladd", given, factor, start)
+
+    return values(values, values, values if weights == values else _FLOAT), lower
+
+
+def _load_column(_: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        table = ir.VectorType(ir.DoubleType(), lanes.QUAD * lanes.LANES)
+        quads = builder.load(builder.inttoptr(arguments[0], table.as_pointer()), align=8)
+        firsts = ir.VectorType(ir.IntType(32), lanes.LANES)([*range(0, table.count, lanes.QUAD)])
+        return builder.shuffle_vector(quads, quads, firsts)
+
+    return _LANES(numba.types.int64), lower
 
 
 def _clamp_lanes(_: Any, values: Any, low: Any, high: Any) -> Any:
@@ -164,6 +183,8 @@ INTRINSICS: dict[Any, Any] = {
     lanes.load_lanes: intrinsic(_loader(_LANES)),
     lanes.load_quad: intrinsic(_loader(_QUAD)),
     lanes.zero_lanes: intrinsic(_zero_lanes),
+    lanes.load_column: intrinsic(_load_column),
+    lanes.weighed: intrinsic(_weighed),
     lanes.splat: intrinsic(_splat),
     lanes.floor_lanes: intrinsic(_floor_lanes),
     lanes.clamp_lanes: intrinsic(_clamp_lanes),

@@ -26,6 +26,16 @@ def zero_lanes() -> Any:
     raise NotImplementedError
 
 
+def load_column(address: Any) -> Any:
+    """The first of each of `LANES` quads that follow each other. It reads the last quad whole."""
+    raise NotImplementedError
+
+
+def weighed(total: Any, lanes: Any, weights: Any) -> Any:
+    """`total + lanes * weights`, rounded only once on any processor of the last ten years."""
+    raise NotImplementedError
+
+
 def splat(value: Any) -> Any:
     """The same float in all lanes."""
     raise NotImplementedError

@@ -27,11 +27,13 @@ from slabwise.kernels.cpu.lanes import (
     chosen,
     clamp_lanes,
     floor_lanes,
+    load_column,
     load_lanes,
     load_quad,
     splat,
     store_lanes,
     use_wide_vectors,
+    weighed,
 )
 from slabwise.kernels.cpu.moving import mover
 from slabwise.kernels.cpu.pointers import address_of, call, pointer
@@ -50,8 +52,8 @@ _BIAS_BITS = int(np.float64(_BIAS).view(np.int64))
 (
     _RANK, _TAPS, _COUNT, _AXES, _POLYNOMIALS, _CORNERS, _OFFSETS, _CONSTANTS, _WEIGHTS, _NEAR,
     _STARTS, _STEPS, _POSITIONS, _ROWS, _LENGTH, _TARGETS, _FRAMES, _FRAME_COUNT, _RUN, _STEP,
-    _SOURCE_BYTES, _TARGET_BYTES, _FETCH, _LOAD, _STORE, _FIELDS,
-) = range(26)  # fmt: skip
+    _SOURCE_BYTES, _TARGET_BYTES, _FETCH, _LOAD, _STORE, _RESULTS, _FIELDS,
+) = range(27)  # fmt: skip
 """The places in a job's table, which holds counts and addresses."""
 
 
@@ -96,103 +98,105 @@ def _locate(table: int, row: int, first_point: int) -> int:
             return 0
         if MIRROR <= kind <= WRAP:
             at = _folded(at, kind, size, taps)
-        at = clamp_lanes(at, axis[2], axis[3]) + 0.5 * (taps % 2)
-        first = floor_lanes(at) - corner
+        at = clamp_lanes(at, axis[2], axis[3])
+        if taps % 2:
+            at = at + 0.5
+        knot = floor_lanes(at)
         if kind == GRID_WRAP:
-            part = at - floor_lanes(at)
+            first = knot - corner
             first = clamp_lanes(first - floor_lanes(first / size) * size, 0, axis[7] - taps)
         else:
-            first = clamp_lanes(first, 0, axis[7] - taps)
-            part = at - (first + corner)
-        offsets = offsets + first * axis[8]
-        for k in range(taps):
+            knot = clamp_lanes(knot, corner, corner + axis[7] - taps)
+            first = knot - corner
+        offsets, own = weighed(offsets, first, axis[8]), job[_WEIGHTS] + _SLOT * number * taps
+        part = at - knot
+        if taps == 2:
+            store_lanes(own, splat(1) - part)
+            store_lanes(own + _SLOT, part)
+        for k in range(taps if taps > 2 else 0):
             weight = splat(polynomials[k * taps])
             for power in range(1, taps):
-                weight = weight * part + polynomials[k * taps + power]
-            store_lanes(job[_WEIGHTS] + _SLOT * (number * taps + k), weight)
+                weight = weighed(splat(polynomials[k * taps + power]), weight, part)
+            store_lanes(own + _SLOT * k, weight)
     store_lanes(job[_OFFSETS], offsets)
     return inside
 
 
-def _combined(job: Any, near: int, pitch: int, weights: int) -> Any:
-    """Weighs the neighbours, which lie `pitch` bytes apart, along one axis after another."""
+def _combine(job: Any, near: int, pitch: int, weights: int) -> None:
+    """Weighs the neighbours, which lie `pitch` bytes apart, axis by axis, into the first."""
     use_wide_vectors()
-    taps, count, total = job[_TAPS], job[_COUNT], load_lanes(near)
+    taps, count = job[_TAPS], job[_COUNT]
     for axis in range(job[_RANK] - 1 if taps > 1 else -1, -1, -1):
         own, given, made = weights + _SLOT * taps * axis, 0, 0
+        first, second = load_lanes(own), load_lanes(own + _SLOT)
         while given < count:
-            total = load_lanes(near + pitch * given) * load_lanes(own)
-            for k in range(1, taps):
-                total = total + load_lanes(near + pitch * (given + k)) * load_lanes(own + _SLOT * k)
+            at = near + pitch * given
+            total = weighed(load_lanes(at) * first, load_lanes(at + pitch), second)
+            for k in range(2, taps):
+                total = weighed(total, load_lanes(at + pitch * k), load_lanes(own + _SLOT * k))
             store_lanes(near + pitch * made, total)
             given, made = given + taps, made + 1
         count = made
-    return total
 
 
 @functools.cache
-def _gathering(given: np.dtype[Any], wanted: np.dtype[Any]) -> Callable[..., None]:
-    given_type, wanted_type = given.type, wanted.type
+def _gathering(itemsize: int) -> Callable[..., None]:
+    bits = np.dtype(f"u{itemsize}").type
 
     def _gather(table: int, source: int) -> None:
         """Leaves the points' values in the first slot of the neighbours."""
+        use_wide_vectors()
         job = pointer(table, np.int64)
         offsets, corners = pointer(job[_OFFSETS], np.int64), pointer(job[_CORNERS], np.int64)
+        fetched = job[_NEAR] + _SLOT * job[_COUNT]
         for c in range(0, job[_COUNT], 2):
-            out = pointer(job[_NEAR] + _SLOT * c, wanted_type)
+            out = pointer(fetched + itemsize * LANES * c, bits)
             a, b = source - _BIAS_BITS + corners[c], source - _BIAS_BITS + corners[c + 1]
             for n in range(LANES):
                 offset = offsets[n]
-                out[n] = wanted_type(pointer(a + offset, given_type)[0])
-                out[n + LANES] = wanted_type(pointer(b + offset, given_type)[0])
-        _combined(job, job[_NEAR], _SLOT, job[_WEIGHTS])
+                out[n], out[n + LANES] = pointer(a + offset, bits)[0], pointer(b + offset, bits)[0]
+        call(job[_LOAD], fetched, 0, job[_NEAR], 0, 1, LANES * job[_COUNT])
+        _combine(job, job[_NEAR], _SLOT, job[_WEIGHTS])
 
     return _gather
 
 
-def _by_quads(table: int, source: int) -> None:
-    """As `_gather`, for float64 neighbours that are adjacent along the last axis."""
-    use_wide_vectors()
-    job = pointer(table, np.int64)
-    taps, weights, result = job[_TAPS], job[_WEIGHTS], job[_NEAR]
-    offsets, corners = pointer(job[_OFFSETS], np.int64), pointer(job[_CORNERS], np.int64)
-    sums, lines, count = result + _SLOT, result + _SLOT * (1 + QUAD), 1
-    store_lanes(result, splat(0))
-    store_lanes(lines, splat(1))
-    for axis in range(job[_RANK] - 1):
-        for line in range(count - 1, -1, -1):
-            product = load_lanes(lines + _SLOT * line)
-            for k in range(taps):
-                weight = load_lanes(weights + _SLOT * (axis * taps + k))
-                store_lanes(lines + _SLOT * (line * taps + k), product * weight)
-        count *= taps
-    last, out = weights + _SLOT * taps * (job[_RANK] - 1), pointer(result, np.float64)
-    for left in range(0, taps, QUAD):
-        start = source - _BIAS_BITS + 8 * left
-        for n in range(0, LANES, 4):
-            p, q = start + offsets[n], start + offsets[n + 1]
-            r, s, own = (
-                start + offsets[n + 2],
-                start + offsets[n + 3],
-                pointer(lines + 8 * n, np.float64),
-            )
-            a, b = load_quad(p) * own[0], load_quad(q) * own[1]
-            c, d = load_quad(r) * own[2], load_quad(s) * own[3]
-            for line in range(1, count):
-                step, own = corners[line * taps], pointer(lines + _SLOT * line + 8 * n, np.float64)
-                a, b = a + load_quad(p + step) * own[0], b + load_quad(q + step) * own[1]
-                c, d = c + load_quad(r + step) * own[2], d + load_quad(s + step) * own[3]
-            store_lanes(sums + 8 * QUAD * n, a)
-            store_lanes(sums + 8 * QUAD * (n + 1), b)
-            store_lanes(sums + 8 * QUAD * (n + 2), c)
-            store_lanes(sums + 8 * QUAD * (n + 3), d)
-        for k in range(left, min(left + QUAD, taps)):
-            own, column = (
-                pointer(last + _SLOT * k, np.float64),
-                pointer(sums + 8 * (k - left), np.float64),
-            )
+@functools.cache
+def _summing_quads(taps: int) -> Callable[..., None]:
+    def _by_quads(table: int, source: int) -> None:
+        """As `_gather`, for float64 neighbours that are adjacent along the last of several axes."""
+        use_wide_vectors()
+        job = pointer(table, np.int64)
+        weights, result, outer = job[_WEIGHTS], job[_NEAR], job[_RANK] - 2
+        offsets, corners = pointer(job[_OFFSETS], np.int64), pointer(job[_CORNERS], np.int64)
+        sums, planes, count = result + _SLOT, result + _SLOT * (2 + QUAD), 1
+        store_lanes(result, splat(0))
+        store_lanes(planes, splat(1))
+        for axis in range(outer):
+            for plane in range(count - 1, -1, -1):
+                product = load_lanes(planes + _SLOT * plane)
+                for k in range(taps):
+                    weight = load_lanes(weights + _SLOT * (axis * taps + k))
+                    store_lanes(planes + _SLOT * (plane * taps + k), product * weight)
+            count *= taps
+        of_planes, step = pointer(planes, np.float64), corners[taps]
+        of_rows, total = pointer(weights + _SLOT * taps * outer, np.float64), splat(0)
+        for left in range(0, taps, QUAD):
             for n in range(LANES):
-                out[n] += column[QUAD * n] * own[n]
+                first, quad = source - _BIAS_BITS + 8 * left + offsets[n], load_quad(result)
+                for plane in range(count):
+                    at = first + corners[plane * taps * taps]
+                    rows = load_quad(at) * of_rows[n]
+                    for k in range(1, taps):
+                        rows = weighed(rows, load_quad(at + k * step), of_rows[k * LANES + n])
+                    quad = weighed(quad, rows, of_planes[plane * LANES + n])
+                store_lanes(sums + 8 * QUAD * n, quad)
+            for k in range(left, min(left + QUAD, taps)):
+                weight = load_lanes(weights + _SLOT * (taps * (outer + 1) + k))
+                total = weighed(total, load_column(sums + 8 * (k - left)), weight)
+        store_lanes(result, total)
+
+    return _by_quads
 
 
 def _along_runs(table: int, source: int, target: int, inside: int, count: int) -> None:
@@ -214,30 +218,33 @@ def _along_runs(table: int, source: int, target: int, inside: int, count: int) -
             for c in range(job[_COUNT] * is_inside):
                 call(job[_LOAD], start + corners[c], 0, near + 8 * _STRETCH * c, 0, 1, some)
             for n in range(0, some * is_inside, LANES):
-                _combined(job, near + 8 * n, 8 * _STRETCH, repeated)
+                _combine(job, near + 8 * n, 8 * _STRETCH, repeated)
             place = target + point * job[_STEP] + done * job[_TARGET_BYTES]
             call(job[_STORE], near if is_inside else job[_CONSTANTS], 0, place, 0, 1, some)
 
 
 def _sample(table: int) -> None:
+    """Results are converted a row at a time, since a call takes as long as many values do."""
     use_wide_vectors()
     job = pointer(table, np.int64)
     targets, frames = pointer(job[_TARGETS], np.int64), pointer(job[_FRAMES], np.int64)
+    length, pitch = job[_LENGTH], 8 * (job[_LENGTH] // LANES + 1) * LANES
     for row in range(job[_ROWS]):
-        for first in range(0, job[_LENGTH], LANES):
-            inside, count = _locate(table, row, first), min(LANES, job[_LENGTH] - first)
+        for first in range(0, length, LANES):
+            inside = _locate(table, row, first)
             for frame in range(job[_FRAME_COUNT]):
-                source, result = frames[2 * frame], job[_CONSTANTS]
-                target = frames[2 * frame + 1] + targets[row] + first * job[_STEP]
                 if job[_RUN]:
-                    call(job[_FETCH], table, source, target, inside, count)
+                    target = frames[2 * frame + 1] + targets[row] + first * job[_STEP]
+                    count = min(LANES, length - first)
+                    call(job[_FETCH], table, frames[2 * frame], target, inside, count)
                     continue
                 if inside:
-                    call(job[_FETCH], table, source)
-                    values = chosen(inside, load_lanes(job[_NEAR]), load_lanes(result))
-                    result = job[_NEAR]
-                    store_lanes(result, values)
-                call(job[_STORE], result, 0, target, 0, 1, count)
+                    call(job[_FETCH], table, frames[2 * frame])
+                values = chosen(inside, load_lanes(job[_NEAR]), load_lanes(job[_CONSTANTS]))
+                store_lanes(job[_RESULTS] + pitch * frame + 8 * first, values)
+        for frame in range(0 if job[_RUN] else job[_FRAME_COUNT]):
+            target = frames[2 * frame + 1] + targets[row]
+            call(job[_STORE], job[_RESULTS] + pitch * frame, 0, target, 0, 1, length)
 
 
 def offsets_of(shape: Shape, strides: Shape) -> IntArray:
@@ -274,8 +281,9 @@ class Sampler:
         """`axes` has a row for each axis that is interpolated: a `Folding`, and its first position.
 
         `way` is "runs" if the block's last axis is one more of frames, and is contiguous. It is
-        "quads" if the block is of float64, has contiguous rows, and is followed by `QUAD` more
-        values in memory. An unsigned `constant` means that values are copied bit by bit.
+        "quads" if the block is of float64, has two or more axes with contiguous rows, and is followed
+        by `QUAD` more values in memory. An unsigned `constant` means that values are copied bit
+        by bit.
         """
         rank, taps, self._has_run = len(axes), order + 1, way == "runs"
         self._block, self._lead = block, block.ndim - rank - self._has_run
@@ -299,13 +307,11 @@ class Sampler:
         self._job = job = np.zeros(_FIELDS, np.int64)
         job[[*self._arrays]] = [*map(address_of, self._arrays.values())]
         job[[_RANK, _TAPS, _COUNT, _SOURCE_BYTES]] = rank, taps, len(corners), block.itemsize
+        job[_LOAD] = mover(given, self._kind)
         if self._has_run:
-            job[_LOAD], job[_FETCH] = (
-                mover(given, self._kind),
-                compiled(_along_runs, *["int64"] * 5).address,
-            )
+            job[_FETCH] = compiled(_along_runs, *["int64"] * 5).address
         else:
-            fetch = _by_quads if way == "quads" else _gathering(given, self._kind)
+            fetch = _summing_quads(taps) if way == "quads" else _gathering(block.itemsize)
             job[_FETCH] = compiled(fetch, "int64", "int64").address
 
     def sample(self, rows: Rows, frames: Box, out: NDArray[Any]) -> None:
@@ -323,6 +329,7 @@ class Sampler:
             _STARTS: rows.starts,
             _TARGETS: offsets_of(out.shape[lead:end], out.strides[lead:end]),
             _FRAMES: np.stack(pairs, axis=1),
+            _RESULTS: aligned_empty((len(pairs[0]), out.shape[end] // LANES + 1, LANES)),
         }
         if rows.steps is not None and rows.positions is not None:
             arrays |= {_STEPS: rows.steps, _POSITIONS: np.append(rows.positions, [np.nan] * LANES)}
