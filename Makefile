@@ -40,6 +40,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.genotypes
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.zoom
+	$(BIN)/python -m benchmarks.geometry
 	$(BIN)/python -m benchmarks.objects
 	$(BIN)/python -m benchmarks.segmentation
 	$(BIN)/python -m benchmarks.filters

@@ -5,6 +5,7 @@ import glob
 import importlib.util
 import os
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +16,7 @@ from benchmarks.zoom import load
 
 BUDGET_BYTES = 256_000_000
 SCAN_SPACING, SCAN_DEGREES = (0.4, 0.104, 0.104), 30
-FUSED_CHUNKS = (32, 256, 256)
+FUSED_CHUNKS = (8, 512, 512)
 
 
 def turned(path):
@@ -142,6 +143,8 @@ def fuse_with_multiview_stitcher(folder, target):
     from multiview_stitcher import fusion
     from multiview_stitcher.spatial_image_utils import get_sim_from_array
 
+    warnings.simplefilter("ignore")
+
     def in_threads(function, blocks):
         with ThreadPoolExecutor(CORES) as pool:
             list(pool.map(function, blocks))
@@ -173,7 +176,7 @@ def fuse_with_multiview_stitcher(folder, target):
 def some_planes(path):
     import zarr
 
-    return np.squeeze(zarr.open(path)[..., ::15, :, :])
+    return np.squeeze(zarr.open(path)[..., ::3, :, :])
 
 
 def main():
@@ -205,7 +208,7 @@ def main():
         parameters = inputs.tiles(given.folder), f"{work}/fused.zarr"
         compare("Fusing 100 tiles", contestants, parameters, 3, near(work, 1, some_planes))
     if given.only in "saved":
-        parameters = inputs.tiles(given.folder, 8), f"{work}/fused.zarr"
+        parameters = inputs.tiles(given.folder, 30), f"{work}/fused.zarr"
         result = measure(
             functools.partial(fuse_with_slabwise, memory=BUDGET_BYTES), parameters, 1, digest
         )

@@ -136,14 +136,19 @@ def mask(path, scale):
 
 @functools.partial(_made_once, suffix="")
 def tiles(path, scale):
-    """100 tiles per unit of scale, cut from one image with overlaps of about a tenth.
+    """100 tiles, cut from one image with overlaps of about a tenth.
 
-    Each is named by its first voxel. They fuse to 1.1 GB per unit of scale.
+    Each is named by its first voxel. They fuse to 8 slices, or 0.28 GB, per unit of scale.
     """
     rng, period = np.random.default_rng(0), tissue((32, 1024, 1024), 0)
-    for row, column in np.ndindex(10 * scale, 10):
-        y, x = (414 * n + (n > 0) * rng.integers(-9, 10) for n in (row, column))
-        tile = period.take(range(y, y + 460), 1, mode="wrap").take(
-            range(x, x + 460), 2, mode="wrap"
-        )
-        _empty(path / f"{y:05}-{x:05}.zarr", tile.shape, (32, 230, 230))[...] = tile
+    for cell in np.ndindex(10, 10):
+        y, x = (414 * n + (n > 0) * rng.integers(-9, 10) for n in cell)
+        tile = period[
+            np.ix_(
+                *(
+                    np.arange(a, a + n) % m
+                    for a, n, m in zip((0, y, x), (8 * scale, 460, 460), period.shape)
+                )
+            )
+        ]
+        _empty(path / f"{y:05}-{x:05}.zarr", tile.shape, (8, 230, 230))[...] = tile

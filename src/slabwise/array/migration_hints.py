@@ -28,6 +28,10 @@ OF_THE_PACKAGE = {
     **dict.fromkeys(("save", "imwrite", "to_zarr"), _SAVE),
     **dict.fromkeys(("regionprops", "regionprops_table"), "use sw.measure"),
     **dict.fromkeys(("rescale", "resize"), "use sw.zoom"),
+    **dict.fromkeys(("block_reduce", "downscale_local_mean", "coarsen"), "use sw.downscale"),
+    **dict.fromkeys(("stitch", "mosaic"), "use sw.fuse"),
+    "phase_cross_correlation": "use sw.find_shifts",
+    "warp": "use sw.map_coordinates",
     "sum": "use a.sum() for NumPy's, and sw.sum_labels for SciPy's",
     **{
         name: f"use np.{name} for NumPy's, and sw.measure(labels, image) for SciPy's"

@@ -21,6 +21,7 @@ from slabwise.geometry.space import Meta
 from slabwise.geometry.splines import MAX_ORDER, Floats
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node
+from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import (
     as_dtype,
     check_mode,
@@ -221,12 +222,12 @@ def shift(
 
 @explaining_keywords
 def spline_filter1d(
-    input: Any, order: int = 3, axis: Any = -1, output: Any = np.float64, mode: str = "mirror"
+    input: Any, order: int = 3, axis: Any = read.LAST_AXIS, output: Any = np.float64, mode: str = "mirror"
 ) -> Array:
     """`scipy.ndimage.spline_filter1d`, lazily: the spline's coefficients along one axis."""
     array = to_expression(input)
     return _prefiltered(
-        array, order, (array.axis_number(axis),) if array.ndim else (), output, mode
+        array, order, (read.one_axis(array, axis),) if array.ndim else (), output, mode
     )
 
 

@@ -281,7 +281,7 @@ class Sampler:
         """`axes` has a row for each axis that is interpolated: a `Folding`, and its first position.
 
         `way` is "runs" if the block's last axis is one more of frames, and is contiguous. It is
-        "quads" if the block is of float64, has two or more axes with contiguous rows, and is followed
+        "quads" if the block is of float64, has several axes and contiguous rows, and is followed
         by `QUAD` more values in memory. An unsigned `constant` means that values are copied bit
         by bit.
         """
