@@ -44,6 +44,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.objects
 	$(BIN)/python -m benchmarks.segmentation
 	$(BIN)/python -m benchmarks.filters
+	$(BIN)/python -m benchmarks.augmenting
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.viewing
 	$(BIN)/python -m benchmarks.scaling

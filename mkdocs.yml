@@ -38,6 +38,7 @@ nav:
       - tracking.md
       - genotypes.md
       - training.md
+      - augmenting.md
       - filters.md
       - saving.md
       - devices.md

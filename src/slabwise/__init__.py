@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     )
     from slabwise.image.objects.balls import balls
     from slabwise.image.objects.borders import clear_border
+    from slabwise.image.objects.bounds import bounding_box
     from slabwise.image.objects.by_label import (
         center_of_mass,
         find_objects,
@@ -72,6 +73,7 @@ if TYPE_CHECKING:
         sum_labels,
         variance,
     )
+    from slabwise.image.objects.comparing import compare_labels
     from slabwise.image.objects.keep import keep_labels
     from slabwise.image.objects.label import label
     from slabwise.image.objects.measure import measure
@@ -103,6 +105,7 @@ if TYPE_CHECKING:
     from slabwise.image.window import window
     from slabwise.runtime.counters import counters
     from slabwise.training.adapters import from_monai, from_torchio
+    from slabwise.training.augmenting.recipe import Augment
     from slabwise.training.patches import Patches
     from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
     from slabwise.viewer.snapshot import snapshot
@@ -111,6 +114,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Array",
+    "Augment",
     "Cache",
     "Group",
     "LabelSampler",
@@ -128,10 +132,12 @@ __all__ = [
     "binary_opening",
     "binary_propagation",
     "black_tophat",
+    "bounding_box",
     "center_of_mass",
     "clean",
     "clear_border",
     "clear_cache",
+    "compare_labels",
     "compute",
     "convolve",
     "convolve1d",
@@ -223,6 +229,9 @@ _MODULES = {
     "clear_cache": "graph.cache",
     "counters": "runtime.counters",
     "Cache": "cache.core",
+    "Augment": "training.augmenting.recipe",
+    "bounding_box": "image.objects.bounds",
+    "compare_labels": "image.objects.comparing",
     "Patches": "training.patches",
     "LabelSampler": "training.samplers",
     "UniformSampler": "training.samplers",

@@ -25,11 +25,11 @@ def test_ctrl_c_waits_only_for_a_model_whose_mode_must_be_restored(is_training, 
             ended.append(released.wait(LONG_S))
             return batch
 
-    def shutdown(pool, wait, original=ThreadPoolExecutor.shutdown):
+    def shutdown(pool, wait, original=ThreadPoolExecutor.shutdown, **settings):
         """The model goes on only once somebody waits for it."""
         if wait:
             released.set()
-        original(pool, wait)
+        original(pool, wait, **settings)
 
     monkeypatch.setattr(ThreadPoolExecutor, "shutdown", shutdown)
     model = Interrupted().train(is_training)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from slabwise.cache.copies import local_copy
 from slabwise.cache.entry import LARGE_BYTES, Entry, entry_behind
 from slabwise.cache.folder import Folder, default_folder
 from slabwise.cache.sources import SeenPath, entry_of_expression
-from slabwise.cache.torchio_layout import as_torchio_reads
+from slabwise.cache.torchio_layout import as_torchio_reads, uses_torchio_2
 from slabwise.cache.warming import Fetch, run_fetches
 from slabwise.formats.kinds import is_image_path
 from slabwise.formats.paths import Request
@@ -165,9 +166,10 @@ class Cache:
         """
         return local_copy(self._folder, Request.of(path))
 
-    def torchio_reader(self, path: PathLike) -> tuple[NDArray[Any], NDArray[np.float64]]:
+    def torchio_reader(self, path: PathLike) -> tuple[Any, NDArray[np.float64]]:
         """A `reader=` for TorchIO's images, in the layout and dtype of TorchIO's own reader."""
-        return as_torchio_reads(self._entry(_seen(path, None), None, LARGE_BYTES, False))
+        values, affine = as_torchio_reads(self._entry(_seen(path, None), None, LARGE_BYTES, False))
+        return sys.modules["torch"].from_numpy(values) if uses_torchio_2() else values, affine
 
     def info(self) -> CacheInfo:
         """The folder, the number of entries, their bytes, and the limit."""

@@ -111,7 +111,7 @@ class SeenPath:
         self.name = name_of(request) if key is None else digest(name_of(request), key)
         states = self._survey.states(request.sources, request)
         self.stored_bytes = sum(state.size for state in states)
-        self._seen = self._state(self._survey)
+        self.seen = self._state(self._survey)
         self._is_one_file = len(states) == 1 and (
             is_url(request.name) or os.path.isfile(request.name)
         )
@@ -147,7 +147,7 @@ class SeenPath:
         try:
             with open(path := folder.path(self.name, RECORD), encoding="utf-8") as file:
                 record = json.load(file)
-            if (record["version"], record["seen"]) != (FORMAT_VERSION, self._seen):
+            if (record["version"], record["seen"]) != (FORMAT_VERSION, self.seen):
                 return None
             mark_used(path)
             about = Description.from_json(record["array"])
@@ -172,7 +172,7 @@ class SeenPath:
             about = Description.of(array, self.name, version)
             opener = functools.partial(streams_held, array.node) if is_new else self.opener
             Entry(folder, about, opener, sys.maxsize if is_held else whole_bytes).fetch()
-        record = {"version": FORMAT_VERSION, "seen": self._seen, "array": about.to_json()}
+        record = {"version": FORMAT_VERSION, "seen": self.seen, "array": about.to_json()}
         data = json.dumps(record).encode()
         try:
             with folder.adding(folder.path(self.name, RECORD), len(data)) as draft, storing():
@@ -215,7 +215,7 @@ class SeenPath:
                 self._check_state(Survey())
 
     def _check_state(self, survey: Survey) -> None:
-        if self._state(survey) != self._seen:
+        if self._state(survey) != self.seen:
             raise OSError(f"{self.request.name} was changed after it was opened; open it again")
 
     def open(self) -> Expression:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,11 @@ from slabwise.geometry.placing import LPS_TO_RAS
 from slabwise.geometry.regions import box_of, whole
 
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
+
+def uses_torchio_2() -> bool:
+    """From version 2 on, a reader must return a tensor, and a subject is no dict."""
+    return not getattr(sys.modules.get("torchio"), "__version__", "1.").startswith(("0.", "1."))
 
 
 def tensor_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.cache.torchio_layout import uses_torchio_2
 from slabwise.geometry.warning import warn
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.training.counts import SharedCounts
@@ -90,13 +91,16 @@ def _images(item: Item) -> dict[str, NDArray[Any]]:
 def _affine() -> NDArray[np.float64]:
     if (draw := current_draw.get()) is None:
         return np.eye(4)
-    first, missing = draw.subject._first, (0,) * (3 - len(draw.corner))
+    first = draw.subject._first
     affine = first.affine()
     if affine is None:
         steps = [*np.nan_to_num(first.spacing(), nan=1), 1, 1][:3]
         affine = np.diag([*steps, 1.0])
-    affine[:, 3] = affine @ [*draw.corner[:3], *missing, 1]
-    return affine
+    to_subject, rank = np.eye(4), min(len(draw.corner), 3)
+    to_subject[:rank, 3] = draw.corner[:rank]
+    if draw.matrix is not None:
+        to_subject[:rank, [*range(rank), 3]] = draw.matrix[:rank, [*range(rank), -1]]
+    return affine @ to_subject
 
 
 class _Adapter:
@@ -153,12 +157,19 @@ class _FromTorchio(_Adapter):
         import torchio
 
         images, subject, labels = _images(item), dict(item), self._label_names()
+        is_first_major = not uses_torchio_2()
         is_flat = any(values.ndim == 3 for values in images.values())
         for name, values in images.items():
             kind = torchio.LabelMap if name in labels else torchio.ScalarImage
-            subject[name] = kind(tensor=values[..., None] if is_flat else values, affine=_affine())
+            values = values[..., None] if is_flat else values
+            subject[name] = kind(
+                **{"tensor" if is_first_major else "source": values}, affine=_affine()
+            )
         with _seeded(rng):
-            result = dict(self._transform(torchio.Subject(subject)))
+            changed = self._transform(
+                torchio.Subject(subject) if is_first_major else torchio.Subject(**subject)
+            )
+        result = dict(changed) if is_first_major else {**changed.metadata, **changed.images}
         for name, value in result.items():
             if isinstance(value, torchio.Image):
                 values = value.data.numpy()

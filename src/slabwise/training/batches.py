@@ -12,9 +12,10 @@ from slabwise.geometry.regions import Shape
 from slabwise.graph.node import Values
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.threads import for_each
+from slabwise.training.cutting import Padding
 from slabwise.training.ids import common_dtype, exceeds
 from slabwise.training.images import Image
-from slabwise.training.items import Draw, Item, bare_item
+from slabwise.training.items import Draw, Item, Levels, bare_item
 from slabwise.training.sharing import Layouts, Parcel, as_tensors
 
 _WORTH_A_THREAD_BYTES = 2**20
@@ -76,7 +77,7 @@ def _batch_dtype(items: Sequence[Item], name: str, values: Sequence[Values]) -> 
     return dtype
 
 
-def filled(draws: Sequence[Draw], pad: str, threads: int) -> Batch | list[Item]:
+def filled(draws: Sequence[Draw], padding: Padding, threads: int) -> Batch | list[Item]:
     items = [bare_item(draw.subject, draw.corner) for draw in draws]
     _check_keys(items)
     layouts = {}
@@ -89,13 +90,13 @@ def filled(draws: Sequence[Draw], pad: str, threads: int) -> Batch | list[Item]:
         # Only their values can tell which type holds them all, so `collate` is to choose it.
         for item, draw in zip(items, draws):
             for name, image in draw.subject._images.items():
-                item[name] = image.patch(draw.corner, draw.size, pad)
+                item[name] = image.patch(draw.corner, draw.size, padding.of(image))
         return items
     batch = Batch(items, layouts)
 
     def cut(number: int) -> None:
         for name, image in draws[number].subject._images.items():
-            image.cut(draws[number].corner, batch.arrays[name][number], pad)
+            image.cut(draws[number].corner, batch.arrays[name][number], padding.of(image))
 
     size = sum(out.nbytes for out in batch.arrays.values())
     threads = min(threads, len(draws), size // _WORTH_A_THREAD_BYTES)
@@ -129,6 +130,11 @@ def _is_large_array(value: Any) -> bool:
 
 def _plain(items: Sequence[Item], name: str) -> Any:
     values = [item[name] for item in items]
+    if all(isinstance(value, Levels) for value in values):
+        levels = (
+            [{**item, name: own} for item, own in zip(items, level)] for level in zip(*values)
+        )
+        return [torch.from_numpy(_plain(level, name)) for level in levels]
     if all(isinstance(value, torch.Tensor) for value in values):
         _check_alike(items, name, [tuple(value.shape) for value in values])
         stacked = torch.stack(values)

@@ -22,7 +22,7 @@ class Fetcher:
         self,
         subjects: Subjects,
         rank: int | None,
-        size: int | Shape,
+        size: int | Shape | None,
         sampler: Any,
         checks: SanityChecks,
     ) -> None:

@@ -19,7 +19,7 @@ from slabwise.cache.torchio_layout import check_signed, tensor_dtype
 from slabwise.engine.prepared import Prepared
 from slabwise.geometry.aligning import misplacement_mm
 from slabwise.geometry.index_map import IndexMap
-from slabwise.geometry.regions import Box, Shape, crop, region_of
+from slabwise.geometry.regions import Box, Shape, box_shape, crop, region_of
 from slabwise.geometry.space import Meta
 from slabwise.geometry.units import millimetres_in
 from slabwise.graph.node import Values
@@ -30,6 +30,8 @@ from slabwise.training.subjects import Opened, Subjects, file_of, naming
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 LARGEST_MATRIX = 16
+Pad = str | int | float
+"""A constant, or one of the other modes."""
 
 
 def _cut_axes(meta: Meta, rank: int) -> list[int]:
@@ -62,6 +64,7 @@ class Image:
         self.channels, self.dtype = math.prod(self._lead), tensor_dtype(array.dtype)
         self.entry = entry_behind(array.node)
         self.is_label = array.meta.kind == "labels"
+        self.is_discrete = self.is_label or array.dtype == bool
 
     @functools.cached_property
     def _prepared(self) -> Prepared:
@@ -96,25 +99,39 @@ class Image:
             a.spacing * (millimetres_in(a.unit) or 1) if a.is_calibrated else math.nan for a in axes
         ]
 
-    def patch(self, corner: Shape, size: Shape, pad: str) -> Values:
+    def patch(self, corner: Shape, size: Shape, pad: Pad) -> Values:
         self.cut(corner, out := allocate((self.channels, *size), self.dtype), pad)
         return out
 
-    def cut(self, corner: Shape, out: Values, pad: str) -> None:
-        """Fills `out`, which is channel first and contiguous. It may reach beyond the image."""
+    def block(self, box: Box, pad: Pad) -> Values:
+        """The channel axes and a box, which may be a read-only view of the cache or of an array."""
+        is_inside = all(part.start >= 0 and part.stop <= n for part, n in zip(box, self.shape))
+        is_plain = self.array.dtype != np.uint64 and (
+            self.entry or isinstance(self.array.node, InMemory)
+        )
+        if not (is_inside and is_plain):
+            return self.patch(tuple(part.start for part in box), box_shape(box), pad)
+        parts, node = (*(slice(0, length) for length in self._lead), *box), self.array.node
+        box = tuple(parts[i] for i in self._back)
+        with naming(self.number, self.name, self.file), quietly():
+            values = crop(node.values, box) if isinstance(node, InMemory) else self.entry.read(box)  # type: ignore[union-attr]
+        return np.require(values, self.array.dtype, "A").transpose(self._order)
+
+    def cut(self, corner: Shape, out: Values, pad: Pad) -> None:
+        """Fills `out`, whose first axis is the channels. It may reach beyond the image."""
         size = out.shape[1:]
         out = out.reshape(*self._lead, *size)
         box = tuple(slice(c, c + n) for c, n in zip(corner, size))
         with naming(self.number, self.name, self.file):
             if all(part.start >= 0 and part.stop <= n for part, n in zip(box, self.shape)):
                 self._read(box, out)
-            elif pad == "constant":
-                self._cut_with_zeros(box, out)
-            else:
+            elif isinstance(pad, str):
                 self._cut_folded(box, out, pad)
+            else:
+                self._cut_with_constant(box, out, pad)
 
-    def _cut_with_zeros(self, box: Box, out: Values) -> None:
-        out[...] = 0
+    def _cut_with_constant(self, box: Box, out: Values, pad: Pad) -> None:
+        out[...] = pad
         inside = tuple(slice(max(p.start, 0), min(p.stop, n)) for p, n in zip(box, self.shape))
         if all(part.start < part.stop for part in inside):
             place = (slice(i.start - p.start, i.stop - p.start) for i, p in zip(inside, box))

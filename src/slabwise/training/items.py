@@ -13,6 +13,16 @@ from slabwise.training.images import Subject
 Item = dict[str, Any]
 
 
+class Corner(tuple[int, ...]):
+    """A patch's corner, from a sampler that drew a `voxel` for the patch to hold."""
+
+    voxel: Shape | None = None
+
+
+class Levels(list[Any]):
+    """A label map at several resolutions. In a batch it is a list of one tensor for each."""
+
+
 class Draw(NamedTuple):
     """Where one patch lies, and the random generator that chose it, for the transform to use."""
 
@@ -20,6 +30,8 @@ class Draw(NamedTuple):
     size: Shape
     corner: Shape
     rng: np.random.Generator
+    matrix: Any = None
+    """If the patch was augmented: the homogeneous matrix from its voxels to the subject's."""
 
 
 current_draw = contextvars.ContextVar[Draw | None]("current_draw", default=None)
@@ -32,6 +44,8 @@ def bare_item(subject: Subject, corner: Shape) -> Item:
     return {**item, "subject": subject._number, "corner": np.array(corner, np.int64)}
 
 
-def per_spatial_axis(value: int | Shape, subject: Subject) -> Shape:
-    """A patch's size or margin, with one number for each of the subject's spatial axes."""
+def per_spatial_axis(value: int | Shape | None, subject: Subject) -> Shape:
+    """A size or a margin, with a number for each spatial axis. None means the whole subject."""
+    if value is None:
+        return subject.shape
     return value if isinstance(value, tuple) else (value,) * len(subject.shape)

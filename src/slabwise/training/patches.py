@@ -17,17 +17,19 @@ from slabwise.geometry.regions import Shape
 from slabwise.runtime.extras import require
 from slabwise.runtime.prefetch import Prefetcher, Request
 from slabwise.runtime.process_local import ProcessLocal
+from slabwise.training.augmenting.recipe import Augment
 from slabwise.training.counts import is_for_worker
+from slabwise.training.cutting import Padding, augmented, in_levels
 from slabwise.training.epochs import Epochs
 from slabwise.training.fetching import Fetcher
-from slabwise.training.images import PAD_MODES
-from slabwise.training.items import Draw, Item, bare_item, current_draw, per_spatial_axis
+from slabwise.training.items import Corner, Draw, Item, bare_item, current_draw, per_spatial_axis
 from slabwise.training.margins import Margin
 from slabwise.training.order import Ticket
 from slabwise.training.samplers import LabelSampler, UniformSampler
 from slabwise.training.sanity_checks import Repeats, SanityChecks, check_plain_values
 from slabwise.training.subjects import Subjects, noting
 
+MAX_LABEL_LEVELS = 32
 _ITEM_STREAM = 0
 
 prefetcher = ProcessLocal(Prefetcher)
@@ -58,9 +60,14 @@ class Patches:
     `labels` names the images that are label maps. `prepare(subject)` returns it with lazy
     preprocessing, whose result is cached. `sampler(subject, size, rng)` returns a corner.
     `transform(item, rng)` augments an item that is `margin` wider on each side, which is then
-    cropped. `pad` is NumPy's mode for what lies outside an image. `cache=None` caches what cannot
-    be read in part, and `False` nothing. With a `seed`, an item depends only on that, the epoch
-    and its index. Files are looked at now, and read when first needed.
+    cropped. `cache=None` caches what cannot be read in part, and `False` nothing. With a `seed`, an
+    item depends only on that, the epoch and its index. Files are looked at now, and read when first
+    needed.
+
+    `augment` is an `Augment`, which acts before `transform`, and adds "matrix" to the item. A
+    `size` of None gives whole subjects. `pad` is what lies outside an image: a number, which labels
+    do not get, one of NumPy's modes, or a dict of those by name. Under a `key`, what `prepare`
+    returns stays cached for later runs. With `label_levels`, a label map is a list of its levels.
 
     >>> import numpy as np, slabwise as sw
     >>> patches = sw.Patches([{"image": np.ones((9, 9)), "age": 61}], 4, per_subject=3, seed=0)
@@ -72,7 +79,7 @@ class Patches:
     def __init__(
         self,
         subjects: Iterable[Mapping[str, Any]],
-        size: int | Sequence[int],
+        size: int | Sequence[int] | None,
         *,
         per_subject: int = 1,
         labels: str | Iterable[str] = (),
@@ -80,19 +87,26 @@ class Patches:
         prepare: Callable[[Item], Mapping[str, Any]] | None = None,
         transform: Callable[[Item, np.random.Generator], Mapping[str, Any]] | None = None,
         margin: int | Sequence[int] = 0,
-        pad: str = "constant",
+        pad: Any = "constant",
         cache: Cache | Literal[False] | None = None,
         seed: int | None = None,
+        augment: Augment | None = None,
+        key: str | None = None,
+        label_levels: int = 1,
     ) -> None:
-        self._size, self._margin = _counts("size", size, 1), _counts("margin", margin, 0)
+        self._size = None if size is None else _counts("size", size, 1)
+        self._margin, self._augment = _counts("margin", margin, 0), augment
+        self._label_levels = _count("label_levels", label_levels, 1)
+        _check_choices(size, sampler, augment, label_levels)
+        if key is not None and not (isinstance(key, str) and prepare and cache is not False):
+            raise ValueError(f"key={key!r} must be text, and needs a prepare and a cache")
         self._per_subject = _count("per_subject", per_subject, 1)
         self._epochs = Epochs(None if seed is None else _count("seed", seed, 0))
         ranks = {len(given) for given in (self._size, self._margin) if isinstance(given, tuple)}
         if len(ranks) > 1:
             raise ValueError(f"size {self._size} and margin {self._margin} differ in length")
         rank = ranks.pop() if ranks else None
-        if pad not in PAD_MODES:
-            raise ValueError(f"pad must be one of {', '.join(PAD_MODES)}, not {pad!r}")
+        self._padding = Padding(pad)
         _check_functions(sampler=sampler, prepare=prepare, transform=transform)
         if not (cache is None or cache is False or isinstance(cache, Cache)):
             raise TypeError(f"cache must be a sw.Cache(folder), None or False, not {cache!r}")
@@ -100,20 +114,22 @@ class Patches:
             subjects = subjects.to_dict("records")  # type: ignore[attr-defined]
         if isinstance(subjects, Mapping) or not (subjects := list(subjects)):
             raise ValueError("subjects must be a list of dicts, with at least one in it")
-        self._sampler, self._transform, self._pad = sampler or UniformSampler(), transform, pad
+        self._sampler, self._transform = sampler or UniformSampler(), transform
         self._labels = (labels,) if isinstance(labels, str) else tuple(labels)
         self.cache = Cache() if cache is None else cache or None
         folder = self.cache._folder if self.cache else None
         sampled = sampler._key if isinstance(sampler, LabelSampler) else None
         # Only TorchIO's transforms are told which images are labels.
         told = getattr(transform, "_labels", None)
-        is_untold = told is not None and sampled not in told
+        is_untold = bool(augment) or (told is not None and sampled not in told)
         checks = SanityChecks(sampled, is_untold, is_rank_guessed=rank is None)
-        self._subjects = Subjects(subjects, self._labels, rank, prepare, folder, bool(cache))
+        self._subjects = Subjects(subjects, self._labels, rank, prepare, folder, bool(cache), key)
         self._subjects.check_prepared = checks.check_prepared
         if not prepare:
             check_plain_values(self._subjects.given(0))
         self._repeats = Repeats(len(self))
+        if size is None and not (augment or transform):
+            self._repeats.allow()
         self._fetcher = Fetcher(self._subjects, rank, self._size, self._sampler, checks)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -175,12 +191,15 @@ class Patches:
         size = per_spatial_axis(self._size, subject)
         rng = self._epochs.generator(_ITEM_STREAM, epoch, index)
         with noting("the sampler", subject._number):
-            corner = np.asarray(self._sampler(subject, size, rng))
+            corner = np.asarray(given := self._sampler(subject, size, rng))
         if corner.shape != (len(size),) or corner.dtype.kind not in "iu":
             raise ValueError(
                 f"the sampler must return a corner of {len(size)} whole numbers, not {corner!r}"
             )
-        return Draw(subject, size, tuple(corner.tolist()), rng)
+        self._padding.check_names(subject)
+        checked = Corner(corner.tolist())
+        checked.voxel = getattr(given, "voxel", None)
+        return Draw(subject, size, checked, rng)
 
     def _prefetch(self, ticket: Any) -> None:
         """Runs in the worker, since a parent's threads could hold a lock when it forks."""
@@ -191,7 +210,7 @@ class Patches:
             ticket.coming = ()
 
     def __getitem__(self, index: int) -> Item:
-        subject, size, corner, rng = self._draw(index)
+        subject, size, corner, rng, _ = draw = self._draw(index)
         margin = per_spatial_axis(self._margin if self._transform else 0, subject)
         wide = Draw(
             subject,
@@ -200,19 +219,30 @@ class Patches:
             rng,
         )
         item = bare_item(subject, corner)
-        for name, image in subject._images.items():
-            item[name] = image.patch(wide.corner, wide.size, self._pad)
-        return self._transformed(item, wide, margin) if self._transform else item
+        if self._augment:
+            item |= augmented(draw, margin, self._augment, self._padding)
+            to_narrow = np.eye(len(size) + 1)
+            to_narrow[:-1, -1] = np.negative(margin)
+            wide = wide._replace(matrix=item["matrix"] @ to_narrow)
+        else:
+            for name, image in subject._images.items():
+                item[name] = image.patch(wide.corner, wide.size, self._padding.of(image))
+        item = self._transformed(item, wide, margin) if self._transform else item
+        for name, image in subject._images.items() if self._label_levels > 1 else ():
+            if image.is_label and name in item:
+                item[name] = in_levels(item[name], self._label_levels, len(size))
+        return item
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
         """PyTorch asks for a whole batch here."""
         for index in indices:
             self._prefetch(index)
         threads = getattr(indices[0], "threads", 0) if len(indices) else 0
-        if threads and not self._transform and type(self).__getitem__ is Patches.__getitem__:
+        is_plain = not (self._transform or self._augment) and self._label_levels == 1
+        if threads and is_plain and type(self).__getitem__ is Patches.__getitem__:
             from slabwise.training.batches import filled
 
-            return filled([self._draw(index) for index in indices], self._pad, threads)
+            return filled([self._draw(index) for index in indices], self._padding, threads)
         return [self[index] for index in indices]
 
     def _transformed(self, item: Item, wide: Draw, margin: Shape) -> Item:
@@ -249,8 +279,24 @@ def _copied(value: Any) -> Any:
     return value.clone() if library_of(value) == "torch" and hasattr(value, "clone") else value
 
 
+def _check_choices(size: Any, sampler: Any, augment: Any, label_levels: int) -> None:
+    if size is None and sampler is not None:
+        raise ValueError(
+            "a size of None gives whole subjects, so there is nothing for a sampler to do"
+        )
+    if not isinstance(augment, Augment | None):
+        raise TypeError(
+            f"augment must be a sw.Augment(...) or sw.Augment.nnunet(), not {augment!r}; give a "
+            "function of your own as transform="
+        )
+    if label_levels > MAX_LABEL_LEVELS:
+        raise ValueError(f"label_levels is {label_levels:,}, and the limit is {MAX_LABEL_LEVELS}")
+
+
 def _check_functions(**functions: Any) -> None:
     for name, function in functions.items():
+        if isinstance(function, Augment):
+            raise TypeError(f"pass this as augment=, and not as {name}=")
         if function is not None and (not callable(function) or isinstance(function, type)):
             raise TypeError(f"{name} must be a function or a callable object, not {function!r}")
         is_adapter = type(function).__module__ == "slabwise.training.adapters"

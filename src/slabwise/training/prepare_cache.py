@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pathlib
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,7 +16,12 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.cache.description import Description
 from slabwise.cache.entry import LARGE_BYTES, Entry, Opener, entry_behind
-from slabwise.cache.folder import Folder
+from slabwise.cache.folder import RECORD, Folder, Unstorable, storing
+from slabwise.cache.sources import SeenPath
+from slabwise.engine.fingerprints.fingerprint import digest, fingerprint
+from slabwise.engine.fingerprints.hashing import Hasher
+from slabwise.formats.states import Survey
+from slabwise.geometry.warning import warn
 from slabwise.storage.scratch import ScratchFolder
 from slabwise.storage.stores import FolderStore
 
@@ -22,17 +29,38 @@ from slabwise.storage.stores import FolderStore
 class PrepareCache:
     """One JSON file for each prepared subject, with its plain values and its images' cache entries.
 
-    The images themselves lie in the cache on disk. These files last only as long as the dataset.
+    The images themselves lie in the cache on disk. Without a `key`, these files last only as long
+    as the dataset. With one they are records in that cache, named by the key and the subject.
     """
 
-    def __init__(self, cache: Folder) -> None:
-        self._cache = cache
+    def __init__(self, cache: Folder, key: tuple[Any, ...] | None) -> None:
+        self._cache, self._key = cache, key
+        self._names: dict[int, str] = {}
         # Pickling turns the folder into its path.
         self._scratch: ScratchFolder | str = ScratchFolder()
 
     @property
     def _store(self) -> FolderStore:
         return FolderStore(getattr(self._scratch, "path", str(self._scratch)))
+
+    def _path(self, number: int, given: Mapping[str, Any]) -> str:
+        if self._key is None:
+            return self._store.locate(str(number))
+        if number not in self._names:
+            hasher = Hasher()
+            hasher.add([sys.modules["slabwise"].__version__, self._key])
+            hasher.add({name: self._identity(value) for name, value in given.items()})
+            # What we cannot see into is told apart by its place in the list.
+            self._names[number] = digest(hasher.state.hexdigest(), hasher.unknown and number)
+        return self._cache.path(self._names[number], RECORD)
+
+    def _identity(self, value: Any) -> Any:
+        if isinstance(value, SeenPath):
+            return value.name, self._cache.renewed(value.name, value.seen)
+        if isinstance(value, Expression):
+            name, version, unknown = fingerprint(value.node, Survey(), self._cache.renewed)
+            return name, version, value.meta, object() if unknown else None
+        return value
 
     def put(self, number: int, subject: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         """Nothing is stored if the subject holds what JSON cannot."""
@@ -50,10 +78,27 @@ class PrepareCache:
             elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
                 fields.append([name, "numpy", [value.tolist(), value.dtype.str]])
             else:
+                if self._key is not None:
+                    warn(
+                        f"prepare's {name!r} is a {type(value).__name__}, which cannot stay "
+                        "cached under the key; return numbers, text or NumPy arrays"
+                    )
                 return
-        if os.path.isdir(self._store.path):
-            with contextlib.suppress(OSError, TypeError):
-                self._store.put(str(number), json.dumps(fields).encode())
+        try:
+            data = json.dumps(fields).encode()
+        except TypeError:
+            return
+        if self._key is not None:
+            with (
+                contextlib.suppress(Unstorable),
+                self._cache.making(path := self._path(number, given)),
+            ):
+                if not os.path.exists(path):
+                    with self._cache.adding(path, len(data)) as draft, storing():
+                        pathlib.Path(draft).write_bytes(data)
+        elif os.path.isdir(self._store.path):
+            with contextlib.suppress(OSError):
+                self._store.put(str(number), data)
 
     def get(
         self,
@@ -63,7 +108,7 @@ class PrepareCache:
     ) -> dict[str, Any] | None:
         """`opener_for(name, about, is_raw)` says how to fetch an image that has been evicted."""
         try:
-            with open(self._store.locate(str(number)), encoding="utf-8") as file:
+            with open(self._path(number, given), encoding="utf-8") as file:
                 fields = json.load(file)
         except (OSError, ValueError):
             return None

@@ -32,6 +32,7 @@ from slabwise.graph.sources import InMemory
 from slabwise.runtime.progress import quietly
 from slabwise.training.counts import SharedCounts
 from slabwise.training.images import Image, Subject
+from slabwise.training.items import Corner
 from slabwise.training.subjects import naming
 
 MAX_CLASSES = 256
@@ -275,13 +276,15 @@ class _Index(NamedTuple):
         place = np.unravel_index(_drawn(totals[rule], rng), _counts(image.shape, cell))
         start = tuple(int(i) * edge for i, edge in zip(place, cell))
         shape = tuple(min(edge, n - first) for edge, n, first in zip(cell, image.shape, start))
-        image.cut(start, values := np.empty((image.channels, *shape), image.dtype), "constant")
+        image.cut(start, values := np.empty((image.channels, *shape), image.dtype), 0)
         weights = _weights(values, self.rules[rule], len(shape))
         voxel = np.unravel_index(_drawn(np.cumsum(weights, dtype=float), rng), shape)
-        return tuple(
-            max(min(first + int(i) - edge // 2, n - edge), 0)
-            for first, i, edge, n in zip(start, voxel, size, image.shape)
+        drawn = tuple(first + int(i) for first, i in zip(start, voxel))
+        corner = Corner(
+            max(min(at - edge // 2, n - edge), 0) for at, edge, n in zip(drawn, size, image.shape)
         )
+        corner.voxel = drawn
+        return corner
 
 
 def _drawn(totals: Values, rng: np.random.Generator) -> int:

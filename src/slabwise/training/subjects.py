@@ -78,9 +78,10 @@ class Subjects:
         prepare: Callable[[dict[str, Any]], Mapping[str, Any]] | None,
         folder: Folder | None,
         caches_all: bool,
+        key: str | None = None,
     ) -> None:
-        """`rank` is the number of spatial axes, if the patch size says it."""
-        self.folder, self._caches_all = folder, caches_all
+        """`rank` is the number of spatial axes, if the size says it. `key` names `prepare`."""
+        self.folder, self._caches_all, self._key = folder, caches_all or key is not None, key
         self._labels, self._rank, self._prepare = labels, rank, prepare
         self._least_rank = min(rank or 2, 2)
         self._run = os.urandom(16).hex()
@@ -89,7 +90,9 @@ class Subjects:
         """Is shown each subject before and after `prepare`."""
         if prepare and folder:
             with contextlib.suppress(OSError):
-                self._prepare_cache = PrepareCache(folder)
+                self._prepare_cache = PrepareCache(
+                    folder, None if key is None else (key, tuple(labels), rank)
+                )
         self._given = [self._sorted_out(s, n, "a subject") for n, s in enumerate(subjects)]
         for name in () if prepare else labels:
             if not any(isinstance(s.get(name), Expression | Request) for s in self._given):
@@ -169,18 +172,20 @@ class Subjects:
         )
 
     def entry_for(self, array: Expression, *place: object) -> Entry:
-        """What the cache cannot vouch for gets an entry that only this dataset uses."""
+        """What the cache cannot vouch for gets an entry of this dataset's own, or of its key's."""
         assert self.folder
         try:
             return entry_of_expression(self.folder, array, None, LARGE_BYTES)
         except KeyRequired:
-            return entry_of_expression(self.folder, array, repr((self._run, place)), LARGE_BYTES)
+            owner = self._run if self._key is None else self._key
+            return entry_of_expression(self.folder, array, repr((owner, place)), LARGE_BYTES)
 
     def _cached(
         self, array: Expression, number: int, name: str, stage: str = "given"
     ) -> Expression:
         node = array.node
-        if not self.folder or isinstance(node, InMemory) or entry_behind(node):
+        is_kept = self._key is not None and stage == "prepared"
+        if not self.folder or (isinstance(node, InMemory) and not is_kept) or entry_behind(node):
             return array
         is_from_cache = stage == "prepared" and any(map(entry_behind, walk([node])))
         if not (self._caches_all or is_from_cache or _is_costly(node)):

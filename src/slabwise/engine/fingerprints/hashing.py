@@ -34,7 +34,7 @@ _NOT_VALUES = (
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Axis": {"is_space": None, "is_chosen": False, "is_colour": False, "acquired": ()},
     "Sampling": {"tolerance": EDGE_TOLERANCE},
-    "_Model": {"_autocasts": ()},
+    "_Model": {"_autocasts": (), "_mirrored": ()},
 }
 """Fields that 0.1.0 lacked. With these values they are left out, so that its records still fit."""
 

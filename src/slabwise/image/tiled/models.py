@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
 from typing import Any
 
@@ -66,11 +67,14 @@ class ModelThread:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._thread.shutdown(wait=self.must_finish)
+        self._thread.shutdown(wait=self.must_finish, cancel_futures=True)
+
+    def submit(self, function: Callable[[], None]) -> Future[None]:
+        """It runs with the caller's context variables."""
+        return self._thread.submit(copy_context().run, function)
 
     def call(self, function: Callable[..., None], *arguments: object) -> None:
-        """With the caller's context variables."""
-        future = self._thread.submit(copy_context().run, function, *arguments)
+        future = self.submit(functools.partial(function, *arguments))
         # A wait without a time limit can miss Ctrl-C, and on Windows always does.
         while not wait([future], tuning.tick_s).done:
             pass

@@ -18,12 +18,13 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.engine.computing import check_fit
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Indices, IntArray, Stride, listed
-from slabwise.geometry.regions import Region, Shape, select, shape_of, size_of
+from slabwise.geometry.regions import Box, Region, Shape, select, shape_of, size_of
 from slabwise.geometry.space import Axis, Meta
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis
 from slabwise.image.filters.neighbourhood import extended, noting_region
+from slabwise.image.tiled.activations import ACTIVATIONS, activated
 from slabwise.image.tiled.functions import channel_axes
 from slabwise.image.tiled.models import ModelThread, call_model, training_modules
 from slabwise.image.tiled.result_cache import result_cache
@@ -72,13 +73,22 @@ class _Windows(NamedTuple):
 class _Model:
     """The user's model, with the `torch.autocast` under which `predict` was called, if any."""
 
-    def __init__(self, model: Callable[[Any], Any]) -> None:
+    def __init__(self, model: Callable[[Any], Any], mirrored: Shape = ()) -> None:
+        """Its answer is the mean over all ways to flip a batch along its axes `mirrored`."""
         self._model, self._autocasts = model, TorchModes.of_this_thread().autocasts
+        self._mirrored = mirrored
 
     def __call__(self, batch: Values, modes: TorchModes) -> Values:
         """`modes` are those of the thread that asked for the values."""
         modes = modes._replace(autocasts=self._autocasts or modes.autocasts)
-        return call_model(self._model, batch, modes)
+        if not self._mirrored:
+            return call_model(self._model, batch, modes)
+        counts, total = range(len(self._mirrored) + 1), np.zeros((), _FLOAT)
+        for axes in (own for n in counts for own in itertools.combinations(self._mirrored, n)):
+            answer = np.flip(call_model(self._model, np.flip(batch, axes).copy(), modes), axes)
+            total = np.add(total, answer, out=total if axes else None, dtype=_FLOAT)
+        total /= 2 ** len(self._mirrored)
+        return total
 
     def is_training(self) -> bool:
         return bool(training_modules(self._model))
@@ -136,7 +146,7 @@ class _Predicted(Node):
         channels = self.inputs[0].shape[self._rank] + 2 * self.shape[self._rank]
         values = (
             size_of(region[self._rank + 1 :])
-            + (self._batch_size + 1) * channels * self._weights.size
+            + (2 * self._batch_size + 1) * channels * self._weights.size
         )
         return _FLOAT.itemsize * values
 
@@ -160,7 +170,7 @@ class _Predicted(Node):
         if self._model.is_training():
             thread.must_finish = True
 
-        def make(numbers: list[int]) -> list[Values]:
+        def prepare(numbers: list[int]) -> Callable[[], list[Values]]:
             batch = np.empty((len(numbers), inputs[0].shape[rank], *self._size), _FLOAT)
             for window, ((place, _), (_, _, _, source)) in zip(
                 batch, map(jobs.__getitem__, numbers)
@@ -174,15 +184,13 @@ class _Predicted(Node):
             )
             # What the model's thread allocated and kept would break up the heap that it reuses.
             results = [allocate((self.shape[rank], *self._size), _FLOAT) for _ in numbers]
-            with noting_region("the model", box):
-                thread.call(self._weigh, batch, results, run, modes)
-            return results
+            return functools.partial(self._weighed, batch, results, box, run, modes)
 
         cache = result_cache(self, (self.shape[rank], *self._size), run)
         wanted = [((frame, starts), (channels, *part)) for (_, frame), (starts, part, _, _) in jobs]
         out[...] = 0
         for ((place, _), (_, _, target, _)), part in zip(
-            jobs, cache.parts(wanted, make, self._batch_size, run)
+            jobs, cache.parts_ahead(wanted, prepare, thread.submit, self._batch_size, run)
         ):
             out[(*place, slice(None), *target)] += part
         total = np.zeros(shape_of(spatial), _FLOAT)
@@ -191,15 +199,19 @@ class _Predicted(Node):
         out /= total
         return out
 
-    def _weigh(self, batch: Values, outs: Sequence[Values], run: Run, modes: TorchModes) -> None:
+    def _weighed(
+        self, batch: Values, outs: list[Values], box: Box, run: Run, modes: TorchModes
+    ) -> list[Values]:
         run.check()
-        results = self._model(batch, modes)
-        if results.shape[1] != self.shape[self._rank]:
-            raise ValueError(
-                f"the model returned {results.shape[1]} channels, not {self.shape[self._rank]}"
-            )
+        with noting_region("the model", box):
+            results = self._model(batch, modes)
+            if results.shape[1] != self.shape[self._rank]:
+                raise ValueError(
+                    f"the model returned {results.shape[1]} channels, not {self.shape[self._rank]}"
+                )
         for result, out in zip(results, outs):
             np.multiply(result, self._weights, out=out, dtype=_FLOAT)
+        return outs
 
     @staticmethod
     def _meetings(
@@ -225,13 +237,17 @@ def predict(
     batch_size: int = 1,
     blend: str = "gaussian",
     channels: int | None = None,
+    mirror: Any = False,
+    activation: str | None = None,
 ) -> Array:
     """A model's answers on overlapping windows of `size`, blended, lazily and as float32.
 
     The model gets float32 `(batch, channel, *size)`, from one thread, and may change only the
     number of channels. A `torch.nn.Module` gets tensors on its device, in evaluation mode. Without
     `channels`, it is run once on zeros to count them. The result has the axes that count frames
-    or wells, then `c`, and then the window's. `blend` is "gaussian" or "constant".
+    or wells, then `c`, and then the window's. `blend` is "gaussian" or "constant". `mirror` takes
+    the mean over all flips of each window, along all its axes or the named ones. `activation`,
+    "softmax" or "sigmoid", applies last, to the blended answers.
 
     >>> import numpy as np, slabwise as sw
     >>> both = lambda batch: np.concatenate([batch, -batch], axis=1)
@@ -242,20 +258,33 @@ def predict(
         raise TypeError(f"the model must be callable, and is a {type(model).__name__}")
     if blend not in BLENDS:
         raise ValueError(f"blend must be one of {', '.join(BLENDS)}, not {blend!r}")
-    array, sizes = _channel_first(read.numbers("predict", a), size)
+    if activation not in ACTIVATIONS:
+        raise ValueError(f'activation must be "softmax", "sigmoid" or None, not {activation!r}')
+    array, sizes = _channel_first(given := read.numbers("predict", a), size)
     rank = array.ndim - len(sizes) - 1
     overlaps = read.spread(array, "overlap", overlap, range(rank + 1, array.ndim))
     windows = [_windows(array.shape[i], own, overlaps[i]) for i, own in enumerate(sizes, rank + 1)]
-    batch_size, run = read.whole_number("batch_size", batch_size, 1), _Model(model)
+    batch_size = read.whole_number("batch_size", batch_size, 1)
+    run = _Model(model, _mirrored(given, size, mirror))
     check_fit(4 * batch_size * array.shape[rank] * math.prod(sizes), "batch")
     if channels is None:
-        channels = _count_channels(run, (1, array.shape[rank], *sizes))
+        channels = _count_channels(_Model(model), (1, array.shape[rank], *sizes))
     node = _Predicted(
         array.node, run, windows, read.whole_number("channels", channels, 1), batch_size, blend
     )
     axes = (*array.meta.axes[:rank], Axis("c"), *array.meta.axes[rank + 1 :])
     meta = replace(array.meta.with_new_values(), axes=axes, kind="image", channel_names=None)
-    return Array(Expression(node, meta))
+    return Array(Expression(activated(node, rank, activation), meta))
+
+
+def _mirrored(array: Expression, size: Any, mirror: Any) -> Shape:
+    """The axes of a batch that `mirror` names."""
+    slid = sorted(_window_of(array, size))
+    if isinstance(mirror, bool | np.bool_ | None):
+        return tuple(range(2, 2 + len(slid))) if mirror else ()
+    if not {*(axes := array.axis_numbers(mirror))} <= {*slid}:
+        raise ValueError(f"mirror={mirror!r} must name axes of the window, which are {slid}")
+    return tuple(sorted(2 + slid.index(axis) for axis in axes))
 
 
 def _count_channels(model: _Model, shape: Shape) -> int:
@@ -285,8 +314,7 @@ def _channel_axis(meta: Meta, slid: Sequence[int]) -> int | None:
     return left[-1] if left and not meta.axes[left[-1]].name else None
 
 
-def _channel_first(array: Expression, size: Any) -> tuple[Expression, list[int]]:
-    """The array with frames, channels and the windows' axes in that order, and the window."""
+def _window_of(array: Expression, size: Any) -> dict[int, Any]:
     meta, spatial = array.meta, array.meta.spatial_axes
     if isinstance(size, dict):
         given = per_axis(array, "size", size)
@@ -299,8 +327,13 @@ def _channel_first(array: Expression, size: Any) -> tuple[Expression, list[int]]
         given = per_axis(array, "size", size)
     else:
         raise ValueError(f"size has {len(size)} entries, and the array {len(spatial)} spatial axes")
-    slid = sorted(given)
-    channel = _channel_axis(meta, slid)
+    return given
+
+
+def _channel_first(array: Expression, size: Any) -> tuple[Expression, list[int]]:
+    """The array with frames, channels and the windows' axes in that order, and the window."""
+    slid = sorted(given := _window_of(array, size))
+    channel = _channel_axis(array.meta, slid)
     if not slid or channel in slid:
         raise ValueError(f"size must give the window along spatial axes, and is {size!r}")
     frames = [axis for axis in range(array.ndim) if axis != channel and axis not in slid]

@@ -8,10 +8,12 @@ changed by then.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -70,22 +72,74 @@ class ResultCache:
         run: Run,
     ) -> Iterator[Values]:
         """A part of each result, in order. `make` gets the places in `wanted` of missing ones."""
-        pinned: dict[int, _Result] = {}
-        if self._overlaps:
-            # A halo asks again for what the sweep of regions before its own has spent.
-            in_use = len(self._results) - len(self._spent) + len(wanted)
-            self._spent_kept = max(self._spent_kept, 2 * in_use)
+        pinned = self._begin(wanted)
         for number, (key, part) in enumerate(wanted):
             run.check()
             if number not in pinned and (
                 missing := self._claim(wanted, number, batch_size, pinned)
             ):
-                for place, values in zip(missing, make(missing)):
-                    self._hold(wanted[place][0], pinned[place], values)
+                self._hold_all(wanted, missing, pinned, functools.partial(make, missing))()
             result = pinned.pop(number)
             while not result.is_made.wait(_POLL_S):
                 run.check()
             yield self._use(key, result, part)
+
+    def parts_ahead(
+        self,
+        wanted: Sequence[tuple[Hashable, Region]],
+        prepare: Callable[[list[int]], Callable[[], Sequence[Values]]],
+        submit: Callable[[Callable[[], None]], Future[None]],
+        batch_size: int,
+        run: Run,
+    ) -> Iterator[Values]:
+        """As `parts`, but what `prepare` returns runs on another thread, a batch ahead."""
+        pinned, claimed = self._begin(wanted), 0
+        batches: deque[tuple[int, Future[None]]] = deque()
+        for number, (key, part) in enumerate(wanted):
+            while batches and batches[0][0] < number:
+                batches.popleft()
+            while claimed < len(wanted) and (claimed <= number or len(batches) < 2):
+                run.check()
+                if claimed not in pinned and (
+                    missing := self._claim(wanted, claimed, batch_size, pinned)
+                ):
+                    batches.append(
+                        (
+                            missing[-1],
+                            submit(self._hold_all(wanted, missing, pinned, prepare(missing))),
+                        )
+                    )
+                claimed += 1
+            result = pinned.pop(number)
+            while not result.is_made.wait(_POLL_S):
+                run.check()
+                for _, future in batches:
+                    if future.done():
+                        future.result()
+            yield self._use(key, result, part)
+
+    def _begin(self, wanted: Sequence[object]) -> dict[int, _Result]:
+        if self._overlaps:
+            # A halo asks again for what the sweep of regions before its own has spent.
+            in_use = len(self._results) - len(self._spent) + len(wanted)
+            self._spent_kept = max(self._spent_kept, 2 * in_use)
+        return {}
+
+    def _hold_all(
+        self,
+        wanted: Sequence[tuple[Hashable, Region]],
+        missing: list[int],
+        pinned: dict[int, _Result],
+        make: Callable[[], Sequence[Values]],
+    ) -> Callable[[], None]:
+        """A function that makes the missing results, and keeps them."""
+        claims = [(wanted[place][0], pinned[place]) for place in missing]
+
+        def work() -> None:
+            for (key, result), values in zip(claims, make()):
+                self._hold(key, result, values)
+
+        return work
 
     def _claim(
         self,

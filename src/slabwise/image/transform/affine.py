@@ -222,7 +222,11 @@ def shift(
 
 @explaining_keywords
 def spline_filter1d(
-    input: Any, order: int = 3, axis: Any = read.LAST_AXIS, output: Any = np.float64, mode: str = "mirror"
+    input: Any,
+    order: int = 3,
+    axis: Any = read.LAST_AXIS,
+    output: Any = np.float64,
+    mode: str = "mirror",
 ) -> Array:
     """`scipy.ndimage.spline_filter1d`, lazily: the spline's coefficients along one axis."""
     array = to_expression(input)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import rearranging
+from slabwise.array import elementwise, rearranging
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.array.joining import constant
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.placing import placed
@@ -20,6 +21,7 @@ from slabwise.geometry.space import STATED, Axis, Meta
 from slabwise.geometry.splines import Floats
 from slabwise.geometry.units import conversion
 from slabwise.geometry.warning import warn
+from slabwise.graph.node import Values
 from slabwise.image.arguments import check_mode, per_axis, positive, spline_order
 from slabwise.image.transform.interpolating import (
     sampled_meta,
@@ -45,13 +47,15 @@ def resample(
     order: int | None = None,
     mode: str = "nearest",
     cval: Any = 0,
+    outside: Any = None,
 ) -> Array:
     """`a` on another grid in space, lazily: with exactly `spacing`, or on the grid of `like`.
 
     With `spacing` the grid has the same centre, and as nearly as can be the same extent. With
     `like`, voxels are placed by both affines, or if neither has one by spacing and origin; axes
     that are not space stay as they are in `a`. `order` is by default 1, and 0 for labels and masks.
-    `mode` and `cval` say what lies outside `a`, as in `scipy.ndimage.affine_transform`.
+    `mode` and `cval` say what lies outside `a`, as in `scipy.ndimage.affine_transform`. If
+    `outside` is given, voxels whose centres lie beyond the outer edges of `a` get that instead.
 
     >>> import slabwise as sw
     >>> fine = sw.resample(sw.asarray([0.0, 4.0], spacing=2), spacing=1)
@@ -64,21 +68,53 @@ def resample(
     spline = Spline(order, mode, cval, tolerance=EDGE_TOLERANCE)
     if (spacing is None) == (like is None):
         raise ValueError("give exactly one of spacing and like")
+    target = None
     if like is not None:
         array.meta.warn_of_mixing(array.meta.spatial_axes)
-        result = _onto(*_both_placed(a, like), spline)
-    else:
-        meta, mappings = array.meta, {}
-        for axis, value in per_axis(array, "spacing", spacing).items():
-            step, size = positive("spacing", value), array.shape[axis]
-            scale = step / abs(meta.axes[axis].spacing)
-            length = max(round(size / scale), min(size, 1))
-            start = (size - 1) / 2 - (length - 1) / 2 * scale
-            near_scale, near_start = _snapped(np.array([scale, start]), [length, 1])
-            mappings[axis] = Steps(length, near_scale, 0, near_start)
-            meta = meta.resampled(axis, scale, start, np.copysign(step, meta.axes[axis].spacing))
-        result = Expression(along_axes("resample", array.node, mappings, spline, array.dtype), meta)
+        array, target = _both_placed(a, like)
+
+    def onto_grid(source: Expression, how: Spline) -> Expression:
+        return _spaced(source, spacing, how) if target is None else _onto(source, target, how)
+
+    result = onto_grid(array, spline)
+    if outside is not None:
+        value, axes = _held_by(array.dtype, outside), grid_axes(array.meta)
+        moved = axes if target is not None else per_axis(array, "spacing", spacing)
+        shape = tuple(n if axis in moved else 1 for axis, n in enumerate(array.shape))
+        ones = Expression(constant(np.ones((), bool), shape), array.meta)
+        covered = onto_grid(ones, Spline(0, "constant", 0, tolerance=0.5 + EDGE_TOLERANCE))
+        chosen = elementwise.apply(
+            "outside", _or_outside, [from_node(covered.node), from_node(result.node)], value=value
+        )
+        result = replace(result, node=chosen.node)
     return Array(replace(result, meta=sampled_meta(result.meta, order == 0)))
+
+
+def _held_by(dtype: np.dtype[Any], outside: Any) -> Values:
+    if np.ndim(outside) or np.asarray(outside).dtype.kind not in "biufc":
+        raise TypeError(f"outside must be a number, not {outside!r}")
+    with np.errstate(invalid="ignore"):
+        value = np.asarray(outside).astype(dtype)
+    if dtype.kind in "biu" and value.item() != outside:
+        raise ValueError(f"{dtype} cannot hold outside={outside}; convert the array with .astype()")
+    return value
+
+
+def _or_outside(is_covered: Values, values: Values, value: Values) -> Values:
+    return np.where(is_covered, values, value)
+
+
+def _spaced(array: Expression, spacing: Any, spline: Spline) -> Expression:
+    meta, mappings = array.meta, {}
+    for axis, value in per_axis(array, "spacing", spacing).items():
+        step, size = positive("spacing", value), array.shape[axis]
+        scale = step / abs(meta.axes[axis].spacing)
+        length = max(round(size / scale), min(size, 1))
+        start = (size - 1) / 2 - (length - 1) / 2 * scale
+        near_scale, near_start = _snapped(np.array([scale, start]), [length, 1])
+        mappings[axis] = Steps(length, near_scale, 0, near_start)
+        meta = meta.resampled(axis, scale, start, np.copysign(step, meta.axes[axis].spacing))
+    return Expression(along_axes("resample", array.node, mappings, spline, array.dtype), meta)
 
 
 def _both_placed(a: Any, like: Any) -> tuple[Expression, Expression]:

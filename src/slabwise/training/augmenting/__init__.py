@@ -1,0 +1,1 @@
+"""Random changes to patches: where they are sampled, and then their intensities."""
