@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import ndimage
+from scipy import ndimage, stats
 from support import Chunked, assert_same, noise
 
 import slabwise as sw
@@ -172,6 +172,8 @@ def test_each_change_of_intensity_is_its_plain_statement_per_channel_and_spares_
 def test_noise_has_its_standard_deviation():
     (item,) = items({"image": np.full(SHAPE, 5)}, SHAPE, always(noise=0.5), 1)
     assert (item["image"].mean(), item["image"].std()) == pytest.approx((5, 0.5), abs=0.01)
+    assert stats.kstest(item["image"].ravel(), stats.norm(5, 0.5).cdf).pvalue > 0.01
+    assert len(np.unique(item["image"])) > 0.9 * item["image"].size
 
 
 @pytest.mark.parametrize(

@@ -35,13 +35,17 @@ def _rescale(settings: Any, values: Any, sums: Any, ends: Any) -> None:
     totals, squares, lows, highs = sums[0], sums[1], ends[0], ends[1]
     for start in range(0, len(values), _COLUMNS):
         row = values[start : start + _COLUMNS]
-        for j in range(np.uint64(len(row))):
+        count = np.uint64(len(row))
+        for j in range(count):
             value = (row[j] + before) * factor + after
-            value = low if value < low else high if value > high else value
-            row[j], distance = value, np.float64(value - first)
+            value = value if value > low else low
+            row[j] = value if value < high else high
+        for j in range(count):
+            value, least, most = row[j], lows[j], highs[j]
+            lows[j], highs[j] = min(least, value), max(most, value)
+        for j in range(count):
+            distance = np.float64(row[j] - first)
             totals[j], squares[j] = totals[j] + distance, squares[j] + distance * distance
-            lows[j] = value if value < lows[j] else lows[j]
-            highs[j] = value if value > highs[j] else highs[j]
 
 
 def rescale(

@@ -44,7 +44,7 @@ STORED_TYPES = "bBhHifd"
 _FLOAT, _BITS = np.dtype(np.float64), np.dtype(np.uint64)
 _SLOT = 8 * LANES
 _STRETCH = 8 * LANES
-"""How many values of a run are weighed at a time."""
+"""How many points of a row, or values of a run, share one call of another kernel."""
 _AXIS_FIELDS = 9
 _BIAS = 1.5 * 2.0**52
 _BIAS_BITS = int(np.float64(_BIAS).view(np.int64))
@@ -52,8 +52,8 @@ _BIAS_BITS = int(np.float64(_BIAS).view(np.int64))
 (
     _RANK, _TAPS, _COUNT, _AXES, _POLYNOMIALS, _CORNERS, _OFFSETS, _CONSTANTS, _WEIGHTS, _NEAR,
     _STARTS, _STEPS, _POSITIONS, _ROWS, _LENGTH, _TARGETS, _FRAMES, _FRAME_COUNT, _RUN, _STEP,
-    _SOURCE_BYTES, _TARGET_BYTES, _FETCH, _LOAD, _STORE, _RESULTS, _FIELDS,
-) = range(27)  # fmt: skip
+    _SOURCE_BYTES, _TARGET_BYTES, _FETCH, _LOAD, _STORE, _RESULTS, _INSIDE, _FIELDS,
+) = range(28)  # fmt: skip
 """The places in a job's table, which holds counts and addresses."""
 
 
@@ -71,8 +71,13 @@ def _folded(at: Any, kind: float, size: float, taps: int) -> Any:
     return chosen(at_most(turn, rest), splat(period) - rest, rest)
 
 
-def _locate(table: int, row: int, first_point: int) -> int:
-    """Stores some points' weights and their first neighbours' offsets, and gives those inside.
+def _weights_of(job: Any, group: int) -> Any:
+    """A stretch is made of *groups* of `LANES` points. Each has a slot for each axis and tap."""
+    return job[_WEIGHTS] + _SLOT * job[_RANK] * job[_TAPS] * group
+
+
+def _locate(table: int, row: int, first_point: int, group: int) -> int:
+    """Stores a group's weights and its first neighbours' offsets, and gives the points inside.
 
     Whatever the coordinate, its neighbours lie in the block.
     """
@@ -108,7 +113,10 @@ def _locate(table: int, row: int, first_point: int) -> int:
         else:
             knot = clamp_lanes(knot, corner, corner + axis[7] - taps)
             first = knot - corner
-        offsets, own = weighed(offsets, first, axis[8]), job[_WEIGHTS] + _SLOT * number * taps
+        offsets, own = (
+            weighed(offsets, first, axis[8]),
+            _weights_of(job, group) + _SLOT * number * taps,
+        )
         part = at - knot
         if taps == 2:
             store_lanes(own, splat(1) - part)
@@ -118,7 +126,7 @@ def _locate(table: int, row: int, first_point: int) -> int:
             for power in range(1, taps):
                 weight = weighed(splat(polynomials[k * taps + power]), weight, part)
             store_lanes(own + _SLOT * k, weight)
-    store_lanes(job[_OFFSETS], offsets)
+    store_lanes(job[_OFFSETS] + _SLOT * group, offsets)
     return inside
 
 
@@ -143,75 +151,86 @@ def _combine(job: Any, near: int, pitch: int, weights: int) -> None:
 def _gathering(itemsize: int) -> Callable[..., None]:
     bits = np.dtype(f"u{itemsize}").type
 
-    def _gather(table: int, source: int) -> None:
-        """Leaves the points' values in the first slot of the neighbours."""
+    def _gather(table: int, source: int, groups: int) -> None:
+        """Leaves the values of each group that has a point inside in its slot of the results."""
         use_wide_vectors()
-        job = pointer(table, np.int64)
-        offsets, corners = pointer(job[_OFFSETS], np.int64), pointer(job[_CORNERS], np.int64)
-        fetched = job[_NEAR] + _SLOT * job[_COUNT]
-        for c in range(0, job[_COUNT], 2):
-            out = pointer(fetched + itemsize * LANES * c, bits)
-            a, b = source - _BIAS_BITS + corners[c], source - _BIAS_BITS + corners[c + 1]
-            for n in range(LANES):
-                offset = offsets[n]
-                out[n], out[n + LANES] = pointer(a + offset, bits)[0], pointer(b + offset, bits)[0]
-        call(job[_LOAD], fetched, 0, job[_NEAR], 0, 1, LANES * job[_COUNT])
-        _combine(job, job[_NEAR], _SLOT, job[_WEIGHTS])
+        job, start = pointer(table, np.int64), source - _BIAS_BITS
+        corners, inside = pointer(job[_CORNERS], np.int64), pointer(job[_INSIDE], np.int64)
+        count, near, done = job[_COUNT], job[_NEAR], 0
+        fetched = near + _SLOT * count * groups
+        for group in range(groups):
+            offsets = pointer(job[_OFFSETS] + _SLOT * group, np.int64)
+            for c in range(count if inside[group] else 0):
+                out, first = pointer(fetched + itemsize * done, bits), start + corners[c]
+                for n in range(LANES):
+                    out[n] = pointer(first + offsets[n], bits)[0]
+                done += LANES
+        call(job[_LOAD], fetched, 0, near, 0, 1, done)
+        for group in range(groups):
+            if inside[group]:
+                _combine(job, near, _SLOT, _weights_of(job, group))
+                store_lanes(job[_RESULTS] + _SLOT * group, load_lanes(near))
+                near += _SLOT * count
 
     return _gather
 
 
 @functools.cache
 def _summing_quads(taps: int) -> Callable[..., None]:
-    def _by_quads(table: int, source: int) -> None:
+    def _by_quads(table: int, source: int, groups: int) -> None:
         """As `_gather`, for float64 neighbours that are adjacent along the last of several axes."""
         use_wide_vectors()
         job = pointer(table, np.int64)
-        weights, result, outer = job[_WEIGHTS], job[_NEAR], job[_RANK] - 2
-        offsets, corners = pointer(job[_OFFSETS], np.int64), pointer(job[_CORNERS], np.int64)
-        sums, planes, count = result + _SLOT, result + _SLOT * (2 + QUAD), 1
-        store_lanes(result, splat(0))
-        store_lanes(planes, splat(1))
-        for axis in range(outer):
-            for plane in range(count - 1, -1, -1):
-                product = load_lanes(planes + _SLOT * plane)
-                for k in range(taps):
-                    weight = load_lanes(weights + _SLOT * (axis * taps + k))
-                    store_lanes(planes + _SLOT * (plane * taps + k), product * weight)
-            count *= taps
-        of_planes, step = pointer(planes, np.float64), corners[taps]
-        of_rows, total = pointer(weights + _SLOT * taps * outer, np.float64), splat(0)
-        for left in range(0, taps, QUAD):
-            for n in range(LANES):
-                first, quad = source - _BIAS_BITS + 8 * left + offsets[n], load_quad(result)
-                for plane in range(count):
-                    at = first + corners[plane * taps * taps]
-                    rows = load_quad(at) * of_rows[n]
-                    for k in range(1, taps):
-                        rows = weighed(rows, load_quad(at + k * step), of_rows[k * LANES + n])
-                    quad = weighed(quad, rows, of_planes[plane * LANES + n])
-                store_lanes(sums + 8 * QUAD * n, quad)
-            for k in range(left, min(left + QUAD, taps)):
-                weight = load_lanes(weights + _SLOT * (taps * (outer + 1) + k))
-                total = weighed(total, load_column(sums + 8 * (k - left)), weight)
-        store_lanes(result, total)
+        for group in range(groups):
+            if not pointer(job[_INSIDE], np.int64)[group]:
+                continue
+            weights, zeros, outer = _weights_of(job, group), job[_NEAR], job[_RANK] - 2
+            offsets, corners = (
+                pointer(job[_OFFSETS] + _SLOT * group, np.int64),
+                pointer(job[_CORNERS], np.int64),
+            )
+            sums, planes, count = zeros + _SLOT, zeros + _SLOT * (2 + QUAD), 1
+            store_lanes(zeros, splat(0))
+            store_lanes(planes, splat(1))
+            for axis in range(outer):
+                for plane in range(count - 1, -1, -1):
+                    product = load_lanes(planes + _SLOT * plane)
+                    for k in range(taps):
+                        weight = load_lanes(weights + _SLOT * (axis * taps + k))
+                        store_lanes(planes + _SLOT * (plane * taps + k), product * weight)
+                count *= taps
+            of_planes, step = pointer(planes, np.float64), corners[taps]
+            of_rows, total = pointer(weights + _SLOT * taps * outer, np.float64), splat(0)
+            for left in range(0, taps, QUAD):
+                for n in range(LANES):
+                    first, quad = source - _BIAS_BITS + 8 * left + offsets[n], load_quad(zeros)
+                    for plane in range(count):
+                        at = first + corners[plane * taps * taps]
+                        rows = load_quad(at) * of_rows[n]
+                        for k in range(1, taps):
+                            rows = weighed(rows, load_quad(at + k * step), of_rows[k * LANES + n])
+                        quad = weighed(quad, rows, of_planes[plane * LANES + n])
+                    store_lanes(sums + 8 * QUAD * n, quad)
+                for k in range(left, min(left + QUAD, taps)):
+                    weight = load_lanes(weights + _SLOT * (taps * (outer + 1) + k))
+                    total = weighed(total, load_column(sums + 8 * (k - left)), weight)
+            store_lanes(job[_RESULTS] + _SLOT * group, total)
 
     return _by_quads
 
 
-def _along_runs(table: int, source: int, target: int, inside: int, count: int) -> None:
+def _along_runs(table: int, source: int, target: int, count: int) -> None:
     """Each point has a run of adjacent values, which all get its weights."""
     use_wide_vectors()
     job = pointer(table, np.int64)
     corners, near, slots = pointer(job[_CORNERS], np.int64), job[_NEAR], job[_RANK] * job[_TAPS]
-    repeated = job[_WEIGHTS] + _SLOT * slots
+    repeated = _weights_of(job, _STRETCH // LANES)
     for point in range(count):
-        is_inside, first = (
-            inside >> point & 1,
-            source - _BIAS_BITS + pointer(job[_OFFSETS], np.int64)[point],
-        )
+        group, lane = divmod(point, LANES)
+        is_inside = pointer(job[_INSIDE], np.int64)[group] >> lane & 1
+        first = source - _BIAS_BITS + pointer(job[_OFFSETS], np.int64)[point]
         for slot in range(slots * is_inside):
-            weight = pointer(job[_WEIGHTS] + _SLOT * slot, np.float64)[point]
+            weight = pointer(_weights_of(job, group) + _SLOT * slot, np.float64)[lane]
             store_lanes(repeated + _SLOT * slot, splat(weight))
         for done in range(0, job[_RUN], _STRETCH):
             some, start = min(_STRETCH, job[_RUN] - done), first + done * job[_SOURCE_BYTES]
@@ -224,27 +243,26 @@ def _along_runs(table: int, source: int, target: int, inside: int, count: int) -
 
 
 def _sample(table: int) -> None:
-    """Results are converted a row at a time, since a call takes as long as many values do."""
     use_wide_vectors()
     job = pointer(table, np.int64)
     targets, frames = pointer(job[_TARGETS], np.int64), pointer(job[_FRAMES], np.int64)
-    length, pitch = job[_LENGTH], 8 * (job[_LENGTH] // LANES + 1) * LANES
+    inside, results = pointer(job[_INSIDE], np.int64), job[_RESULTS]
     for row in range(job[_ROWS]):
-        for first in range(0, length, LANES):
-            inside = _locate(table, row, first)
+        for first in range(0, job[_LENGTH], _STRETCH):
+            count = min(_STRETCH, job[_LENGTH] - first)
+            groups = (count + LANES - 1) // LANES
+            for group in range(groups):
+                inside[group] = _locate(table, row, first + LANES * group, group)
             for frame in range(job[_FRAME_COUNT]):
+                target = frames[2 * frame + 1] + targets[row] + first * job[_STEP]
                 if job[_RUN]:
-                    target = frames[2 * frame + 1] + targets[row] + first * job[_STEP]
-                    count = min(LANES, length - first)
-                    call(job[_FETCH], table, frames[2 * frame], target, inside, count)
+                    call(job[_FETCH], table, frames[2 * frame], target, count)
                     continue
-                if inside:
-                    call(job[_FETCH], table, frames[2 * frame])
-                values = chosen(inside, load_lanes(job[_NEAR]), load_lanes(job[_CONSTANTS]))
-                store_lanes(job[_RESULTS] + pitch * frame + 8 * first, values)
-        for frame in range(0 if job[_RUN] else job[_FRAME_COUNT]):
-            target = frames[2 * frame + 1] + targets[row]
-            call(job[_STORE], job[_RESULTS] + pitch * frame, 0, target, 0, 1, length)
+                call(job[_FETCH], table, frames[2 * frame], groups)
+                for group in range(groups):
+                    slot, constants = results + _SLOT * group, load_lanes(job[_CONSTANTS])
+                    store_lanes(slot, chosen(inside[group], load_lanes(slot), constants))
+                call(job[_STORE], results, 0, target, 0, 1, count)
 
 
 def offsets_of(shape: Shape, strides: Shape) -> IntArray:
@@ -256,7 +274,7 @@ def offsets_of(shape: Shape, strides: Shape) -> IntArray:
 
 
 def working_bytes(order: int, rank: int) -> int:
-    return 8 * _STRETCH * (math.prod([order + 1] * rank) + 2 * rank + 4)
+    return 8 * _STRETCH * (2 * math.prod([order + 1] * rank) + 2 * rank * (order + 1) + 4)
 
 
 class Rows(NamedTuple):
@@ -297,22 +315,23 @@ class Sampler:
                 np.column_stack([axes, block.shape[own], block.strides[own]])
             ),
             _POLYNOMIALS: spline_polynomials(order),
-            # They are fetched in pairs.
-            _CORNERS: np.append(corners, 0),
-            _OFFSETS: aligned_empty((LANES,)),
+            _CORNERS: corners,
+            _OFFSETS: aligned_empty((_STRETCH,)),
+            _RESULTS: aligned_empty((_STRETCH,)),
+            _INSIDE: np.empty(_STRETCH // LANES, np.int64),
             _CONSTANTS: np.full(_STRETCH, constant, self._kind),
-            _WEIGHTS: aligned_empty((2 * rank * taps, LANES)),
-            _NEAR: aligned_empty((len(corners) + 1, _STRETCH)),
+            _WEIGHTS: aligned_empty((rank * taps, _STRETCH + LANES)),
+            _NEAR: aligned_empty((len(corners) * (2 if way == "gather" else 1), _STRETCH)),
         }
         self._job = job = np.zeros(_FIELDS, np.int64)
         job[[*self._arrays]] = [*map(address_of, self._arrays.values())]
         job[[_RANK, _TAPS, _COUNT, _SOURCE_BYTES]] = rank, taps, len(corners), block.itemsize
         job[_LOAD] = mover(given, self._kind)
         if self._has_run:
-            job[_FETCH] = compiled(_along_runs, *["int64"] * 5).address
+            job[_FETCH] = compiled(_along_runs, *["int64"] * 4).address
         else:
             fetch = _summing_quads(taps) if way == "quads" else _gathering(block.itemsize)
-            job[_FETCH] = compiled(fetch, "int64", "int64").address
+            job[_FETCH] = compiled(fetch, *["int64"] * 3).address
 
     def sample(self, rows: Rows, frames: Box, out: NDArray[Any]) -> None:
         """`out` has the block's `frames`, and the points' axes in place of the interpolated ones.
@@ -329,7 +348,6 @@ class Sampler:
             _STARTS: rows.starts,
             _TARGETS: offsets_of(out.shape[lead:end], out.strides[lead:end]),
             _FRAMES: np.stack(pairs, axis=1),
-            _RESULTS: aligned_empty((len(pairs[0]), out.shape[end] // LANES + 1, LANES)),
         }
         if rows.steps is not None and rows.positions is not None:
             arrays |= {_STEPS: rows.steps, _POSITIONS: np.append(rows.positions, [np.nan] * LANES)}

@@ -16,6 +16,7 @@ from slabwise.runtime.buffers import allocate
 from slabwise.training.augmenting.recipe import Augment
 
 _TILE_SIZE = 2**17
+_NOISE_AT_ONCE = 2**15
 _ENDLESS = 2**62
 """The size of a job that repays compiling, as training does."""
 
@@ -25,10 +26,7 @@ def change_intensities(
 ) -> None:
     """`values` are contiguous floats. Their resolution stays along the axes `still`."""
     if spread := recipe._drawn("noise", rng):
-        noise = rng.standard_normal(
-            values.shape, values.dtype, allocate(values.shape, values.dtype)
-        )
-        values += np.multiply(noise, spread, out=noise)
+        _add_noise(values.reshape(-1), spread, rng)
     if (sigmas := recipe._drawn("blur", rng, values.ndim)) is not None:
         _blur(values, sigmas)
     known: Summary | None = None
@@ -43,6 +41,15 @@ def change_intensities(
     for name in ("inverted_gamma", "gamma"):
         if power := recipe._drawn(name, rng):
             known = _gamma(values, known or rescale(values), power, name == "inverted_gamma")
+
+
+def _add_noise(flat: Values, spread: float, rng: np.random.Generator) -> None:
+    """By Box and Muller's method, which with NumPy's vector code is faster than its own."""
+    for start in range(0, len(flat), _NOISE_AT_ONCE):
+        part = flat[start : start + _NOISE_AT_ONCE]
+        shares, turns = rng.random((2, -(-len(part) // 2)), np.float32)
+        radii, angles = np.sqrt(-2 * np.log(1 - shares)) * spread, turns * (2 * np.pi)
+        part += np.concatenate([radii * np.cos(angles), radii * np.sin(angles)])[: len(part)]
 
 
 def _blur(values: Values, sigmas: Values) -> None:
