@@ -11,7 +11,7 @@ demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
 
 test: $(VENV)/.has-$(EXTRA)
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 $(TESTS)
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal $(TESTS)
 
 # PyTorch's free-threaded build on PyPI needs gigabytes of CUDA libraries, so its tests are left out.
 test-free-threaded: $(VENV)/.has-test-engine

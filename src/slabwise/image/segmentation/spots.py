@@ -12,6 +12,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.axis_names import SPACE
+from slabwise.geometry.splines import gaussian_kernel
 from slabwise.graph.view import part_of
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis, positive
@@ -98,9 +99,8 @@ def _response(array: Expression, sigmas: dict[int, float]) -> Array:
     for axis, sigma in sigmas.items():
         orders = {i: 2 * (i == axis) for i in sigmas}
         terms.append(gaussian_filter(array, sigmas, orders, dtype) * -(sigma * sigma))
-        radius = int(4 * sigma + 0.5)
-        squares = (np.arange(-radius, radius + 1) / sigma) ** 2
-        excess += 1 - float(np.average(squares, weights=np.exp(-squares / 2)))
+        weights = gaussian_kernel(sigma)
+        excess += 1 - float(weights @ ((np.arange(len(weights)) - len(weights) // 2) / sigma) ** 2)
     smoothed = gaussian_filter(array, sigmas, 0, dtype)
     response: Array = sum(terms, smoothed * -excess)
     return response

@@ -12,7 +12,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from slabwise.kernels.cpu import lanes, pointers
 
-_INT64, _FLOAT = ir.IntType(64), numba.types.float64
+_INT32, _INT64, _FLOAT = ir.IntType(32), ir.IntType(64), numba.types.float64
 _BYTES = ir.VectorType(ir.IntType(8), 64)
 
 
@@ -73,7 +73,7 @@ def _store_lanes(_: Any, address: Any, values: Any) -> Any:
 
 def _repeated(builder: Any, value: Any, vector: Any) -> Any:
     first = builder.insert_element(ir.Constant(vector, None), value, _INT64(0))
-    zeros = ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None)
+    zeros = ir.Constant(ir.VectorType(_INT32, vector.count), None)
     return builder.shuffle_vector(first, first, zeros)
 
 
@@ -122,14 +122,14 @@ def _weighed(_: Any, total: Any, values: Any, weights: Any) -> Any:
     return values(values, values, values if weights == values else _FLOAT), lower
 
 
-def _load_column(_: Any, address: Any) -> Any:
+def _load_every(_: Any, address: Any, step: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        table = ir.VectorType(ir.DoubleType(), lanes.QUAD * lanes.LANES)
-        quads = builder.load(builder.inttoptr(arguments[0], table.as_pointer()), align=8)
-        firsts = ir.VectorType(ir.IntType(32), lanes.LANES)([*range(0, table.count, lanes.QUAD)])
-        return builder.shuffle_vector(quads, quads, firsts)
+        table = ir.VectorType(ir.DoubleType(), step.literal_value * lanes.LANES)
+        values = builder.load(builder.inttoptr(arguments[0], table.as_pointer()), align=8)
+        firsts = [*range(0, table.count, step.literal_value)]
+        return builder.shuffle_vector(values, values, ir.VectorType(_INT32, lanes.LANES)(firsts))
 
-    return _LANES(numba.types.int64), lower
+    return _LANES(numba.types.int64, step), lower
 
 
 def _clamp_lanes(_: Any, values: Any, low: Any, high: Any) -> Any:
@@ -183,7 +183,7 @@ INTRINSICS: dict[Any, Any] = {
     lanes.load_lanes: intrinsic(_loader(_LANES)),
     lanes.load_quad: intrinsic(_loader(_QUAD)),
     lanes.zero_lanes: intrinsic(_zero_lanes),
-    lanes.load_column: intrinsic(_load_column),
+    lanes.load_every: intrinsic(prefer_literal=True)(_load_every),
     lanes.weighed: intrinsic(_weighed),
     lanes.splat: intrinsic(_splat),
     lanes.floor_lanes: intrinsic(_floor_lanes),

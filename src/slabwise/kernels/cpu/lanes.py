@@ -26,8 +26,8 @@ def zero_lanes() -> Any:
     raise NotImplementedError
 
 
-def load_column(address: Any) -> Any:
-    """The first of each of `LANES` quads that follow each other. It reads the last quad whole."""
+def load_every(address: Any, step: int) -> Any:
+    """The first of each of `LANES` groups of `step` values, a constant. It reads all of them."""
     raise NotImplementedError
 
 

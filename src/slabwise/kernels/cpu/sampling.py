@@ -27,7 +27,7 @@ from slabwise.kernels.cpu.lanes import (
     chosen,
     clamp_lanes,
     floor_lanes,
-    load_column,
+    load_every,
     load_lanes,
     load_quad,
     splat,
@@ -130,11 +130,11 @@ def _locate(table: int, row: int, first_point: int, group: int) -> int:
     return inside
 
 
-def _combine(job: Any, near: int, pitch: int, weights: int) -> None:
+def _combine(job: Any, near: int, pitch: int, weights: int, rank: int, count: int) -> None:
     """Weighs the neighbours, which lie `pitch` bytes apart, axis by axis, into the first."""
     use_wide_vectors()
-    taps, count = job[_TAPS], job[_COUNT]
-    for axis in range(job[_RANK] - 1 if taps > 1 else -1, -1, -1):
+    taps = job[_TAPS]
+    for axis in range(rank - 1 if taps > 1 else -1, -1, -1):
         own, given, made = weights + _SLOT * taps * axis, 0, 0
         first, second = load_lanes(own), load_lanes(own + _SLOT)
         while given < count:
@@ -148,8 +148,9 @@ def _combine(job: Any, near: int, pitch: int, weights: int) -> None:
 
 
 @functools.cache
-def _gathering(itemsize: int) -> Callable[..., None]:
-    bits = np.dtype(f"u{itemsize}").type
+def _gathering(size_bytes: int, in_pairs: bool) -> Callable[..., None]:
+    """`in_pairs` is for linear neighbours that are adjacent, and together have `size_bytes`."""
+    bits, width = np.dtype(f"u{size_bytes}").type, 2 if in_pairs else 1
 
     def _gather(table: int, source: int, groups: int) -> None:
         """Leaves the values of each group that has a point inside in its slot of the results."""
@@ -160,15 +161,27 @@ def _gathering(itemsize: int) -> Callable[..., None]:
         fetched = near + _SLOT * count * groups
         for group in range(groups):
             offsets = pointer(job[_OFFSETS] + _SLOT * group, np.int64)
-            for c in range(count if inside[group] else 0):
-                out, first = pointer(fetched + itemsize * done, bits), start + corners[c]
+            for c in range(0, count if inside[group] else 0, width):
+                out, first = pointer(fetched + size_bytes * done, bits), start + corners[c]
                 for n in range(LANES):
                     out[n] = pointer(first + offsets[n], bits)[0]
                 done += LANES
-        call(job[_LOAD], fetched, 0, near, 0, 1, done)
+        call(job[_LOAD], fetched, 0, near, 0, 1, done * width)
         for group in range(groups):
             if inside[group]:
-                _combine(job, near, _SLOT, _weights_of(job, group))
+                weights, rank = _weights_of(job, group), job[_RANK] - (width - 1)
+                if in_pairs:
+                    before, after = (
+                        load_lanes(weights + 2 * _SLOT * rank),
+                        load_lanes(weights + _SLOT * (2 * rank + 1)),
+                    )
+                    for c in range(count // 2):
+                        pairs = near + 2 * _SLOT * c
+                        total = weighed(
+                            load_every(pairs, 2) * before, load_every(pairs + 8, 2), after
+                        )
+                        store_lanes(near + _SLOT * c, total)
+                _combine(job, near, _SLOT, weights, rank, count // width)
                 store_lanes(job[_RESULTS] + _SLOT * group, load_lanes(near))
                 near += _SLOT * count
 
@@ -213,7 +226,7 @@ def _summing_quads(taps: int) -> Callable[..., None]:
                     store_lanes(sums + 8 * QUAD * n, quad)
                 for k in range(left, min(left + QUAD, taps)):
                     weight = load_lanes(weights + _SLOT * (taps * (outer + 1) + k))
-                    total = weighed(total, load_column(sums + 8 * (k - left)), weight)
+                    total = weighed(total, load_every(sums + 8 * (k - left), QUAD), weight)
             store_lanes(job[_RESULTS] + _SLOT * group, total)
 
     return _by_quads
@@ -237,7 +250,7 @@ def _along_runs(table: int, source: int, target: int, count: int) -> None:
             for c in range(job[_COUNT] * is_inside):
                 call(job[_LOAD], start + corners[c], 0, near + 8 * _STRETCH * c, 0, 1, some)
             for n in range(0, some * is_inside, LANES):
-                _combine(job, near + 8 * n, 8 * _STRETCH, repeated)
+                _combine(job, near + 8 * n, 8 * _STRETCH, repeated, job[_RANK], job[_COUNT])
             place = target + point * job[_STEP] + done * job[_TARGET_BYTES]
             call(job[_STORE], near if is_inside else job[_CONSTANTS], 0, place, 0, 1, some)
 
@@ -330,7 +343,9 @@ class Sampler:
         if self._has_run:
             job[_FETCH] = compiled(_along_runs, *["int64"] * 4).address
         else:
-            fetch = _summing_quads(taps) if way == "quads" else _gathering(block.itemsize)
+            in_pairs = taps == 2 and bool(corners[1] == block.itemsize <= 4)
+            fetch = _gathering(block.itemsize * (2 if in_pairs else 1), in_pairs)
+            fetch = _summing_quads(taps) if way == "quads" else fetch
             job[_FETCH] = compiled(fetch, *["int64"] * 3).address
 
     def sample(self, rows: Rows, frames: Box, out: NDArray[Any]) -> None:
