@@ -1,7 +1,6 @@
 """The commands `deskew` and `fuse`."""
 
 import numpy as np
-import pytest
 from command import slabwise
 from support import assert_same, noise
 
@@ -22,6 +21,5 @@ def test_fuse_deskews_and_corrects_the_stage():
     tiles = [raw.with_meta(origin=(0, 0, 15 * n)).save(f"tile{n}.zarr") for n in range(2)]
     slabwise("fuse", "tile*.zarr", "all.zarr", "--angle", 30, "--flip", "x", "--blend", "max")
     expected = sw.fuse([sw.deskew(tile, 30) for tile in tiles], flip="x", blend="max")
-    with pytest.warns(UserWarning, match="do not agree"):
-        assert_same(sw.open("all.zarr"), expected)
+    assert_same(sw.open("all.zarr"), expected)
     assert sw.open("all.zarr").origin == expected.origin

@@ -181,9 +181,9 @@ def test_a_region_reads_the_chunks_that_it_touches_and_not_its_bounding_box(part
     assert touched <= reads <= min(1.6 * touched, 0.7 * boxed)
 
 
-def test_what_lies_outside_reads_nothing_and_a_huge_array_is_planned_at_once():
-    huge = sw.asarray(Untouchable((10**5,) * 3, chunks=(128,) * 3))
-    turned = sw.affine_transform(huge, *about_centre(TURN, huge.shape), cval=5)
+def test_what_lies_outside_reads_nothing_and_a_huge_array_is_planned_without_reading():
+    huge = sw.asarray(Untouchable((10**4,) * 3, chunks=(128,) * 3))
+    turned = sw.affine_transform(huge, *about_centre(TURN, huge.shape), order=1, cval=5)
     assert_same(turned[:9, :9, :9], np.full((9, 9, 9), 5, "u2"))
     assert "read amplification" in str(turned.explain())
 

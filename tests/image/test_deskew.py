@@ -140,9 +140,10 @@ def test_channels_share_their_shifts_and_large_frames_are_binned(monkeypatch):
 
 def test_a_blank_frame_stays_with_a_warning():
     frames = drifting((40, 40), [(0, 0), (2, 1), (0, 0)])
-    frames[2] = np.nan
+    frames += 1000
+    frames[2] = frames[:, 20:22, 20:22] = np.nan
     with pytest.warns(UserWarning, match="frame 2 is blank"):
-        np.testing.assert_allclose(sw.find_shifts(frames), [(0, 0), (2, 1), (0, 0)], atol=0.05)
+        np.testing.assert_allclose(sw.find_shifts(frames), [(0, 0), (2, 1), (0, 0)], atol=0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Fusing tiles, from arrays and from the files that microscopes write."""
 
+import contextlib
 import itertools
 import os
 from pathlib import Path
@@ -37,7 +38,6 @@ def moved(tile, by):
 )
 def test_crops_fuse_back_exactly(dtype, step, blend):
     values = noise((2, 3, 90, 90), dtype)
-    values = values >> 12 if dtype == "i8" and blend in ("linear", "mean") else values
     image = sw.asarray(Chunked(values, (1, 2, 16, 16)), axes="czyx", spacing=0.3, origin=(1, 2, 3))
     tiles = crops(image.with_meta(channel_names=["DAPI", "GFP"]), 30, step)[::-1]
     fused = sw.fuse(tiles, blend=blend)
@@ -203,6 +203,44 @@ def test_the_empty_wedges_of_deskewed_tiles_darken_no_overlap(way):
     assert (found[5, 22:80, 3] == 500).all()
 
 
+def test_a_deskewed_tile_between_voxels_loses_none_and_a_plane_knows_its_wedges():
+    raw = sw.asarray(np.full((30, 20, 8), 100, "u2"), axes="zyx", spacing=(0.4, 0.2, 0.2))
+    first, far, near = (
+        sw.deskew(raw.with_meta(origin=at), 30) for at in [0, (0.001, 40.07, 0), (0, 8, 0)]
+    )
+    found = sw.fuse([first, far]).compute()[:, 150:]
+    assert set(np.unique(found)) == {0, 100}
+    assert 1 <= np.count_nonzero(found) / np.count_nonzero(first.compute()) <= 1.1 + 1e-9
+    assert_same(sw.fuse([first[5], near[5]]), sw.fuse([first, near])[5])
+    assert set(np.unique(sw.fuse([first[:, 50], moved(first[:, 56], (0, 3))]).compute())) == {
+        0,
+        100,
+    }
+
+
+@pytest.mark.parametrize("content", ["fibre", "slope", "vignette", "slope with details"])
+def test_registering_moves_no_tile_in_a_direction_that_its_overlap_does_not_tell(content):
+    rng, (y, x) = np.random.default_rng(0), np.indices((100, 180))
+    values = 100.0 * (abs(y - 50) < 10) if content == "fibre" else 3.0 * x + 2 * y
+    values = values + (content == "slope with details") * (scene((100, 180)) - 2000.0) / 30
+    tiles = [values[:, at : at + 100] for at in (0, 80)]
+    if content == "vignette":
+        tiles = [500 - ((x[:, :100] - 50) ** 2 + (y[:, :100] - 50) ** 2) / 50] * 2
+    error = {"fibre": (4, 0), "slope with details": (4, -3)}.get(content, (0, 0))
+    tiles = [sw.asarray(own + rng.normal(0, 3, own.shape)) for own in tiles]
+    is_blank = content == "slope"
+    with pytest.warns(UserWarning, match="has content") if is_blank else contextlib.nullcontext():
+        fused = sw.fuse([tiles[0], moved(tiles[1], np.add(error, (0, 80)))], register=True)
+    assert fused.shape == (100, 180)
+
+
+def test_registering_rounds_the_position_of_a_flipped_tile():
+    image = sw.asarray(scene((50, 70)))
+    assert_same(
+        sw.fuse([image[:, :45], moved(image[::-1, 25:], (0.3, 2.25))], register=True), image
+    )
+
+
 def test_stage_positions_come_from_files():
     image = sw.asarray(
         scene((2, 70, 70)), axes="cyx", spacing=0.5, origin=(-10, 5), units="micrometer"
@@ -216,7 +254,13 @@ def test_stage_positions_come_from_files():
             everything.write(tile.compute(), metadata=metadata)
             tifffile.imwrite(f"tiles/{number}.ome.tif", tile.compute(), metadata=metadata)
             tile.save(f"{number}.ome.zarr")
-    for source in ("all.ome.tif", Path("tiles"), "*.ome.zarr", [f"{n}.ome.zarr" for n in range(4)]):
+    for source in (
+        "all.ome.tif",
+        Path("tiles"),
+        "*.ome.zarr",
+        ".",
+        [f"{n}.ome.zarr" for n in range(4)],
+    ):
         assert_same(fused := sw.fuse(source), image)
         assert fused.origin == image.origin
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from slabwise.geometry.space import Meta
+from slabwise.geometry.space import ALONE, Meta
 from slabwise.geometry.splines import Floats
 
 KEY = "slabwise_acquired"
@@ -20,7 +20,7 @@ KEY = "slabwise_acquired"
 def slabs_of(meta: Meta) -> Floats:
     """Voxel `v` was acquired if `row @ (*v, 1)` is between 0 and 1 for each row."""
     axes = [i for i, axis in enumerate(meta.axes) if axis.acquired]
-    if len(axes) != 2:
+    if len(axes) != 2 and not (len(axes) == 1 and meta.axes[axes[0]].acquired[-1] == ALONE):
         return np.empty((0, len(meta.axes) + 1))
     starts, steps = np.transpose([meta.axes[i].acquired for i in axes])
     rows = np.zeros((len(starts), len(meta.axes) + 1))

@@ -28,6 +28,8 @@ UNPLACED, COUNTED, STATED = range(3)
 """An axis is broadcast or a NumPy operand's; counts an array's positions; or was described."""
 
 Vector = tuple[float, ...]
+ALONE = 0.5, 0.0
+"""Ends `Axis.acquired` in a plane whose other sheared axis was indexed away. It always holds."""
 
 
 class Fill(enum.Enum):
@@ -309,6 +311,12 @@ class Meta:
             axes[view_axis] = (
                 axis.without_place() if steps is None else _stretched(axis, steps.step)
             )
+        sheared = [(a, view) for a, view in zip(meta.axes, index_map.view_axes) if a.acquired]
+        kept = [view for _, view in sheared if view is not None and axes[view].acquired]
+        if len(kept) == 1 and (dropped := [a for a, view in sheared if view is None]):
+            pairs = zip(axes[kept[0]].acquired, dropped[0].acquired)
+            acquired = (*((start + other, step) for (start, step), (other, _) in pairs), ALONE)
+            axes[kept[0]] = replace(axes[kept[0]], acquired=acquired)
         if self.channel_names and (channel := self.find("c")) is not None:
             picked = index_map.selections[channel].to_array()
             is_kept = index_map.view_axes[channel] is not None

@@ -59,8 +59,10 @@ def fuse(
         _check_alike(number, array, first)
     matrices = _matrices(arrays, len(spatial), flip, swap_xy)
     if register:
-        is_upright = (matrices[..., :-1] == np.eye(len(spatial))).all(axis=(1, 2))
-        matrices[is_upright, :, -1] = np.rint(matrices[is_upright, :, -1])
+        steps = matrices[..., :-1]
+        is_upright = np.isclose(steps, np.rint(steps), 0, 1e-6).all(axis=(1, 2))
+        is_upright &= (np.abs(np.rint(steps)).sum(axis=2) == 1).all(axis=1)
+        matrices[is_upright] = np.rint(matrices[is_upright])
     ends = np.array([extent(m, [a.shape[i] for i in spatial]) for m, a in zip(matrices, arrays)])
     _check_size(arrays, ends)
     frames = [axis for axis in range(first.ndim) if axis not in spatial]
@@ -130,12 +132,14 @@ def _check_alike(number: int, array: Expression, first: Expression) -> None:
             "drop it with .with_meta(affine=None) to go by spacing and origin"
         )
     for own, usual in ((array.meta.axes[i], first.meta.axes[i]) for i in grid_axes(first.meta)):
-        is_unstated = own.spacing != usual.spacing and not (own.has_spacing and usual.has_spacing)
+        is_unstated = abs(own.spacing) != abs(usual.spacing) and not (
+            own.has_spacing and usual.has_spacing
+        )
         if is_unstated or bool(own.unit) != bool(usual.unit):
             found = (f"{axis.spacing:g} {axis.unit or 'without a unit'}" for axis in (own, usual))
             raise ValueError(
                 f"tile {number} has a spacing of {next(found)}, and the first of {next(found)}; "
-                f"state both with {spelled('spacing')} and units="
+                f"state both with {spelled('spacing flag')} and units="
             )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from slabwise.array import elementwise, rearranging
 from slabwise.array.expression import Expression
+from slabwise.array.wrapping import from_node
 from slabwise.geometry.acquired import slabs_of
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Region
@@ -18,7 +19,7 @@ from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Node, Values
 from slabwise.image.transform.matrices import transformed
 from slabwise.image.transform.resample import snapped_matrix
-from slabwise.image.transform.sampled import Spline
+from slabwise.image.transform.sampled import Sampled, Spline
 
 
 class Tile(NamedTuple):
@@ -65,24 +66,38 @@ def placed(
 ) -> Tile:
     """`order` lists the frames' axes and then the spatial ones. `ends` is the tile's `extent`."""
     rank, start, lengths = len(matrix), ends[0], tuple((ends[1] - ends[0]).astype(int).tolist())
-    array = rearranging.transpose(array, order)
+    made, array = array.node, rearranging.transpose(array, order)
     steps, lead = matrix[:, :-1], array.ndim - rank
     matrix = snapped_matrix(np.column_stack([steps, steps @ start + matrix[:, -1]]), lengths)
     is_discrete = array.meta.kind == "labels" or dtype.kind == "b"
     spline, axes = Spline(0 if is_discrete else 1, "nearest", 0), tuple(range(lead, array.ndim))
-    source = elementwise.astype(array, dtype).node
-    node = transformed("resample", source, axes, matrix, lengths, spline, dtype)
+    source, to_source, is_between = array, matrix, (matrix % 1 != 0).any(axis=1)
+    is_redone = isinstance(made, Sampled) and made.name == "deskew" and is_between.any()
+    if is_redone and isinstance(made, Sampled):
+        # Sampling the raw stack once keeps the zeros of the wedges out of the outermost voxels.
+        to_raw, own_order = made.as_matrix()
+        to_source = to_raw[np.ix_(order[lead:], [*order[lead:], -1])] @ np.vstack(
+            [matrix, np.eye(rank + 1)[-1]]
+        )
+        source, spline = (
+            rearranging.transpose(from_node(made.inputs[0]), order),
+            spline._replace(order=own_order),
+        )
+    node = transformed(
+        "resample", elementwise.astype(source, dtype).node, axes, to_source, lengths, spline, dtype
+    )
     faces = [
         (*face, -0.5)
         for row, n in zip(matrix, array.shape[lead:])
         for face in (row, (*-row[:-1], n - 1 - row[-1]))
     ]
-    is_between = (matrix % 1 != 0).any(axis=1)
     for slab in slabs_of(array.meta)[:, lead:]:
-        length = np.linalg.norm(slab[:-1])
+        length = np.linalg.norm(slab[:-1]) or EDGE_TOLERANCE
         row = np.append(slab[:-1] @ matrix[:, :-1], slab[:-1] @ matrix[:, -1] + slab[-1]) / length
         # Interpolating has mixed the zeros from outside into the outermost voxels.
         margin = np.abs(slab[:-1]) @ is_between / length
+        if is_redone:
+            margin = -0.5 if np.count_nonzero(np.abs(row[:-1]) > EDGE_TOLERANCE) == 1 else 0
         faces += [(*row, margin), (*-row[:-1], 1 / length - row[-1], margin)]
     table = np.array(faces)
     # A single plane has no inside, so its two faces only say whether a voxel lies in it.

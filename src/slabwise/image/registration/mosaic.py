@@ -18,10 +18,11 @@ from slabwise.geometry.regions import (
     shape_of,
     size_of,
 )
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image.registration.layout import Tile, TileIndex
-from slabwise.image.registration.overlaps import DISAGREEING, central, do_agree
+from slabwise.image.registration.overlaps import central, disagreeing, do_agree
 from slabwise.kernels.cpu import blending, lines
 from slabwise.kernels.cpu.sampling import STORED_TYPES
 from slabwise.runtime.buffers import allocate, contiguous
@@ -95,22 +96,30 @@ class Mosaic(Node):
             return out
         if self._compares:
             self._compare(region, parts, inputs, run.shared(self, _votes))
-        kind = blending.working_dtype(self.dtype, self._blend)
-        is_stored = self.dtype.char in STORED_TYPES or kind.kind != "f"
-        given = self.dtype if is_stored else kind
-        values = [own if _has_rows(own, given) else contiguous(own, given) for own in inputs]
-        place = out if _has_rows(out, given) else allocate(out.shape, given)
         numbers = [part.number for part in parts]
         faces = self._faces[numbers]
         # Positions count from the first tile's start, and here from the whole array's.
         faces[..., -2] -= (faces[..., :-2] * self._starts[numbers, None]).sum(axis=-1)
         faces = np.pad(faces, [(0, 0), (0, 0), (self._lead, 0)])
-        pairs = [(own, part.box) for own, part in zip(values, parts)]
-        blending.blend_into(place, self._blend, kind, pairs, faces, [p.to_array() for p in region])
-        if not is_stored:
-            lines.store(place, out)
-        elif place is not out:
-            out[...] = place
+        boxes, positions = [part.box for part in parts], [part.to_array() for part in region]
+
+        def blended(blend: str, out: Values) -> Values:
+            kind = blending.working_dtype(self.dtype, blend)
+            given = self.dtype if self.dtype.char in STORED_TYPES or kind.kind != "f" else kind
+            values = [own if _has_rows(own, given) else contiguous(own, given) for own in inputs]
+            place = out if _has_rows(out, given) else allocate(out.shape, given)
+            blending.blend_into(place, blend, kind, [*zip(values, boxes)], faces, positions)
+            if given != self.dtype:
+                lines.store(place, out)
+            elif place is not out:
+                out[...] = place
+            return place
+
+        means = blended(self._blend, out)
+        if means.dtype != self.dtype and self.dtype.itemsize == 8 and np.abs(means).max() >= 2**53:
+            # Where averaging has changed nothing, a large integer stays exact.
+            blended("first", firsts := allocate(out.shape, self.dtype))
+            np.copyto(out, firsts, where=firsts == means)
         return out
 
     def _compare(
@@ -145,4 +154,4 @@ def _votes() -> Iterator[list[bool | None]]:
     votes: list[bool | None] = []
     yield votes
     if votes.count(False) > votes.count(True):
-        warn(f"{DISAGREEING}. If the stage is only a few voxels off, give register=True")
+        warn(f"{disagreeing()}. If the stage is only a few voxels off, give {spelled('register')}")

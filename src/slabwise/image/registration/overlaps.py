@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Box, Shape, box_shape, grown, region_of
+from slabwise.geometry.remedies import spelled
 from slabwise.geometry.splines import Floats
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
@@ -23,18 +24,22 @@ from slabwise.image.registration.layout import Tile, TileIndex
 from slabwise.runtime.options import setting
 from slabwise.runtime.threads import for_each
 
-DISAGREEING = (
-    "the tiles' overlaps do not agree. If the stage runs against the image's axes, give flip= or "
-    "swap_xy="
-)
 _COMPARED_SIZE = 2**18
 _BYTES_PER_PAIR = 2**28
 _FEWEST_VOXELS = 16
-_SIGNIFICANT = 6
-"""In standard errors of a correlation."""
+_STANDARD_ERRORS = 3
+_PEAK_WIDTH, _LEAST_DROP = 3, 0.05
+"""The best shift must score that much higher than any that is that many voxels from it."""
 _WEAKEST, _SHORTFALL = 0.3, 0.15
 _STRUCTURED = 0.5
 _LARGEST_RESIDUAL = 1.5
+
+
+def disagreeing() -> str:
+    return (
+        "the tiles' overlaps do not agree. If the stage runs against the image's axes, give "
+        f"{spelled('flip or swap')}"
+    )
 
 
 def central(box: Box, size: int) -> Box:
@@ -61,9 +66,19 @@ def _structure(values: Floats, counts: Values) -> float:
     return _correlation(values[1:], values[:-1], counts[1:] & counts[:-1])
 
 
+def _details(values: Floats, counts: Values, axis: int) -> tuple[Floats, Values]:
+    """Differences along an axis, in which uneven lighting and gentle slopes count for little."""
+    later, earlier = ((*[slice(None)] * axis, part) for part in (slice(2, None), slice(-2)))
+    return values[later] - values[earlier], counts[later] & counts[earlier]
+
+
+def _has_content(values: Floats, counts: Values) -> bool:
+    return _structure(*_details(values, counts, int(np.argmax(values.shape)))) > _STRUCTURED
+
+
 def do_agree(a: Floats, b: Floats, counts: Values) -> bool | None:
     """Whether two views show the same where `counts`. None if one shows nothing."""
-    if min(_structure(a, counts), _structure(b, counts)) < _STRUCTURED:
+    if not (_has_content(a, counts) and _has_content(b, counts)):
         return None
     return _correlation(a, b, counts) > _WEAKEST
 
@@ -71,8 +86,11 @@ def do_agree(a: Floats, b: Floats, counts: Values) -> bool | None:
 class _Link(NamedTuple):
     first: int
     second: int
-    shift: IntArray | None
-    """How far the second tile must move against the first. None if no shift makes them agree."""
+    shift: Floats | None
+    """How far the second tile must move against the first. None if no shift makes them agree.
+
+    It is NaN along an axis on which the overlap does not tell, as along a fibre.
+    """
     has_content: bool
 
 
@@ -99,15 +117,38 @@ def _correlations(lags: Box, a: Floats, in_a: Values, b: Floats, in_b: Values) -
     return np.array([(sums(1, 1) - of_a * of_b / count) / np.sqrt(spreads.prod(axis=0)), count])
 
 
-def _link(tiles: Sequence[Tile], frame: Box, first: int, second: int) -> _Link:
-    from scipy import ndimage
+def _best_shift(nominal: IntArray, reach: IntArray, *views: Any) -> Floats | None:
+    """`views` are each side's values, and which of them count."""
+    sides = views[:2], views[2:]
+    if any(counts.sum() < _FEWEST_VOXELS or not np.ptp(values[counts]) for values, counts in sides):
+        return None
+    r, count = _correlations(tuple(map(slice, nominal - reach, nominal + reach + 1)), *views)
+    structure = min(_structure(*side) for side in sides)
+    is_valid = count >= max(count[tuple(reach)] / 4, _FEWEST_VOXELS)
+    # Fisher's z, less what chance gives to an overlap with so few independent voxels.
+    z = np.where(is_valid, np.arctanh(np.clip(r, 0, 1 - 1e-9)), -np.inf)
+    scores = z - _STANDARD_ERRORS / np.sqrt(count * np.clip(1 - structure, 1e-3, 1))
+    best = np.unravel_index(scores.argmax(), scores.shape)
+    if scores[best] < _WEAKEST or r[best] < structure - _SHORTFALL:
+        return None
+    shift, margin = best - reach + 0.0, _LEAST_DROP + _STANDARD_ERRORS / math.sqrt(count[best])
+    for axis in np.flatnonzero(reach).tolist():
+        profile = scores.max(axis=tuple(i for i in range(z.ndim) if i != axis))
+        distances = np.abs(np.arange(len(profile)) - best[axis])
+        is_inner = np.isfinite(profile[distances == 1]).sum() == 2
+        rival = profile[distances >= min(_PEAK_WIDTH, reach[axis])].max()
+        if not is_inner or rival > scores[best] - margin:
+            shift[axis] = np.nan
+    return np.asarray(shift)
 
+
+def _link(tiles: Sequence[Tile], frame: Box, first: int, second: int) -> _Link:
     pair = tiles[first], tiles[second]
     shortest = np.minimum(*(tile.stop - tile.start for tile in pair))
     reach = np.minimum(shortest // 3, np.maximum(shortest // 20, 24))
     ends = np.maximum(*(tile.start for tile in pair)), np.minimum(*(tile.stop for tile in pair))
     both = central(tuple(map(slice, *ends)), _COMPARED_SIZE)
-    views, corners = [], []
+    views, corners = list[tuple[Floats, Values]](), []
     for tile in pair:
         start = np.maximum([own.start for own in both] - reach, tile.start)
         stop = np.minimum([own.stop for own in both] + reach, tile.stop)
@@ -117,28 +158,27 @@ def _link(tiles: Sequence[Tile], frame: Box, first: int, second: int) -> _Link:
         (values,) = compute_nodes([region_view(tile.node, (*region_of(frame), *region))])
         values = values.mean(axis=tuple(range(len(frame))), dtype=float)
         counts = tile.covers(region) & np.isfinite(values)
-        if counts.sum() < _FEWEST_VOXELS or not np.ptp(values[counts]):
-            return _Link(first, second, None, False)
-        views += [values, counts]
+        views.append((np.where(counts, values, 0), counts))
         corners.append(start)
-    nominal = corners[1] - corners[0]
-    r, count = _correlations(tuple(map(slice, nominal - reach, nominal + reach + 1)), *views)
-    fewest = max(count[tuple(reach)] / 4, _FEWEST_VOXELS)
-    is_peak = (r == ndimage.maximum_filter(r * (count >= fewest), 3)) & (count >= fewest)
-    scores = np.where(is_peak, np.arctanh(np.clip(r, 0, 1 - 1e-9)) * np.sqrt(count), 0)
-    best = np.unravel_index(scores.argmax(), scores.shape)
-    structure = min(_structure(*views[:2]), _structure(*views[2:]))
-    is_good = scores[best] > _SIGNIFICANT and r[best] > max(_WEAKEST, structure - _SHORTFALL)
-    return _Link(first, second, best - reach if is_good else None, structure > _STRUCTURED)
+    nominal, longest = corners[1] - corners[0], int(np.argmax(box_shape(both)))
+    shift = _best_shift(nominal, reach, *views[0], *views[1])
+    if shift is None or np.isnan(shift).any():
+        details = [own for view in views for own in _details(*view, longest)]
+        other = _best_shift(nominal, reach, *details)
+        if other is not None and (shift is None or np.isnan(other).sum() < np.isnan(shift).sum()):
+            shift = other
+    return _Link(first, second, shift, all(_has_content(*view) for view in views))
 
 
-def _fitted(count: int, links: list[_Link]) -> tuple[IntArray, int]:
-    """The moves that fit best, and how many links are left once those that contradict are gone."""
+def _fitted(count: int, links: list[_Link], axis: int) -> tuple[IntArray, set[Any]]:
+    """The moves along an axis that fit best, and the pairs of tiles that contradict those."""
     from scipy import sparse
     from scipy.sparse.csgraph import connected_components
     from scipy.sparse.linalg import splu
 
-    pairs, shifts = np.array([link[:2] for link in links]), np.array([link.shift for link in links])
+    known = {link[:2]: link.shift[axis] for link in links if link.shift is not None}
+    known = {pair: shift for pair, shift in known.items() if not np.isnan(shift)}
+    pairs, shifts = np.array([*known], int).reshape(-1, 2), np.array([*known.values()])
     while True:
         rows = np.repeat(np.arange(len(pairs)), 2)
         signs = np.tile([-1.0, 1.0], len(pairs))
@@ -147,15 +187,17 @@ def _fitted(count: int, links: list[_Link]) -> tuple[IntArray, int]:
         leaders = np.unique(groups, return_index=True)[1]
         pinned = sparse.csc_array((np.ones(len(leaders)), (leaders, leaders)), (count, count))
         moves = splu(sparse.csc_array(normal + pinned)).solve(matrix.T @ shifts)
-        residuals = np.abs(matrix @ moves - shifts).max(axis=1)
+        residuals = np.abs(matrix @ moves - shifts)
         if residuals.max(initial=0) <= _LARGEST_RESIDUAL:
             break
         is_kept = np.arange(len(pairs)) != residuals.argmax()
         pairs, shifts = pairs[is_kept], shifts[is_kept]
     # A group that nothing joins to the first tile stays, on average, where the stage has put it.
-    means = np.transpose([np.bincount(groups, own) / np.bincount(groups) for own in moves.T])
+    means = np.bincount(groups, moves) / np.bincount(groups)
     means[groups[0]] = 0
-    return (np.rint(moves) - np.rint(means[groups])).astype(np.int64), len(pairs)
+    return (np.rint(moves) - np.rint(means[groups])).astype(np.int64), {*known} - {
+        *map(tuple, pairs.tolist())
+    }
 
 
 def registered(tiles: Sequence[Tile], averaged: Shape) -> list[Tile]:
@@ -171,11 +213,17 @@ def registered(tiles: Sequence[Tile], averaged: Shape) -> list[Tile]:
 
     threads = min(setting("workers"), max(setting("memory") // _BYTES_PER_PAIR, 1))
     for_each(compare, pairs, int(threads))
-    links = [found[pair] for pair in pairs if found[pair].shift is not None]
-    moves, kept = _fitted(len(tiles), links) if links else (np.zeros(len(tiles), np.int64), 0)
-    failed = sum(link.has_content for link in found.values() if link.shift is None)
-    if failed + len(links) - kept > kept:
-        warn(f"{DISAGREEING}. Only {kept:,} of {len(pairs):,} overlaps were used to move the tiles")
-    elif not kept and len(tiles) > 1:
-        warn("no overlap of the tiles has content, so they stay where the stage has put them")
-    return [tile._replace(start=tile.start + move) for tile, move in zip(tiles, moves)]
+    links = [found[pair] for pair in pairs]
+    moves, dropped = zip(*(_fitted(len(tiles), links, axis) for axis in range(len(tiles[0].start))))
+    wrong = {link[:2] for link in links if link.shift is None and link.has_content}.union(*dropped)
+    right = [link.shift for link in links if link.shift is not None and link[:2] not in wrong]
+    if len(wrong) > len(right):
+        warn(f"{disagreeing()}. Only {len(right):,} of {len(pairs):,} were used to move the tiles")
+    elif len(tiles) > 1 and np.isnan(right).all():
+        cause = (
+            "has content that tells their places" if pairs else "exists at their stage positions"
+        )
+        warn(f"no overlap of the tiles {cause}, so they stay where the stage has put them")
+    return [
+        tile._replace(start=tile.start + move) for tile, move in zip(tiles, np.transpose(moves))
+    ]

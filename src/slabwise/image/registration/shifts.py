@@ -100,7 +100,15 @@ def shift_between(reference: Values, frame: Values) -> Floats:
 
 
 def _finite(frame: Values) -> Values:
-    return np.nan_to_num(frame.astype(np.float32), copy=False, posinf=0, neginf=0)
+    """NaN takes the nearest value, since any other would be a landmark that does not move."""
+    from scipy import ndimage
+
+    values = frame.astype(np.float32)
+    if (is_missing := ~np.isfinite(values)).all():
+        values[...] = 0
+    elif is_missing.any():
+        values = values[tuple(ndimage.distance_transform_edt(is_missing, None, False, True))]
+    return values
 
 
 def _rows(reference: Values, region: Region, values: Sequence[Values], run: Run) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from slabwise.formats import kinds
 from slabwise.formats.container import KeyNeeded
 from slabwise.formats.paths import InFile, InFiles, file_at, find
 from slabwise.geometry.units import conversion
-from slabwise.storage.locations import PathLike, StorageOptions, as_text
+from slabwise.storage.locations import PathLike, StorageOptions, as_text, is_url
 from slabwise.storage.text import decoded
 
 MAX_CONFIGURATION_BYTES = 2**26
@@ -32,6 +33,9 @@ def open_tiles(path: PathLike, key: str | None = None, **stated: Any) -> list[Ar
     options = stated.get("storage_options")
     if as_text(path).lower().endswith(".txt"):
         return list(_configured(as_text(path), key, stated))
+    if not is_url(path) and not as_text(path).lower().rstrip("/\\").endswith(".zarr"):
+        stores = os.path.join(glob.escape(as_text(path)), "*.zarr")
+        path = stores if glob.glob(stores) else path
     found, tiles, read = find(path, None, options), list[Array](), set[str]()
     for own in found.listing.paths if isinstance(found, InFiles) else [as_text(path)]:
         # One file of an acquisition may open all of it.

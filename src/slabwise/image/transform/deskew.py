@@ -49,8 +49,10 @@ def deskew(a: Any, angle: float, *, along: str = "y", order: int | None = None) 
     if not (scan.has_spacing and sheet.has_spacing):
         raise ValueError(
             "deskewing needs the stage's step and the pixel's size, as the spacing along z and "
-            f"{along}; give them with {spelled('spacing')}"
+            f"{along}; give them with {spelled('spacing flag')}"
         )
+    if 1 in (sizes := [array.shape[axis] for axis in axes]):
+        raise ValueError(f"deskewing needs at least two planes of two rows, and not {sizes}")
     factor, step = unit_factor(sheet, scan), abs(sheet.spacing)
     # From a distance along the scan and one within the sheet, to z and y.
     turn = np.array([[0, -sindg(degrees)], [1, cosdg(degrees)]])

@@ -57,11 +57,11 @@ class Affine(Places):
     """Voxel `v` lies at `matrix @ (*v, 1)`."""
 
     def __init__(self, matrix: Floats) -> None:
-        self._matrix = np.array(matrix, float)
+        self.matrix = np.array(matrix, float)
 
     def _sums(self, terms: Sequence[Floats]) -> Floats:
         """Adds up as SciPy does, so that a voxel on the border falls on the same side of it."""
-        total = self._matrix[:, -1]
+        total = self.matrix[:, -1]
         for term in terms:
             total = total[..., None] + term.reshape(len(term), *[1] * (total.ndim - 1), -1)
         return total
@@ -70,7 +70,7 @@ class Affine(Places):
         shape, lows, highs, edges = shape_of(region), [], [], []
         size = max(size_of(region) / _MOST_TILES, math.prod(min(n, _SHORTEST_EDGE) for n in shape))
         tile = grown((1,) * len(shape), shape, lambda own: math.prod(own) >= size)
-        for part, edge, column in zip(region, tile, self._matrix.T):
+        for part, edge, column in zip(region, tile, self.matrix.T):
             edges.append(np.append(np.arange(0, len(part), edge), len(part)))
             ends = [[part.at(int(i)) for i in own] for own in (edges[-1][:-1], edges[-1][1:] - 1)]
             moves = column[:, None, None] * np.array(ends, float)
@@ -82,8 +82,8 @@ class Affine(Places):
         *outer, last = (
             p.part(b.start, b.stop).to_array().astype(float) for p, b in zip(region, box)
         )
-        starts = self._sums([column[:, None] * own for column, own in zip(self._matrix.T, outer)])
-        return Rows(np.ascontiguousarray(starts), self._matrix[:, -2].copy(), last)
+        starts = self._sums([column[:, None] * own for column, own in zip(self.matrix.T, outer)])
+        return Rows(np.ascontiguousarray(starts), self.matrix[:, -2].copy(), last)
 
 
 class Given(Places):

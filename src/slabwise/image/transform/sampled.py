@@ -32,9 +32,10 @@ from slabwise.geometry.regions import (
     tiles,
 )
 from slabwise.geometry.sampling import Sampling, interpolation
+from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Node, Run, Values, natural_grid
 from slabwise.graph.sources import blank
-from slabwise.image.transform.places import Piece, Places, pieces_of, touched_boxes
+from slabwise.image.transform.places import Affine, Piece, Places, pieces_of, touched_boxes
 from slabwise.image.transform.separable import Separable
 from slabwise.image.transform.separable_tiles import constant_in
 from slabwise.kernels.cpu import lines, sampling
@@ -119,6 +120,13 @@ class Sampled(Node):
 
     def describe(self) -> str:
         return f"{self.name} to {self.shape}, order {self._order}"
+
+    def as_matrix(self) -> tuple[Floats, int]:
+        """For an affine map: the homogeneous matrix along all axes, and the order."""
+        assert isinstance(self._places, Affine)
+        matrix = np.eye(len(self.shape) + 1)
+        matrix[np.ix_(self._source_axes, [*self._axes, -1])] = self._places.matrix
+        return matrix, self._order
 
     def _cost(self, input_costs: Sequence[int]) -> int:
         return 4 * input_costs[0]
