@@ -130,8 +130,10 @@ def _locate(table: int, row: int, first_point: int, group: int) -> int:
     return inside
 
 
-def _combine(job: Any, near: int, pitch: int, weights: int, rank: int, count: int) -> None:
-    """Weighs the neighbours, which lie `pitch` bytes apart, axis by axis, into the first."""
+def _combine(
+    job: Any, near: int, into: int, pitch: int, weights: int, rank: int, count: int
+) -> None:
+    """Weighs the neighbours, which lie `pitch` bytes apart, axis by axis. `into` may be `near`."""
     use_wide_vectors()
     taps = job[_TAPS]
     for axis in range(rank - 1 if taps > 1 else -1, -1, -1):
@@ -142,9 +144,9 @@ def _combine(job: Any, near: int, pitch: int, weights: int, rank: int, count: in
             total = weighed(load_lanes(at) * first, load_lanes(at + pitch), second)
             for k in range(2, taps):
                 total = weighed(total, load_lanes(at + pitch * k), load_lanes(own + _SLOT * k))
-            store_lanes(near + pitch * made, total)
+            store_lanes(into + pitch * made, total)
             given, made = given + taps, made + 1
-        count = made
+        count, near = made, into
 
 
 @functools.cache
@@ -181,7 +183,7 @@ def _gathering(size_bytes: int, in_pairs: bool) -> Callable[..., None]:
                             load_every(pairs, 2) * before, load_every(pairs + 8, 2), after
                         )
                         store_lanes(near + _SLOT * c, total)
-                _combine(job, near, _SLOT, weights, rank, count // width)
+                _combine(job, near, near, _SLOT, weights, rank, count // width)
                 store_lanes(job[_RESULTS] + _SLOT * group, load_lanes(near))
                 near += _SLOT * count
 
@@ -237,22 +239,28 @@ def _along_runs(table: int, source: int, target: int, count: int) -> None:
     use_wide_vectors()
     job = pointer(table, np.int64)
     corners, near, slots = pointer(job[_CORNERS], np.int64), job[_NEAR], job[_RANK] * job[_TAPS]
-    repeated = _weights_of(job, _STRETCH // LANES)
-    for point in range(count):
-        group, lane = divmod(point, LANES)
-        is_inside = pointer(job[_INSIDE], np.int64)[group] >> lane & 1
-        first = source - _BIAS_BITS + pointer(job[_OFFSETS], np.int64)[point]
-        for slot in range(slots * is_inside):
-            weight = pointer(_weights_of(job, group) + _SLOT * slot, np.float64)[lane]
-            store_lanes(repeated + _SLOT * slot, splat(weight))
-        for done in range(0, job[_RUN], _STRETCH):
-            some, start = min(_STRETCH, job[_RUN] - done), first + done * job[_SOURCE_BYTES]
-            for c in range(job[_COUNT] * is_inside):
-                call(job[_LOAD], start + corners[c], 0, near + 8 * _STRETCH * c, 0, 1, some)
-            for n in range(0, some * is_inside, LANES):
-                _combine(job, near + 8 * n, 8 * _STRETCH, repeated, job[_RANK], job[_COUNT])
+    repeated, pitch = _weights_of(job, _STRETCH // LANES), 8 * _STRETCH
+    result = near + pitch * job[_COUNT] if job[_TAPS] > 1 else near
+    for done in range(0, job[_RUN], _STRETCH):
+        some, loaded = min(_STRETCH, job[_RUN] - done), 0
+        for point in range(count):
             place = target + point * job[_STEP] + done * job[_TARGET_BYTES]
-            call(job[_STORE], near if is_inside else job[_CONSTANTS], 0, place, 0, 1, some)
+            group, lane = divmod(point, LANES)
+            if not pointer(job[_INSIDE], np.int64)[group] >> lane & 1:
+                call(job[_STORE], job[_CONSTANTS], 0, place, 0, 1, some)
+                continue
+            offset = pointer(job[_OFFSETS], np.int64)[point] - _BIAS_BITS
+            start = source + offset + done * job[_SOURCE_BYTES]
+            # Where the result is finer than the source, several points have the same neighbours.
+            for c in range(job[_COUNT] if start != loaded else 0):
+                call(job[_LOAD], start + corners[c], 0, near + pitch * c, 0, 1, some)
+            loaded = start
+            for slot in range(slots):
+                weight = pointer(_weights_of(job, group) + _SLOT * slot, np.float64)[lane]
+                store_lanes(repeated + _SLOT * slot, splat(weight))
+            for n in range(0, 8 * some, _SLOT):
+                _combine(job, near + n, result + n, pitch, repeated, job[_RANK], job[_COUNT])
+            call(job[_STORE], result, 0, place, 0, 1, some)
 
 
 def _sample(table: int) -> None:
@@ -334,7 +342,7 @@ class Sampler:
             _INSIDE: np.empty(_STRETCH // LANES, np.int64),
             _CONSTANTS: np.full(_STRETCH, constant, self._kind),
             _WEIGHTS: aligned_empty((rank * taps, _STRETCH + LANES)),
-            _NEAR: aligned_empty((len(corners) * (2 if way == "gather" else 1), _STRETCH)),
+            _NEAR: aligned_empty((2 * len(corners), _STRETCH)),
         }
         self._job = job = np.zeros(_FIELDS, np.int64)
         job[[*self._arrays]] = [*map(address_of, self._arrays.values())]
