@@ -73,7 +73,6 @@ if TYPE_CHECKING:
         sum_labels,
         variance,
     )
-    from slabwise.image.objects.comparing import compare_labels
     from slabwise.image.objects.keep import keep_labels
     from slabwise.image.objects.label import label
     from slabwise.image.objects.measure import measure
@@ -81,6 +80,7 @@ if TYPE_CHECKING:
     from slabwise.image.objects.renumbering import relabel
     from slabwise.image.registration.fuse import fuse
     from slabwise.image.registration.shifts import find_shifts
+    from slabwise.image.segmentation.comparing import compare_labels
     from slabwise.image.segmentation.distances import distance_transform_edt, expand_labels
     from slabwise.image.segmentation.peaks import peak_local_max
     from slabwise.image.segmentation.segment import segment
@@ -231,7 +231,7 @@ _MODULES = {
     "Cache": "cache.core",
     "Augment": "training.augmenting.recipe",
     "bounding_box": "image.objects.bounds",
-    "compare_labels": "image.objects.comparing",
+    "compare_labels": "image.segmentation.comparing",
     "Patches": "training.patches",
     "LabelSampler": "training.samplers",
     "UniformSampler": "training.samplers",
