@@ -276,3 +276,38 @@ def test_a_constant_image_stays_finite(value, shape):
 def test_mistakes_get_one_clear_error(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize(("across", "signs"), [(0, [-1, -1]), (1, [1, -1]), (2, [1, -1])])
+def test_a_slice_is_not_mirrored_in_place_of_the_direction_that_it_lacks(across, signs):
+    scan = sw.asarray(np.ones((8, 8, 8)), axes="xyz").with_meta(affine=np.eye(4))
+    one = scan[(slice(None),) * across + (2,)]
+    (item,) = items({"image": one}, 4, always(mirror=("AP", "SI")), count=1)
+    assert np.diag(item["matrix"])[:2].tolist() == signs
+
+
+@pytest.mark.parametrize("shape", [(1, 32, 32), (32, 32, 4)])
+def test_a_subject_that_is_thinner_than_the_patch_stays_in_it(shape):
+    recipe = always(rotate=30, scale=(0.7, 1.4), mirror=True)
+    for item in items({"seg": np.ones(shape, "u1")}, 32, recipe, count=30):
+        # It may shrink to a third, lose its outer half voxels, and turn half out of the patch.
+        assert item["seg"].sum() > np.prod(shape) / 8
+
+
+def test_wells_are_not_mixed():
+    wells = np.arange(2.0)[:, None, None] * np.ones((9, 9))
+    changes = {"scale": (0.5, 2), "elastic": 2, "blur": 1, "low_resolution": 0.5, "mirror": True}
+    for rotate in (30, {"z": 30}):
+        subject = {"image": sw.asarray(wells, axes=("well", "y", "x"))}
+        for item in items(subject, (2, 4, 4), always(rotate=rotate, **changes), pad="edge"):
+            np.testing.assert_allclose(item["image"][0], wells[:, :4, :4], atol=1e-6)
+
+
+def test_a_plane_is_not_tilted():
+    (item,) = items({"image": noise(SHAPE, "f4")}, (1, 8, 8), always(rotate={"y": 30}), count=1)
+    assert_same(item["matrix"][:3, :3], np.eye(3))
+
+
+def test_an_image_of_integers_is_not_padded_with_nan():
+    with pytest.raises(ValueError, match="cannot be padded with nan"):
+        items({"image": np.ones((4, 4), "u1")}, 8, always(gamma=2), pad=np.nan)

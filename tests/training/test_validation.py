@@ -1,9 +1,12 @@
 """Whole subjects, padding, keys, and the way from a prediction back to the scan."""
 
+import datetime
 import itertools
 import os
 import threading
+import types
 
+import dask.array
 import numpy as np
 import pytest
 from scipy import ndimage, special
@@ -228,3 +231,55 @@ def test_frames_masks_and_mistakes_in_comparing():
     ]:
         with pytest.raises(ValueError, match=words):
             sw.compare_labels(sw.asarray(full, spacing=2), other)
+
+
+def only_image(subject, prepare):
+    patches = sw.Patches([subject], None, prepare=prepare, key="v1", cache=sw.Cache("cache"))
+    return patches[0]["image"][0]
+
+
+def test_subjects_that_share_a_key_and_a_place_keep_their_own_values():
+    def amplified(subject):
+        gain = getattr(subject["gain"], "day", subject["gain"])
+        return {"image": sw.map_overlap(lambda block: block * gain, subject["image"], halo=1)}
+
+    values = noise((6, 7), "f4")
+    for gain, day in itertools.product((2, 3), (False, True)):
+        subject = {"image": values, "gain": datetime.date(2020, 1, gain) if day else gain}
+        assert_same(only_image(subject, amplified), values * gain)
+
+
+@pytest.mark.parametrize("kind", ["array", "object"])
+def test_a_subject_that_the_cache_cannot_see_into_is_not_kept_under_a_key(kind):
+    def prepare(subject):
+        return {"image": subject["image"].compute() * getattr(subject["more"], "gain", 1)}
+
+    for gain in (2, 3):
+        values = np.ones((6, 7))
+        subject = {"image": values, "more": types.SimpleNamespace(gain=gain)}
+        if kind == "array":
+            subject = {"image": dask.array.from_array(values * gain, name=False), "more": 0}
+        with pytest.warns(UserWarning, match="key= does not keep it"):
+            assert_same(only_image(subject, prepare), values * gain)
+
+
+@pytest.mark.parametrize(("dtype", "number"), [("f2", 1e6), ("u1", -1), ("f4", 1j)])
+def test_a_number_that_the_dtype_cannot_hold_is_refused(dtype, number):
+    image = sw.asarray(np.ones((4, 4), dtype)).with_meta(spacing=(1, 1))
+    with pytest.raises(ValueError, match="cannot hold outside"):
+        sw.resample(image, like=image, outside=number)
+    with pytest.raises(ValueError, match=r"cannot hold the padding|pad must be"):
+        sw.Patches([{"image": image}], 8, pad=number)[0]
+
+
+def test_predict_mirrors_along_directions_of_the_patient():
+    affine = np.eye(4)[:, [2, 0, 1, 3]]
+    scan = sw.asarray(noise((4, 5, 6), "f4")).with_meta(affine=affine)
+
+    def found(mirror):
+        return sw.predict(
+            scan, lambda x: x.cumsum(2).cumsum(3).cumsum(4), scan.shape, mirror=mirror
+        )
+
+    assert_same(found(("AP", "SI")).compute(), found((0, 2)).compute())
+    assert_same(found("LR").compute(), found(1).compute())

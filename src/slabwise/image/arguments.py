@@ -100,3 +100,14 @@ def check_mode(mode: Any, cval: Any) -> None:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
     if np.ndim(cval) or np.asarray(cval).dtype.kind not in "biufc":
         raise TypeError(f"cval must be a number, not {cval!r}")
+
+
+def can_hold(dtype: np.dtype[Any], number: Any) -> bool:
+    """Floats may round the number, but may not overflow."""
+    if dtype.kind != "c" and np.imag(number):
+        return False
+    with np.errstate(invalid="ignore", over="ignore"):
+        value = np.asarray(number if dtype.kind == "c" else np.real(number)).astype(dtype)
+    if dtype.kind in "biu":
+        return bool(value.item() == number)
+    return bool(np.isfinite(value) or not np.isfinite(complex(number)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from slabwise.geometry.regions import Shape
 from slabwise.graph.node import Values
+from slabwise.image.arguments import can_hold
 from slabwise.training.augmenting.intensities import change_intensities
 from slabwise.training.augmenting.placing import drawn_placement
 from slabwise.training.augmenting.recipe import Augment
@@ -32,14 +33,11 @@ class Padding:
         is_spared = image.is_discrete and not isinstance(self._usual, str)
         pad = self.by_name.get(image.name, 0 if is_spared else self._usual)
         dtype = image.dtype if dtype is None else dtype
-        if pad and not isinstance(pad, str) and dtype.kind in "biu":
-            with np.errstate(invalid="ignore"):
-                fits = np.array(pad).astype(dtype).item() == pad
-            if not fits:
-                raise ValueError(
-                    f"subject {image.number}: {image} is {dtype}, which cannot hold the padding "
-                    f"{pad}; convert it in prepare, with .astype()"
-                )
+        if pad and not isinstance(pad, str) and not can_hold(dtype, pad):
+            raise ValueError(
+                f"subject {image.number}: {image} is {dtype}, which cannot hold the padding "
+                f"{pad}; convert it in prepare, with .astype()"
+            )
         return pad
 
     def check_names(self, subject: Subject) -> None:
@@ -65,13 +63,15 @@ def augmented(draw: Draw, margin: Shape, recipe: Augment, padding: Padding) -> I
     for name, image in subject._images.items():
         with naming(image.number, name, image.file):
             dtype = _augmented_dtype(image)
-            item[name] = patch = warp.patch(image, padding.of(image, dtype), dtype)
+            item[name] = patch = warp.patch(image, pad := padding.of(image, dtype), dtype)
             if image.is_discrete:
                 continue
+            if not (isinstance(pad, str) or np.isfinite(pad)):
+                raise ValueError(f"an image that is augmented cannot be padded with {pad}")
             if image.dtype.kind == "f" and not np.isfinite([patch.min(), patch.max()]).all():
                 raise ValueError("a patch holds NaN or infinity; use np.nan_to_num in prepare")
             for channel in patch:
-                change_intensities(recipe, channel, placement.still, rng)
+                change_intensities(recipe, channel, placement, rng)
     return item
 
 

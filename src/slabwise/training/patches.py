@@ -98,6 +98,8 @@ class Patches:
         self._margin, self._augment = _counts("margin", margin, 0), augment
         self._label_levels = _count("label_levels", label_levels, 1)
         _check_choices(size, sampler, augment, label_levels)
+        if label_levels > 1 and not labels:
+            raise ValueError("label_levels needs labels=, which names the label maps")
         if key is not None and not (isinstance(key, str) and prepare and cache is not False):
             raise ValueError(f"key={key!r} must be text, and needs a prepare and a cache")
         self._per_subject = _count("per_subject", per_subject, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import json
 import os
 import pathlib
@@ -25,6 +26,11 @@ from slabwise.geometry.warning import warn
 from slabwise.storage.scratch import ScratchFolder
 from slabwise.storage.stores import FolderStore
 
+UNKNOWN_SUBJECT = (
+    "a subject holds an array or an object whose changes the cache cannot see, so key= does not "
+    "keep it for later runs; give paths, NumPy arrays, numbers and text"
+)
+
 
 class PrepareCache:
     """One JSON file for each prepared subject, with its plain values and its images' cache entries.
@@ -35,7 +41,7 @@ class PrepareCache:
 
     def __init__(self, cache: Folder, key: tuple[Any, ...] | None) -> None:
         self._cache, self._key = cache, key
-        self._names: dict[int, str] = {}
+        self._names: dict[int, str | None] = {}
         # Pickling turns the folder into its path.
         self._scratch: ScratchFolder | str = ScratchFolder()
 
@@ -44,15 +50,19 @@ class PrepareCache:
         return FolderStore(getattr(self._scratch, "path", str(self._scratch)))
 
     def _path(self, number: int, given: Mapping[str, Any]) -> str:
-        if self._key is None:
-            return self._store.locate(str(number))
-        if number not in self._names:
+        name = self.lasting_name(number, given)
+        return self._cache.path(name, RECORD) if name else self._store.locate(str(number))
+
+    def lasting_name(self, number: int, given: Mapping[str, Any]) -> str | None:
+        """Stands for the key and all that the subject holds, if all of that can be told."""
+        if self._key is not None and number not in self._names:
             hasher = Hasher()
             hasher.add([sys.modules["slabwise"].__version__, self._key])
             hasher.add({name: self._identity(value) for name, value in given.items()})
-            # What we cannot see into is told apart by its place in the list.
-            self._names[number] = digest(hasher.state.hexdigest(), hasher.unknown and number)
-        return self._cache.path(self._names[number], RECORD)
+            self._names[number] = None if hasher.unknown else digest(hasher.state.hexdigest())
+            if hasher.unknown:
+                warn(UNKNOWN_SUBJECT)
+        return self._names.get(number)
 
     def _identity(self, value: Any) -> Any:
         if isinstance(value, SeenPath):
@@ -60,7 +70,7 @@ class PrepareCache:
         if isinstance(value, Expression):
             name, version, unknown = fingerprint(value.node, Survey(), self._cache.renewed)
             return name, version, value.meta, object() if unknown else None
-        return value
+        return repr(value) if isinstance(value, datetime.date | datetime.timedelta) else value
 
     def put(self, number: int, subject: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         """Nothing is stored if the subject holds what JSON cannot."""
@@ -88,7 +98,7 @@ class PrepareCache:
             data = json.dumps(fields).encode()
         except TypeError:
             return
-        if self._key is not None:
+        if self.lasting_name(number, given):
             with (
                 contextlib.suppress(Unstorable),
                 self._cache.making(path := self._path(number, given)),

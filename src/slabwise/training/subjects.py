@@ -25,10 +25,11 @@ from slabwise.cache.folder import Folder
 from slabwise.cache.sources import KeyRequired, SeenPath, entry_of_expression
 from slabwise.formats.paths import Request, key_for_labels
 from slabwise.formats.wrapped import library_of
+from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, walk
 from slabwise.graph.sources import InMemory, readers_of
 from slabwise.runtime.threads import for_each
-from slabwise.training.prepare_cache import PrepareCache
+from slabwise.training.prepare_cache import UNKNOWN_SUBJECT, PrepareCache
 
 RESERVED = ("subject", "corner")
 _READING_ERRORS = (FileNotFoundError, PermissionError, OSError, ValueError, TypeError, KeyError)
@@ -171,13 +172,20 @@ class Subjects:
             if isinstance(value, SeenPath | Expression)
         )
 
-    def entry_for(self, array: Expression, *place: object) -> Entry:
-        """What the cache cannot vouch for gets an entry of this dataset's own, or of its key's."""
+    def entry_for(self, array: Expression, number: int, *place: object) -> Entry:
+        """What the cache cannot vouch for gets an entry of this dataset's own.
+
+        With a key, what `prepare` made is named by that and the subject instead.
+        """
         assert self.folder
         try:
             return entry_of_expression(self.folder, array, None, LARGE_BYTES)
         except KeyRequired:
-            owner = self._run if self._key is None else self._key
+            owner: object = self._run, number
+            if self._prepare_cache and place[-1:] == ("prepared",):
+                owner = self._prepare_cache.lasting_name(number, self._given[number]) or owner
+            elif self._key is not None and place[-1:] == ("given",):
+                warn(UNKNOWN_SUBJECT)
             return entry_of_expression(self.folder, array, repr((owner, place)), LARGE_BYTES)
 
     def _cached(

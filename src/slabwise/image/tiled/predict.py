@@ -16,6 +16,7 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.engine.computing import check_fit
+from slabwise.geometry.anatomy import DIRECTIONS, nearest_columns
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Indices, IntArray, Stride, listed
 from slabwise.geometry.regions import Box, Region, Shape, select, shape_of, size_of
@@ -282,6 +283,11 @@ def _mirrored(array: Expression, size: Any, mirror: Any) -> Shape:
     slid = sorted(_window_of(array, size))
     if isinstance(mirror, bool | np.bool_ | None):
         return tuple(range(2, 2 + len(slid))) if mirror else ()
+    names, meta = mirror if isinstance(mirror, list | tuple) else [mirror], array.meta
+    if meta.affine is not None and all(str(name).lower() in DIRECTIONS for name in names):
+        nearest, own = nearest_columns(meta.affine), meta.affine_axes
+        columns = [nearest[DIRECTIONS[name.lower()]] for name in names]
+        mirror = [own[i] for i in columns if i < len(own) and own[i] in slid]
     if not {*(axes := array.axis_numbers(mirror))} <= {*slid}:
         raise ValueError(f"mirror={mirror!r} must name axes of the window, which are {slid}")
     return tuple(sorted(2 + slid.index(axis) for axis in axes))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.joining import constant
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node, to_expression
+from slabwise.geometry.anatomy import nearest_columns
 from slabwise.geometry.placing import placed
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.sampling import EDGE_TOLERANCE
@@ -22,7 +22,7 @@ from slabwise.geometry.splines import Floats
 from slabwise.geometry.units import conversion
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
-from slabwise.image.arguments import check_mode, per_axis, positive, spline_order
+from slabwise.image.arguments import can_hold, check_mode, per_axis, positive, spline_order
 from slabwise.image.transform.interpolating import (
     sampled_meta,
 )
@@ -93,11 +93,9 @@ def resample(
 def _held_by(dtype: np.dtype[Any], outside: Any) -> Values:
     if np.ndim(outside) or np.asarray(outside).dtype.kind not in "biufc":
         raise TypeError(f"outside must be a number, not {outside!r}")
-    with np.errstate(invalid="ignore"):
-        value = np.asarray(outside).astype(dtype)
-    if dtype.kind in "biu" and value.item() != outside:
+    if not can_hold(dtype, outside):
         raise ValueError(f"{dtype} cannot hold outside={outside}; convert the array with .astype()")
-    return value
+    return np.asarray(outside if dtype.kind == "c" else np.real(outside)).astype(dtype)
 
 
 def _or_outside(is_covered: Values, values: Values, value: Values) -> Values:
@@ -293,12 +291,10 @@ def reorient(a: Any, to: str = "RAS") -> Array:
         raise ValueError(
             "reorienting needs three spatial axes and an affine; use .with_meta(affine=...)"
         )
-    turn = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
-    nearest = max(itertools.permutations(range(3)), key=lambda p: np.abs(turn[range(3), p]).sum())
-    order, flipped = list(range(array.ndim)), []
+    nearest, order, flipped = nearest_columns(affine), list(range(array.ndim)), []
     for place, (world, sign) in zip(spatial, wanted):
         order[place] = spatial[nearest[world]]
-        flipped += [place] * bool(sign * turn[world, nearest[world]] < 0)
+        flipped += [place] * bool(sign * affine[world, nearest[world]] < 0)
     result = rearranging.flip(rearranging.transpose(array, order), tuple(flipped))
     meta = result.meta
     for axis in (axis for axis in flipped if result.shape[axis] == 1):

@@ -13,6 +13,7 @@ from slabwise.image.transform.separable import Separable
 from slabwise.kernels.cpu import sliding
 from slabwise.kernels.cpu.rescaling import Summary, rescale
 from slabwise.runtime.buffers import allocate
+from slabwise.training.augmenting.placing import Placement
 from slabwise.training.augmenting.recipe import Augment
 
 _TILE_SIZE = 2**17
@@ -22,12 +23,13 @@ _ENDLESS = 2**62
 
 
 def change_intensities(
-    recipe: Augment, values: Values, still: Shape, rng: np.random.Generator
+    recipe: Augment, values: Values, placement: Placement, rng: np.random.Generator
 ) -> None:
-    """`values` are contiguous floats. Their resolution stays along the axes `still`."""
+    """`values` are contiguous floats. They are changed in place."""
     if spread := recipe._drawn("noise", rng):
         _add_noise(values.reshape(-1), spread, rng)
     if (sigmas := recipe._drawn("blur", rng, values.ndim)) is not None:
+        sigmas[list(placement.apart)] = 0
         _blur(values, sigmas)
     known: Summary | None = None
     if (factor := recipe._drawn("brightness", rng)) is not None:
@@ -37,7 +39,7 @@ def change_intensities(
         known = rescale(values, -known.mean, factor, known.mean, (known.low, known.high))
     if share := recipe._drawn("low_resolution", rng):
         known = None
-        _lower_resolution(values, share, still)
+        _lower_resolution(values, share, placement.still)
     for name in ("inverted_gamma", "gamma"):
         if power := recipe._drawn(name, rng):
             known = _gamma(values, known or rescale(values), power, name == "inverted_gamma")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slabwise.geometry.anatomy import DIRECTIONS, nearest_columns
 from slabwise.geometry.axis_names import usual_name
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.splines import Floats, spline_weights
@@ -20,7 +21,6 @@ _THIN = 3
 _OBLONG = 1.5
 _INWARDS = 1e-9
 """Keeps rounding from putting a drawn voxel on the subject's border outside."""
-_ANATOMY = {"lr": 0, "rl": 0, "ap": 1, "pa": 1, "si": 2, "is": 2}
 
 
 class Placement(NamedTuple):
@@ -30,7 +30,9 @@ class Placement(NamedTuple):
     displacements: Values | None
     """For each axis, and each voxel of the patch with its margin."""
     still: Shape
-    """The axes along which the patch is too thin to be changed."""
+    """The axes along which the patch is not changed: thin ones, and those that are `apart`."""
+    apart: Shape
+    """The axes that are not space, such as one that counts wells."""
 
     @property
     def only_mirrors(self) -> bool:
@@ -39,34 +41,41 @@ class Placement(NamedTuple):
         return bool(is_upright) and self.displacements is None
 
 
-def _axis_named(image: Image, name: Any, role: str) -> int:
-    """Axes without names are z, y and x. "LR", "AP" and "SI" are directions in the patient."""
+def _axis_named(image: Image, name: Any, role: str) -> int | None:
+    """Axes without names are z, y and x. "LR", "AP" and "SI" are directions in the patient.
+
+    The direction across a single slice has no axis.
+    """
     usual = [None] * len(image.shape) + ["z", "y", "x"]
     names = image.names if any(image.names) else usual[-len(image.shape) :]
     if isinstance(name, int | np.integer) and -len(names) <= name < len(names):
         return int(name) % len(names)
     if usual_name(str(name)) in names:
         return names.index(usual_name(str(name)))
-    if str(name).lower() in _ANATOMY and (affine := image.affine()) is not None:
-        steps = affine[:3, : len(names)]
-        return int(np.argmax(np.abs(steps / np.linalg.norm(steps, axis=0))[_ANATOMY[name.lower()]]))
+    is_direction = str(name).lower() in DIRECTIONS
+    if is_direction and (affine := image.affine()) is not None:
+        axis = nearest_columns(affine)[DIRECTIONS[name.lower()]]
+        return axis if axis < len(names) else None
     raise ValueError(
-        f"subject {image.number}: {role} names the axis {name!r}, and {image} has {names}; "
-        '"LR", "AP" and "SI" need an affine'
+        f"subject {image.number}: {role} names the axis {name!r}, and {image} has {names}"
+        + '; "LR", "AP" and "SI" need an affine' * is_direction
     )
 
 
-def _mirrored_axes(mirror: Any, image: Image) -> list[int]:
+def _mirrored_axes(mirror: Any, image: Image, apart: Shape) -> list[int]:
     if isinstance(mirror, str):
-        is_one = mirror.lower() in _ANATOMY or usual_name(mirror) in image.names
+        is_one = mirror.lower() in DIRECTIONS or usual_name(mirror) in image.names
         parts = mirror.replace(" ", "").split(",")
         mirror = parts if is_one or len(parts) > 1 else [*mirror]
     if isinstance(mirror, list | tuple):
-        return sorted({_axis_named(image, name, "mirror") for name in mirror})
-    return list(range(len(image.shape))) if mirror else []
+        named = {_axis_named(image, name, "mirror") for name in mirror}
+        return sorted(axis for axis in named if axis is not None)
+    return [axis for axis in range(len(image.shape)) if mirror and axis not in apart]
 
 
-def _turns(recipe: Augment, image: Image, size: Shape, still: Shape) -> dict[Shape, Range]:
+def _turns(
+    recipe: Augment, image: Image, size: Shape, still: Shape, apart: Shape
+) -> dict[Shape, Range]:
     """The range of angles for each plane, which is a pair of axes."""
     moving = [axis for axis in range(len(size)) if axis not in still]
     planes, lengths = list(itertools.combinations(moving, 2)), [size[axis] for axis in moving]
@@ -77,11 +86,15 @@ def _turns(recipe: Augment, image: Image, size: Shape, still: Shape) -> dict[Sha
         return dict.fromkeys(planes, recipe._angles[None])
     found: dict[Shape, Range] = {}
     for name, angles in recipe._angles.items():
-        is_normal = len(size) == 2 and usual_name(str(name)) == "z" and "z" not in image.names
+        is_normal = (
+            len(size) - len(apart) == 2 and usual_name(str(name)) == "z" and "z" not in image.names
+        )
         about = None if is_normal else _axis_named(image, name, "rotate")
-        if len(plane := tuple(axis for axis in range(len(size)) if axis != about)) != 2:
+        plane = tuple(axis for axis in range(len(size)) if axis not in (about, *apart))
+        if len(plane) != 2:
             raise ValueError(f"a patch of {size} has no single plane to turn about {name!r}")
-        found[plane] = angles
+        if plane in planes:
+            found[plane] = angles
     return found
 
 
@@ -114,13 +127,17 @@ def drawn_placement(
     margin: Shape,
     rng: np.random.Generator,
 ) -> Placement:
-    """The patch turns about the voxel that its sampler drew, if there is one, and so keeps it."""
+    """The patch turns about the voxel that its sampler drew, and so keeps it.
+
+    Without one, it turns about the centre of its part inside the subject.
+    """
     rank, spacing = len(size), np.abs(np.nan_to_num(image.spacing(), nan=1))
-    still = tuple(axis for axis, n in enumerate(size) if n == 1)
+    apart = tuple(i for i in range(rank) if image.spatial[i] not in image.array.meta.spatial_axes)
+    still = tuple(i for i in range(rank) if 1 in (size[i], image.shape[i]) or i in apart)
     if recipe._suits_patch and rank == 3 and not still and max(size) > _THIN * min(size):
         still = (int(np.argmin(size)),)
     moves = np.array([axis not in still for axis in range(rank)])
-    steps, turns = np.eye(rank), _turns(recipe, image, size, still)
+    steps, turns = np.eye(rank), _turns(recipe, image, size, still, apart)
     for (a, b), angles in turns.items() if recipe._happens("rotate", rng) else ():
         turn, angle = np.eye(rank), math.radians(rng.uniform(*angles))
         cos, sin = math.cos(angle), math.sin(angle)
@@ -129,11 +146,12 @@ def drawn_placement(
     steps = steps * (spacing / spacing[:, None])
     steps[:, moves] *= recipe._drawn("scale", rng) or 1
     voxel = getattr(corner, "voxel", None)
-    pivot = np.add(corner, np.subtract(size, 1) / 2) if voxel is None else np.array(voxel, float)
+    ends = np.clip([corner, np.add(corner, size) - 1], 0, np.subtract(image.shape, 1))
+    pivot = ends.mean(axis=0) if voxel is None else np.array(voxel, float)
     in_patch = pivot - corner
     if voxel is not None and (steps != np.eye(rank)).any():
         pivot = np.clip(pivot, _INWARDS, np.maximum(np.subtract(image.shape, 1 + _INWARDS), 0))
-    for axis in _mirrored_axes(recipe._mirror, image):
+    for axis in _mirrored_axes(recipe._mirror, image, apart):
         if recipe._happens("mirror", rng):
             steps[:, axis], in_patch[axis] = -steps[:, axis], size[axis] - 1 - in_patch[axis]
     matrix, displacements = np.eye(rank + 1), None
@@ -143,4 +161,4 @@ def drawn_placement(
         anchor = None if voxel is None else tuple((in_patch + margin).astype(int).tolist())
         weights = moves * spacing[moves].min(initial=spacing.max()) / spacing
         displacements = _displacements(largest, wide, weights, anchor, rng)
-    return Placement(matrix, displacements, still)
+    return Placement(matrix, displacements, still, apart)

@@ -109,7 +109,9 @@ class Augment:
 
     def __repr__(self) -> str:
         angles = {"rotate": self._angles.get(None, self._angles)}
-        fields = angles | {"mirror": self._mirror} | self._ranges
+        fields: dict[str, Any] = angles | {"mirror": self._mirror} | self._ranges
+        if own := dict(sorted(self._probabilities.items() - PROBABILITIES.items())):
+            fields["probabilities"] = own
         return f"Augment({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
     def _happens(self, name: str, rng: np.random.Generator) -> bool:
