@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from slabwise.array.core import Array
     from slabwise.array.group import Group, open_group
-    from slabwise.array.opening import asarray, compute, open
+    from slabwise.array.opening import apply_gufunc, asarray, compute, open
     from slabwise.array.statistics.counting import histogram
     from slabwise.array.statistics.percentiles import percentile
     from slabwise.cache.core import Cache
@@ -122,6 +122,7 @@ __all__ = [
     "UniformSampler",
     "WeightedSampler",
     "affine_transform",
+    "apply_gufunc",
     "asarray",
     "balls",
     "binary_closing",
@@ -221,6 +222,7 @@ _MODULES = {
     "histogram": "array.statistics.counting",
     "Group": "array.group",
     "open_group": "array.group",
+    "apply_gufunc": "array.opening",
     "asarray": "array.opening",
     "compute": "array.opening",
     "open": "array.opening",

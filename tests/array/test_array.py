@@ -58,11 +58,11 @@ def test_numpys_functions_are_lazy_and_give_numpys_answer(call):
 @pytest.mark.parametrize(
     "call",
     [
-        np.sort,
+        np.gradient,
         np.fft.fft,
         np.linalg.norm,
         lambda a: np.add.at(a, 0, 1),
-        lambda a: np.matmul(a, a),
+        lambda a: np.vecdot(a, a),
         np.where,
     ],
 )

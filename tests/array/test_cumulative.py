@@ -31,8 +31,8 @@ def test_any_part_is_right(key, memory):
         assert_same(sw.asarray(Chunked(values, (64, 7))).cumsum(0)[key], values.cumsum(0)[key])
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (1,), (9,)])
-def test_the_axis_is_optional_where_nothing_needs_flattening(shape):
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (9,), (4, 5)])
+def test_without_an_axis_the_array_is_flattened(shape):
     values = noise(shape)
     assert_same(np.cumsum(sw.asarray(values), dtype="u1"), np.cumsum(values, dtype="u1"))
 
@@ -40,8 +40,6 @@ def test_the_axis_is_optional_where_nothing_needs_flattening(shape):
 def test_mistakes_are_refused_before_anything_is_read():
     lazy = sw.asarray(Untouchable((4, 5)), axes="yx")
     assert lazy.cumsum("x").axes == ("y", "x")
-    with pytest.raises(TypeError, match="give an axis"):
-        np.cumsum(lazy)
     with pytest.raises(np.exceptions.AxisError):
         np.cumsum(lazy, 2)
     with pytest.raises(TypeError, match="out"):

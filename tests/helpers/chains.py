@@ -57,7 +57,29 @@ def steps(draw, values):
     kinds += ["transpose", "stack", "broadcast"] + ["flip", "concatenate", "pad", "shift"] * bool(
         rank
     )
+    kinds += ["reshape", "reshape", "tile"] + ["repeat", "diff", "sort", "segments"] * bool(rank)
     kind = draw(st.sampled_from(kinds))
+    if kind == "reshape":
+        lengths, rest = [], values.size
+        for _ in range(draw(st.integers(0, 3))):
+            lengths.append(draw(st.sampled_from([n for n in range(1, 25) if rest % n == 0])))
+            rest //= lengths[-1]
+        new, order = draw(st.permutations([*lengths, -1])), draw(st.sampled_from("CCF"))
+        return lambda a, b: a.reshape(new, order=order), None
+    if kind == "tile":
+        counts = draw(st.lists(st.integers(0, 2), max_size=3))
+        return lambda a, b: np.tile(a, counts), None
+    if kind == "repeat":
+        counts = draw(st.sampled_from([2, [3], np.arange(shape[axis]) % 3]))
+        return lambda a, b: np.repeat(a, counts, axis), None
+    if kind == "diff":
+        order, first = draw(st.integers(0, 2)), draw(st.sampled_from([{}, {"prepend": 1}]))
+        return lambda a, b: np.diff(a, order, axis, **first), None
+    if kind == "sort":
+        return lambda a, b: np.take_along_axis(a, np.argsort(a, axis, stable=True), axis), None
+    if kind == "segments":
+        starts = draw(st.lists(st.integers(0, max(shape[axis] - 1, 0)), min_size=1, max_size=6))
+        return lambda a, b: np.maximum.reduceat(a.real, starts, axis), None
     # Complex products and quotients round differently in NumPy's own vector and scalar loops.
     binary = draw(st.sampled_from(_BINARY[:2] if _is_complex(values) else _BINARY))
     real = DTYPES[:-1]

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import elementwise, rearranging
+from slabwise.array import elementwise
 from slabwise.array.expression import Expression
-from slabwise.array.wrapping import to_expression
+from slabwise.array.reshaping import flat_if_none
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region
 from slabwise.graph.barrier import Barrier
@@ -65,12 +65,7 @@ def accumulate(
     ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
 ) -> Expression:
     elementwise.refuse_out(out)
-    array = to_expression(a)
-    if not array.ndim:
-        array = rearranging.expand_dims(array, 0)
-    if axis is None and array.ndim > 1:
-        raise TypeError(f"give an axis, since a lazy array of shape {array.shape} is not flattened")
-    number = 0 if axis is None else array.axis_number(axis)
+    array, number = flat_if_none(a, axis)
     result = ufunc.accumulate(np.zeros(1, array.dtype), dtype=dtype).dtype
     node = _Accumulated(ufunc, array.node, number, result)
     meta = replace(array.meta, kind="image").with_new_values()

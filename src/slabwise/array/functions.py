@@ -9,11 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import elementwise, indexing, joining, rearranging
+from slabwise.array import (
+    elementwise,
+    indexing,
+    joining,
+    products,
+    rearranging,
+    reshaping,
+    searching,
+    sorting,
+)
 from slabwise.array.cumulative import accumulate
 from slabwise.array.reductions import REDUCTIONS
 from slabwise.array.statistics import counting
-from slabwise.array.statistics.percentiles import numpy_percentile
+from slabwise.array.statistics.percentiles import whole_percentile
 from slabwise.array.wrapping import from_node, is_lazy, to_expression
 from slabwise.engine.computing import compute_nodes
 
@@ -40,6 +49,29 @@ def _array_equal(a1: Any, a2: Any) -> bool:
 def _allclose(a: Any, b: Any, *tolerances: Any, **more: Any) -> bool:
     a, b = (from_node(x._expression.node) if hasattr(x, "_expression") else x for x in (a, b))
     return _everywhere(elementwise.isclose(a, b, *tolerances, **more))
+
+
+def _quantile(
+    function: Any, a: Any, q: Any, axis: Any = None, out: Any = None, **keywords: Any
+) -> Any:
+    return sorting.quantiles(function, a, q, axis=axis, out=out, **keywords)
+
+
+def _median(function: Any, a: Any, axis: Any = None, out: Any = None, **keywords: Any) -> Any:
+    return sorting.quantiles(function, a, axis=axis, out=out, **keywords)
+
+
+def _percentile(
+    function: Any, a: Any, q: Any, axis: Any = None, *rest: Any, **keywords: Any
+) -> Any:
+    """Over all axes it is computed at once."""
+    if axis is None and not rest and keywords in ({}, {"method": "linear"}):
+        return whole_percentile(a, q, None, "nan" if function is np.nanpercentile else None)
+    return _quantile(function, a, q, axis, *rest, **keywords)
+
+
+def _same_names(module: Any, names: str) -> dict[Any, Callable[..., Any]]:
+    return {getattr(np, name): getattr(module, name) for name in names.split()}
 
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -84,8 +116,13 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.histogram: counting.histogram,
     np.bincount: counting.bincount,
     np.unique: counting.unique,
-    np.percentile: functools.partial(numpy_percentile, None),
-    np.nanpercentile: functools.partial(numpy_percentile, "nan"),
+    **{own: functools.partial(_percentile, own) for own in (np.percentile, np.nanpercentile)},
+    **{own: functools.partial(_quantile, own) for own in (np.quantile, np.nanquantile)},
+    **{own: functools.partial(_median, own) for own in (np.median, np.nanmedian)},
+    **_same_names(reshaping, "reshape ravel repeat tile block diff"),
+    **_same_names(sorting, "sort argsort take_along_axis"),
+    **_same_names(products, "dot tensordot"),
+    **_same_names(searching, "nonzero argwhere flatnonzero searchsorted digitize"),
     np.copy: to_expression,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,

@@ -34,8 +34,9 @@ from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import IntArray, Listed, Stride
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Axis
-from slabwise.graph.gather import Compressed, Unflattened, gather
+from slabwise.graph.gather import Compressed, gather
 from slabwise.graph.node import Node
+from slabwise.graph.reshaping import Unflattened
 from slabwise.graph.view import view
 
 _ARRAY = Mask | np.ndarray | Expression

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.array.gufuncs import gufunc_outputs
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_reader, to_expression
 from slabwise.engine.computing import compute_nodes
@@ -126,3 +128,27 @@ def compute(*arrays: Any) -> tuple[NDArray[Any], ...]:
     (array([2, 3, 4]), array([False,  True,  True]))
     """
     return tuple(compute_nodes([to_expression(array).node for array in arrays]))
+
+
+def apply_gufunc(
+    function: Callable[..., Any],
+    signature: str,
+    *arrays: Any,
+    output_dtypes: Any = None,
+    output_sizes: Mapping[str, int] | None = None,
+    **keywords: Any,
+) -> Any:
+    """Applies `function` to blocks that are whole along their last, *core* axes, lazily.
+
+    `signature` names the core axes of each array and of each result, as in "(i),(i,j)->(j)". The
+    other axes broadcast, and are cut as the budget requires, so `function` must treat each position
+    along them alone. It gets read-only arrays and `keywords`, on several threads, and is called for
+    each result apart. `output_sizes` gives the lengths of axes that only results have. Without
+    `output_dtypes`, it is tried once on ones.
+
+    >>> import numpy as np, slabwise as sw
+    >>> sw.apply_gufunc(lambda x: np.ptp(x, axis=-1), "(i)->()", [[1, 5, 2], [7, 7, 7]]).compute()
+    array([4, 0])
+    """
+    results = gufunc_outputs(function, signature, arrays, output_dtypes, output_sizes, keywords)
+    return Array(results[0]) if len(results) == 1 else tuple(map(Array, results))

@@ -11,7 +11,10 @@ from slabwise.array.cumulative import accumulate
 from slabwise.array.elementwise import IMMUTABLE, apply_operator, apply_ufunc
 from slabwise.array.expression import Expression
 from slabwise.array.functions import FUNCTIONS, unsupported
+from slabwise.array.products import matmul
 from slabwise.array.reductions import REDUCTIONS, UFUNC_REDUCTIONS
+from slabwise.array.reshaping import reshape
+from slabwise.array.segments import reduceat
 
 _Self = TypeVar("_Self", bound="Protocols")
 
@@ -20,9 +23,13 @@ def _unary(ufunc: Any) -> Callable[[_Self], _Self]:
     return lambda self: self._wrap(apply_operator(ufunc, [self]))
 
 
+def _defers(other: Any) -> bool:
+    return getattr(other, "__array_ufunc__", True) is None
+
+
 def _binary(ufunc: Any, reflected: bool = False) -> Callable[[_Self, Any], _Self]:
     def method(self: _Self, other: Any) -> Any:
-        if getattr(other, "__array_ufunc__", True) is None:
+        if _defers(other):
             return NotImplemented
         return self._wrap(apply_operator(ufunc, [other, self] if reflected else [self, other]))
 
@@ -39,11 +46,17 @@ def _call(function: Callable[..., Any], name: str, arguments: Any, keywords: Any
         raise TypeError(f"{name} of a slabwise array does not take {keyword}") from None
 
 
-def _reduction(name: str) -> Callable[..., Any]:
+def _method(name: str) -> Callable[..., Any]:
     def method(self: Protocols, *arguments: Any, **keywords: Any) -> Any:
         return self._wrap(_call(FUNCTIONS[getattr(np, name)], name, (self, *arguments), keywords))
 
     method.__name__ = name
+    method.__doc__ = f"`np.{name}` of this array."
+    return method
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    method = _method(name)
     method.__doc__ = f"`np.{name}`, lazily. `axis` takes numbers or names."
     return method
 
@@ -68,6 +81,10 @@ class Protocols:
             return self._wrap(reduction(*inputs, **{"axis": 0, **keywords}))
         if method == "accumulate" and ufunc in (np.add, np.multiply, np.minimum, np.maximum):
             return self._wrap(accumulate(ufunc, *inputs, **{"axis": 0, **keywords}))
+        if method == "reduceat":
+            return self._wrap(reduceat(ufunc, *inputs, **keywords))
+        if (ufunc, method) == (np.matmul, "__call__"):
+            return self._wrap(_call(matmul, "matmul", inputs, keywords))
         if method != "__call__" or ufunc.signature is not None:
             raise unsupported(f"np.{ufunc.__name__}.{method}".removesuffix(".__call__"))
         return self._wrap(apply_ufunc(ufunc, inputs, **keywords))
@@ -86,6 +103,19 @@ class Protocols:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def __matmul__(self, other: Any) -> Any:
+        return NotImplemented if _defers(other) else self._wrap(matmul(self, other))
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return self._wrap(matmul(other, self))
+
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        """`np.reshape`, lazily. An axis that stays whole keeps its name and its spacing."""
+        return self._wrap(reshape(self, shape[0] if len(shape) == 1 else shape, order))
+
+    ravel = flatten = _method("ravel")
+    repeat, dot, argsort = _method("repeat"), _method("dot"), _method("argsort")
+    nonzero, searchsorted = _method("nonzero"), _method("searchsorted")
     sum = _reduction("sum")
     cumsum, cumprod = _reduction("cumsum"), _reduction("cumprod")
     prod = _reduction("prod")

@@ -79,6 +79,9 @@ class Tuning:
     """A selection of up to this many positions is held as a list, and never as a bit mask."""
     gather_cell_size: int = 2**20
     """Indexing by points reads an input that has no chunks in cells of this many values."""
+    product_block_size: int = 2**22
+    shortest_product_block: int = 2**8
+    """A matrix product is summed in blocks of about that many values, and at least these terms."""
     listed_samples: int = 2**17
     """Resampling lists up to this many input positions per axis, and else requests their range."""
     separable_tile_bytes: int = 2**20

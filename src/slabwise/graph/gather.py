@@ -23,7 +23,7 @@ from slabwise.geometry.grids import (
     touched_cells,
 )
 from slabwise.geometry.index_map import IndexMap, Selection
-from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, is_contiguous, listed
+from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, listed
 from slabwise.geometry.masks import Masked, pieces
 from slabwise.geometry.regions import (
     Region,
@@ -322,37 +322,3 @@ def _is_in_c_order(grid: Grid) -> bool:
     """Whether C order finishes each cell before it begins the next."""
     thick = next((i for i, p in enumerate(grid) if len(p) < p.length), len(grid))
     return all(len(partition) == 1 for partition in grid[thick + 1 :])
-
-
-class Unflattened(Node):
-    """The input with its first axis reshaped to `lead`."""
-
-    def __init__(self, source: Node, lead: Shape) -> None:
-        super().__init__((*lead, *source.shape[1:]), source.dtype, [source])
-        self._lead = lead
-
-    def describe(self) -> str:
-        return f"reshape to {self.shape}"
-
-    def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
-        first, *rest = input_grids[0]
-        if first is None:
-            return (None,) * len(self._lead) + tuple(rest)
-        row = math.prod(self._lead[1:])
-        rows = Partition(self._lead[0], listed(first.on_multiples(row).cuts.to_array() // row))
-        return rows, *map(Partition, self._lead[1:]), *rest
-
-    def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
-        lead, row = region[: len(self._lead)], math.prod(self._lead[1:])
-        flat: Indices
-        if is_contiguous(lead[0]) and size_of(lead[1:]) == row:
-            flat = Stride(lead[0].first * row, (lead[0].last + 1) * row)
-        else:
-            mesh = np.ix_(*(indices.to_array() for indices in lead))
-            flat = listed(np.ravel_multi_index(mesh, self._lead).reshape(-1))
-        return [(self.inputs[0], (flat, *region[len(lead) :]))]
-
-    def fill(
-        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
-    ) -> Values:
-        return deliver(inputs[0].reshape(shape_of(region)), out)

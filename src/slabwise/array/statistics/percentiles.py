@@ -221,7 +221,7 @@ def frame_axes(array: Expression, per: Any) -> Shape:
     return tuple(axis for axis in range(array.ndim) if axis not in kept)
 
 
-def _percentile(a: Any, q: Any, per: Any, skip: str | None) -> Any:
+def whole_percentile(a: Any, q: Any, per: Any, skip: str | None) -> Any:
     array, q = to_expression(a), np.asarray(q) if is_lazy(q) else q
     check_percentiles(array, q)
     values = compute_percentiles(array.node, frame_axes(array, per), q, skip)
@@ -242,14 +242,4 @@ def percentile(a: Any, q: Any, *, per: Any = None) -> Any:
     >>> sw.percentile(movie, 50), sw.percentile(movie, 50, per="t").tolist()
     (np.float64(7.0), [[2.0], [20.0]])
     """
-    return _percentile(a, q, per, None)
-
-
-def numpy_percentile(
-    skip: str | None, a: Any, q: Any, axis: Any = None, *, method: str = "linear"
-) -> Any:
-    if method != "linear":
-        raise TypeError(f"percentiles are only interpolated linearly, not by method={method!r}")
-    if axis is not None:
-        raise TypeError("percentiles along an axis are not supported; see sw.percentile(per=...)")
-    return _percentile(a, q, None, skip)
+    return whole_percentile(a, q, per, None)

@@ -33,6 +33,7 @@ _NOT_VALUES = (
 )
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Axis": {"is_space": None, "is_chosen": False, "is_colour": False, "acquired": ()},
+    "Unflattened": {"_axis": 0},
     "Sampling": {"tolerance": EDGE_TOLERANCE},
     "_Model": {"_autocasts": (), "_mirrored": ()},
 }

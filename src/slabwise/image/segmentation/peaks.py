@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,11 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.opening import compute
+from slabwise.array.searching import listed_voxels
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.indices import IntArray
-from slabwise.geometry.regions import Region, Shape
-from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Fold, Passes
+from slabwise.geometry.regions import Shape
+from slabwise.graph.node import Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes, per_axis
 from slabwise.image.filters.grey import maximum_filter
@@ -29,20 +28,6 @@ def is_highest(image: Array, radii: Mapping[int, int]) -> Array:
     sizes = {axis: 2 * min(radius, image.shape[axis]) + 1 for axis, radius in radii.items()}
     found: Array = image == maximum_filter(image, sizes, mode="nearest")
     return found
-
-
-def _listed(region: Region, values: Sequence[Values], run: Run) -> list[tuple[Values, ...]]:
-    flags, *others = values
-    index = np.unravel_index(np.flatnonzero(flags), flags.shape)
-    places = np.stack([own + part.first for own, part in zip(index, region)], axis=1)
-    return [(places, *(own[index] for own in others))] if len(places) else []
-
-
-def listed_voxels(nodes: Sequence[Node]) -> Passes[list[Values]]:
-    """The places where the first node is true, in no fixed order, and the others' values there."""
-    parts = yield Fold(nodes, _listed, operator.iadd, constraints=Constraints(bytes_per_value=2))
-    empty = np.empty((0, len(nodes[0].shape)), np.int64), *(np.empty(0, n.dtype) for n in nodes[1:])
-    return [np.concatenate(columns) for columns in zip(empty, *(parts or ()))]
 
 
 def order_of(places: IntArray, heights: Values, gaps: Mapping[int, int], shape: Shape) -> IntArray:

@@ -10,6 +10,7 @@ from slabwise.array import elementwise, joining
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.searching import listed_voxels
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.axis_names import SPACE
 from slabwise.geometry.splines import gaussian_kernel
@@ -18,7 +19,7 @@ from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis, positive
 from slabwise.image.filters.linear import gaussian_filter
 from slabwise.image.objects.measure import frame_columns
-from slabwise.image.segmentation.peaks import is_highest, listed_voxels, order_of
+from slabwise.image.segmentation.peaks import is_highest, order_of
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,6 +11,7 @@ from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.searching import listed_voxels
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.indices import IntArray
@@ -27,7 +28,7 @@ from slabwise.image.objects.label_joining import MAX_LABELS, label_runs
 from slabwise.image.segmentation.basins import Watershed
 from slabwise.image.segmentation.distances import voxel_steps
 from slabwise.image.segmentation.nearest import Search, nearest
-from slabwise.image.segmentation.peaks import is_highest, listed_voxels, order_of
+from slabwise.image.segmentation.peaks import is_highest, order_of
 from slabwise.runtime.buffers import allocate
 
 
