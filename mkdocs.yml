@@ -37,6 +37,7 @@ nav:
       - segmentation.md
       - tracking.md
       - genotypes.md
+      - population.md
       - training.md
       - augmenting.md
       - filters.md

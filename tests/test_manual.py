@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from command import slabwise
+from numpy.testing import assert_allclose
 from support import noise, write_zarr
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -16,6 +18,24 @@ EXAMPLES = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (examples := re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
+
+
+def check_against_scikit_allel(calls, fields, country, frequency, diversity, fst, components, **_):
+    import allel
+
+    at = fields["position"]
+    keep = (at > 500_000) & (at <= 2_500_000) & (fields["quality"] > 30)
+    genotypes, at = allel.GenotypeArray(calls[keep]), at[keep]
+    counts = [genotypes.count_alleles(1, np.flatnonzero(country == n)) for n in np.unique(country)]
+    windows = {"size": 50_000, "start": 500_001, "stop": 2_500_000}
+    for number, own in enumerate(counts):
+        assert_allclose(frequency[:, number].compute(), own.to_frequencies()[:, 1])
+        assert_allclose(diversity[:, number], allel.windowed_diversity(at, own, **windows)[0])
+    assert_allclose(fst, allel.windowed_hudson_fst(at, *counts[:2], **windows)[0])
+    is_useful = (genotypes.count_alleles(1).min(1) > 1) & genotypes.is_called().all(1)
+    expected, _ = allel.pca(genotypes[is_useful].to_n_alt(), 2)
+    # scikit-allel scales in float16, and a component's sign is arbitrary.
+    assert_allclose(abs(components), abs(expected), atol=0.05)
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
@@ -35,6 +55,8 @@ def test_the_examples_run(page, request, monkeypatch):
             slabwise(*shlex.split(line, comments=True))
             ran += 1
     assert ran
+    if page == "population.md":
+        check_against_scikit_allel(**names)
     if page == "how-it-works.md":
         *_, shown = re.findall(r"```text\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
         assert shown in names["plan"]

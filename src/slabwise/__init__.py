@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from slabwise.array.core import Array
+    from slabwise.array.genetics.alleles import count_alleles
     from slabwise.array.group import Group, open_group
     from slabwise.array.opening import apply_gufunc, asarray, compute, open
     from slabwise.array.statistics.counting import histogram
@@ -144,6 +145,7 @@ __all__ = [
     "convolve1d",
     "correlate",
     "correlate1d",
+    "count_alleles",
     "counters",
     "deskew",
     "distance_transform_edt",
@@ -222,6 +224,7 @@ _MODULES = {
     "histogram": "array.statistics.counting",
     "Group": "array.group",
     "open_group": "array.group",
+    "count_alleles": "array.genetics.alleles",
     "apply_gufunc": "array.opening",
     "asarray": "array.opening",
     "compute": "array.opening",

@@ -177,3 +177,20 @@ def test_a_gufunc_broadcasts_and_may_have_several_results_of_new_shapes():
 def test_mistakes_are_refused_before_anything_is_read(call, error, words):
     with pytest.raises(error, match=words):
         call(sw.asarray(Untouchable((4, 5))))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: np.nancumsum(a, 1),
+        lambda a: np.nancumprod(a),
+        lambda a: np.broadcast_arrays(a[:1], np.zeros((4, 1, 1)))[0],
+        lambda a: np.zeros_like(a, order="C", shape=3),
+        lambda a: np.full_like(a, 7, "u1", shape=(2, 5)),
+    ],
+)
+def test_what_xarray_and_dask_ask_for(call):
+    values = np.array([[1, np.nan, 3], [np.nan, 5, 6]], "f4")
+    found = call(sw.asarray(values))
+    assert isinstance(found, sw.Array)
+    assert_same(found, call(values))

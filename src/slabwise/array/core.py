@@ -155,7 +155,7 @@ class Array(Protocols):
         >>> merged.axes, merged.tolist()
         (('y', 'x'), [[0, 7], [7, 7]])
         """
-        return Array(indexing.getitem(self._expression, key))
+        return type(self)(indexing.getitem(self._expression, key))
 
     @property
     def oindex(self) -> OuterIndexer:
@@ -175,7 +175,7 @@ class Array(Protocols):
         >>> sw.asarray(np.zeros((5, 8, 8)), axes="tyx").isel(t=0, x=slice(4)).shape
         (8, 4)
         """
-        return Array(indexing.isel(self._expression, {**(selections or {}), **named}))
+        return type(self)(indexing.isel(self._expression, {**(selections or {}), **named}))
 
     def sel(self, selections: Mapping[str, Any] | None = None, /, **named: Any) -> Array:
         """Picks channels by name. One name drops the axis, and a list of names keeps it.
@@ -185,13 +185,13 @@ class Array(Protocols):
         >>> a.sel(c="GFP").compute()
         array([3, 4])
         """
-        return Array(indexing.sel(self._expression, {**(selections or {}), **named}))
+        return type(self)(indexing.sel(self._expression, {**(selections or {}), **named}))
 
     def take(self, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Array:
-        return Array(indexing.take(self, indices, axis, out, mode))
+        return type(self)(indexing.take(self, indices, axis, out, mode))
 
     def compress(self, condition: Any, axis: Any = None, out: None = None) -> Array:
-        return Array(indexing.compress(condition, self, axis, out))
+        return type(self)(indexing.compress(condition, self, axis, out))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -203,39 +203,39 @@ class Array(Protocols):
 
     @explaining_keywords
     def astype(self, dtype: DTypeLike, *, casting: str = "unsafe", copy: bool = True) -> Array:
-        return Array(elementwise.astype(self, dtype, casting=casting))
+        return type(self)(elementwise.astype(self, dtype, casting=casting))
 
     def view(self, dtype: DTypeLike) -> Array:
         """The same bits as another dtype of the same size."""
-        return Array(elementwise.view_as(self, dtype))
+        return type(self)(elementwise.view_as(self, dtype))
 
     def clip(self, min: Any = None, max: Any = None, out: None = None) -> Array:
-        return Array(elementwise.clip(self, min, max, out))
+        return type(self)(elementwise.clip(self, min, max, out))
 
     def round(self, decimals: int = 0, out: None = None) -> Array:
-        return Array(elementwise.round_(self, decimals, out))
+        return type(self)(elementwise.round_(self, decimals, out))
 
     @property
     def real(self) -> Array:
-        return Array(elementwise.real(self))
+        return type(self)(elementwise.real(self))
 
     @property
     def imag(self) -> Array:
-        return Array(elementwise.imag(self))
+        return type(self)(elementwise.imag(self))
 
     def transpose(self, *axes: Any) -> Array:
         """As in NumPy, and also by name: `a.transpose("xyz")`."""
-        return Array(rearranging.transpose(self, axes[0] if len(axes) == 1 else axes or None))
+        return type(self)(rearranging.transpose(self, axes[0] if len(axes) == 1 else axes or None))
 
     @property
     def T(self) -> Array:
         return self.transpose()
 
     def swapaxes(self, axis1: int | str, axis2: int | str) -> Array:
-        return Array(rearranging.swapaxes(self, axis1, axis2))
+        return type(self)(rearranging.swapaxes(self, axis1, axis2))
 
     def squeeze(self, axis: Any = None) -> Array:
-        return Array(rearranging.squeeze(self, axis))
+        return type(self)(rearranging.squeeze(self, axis))
 
     @explaining_keywords
     def copy(self) -> Array:
@@ -254,7 +254,7 @@ class Array(Protocols):
         >>> np.sqrt(sw.asarray([1.0, 4.0, 9.0])).persist()[1:].compute()
         array([2., 3.])
         """
-        return Array(storing.persist(self._expression))
+        return type(self)(storing.persist(self._expression))
 
     @explaining_keywords
     def save(

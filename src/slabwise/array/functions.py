@@ -23,7 +23,7 @@ from slabwise.array.cumulative import accumulate
 from slabwise.array.reductions import REDUCTIONS
 from slabwise.array.statistics import counting
 from slabwise.array.statistics.percentiles import whole_percentile
-from slabwise.array.wrapping import from_node, is_lazy, to_expression
+from slabwise.array.wrapping import from_node, is_lazy, to_expression, to_operand
 from slabwise.engine.computing import compute_nodes
 
 
@@ -68,6 +68,17 @@ def _percentile(
     if axis is None and not rest and keywords in ({}, {"method": "linear"}):
         return whole_percentile(a, q, None, "nan" if function is np.nanpercentile else None)
     return _quantile(function, a, q, axis, *rest, **keywords)
+
+
+def _skipping_nan(ufunc: np.ufunc, a: Any, *arguments: Any, **keywords: Any) -> Any:
+    if (array := to_expression(a)).dtype.kind in "fc":
+        array = elementwise.where(elementwise.apply_ufunc(np.isnan, [array]), ufunc.identity, array)
+    return accumulate(ufunc, array, *arguments, **keywords)
+
+
+def _broadcast_arrays(*arrays: Any) -> Any:
+    shape = np.broadcast_shapes(*map(np.shape, arrays))
+    return tuple(to_operand(array).broadcast_to(shape) for array in arrays)
 
 
 def _same_names(module: Any, names: str) -> dict[Any, Callable[..., Any]]:
@@ -123,6 +134,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **_same_names(sorting, "sort argsort take_along_axis"),
     **_same_names(products, "dot tensordot"),
     **_same_names(searching, "nonzero argwhere flatnonzero searchsorted digitize"),
+    np.nancumsum: functools.partial(_skipping_nan, np.add),
+    np.nancumprod: functools.partial(_skipping_nan, np.multiply),
+    np.broadcast_arrays: _broadcast_arrays,
     np.copy: to_expression,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,

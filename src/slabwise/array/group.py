@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from slabwise.array import vcf_index
+from slabwise.array.blocked import dataset_of
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.array.genetics import regions, vcf_index
 from slabwise.array.index_items import Item, parse_along, warn_if_mask_like
 from slabwise.array.indexing import select_along
+from slabwise.array.members import (
+    Lazy,
+    fitted,
+    opened,
+    rebuilt_index,
+    renumbered,
+    selected,
+    with_dimensions,
+)
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.names import are_names, positions_of
 from slabwise.array.storing import request_for
-from slabwise.array.wrapping import from_reader, to_expression
+from slabwise.array.wrapping import to_expression, to_operand
 from slabwise.engine.save.room import check_room
 from slabwise.engine.save.saving import refuse_own_source, save_node
 from slabwise.formats.container import Container
@@ -28,35 +38,13 @@ from slabwise.formats.targets import group_transaction
 from slabwise.formats.zarr import ome, vcf
 from slabwise.formats.zarr.groups import GroupWriter
 from slabwise.formats.zarr.missing import for_version
-from slabwise.geometry.indices import IntArray
-from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import STATED
 from slabwise.geometry.text import counted, printable
-from slabwise.graph.sources import InMemory
+from slabwise.graph.node import Values
 from slabwise.storage.locations import PathLike, StorageOptions
 from slabwise.storage.stores import clean_key, join
 
 _KEYS_SHOWN = 50
-
-
-@dataclass(frozen=True)
-class _Member:
-    """An array, with the layout of the store that it came from."""
-
-    array: Expression
-    chunks: Shape | None
-    shards: Shape | None
-
-
-class _Lazy:
-    """A member that is made when it is first asked for."""
-
-    def __init__(self, make: Callable[..., _Member], *arguments: Any) -> None:
-        self._make = functools.partial(make, *arguments)
-
-    @functools.cached_property
-    def member(self) -> _Member:
-        return self._make()
+_MOST_INDEXED = 2**17
 
 
 class Group(Mapping[str, Array]):
@@ -71,7 +59,7 @@ class Group(Mapping[str, Array]):
     """
 
     def __init__(
-        self, source: Container, members: dict[str, _Lazy], groups: dict[str, dict[str, Any]]
+        self, source: Container, members: dict[str, Lazy], groups: dict[str, dict[str, Any]]
     ) -> None:
         self._source, self._members, self._groups = source, members, groups
 
@@ -87,8 +75,10 @@ class Group(Mapping[str, Array]):
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and key.strip("/") in self._members
 
-    def __getitem__(self, key: str) -> Any:
-        """An array, or for the key of a group within this one, that group."""
+    def __getitem__(self, key: str | list[str]) -> Any:
+        """An array, an inner group, or for a list of keys a group of only those."""
+        if isinstance(key, list):
+            return self._chosen(key)
         key = clean_key(key)
         if key in self._members:
             array = self._members[key].member.array
@@ -100,6 +90,85 @@ class Group(Mapping[str, Array]):
             raise KeyError(f"{self._source.name} has no key {key!r}; its keys are {keys}{more}")
         groups = {"": self._groups[key], **_below(self._groups, key)}
         return Group(self._source, _below(self._members, key), groups)
+
+    def _chosen(self, keys: list[str]) -> Group:
+        wanted = {clean_key(key) for key in keys}
+        for key in wanted - self._members.keys():
+            self[key]
+        folders = tuple(join(key, "") for key in wanted)
+        members = {k: m for k, m in self._members.items() if k in wanted or k.startswith(folders)}
+        groups = {
+            key: attrs
+            for key, attrs in self._groups.items()
+            if not key or any(name.startswith(join(key, "")) for name in members)
+        }
+        group = Group(self._source, members, groups)
+        return group if len(members) == len(self) else group._with_new_index()
+
+    def assign(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> Group:
+        """A group with these arrays added or replaced. Nothing is written until it is saved.
+
+        An axis without a name takes that of the one dimension that has its length. The arrays get
+        the group's chunks along "variants" and "samples", which readers of VCF Zarr need.
+        """
+        self._refuse_images("add to")
+        group = self
+        for key, value in {**(fields or {}), **named}.items():
+            if (key := clean_key(key)) in self._groups:
+                raise ValueError(f"{key!r} is a group, and cannot be replaced by an array")
+            others = {k: lazy for k, lazy in group._members.items() if k != key}
+            lengths = Group(self._source, others, self._groups)._lengths()
+            array = with_dimensions(key, to_operand(value), lengths)
+            members = {**group._members, key: Lazy(fitted, array, others)}
+            group = Group(self._source, members, self._groups)
+            group = group._with_new_index() if key.rpartition("/")[2] in vcf.INDEXED else group
+        return group
+
+    def region(self, *wanted: Any) -> Group:
+        """The variants of a VCF Zarr that overlap any of the regions, each once and in their order.
+
+        A region is "chr20", "chr20:100", "chr20:100-" or "chr20:1-2,000,000". Positions count from
+        1, and both ends are included. As with `bcftools view -r`, a deletion that begins before a
+        region and reaches into it counts, if the store has `variant_length`.
+        """
+        if missing := [key for key in vcf.INDEXED[:2] if key not in self]:
+            raise ValueError(f"{self._source.name} has no {missing[0]!r}, which regions need")
+        texts = [x for own in wanted for x in (own if isinstance(own, list | tuple) else [own])]
+        spans = [regions.parsed(text, self._contigs) for text in texts]
+        fields = [self[key] for key in vcf.INDEXED if key in self]
+        index = self._region_index
+        if index is None:
+            found = regions.joined(spans, lambda span: regions.by_bisection(span, fields))
+        else:
+            found = regions.joined(spans, lambda span: regions.by_index(span, index, fields))
+        item = parse_along(found, 0, fields[0].shape, repr(vcf.VARIANTS))
+        return self._selected({vcf.VARIANTS: item})
+
+    @functools.cached_property
+    def _contigs(self) -> list[str]:
+        """Older stores list them in an attribute."""
+        if "contig_id" not in self:
+            return list(map(str, self._groups[""].get(vcf_index.CONTIGS, ())))
+        names = self["contig_id"].compute().tolist()
+        return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+
+    @functools.cached_property
+    def _region_index(self) -> Values | None:
+        if vcf.INDEX in self:
+            return np.asarray(self[vcf.INDEX])
+        if vcf.INDEXED[2] not in self:
+            return None
+        arrays = {key: self._members[key].member.array for key in vcf.INDEXED}
+        edge = min(self[vcf.POSITIONS].chunks[0], _MOST_INDEXED)
+        return vcf_index.region_index(arrays, edge, np.dtype(np.int64))
+
+    def to_xarray(self) -> Any:
+        """A lazy `xarray.Dataset` of the arrays outside inner groups, computed by slabwise.
+
+        The values are the stored ones, and `xarray.decode_cf` applies scales, masks and dates.
+        """
+        outer = {key: lazy.member.array for key, lazy in self._members.items() if "/" not in key}
+        return dataset_of(outer, self.attrs)
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -171,7 +240,7 @@ class Group(Mapping[str, Array]):
             return self
         if not kept.ndim:
             raise ValueError("a VCF Zarr keeps its contigs as a dimension, so select one in a list")
-        members = {**self._members, key: _Lazy(_renumbered, self._members[key], kept, length)}
+        members = {**self._members, key: Lazy(renumbered, self._members[key], kept, length)}
         attrs = dict(self._groups[""])
         # Older stores list the contigs' names in an attribute.
         if isinstance(names := attrs.get(dimension), list) and len(names) == length:
@@ -180,13 +249,18 @@ class Group(Mapping[str, Array]):
         return group.isel({vcf.VARIANTS: group[key] >= 0})
 
     def _selected(self, items: dict[str, Item]) -> Group:
-        members = {key: _Lazy(_selected, lazy, items) for key, lazy in self._members.items()}
-        if vcf.VARIANTS in items:
-            for key in filter(self._is_vcf_index, self._members):
-                old = members.pop(key)
-                siblings = _below(members, key.rpartition("/")[0])
-                if vcf_index.can_rebuild({k: x.member.array for k, x in siblings.items()}):
-                    members[key] = _Lazy(_rebuilt_index, old, siblings)
+        members = {key: Lazy(selected, lazy, items) for key, lazy in self._members.items()}
+        group = Group(self._source, members, self._groups)
+        return group._with_new_index() if vcf.VARIANTS in items else group
+
+    def _with_new_index(self) -> Group:
+        members = dict(self._members)
+        for key in filter(self._is_vcf_index, self._members):
+            old = members.pop(key)
+            siblings = _below(members, key.rpartition("/")[0])
+            needed = siblings.keys() & {*vcf.INDEXED}
+            if vcf_index.can_rebuild({k: siblings[k].member.array for k in needed}):
+                members[key] = Lazy(rebuilt_index, old, siblings)
         ordered = {key: members[key] for key in self._members if key in members}
         return Group(self._source, ordered, self._groups)
 
@@ -277,48 +351,9 @@ def _below(items: dict[str, Any], key: str) -> dict[str, Any]:
     return {k.removeprefix(prefix): item for k, item in items.items() if k.startswith(prefix)}
 
 
-def _opened(source: Container, key: str) -> _Member:
-    reader, meta = source.open(key)
-    chunks = reader.chunks if source.zarr_format else None
-    return _Member(from_reader(reader, meta), chunks, reader.shards)
-
-
-def _selected(whole: _Lazy, items: dict[str, Item]) -> _Member:
-    member = whole.member
-    axes = member.array.meta.axes
-    chosen = {i: items[axis.name] for i, axis in enumerate(axes) if axis.name in items}
-    kept = [i for i in range(len(axes)) if not isinstance(chosen.get(i), int)]
-    chunks, shards = (x and tuple(x[i] for i in kept) for x in (member.chunks, member.shards))
-    array = select_along(member.array, chosen)
-    # Samples and variants have no place in space that a step or an offset could change.
-    plain = (
-        axis
-        if axis.authority == STATED or axis.is_colour or axis.usual_name in (None, *"tzyx")
-        else axis.without_place()
-        for axis in array.meta.axes
-    )
-    return _Member(replace(array, meta=replace(array.meta, axes=tuple(plain))), chunks, shards)
-
-
-def _renumbered(contigs: _Lazy, kept: IntArray, length: int) -> _Member:
-    return replace(contigs.member, array=vcf_index.renumbered(contigs.member.array, kept, length))
-
-
-def _rebuilt_index(old: _Lazy, siblings: dict[str, _Lazy]) -> _Member:
-    members = {key: lazy.member for key, lazy in siblings.items()}
-    edges = {
-        key: member.chunks[0]
-        for key, member in members.items()
-        if member.chunks and member.array.meta.axes[0].name == vcf.VARIANTS
-    }
-    arrays, before = {key: member.array for key, member in members.items()}, old.member.array
-    index = vcf_index.region_index(arrays, vcf.variants_per_chunk(edges), before.dtype)
-    return _Member(Expression(InMemory(index), before.meta), (max(len(index), 1), 6), None)
-
-
 def _group_of(source: Container) -> Group:
     arrays, groups = source.contents()
-    return Group(source, {key: _Lazy(_opened, source, key) for key in arrays}, groups)
+    return Group(source, {key: Lazy(opened, source, key) for key in arrays}, groups)
 
 
 @explaining_keywords

@@ -12,7 +12,7 @@ import numpy as np
 from slabwise.array.elementwise import astype, refuse_out
 from slabwise.array.expression import Expression
 from slabwise.array.rearranging import expand_dims
-from slabwise.array.wrapping import to_expression, to_operand
+from slabwise.array.wrapping import from_node, to_expression, to_operand
 from slabwise.geometry.aligning import joined
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape, resized
@@ -87,18 +87,27 @@ def constant(value: Values, shape: Shape) -> Node:
     return view(InMemory(value), IndexMap.broadcasting(value.shape, shape))
 
 
-def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Expression:
+def full_like(
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = None,
+    subok: Any = True,
+    shape: Any = None,
+) -> Expression:
     array = to_expression(a)
     value = np.full(np.shape(fill_value), fill_value, array.dtype if dtype is None else dtype)
+    if shape is not None:
+        return from_node(constant(value, np.broadcast_shapes(shape)))
     return Expression(constant(value, array.shape), array.meta.with_new_values())
 
 
-def zeros_like(a: Any, dtype: Any = None) -> Expression:
-    return full_like(a, np.zeros((), a.dtype if dtype is None else dtype), dtype)
+def zeros_like(a: Any, dtype: Any = None, *rest: Any, **more: Any) -> Expression:
+    return full_like(a, np.zeros((), a.dtype if dtype is None else dtype), dtype, *rest, **more)
 
 
-def ones_like(a: Any, dtype: Any = None) -> Expression:
-    return full_like(a, 1, dtype)
+def ones_like(a: Any, dtype: Any = None, *rest: Any, **more: Any) -> Expression:
+    return full_like(a, 1, dtype, *rest, **more)
 
 
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **keywords: Any) -> Expression:

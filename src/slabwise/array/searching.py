@@ -24,6 +24,10 @@ from slabwise.graph.passes import Constraints, Fold, Passes
 from slabwise.graph.view import part_of
 
 
+class Unsorted(ValueError):
+    """Values that bisection has read are out of order."""
+
+
 def _listed(region: Region, values: Sequence[Values], run: Run) -> list[tuple[Values, ...]]:
     flags, *others = values
     index = np.unravel_index(np.flatnonzero(flags), flags.shape)
@@ -84,7 +88,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
         (values,) = compute_nodes([part_of(array.node, (slice(start, stop),))])
         line = np.concatenate([below, values, above])
         if (line[1:] < line[:-1]).any():
-            raise ValueError(f"searchsorted needs sorted values, and those from {start:,} are not")
+            raise Unsorted(f"searchsorted needs sorted values, and those from {start:,} are not")
         places = np.searchsorted(values, flat[asked], side)
         is_later = places == len(values)
         found[asked[~is_later]] = start + places[~is_later]

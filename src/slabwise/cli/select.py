@@ -1,5 +1,6 @@
 """`slabwise select`: saves a part of an array, or of every array in a group."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -26,14 +27,29 @@ def select(
     open_key: Callable[[str], sw.Array],
     *,
     take: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(
             metavar="AXIS=WHAT",
             help="An axis by name or number, and what to keep: 5, 0,4,7, 10:20, a .npy file, "
             "or the key of an array in the source, which holds a mask or indices. In a group also "
             "names, such as HG00096,HG00097, or a .txt file with one on each line. Repeat it.",
         ),
-    ],
+    ] = None,
+    region: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CONTIG:FIRST-LAST",
+            help="In a VCF Zarr, keep the variants that overlap it. Repeat it for more. "
+            "--take then selects among those.",
+        ),
+    ] = None,
+    samples: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMES",
+            help="The samples to keep, such as HG00096,HG00097, or a file with one on each line.",
+        ),
+    ] = None,
     labels: p.AreLabels = False,
 ) -> sw.Array | sw.Group:
     """Save a part of an array, or of every array in a group.
@@ -41,7 +57,14 @@ def select(
     Example: slabwise select cohort.zarr subset.zarr --take variants=passed --take samples=0:100
     """
     wanted: dict[Any, Any] = {}
-    for text in take:
+    if not take and not region and samples is None:
+        raise ValueError("say what to keep, with --take, --region or --samples")
+    if region or samples is not None:
+        if not isinstance(data, sw.Group):
+            raise ValueError("--region and --samples are for a whole VCF Zarr, and not one array")
+        data = data.region(region) if region else data
+        wanted |= {} if samples is None else {"samples": _sample_names(samples)}
+    for text in take or ():
         name, separator, what = text.partition("=")
         if not (separator and name and what):
             raise ValueError(f"--take needs AXIS=WHAT, such as samples=0:100, not {text!r}")
@@ -54,7 +77,7 @@ def select(
             raise ValueError("--labels is for one array, and the source is a group; give --key")
         # Other programs expect a group to keep its dimensions, even of length 1.
         group = data.isel({k: [v] if isinstance(v, int) else v for k, v in wanted.items()})
-        _warn_if_empty([group.sizes.get(name) for name in wanted])
+        _warn_if_empty([group.sizes.get(name) for name in [*wanted, *["variants"] * bool(region)]])
         return group
     for axis, item in wanted.items():
         if getattr(item, "ndim", 0) == 1 and item.dtype.kind in "iu":
@@ -111,6 +134,14 @@ def _selection(what: str, open_key: Callable[[str], sw.Array], data: sw.Array | 
     if what.lower().endswith(".txt"):
         return _lines_of(what)
     return [name.strip() for name in what.split(",") if name.strip()]
+
+
+def _sample_names(given: str) -> list[str]:
+    is_file = os.path.isfile(given) or given.lower().endswith(".txt")
+    names = _lines_of(given) if is_file else [name.strip() for name in given.split(",")]
+    if not any(names):
+        raise ValueError(f"--samples {given} names no sample")
+    return [name for name in names if name]
 
 
 def _lines_of(path: str) -> list[str]:

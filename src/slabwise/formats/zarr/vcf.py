@@ -6,8 +6,9 @@ Readers such as vcztools walk all fields chunk by chunk, with one chunk number f
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from slabwise.formats.writer import SaveRequest, edges
 from slabwise.formats.zarr.documents import read_entry
@@ -28,6 +29,20 @@ def variants_per_chunk(edges: Mapping[str, int]) -> int:
     """The index counts in the calls' chunks. Other arrays' chunks may be multiples of those."""
     calls = [edge for key, edge in edges.items() if key.startswith("call_")]
     return math.gcd(*(calls or edges.values()))
+
+
+def shared_edge(dimension: str, edges: Mapping[str, int]) -> int:
+    """The chunks' length for a new field, given each other field's along that dimension."""
+    if dimension == VARIANTS:
+        return variants_per_chunk(edges)
+    return edges.get("call_genotype") or edges.get("sample_id") or min(edges.values())
+
+
+def field_chunks(names: Sequence[str | None], shape: Shape, wanted: Mapping[Any, int]) -> Shape:
+    return tuple(
+        wanted.get(dimension) or min(max(length, 1), _LONGEST_OTHER_EDGE)
+        for dimension, length in zip(names, shape)
+    )
 
 
 def fitted(request: SaveRequest, store: Store, key: str) -> SaveRequest:
@@ -58,10 +73,7 @@ def fitted(request: SaveRequest, store: Store, key: str) -> SaveRequest:
             wanted[dimension] = _edge(dimension, fields)
     if not wanted:
         return request
-    chunks = tuple(
-        wanted.get(dimension) or min(max(length, 1), _LONGEST_OTHER_EDGE)
-        for dimension, length in zip(names, request.shape)
-    )
+    chunks = field_chunks(names, request.shape, wanted)
     if request.shards:
         _warn_of_chunks(name, names, edges("shards", request.shards, request.shape), chunks)
         return request
@@ -91,9 +103,7 @@ def _fields_by_dimension(store: Store, key: str) -> dict[str, Fields]:
 
 def _edge(dimension: str, fields: Fields) -> int:
     own = {name: (reader.chunks or reader.shape)[axis] for name, (reader, axis) in fields.items()}
-    if dimension == VARIANTS:
-        return variants_per_chunk(own)
-    return own.get("call_genotype") or own.get("sample_id") or min(own.values())
+    return shared_edge(dimension, own)
 
 
 def _warn_of_length(name: str, dimension: str, length: int, fields: Fields) -> None:

@@ -1,0 +1,1 @@
+"""What is particular to genotypes: the layout of VCF Zarr, regions, and counts of alleles."""
