@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import zarr
 from command import slabwise
-from support import CORPUS, Chunked, assert_same, require_corpus
+from support import CORPUS, Chunked, assert_same, require_corpus, require_program
 
 import slabwise as sw
 
@@ -181,6 +181,33 @@ def test_a_real_region_is_vcztools_s(region):
     found = sw.open_group("sample.vcz").region(region)["variant_position"].compute()
     assert expected
     assert list(map(str, found)) == expected
+
+
+def test_regions_are_bcftools_s_also_for_deletions():
+    require_program("bcftools")
+    names = ["chr1", "chr2", "chr3"]
+    group, fields = callset("index", names)
+    lines = ["##fileformat=VCFv4.3", *(f"##contig=<ID={name}>" for name in names)]
+    lines.append("#CHROM POS ID REF ALT QUAL FILTER INFO")
+    for number, (contig, at, length) in enumerate(zip(*fields.values())):
+        lines.append(f"{names[contig]} {at} {number} {'A' * length} C . . .")
+    Path("a.vcf").write_text("\n".join(lines).replace(" ", "\t") + "\n")
+    subprocess.run(["bcftools", "view", "-Ob", "-o", "a.bcf", "a.vcf"], check=True)
+    subprocess.run(["bcftools", "index", "a.bcf"], check=True)
+    for regions in ["chr1:500", "chr2:900-", "chr3", "chr1:100-300,chr1:250-400,chr3:1001-1100"]:
+        rows = subprocess.check_output(["bcftools", "view", "-H", "-r", regions, "a.bcf"])
+        expected = [int(row.split()[2]) for row in rows.splitlines()]
+        assert ids(group.region(regions.split(","))) == expected
+    assert group.region("chr1:500")["variant_position"].min() < 500
+
+
+def test_a_region_reads_only_the_chunks_on_its_edges():
+    group, _ = callset("index")
+    group.region("empty")
+    sw.clear_cache()
+    with sw.counters() as read:
+        group.region("chr1:100-")
+    assert 0 < read.chunks_read <= 6
 
 
 def test_fields_are_added_chosen_and_saved():

@@ -1,6 +1,7 @@
 """What several test modules need."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -21,6 +22,11 @@ def require_corpus():
         if os.environ.get("CI"):
             pytest.fail(f"CI requires the corpus of real files in {CORPUS}")
         pytest.skip(f"the corpus of real files is not in {CORPUS}")
+
+
+def require_program(name):
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {name}")
 
 
 def noise(shape, dtype="u2", seed=0):

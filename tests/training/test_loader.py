@@ -6,7 +6,6 @@ import json
 import multiprocessing
 import os
 import re
-import shutil
 import subprocess
 import sys
 import warnings
@@ -17,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 import torchio
-from support import assert_same, noise
+from support import assert_same, noise, require_program
 from test_patches import cohort, patch_of
 
 import slabwise as sw
@@ -224,8 +223,7 @@ def test_a_cache_of_a_third_fetches_each_subject_once(web, count, fetching_in_li
 
 
 def test_two_ranks_read_each_file_once_and_then_leave_it_alone(web):
-    if not shutil.which("strace"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("this test needs strace")
+    require_program("strace")
     os.mkdir("slow"), os.chdir("slow")
     subjects = [{k: f"slow/{v}" for k, v in s.items()} for s in cohort(10, (30, 30, 30))[0]]
     os.chdir("..")
