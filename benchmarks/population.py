@@ -94,7 +94,7 @@ def time_regions(folder, count=40_000_000, contigs=20):
     root.attrs["contigs"] = [f"chr{number}" for number in range(contigs)]
     root.create_array("region_index", shape=(1, 6), dtype="i4")
     index = sw.open_group(path).isel(variants=slice(None))["region_index"].compute()
-    sw.asarray(index).save(path, "region_index", overwrite=True)
+    sw.asarray(index, axes=["rows", "fields"]).save(path, "region_index", overwrite=True)
 
     def find():
         return sw.open_group(path).region("chr7:30,000,000-50,000,000")["variant_position"]

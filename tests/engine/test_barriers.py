@@ -69,8 +69,8 @@ def test_a_loop_of_reductions_takes_work_in_proportion_to_its_length(monkeypatch
         assert int(level) == expected
         return len(steps)
 
-    def noting(self, *arguments, begin=Schedule.__init__):
-        begin(self, *arguments)
+    def noting(self, *arguments, begin=Schedule.__init__, **keywords):
+        begin(self, *arguments, **keywords)
         steps.extend(self.steps)
 
     steps = []

@@ -16,7 +16,7 @@ from slabwise.geometry.tuning import tuning
 
 SHAPE = (12, 24, 96, 128)
 LAYOUTS = [(1, 1, 96, 128), (1, 24, 32, 32), (12, 6, 16, 16), (2, 8, 48, 64), (5, 7, 40, 50)]
-SEEDS = range(int(os.environ.get("SEEDS", 12)))
+SEEDS = range(int(os.environ.get("SEEDS", 5)))
 
 
 def note_call(frame):

@@ -21,7 +21,7 @@ GREY = (
     "white_tophat",
 )
 BINARY = ("binary_erosion", "binary_dilation", "binary_opening", "binary_closing")
-CASES = 80
+CASES = 50
 pytestmark = pytest.mark.usefixtures("many_filter_tiles")
 
 

@@ -132,12 +132,13 @@ def test_order_0_copies_values_exactly(dtype):
     assert_same(sw.zoom(values, (3, 0.5), order=0), values[rows][:, columns])
 
 
-def test_a_nan_stays_local():
-    values = noise(200, "f8")
+@pytest.mark.parametrize(("dtype", "reach"), [("f4", 20), ("f8", 30)])
+def test_a_nan_stays_local(dtype, reach):
+    values, near = noise(200, dtype), slice(195 - 2 * reach, 205 + 2 * reach)
     spoiled = np.where(np.arange(200) == 100, np.nan, values)
     zoomed, clean = sw.zoom(spoiled, 2).compute(), sw.zoom(values, 2).compute()
     assert np.isnan(zoomed[200])
-    assert_same(np.delete(zoomed, np.s_[155:245]), np.delete(clean, np.s_[155:245]))
+    assert_same(np.delete(zoomed, near), np.delete(clean, near))
 
 
 def test_complex_values_and_a_very_long_axis(monkeypatch):

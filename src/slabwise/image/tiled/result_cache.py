@@ -63,6 +63,7 @@ class ResultCache:
 
     def close(self) -> None:
         self._results, self._store = {}, RaggedStore(0, ScratchFolder)
+        self._has_failed = False
 
     def parts(
         self,
@@ -136,7 +137,15 @@ class ResultCache:
         claims = [(wanted[place][0], pinned[place]) for place in missing]
 
         def work() -> None:
-            for (key, result), values in zip(claims, make()):
+            if self._has_failed:
+                # The job is about to end with that error, so a batch that waits is not run.
+                return
+            try:
+                made = make()
+            except BaseException:
+                self._has_failed = True
+                raise
+            for (key, result), values in zip(claims, made):
                 self._hold(key, result, values)
 
         return work
