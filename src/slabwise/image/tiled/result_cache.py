@@ -59,11 +59,11 @@ class ResultCache:
         self._held: OrderedDict[Hashable, _Result] = OrderedDict()
         self._spent: OrderedDict[Hashable, _Result] = OrderedDict()
         self._held_bytes = self._spent_kept = 0
+        self._has_failed = False
         self._lock, self._store = threading.Lock(), RaggedStore(0, ScratchFolder)
 
     def close(self) -> None:
         self._results, self._store = {}, RaggedStore(0, ScratchFolder)
-        self._has_failed = False
 
     def parts(
         self,
