@@ -308,3 +308,12 @@ def test_small_files_of_large_volumes_do_not_thrash_the_cache(web, fetching_in_l
         with sw.counters() as counted:
             assert len(list(loader)) == 50
         assert counted.bytes_read < 1.3 * sum(map(os.path.getsize, Path().glob("*.nii.gz")))
+
+
+def test_augmented_epochs_fetch_each_file_once(web, join_fetchers):
+    subjects, _ = cohort(4)
+    recipe = sw.Augment.nnunet(probabilities={"rotate": 1})
+    loader = sw.Patches(served(web, subjects), 4, augment=recipe, per_subject=3).loader()
+    assert [len(list(loader)) for _ in range(2)] == [12, 12]
+    join_fetchers()
+    assert sorted(web.requests) == sorted(f"/{path}" for own in subjects for path in own.values())
