@@ -35,6 +35,12 @@ ACCOUNTED = [
         "fills no `distances` or `indices` array",
     ),
     Row("test_distance_transform_edt5", "has axes", "need an array that has axes"),
+    Row("test_affine_transform2[01]", "matrix has the shape", "keeps the number of axes"),
+    Row(
+        "test_affine_transform_output_shape",
+        "the output has the shape",
+        "`output` can only be a dtype",
+    ),
     Row(
         "test_zoom_grid_mode_warnings",
         "Regex pattern did not match",
