@@ -68,9 +68,8 @@ def renumbered(contigs: Lazy, kept: IntArray, length: int) -> Member:
 
 
 def rebuilt_index(old: Lazy, siblings: dict[str, Lazy]) -> Member:
-    members = {key: lazy.member for key, lazy in siblings.items()}
     edges = _edges_along(vcf.VARIANTS, siblings)
-    arrays, before = {key: member.array for key, member in members.items()}, old.member.array
+    arrays, before = {key: lazy.member.array for key, lazy in siblings.items()}, old.member.array
     index = vcf_index.region_index(arrays, vcf.variants_per_chunk(edges), before.dtype)
     return Member(Expression(InMemory(index), before.meta), (max(len(index), 1), 6), None)
 

@@ -73,7 +73,8 @@ class ResultCache:
         run: Run,
     ) -> Iterator[Values]:
         """A part of each result, in order. `make` gets the places in `wanted` of missing ones."""
-        pinned = self._begin(wanted)
+        self._keep_for_halos(len(wanted))
+        pinned: dict[int, _Result] = {}
         for number, (key, part) in enumerate(wanted):
             run.check()
             if number not in pinned and (
@@ -94,7 +95,8 @@ class ResultCache:
         run: Run,
     ) -> Iterator[Values]:
         """As `parts`, but what `prepare` returns runs on another thread, a batch ahead."""
-        pinned, claimed = self._begin(wanted), 0
+        self._keep_for_halos(len(wanted))
+        pinned, claimed = dict[int, _Result](), 0
         batches: deque[tuple[int, Future[None]]] = deque()
         for number, (key, part) in enumerate(wanted):
             while batches and batches[0][0] < number:
@@ -119,12 +121,11 @@ class ResultCache:
                         future.result()
             yield self._use(key, result, part)
 
-    def _begin(self, wanted: Sequence[object]) -> dict[int, _Result]:
+    def _keep_for_halos(self, wanted: int) -> None:
         if self._overlaps:
             # A halo asks again for what the sweep of regions before its own has spent.
-            in_use = len(self._results) - len(self._spent) + len(wanted)
+            in_use = len(self._results) - len(self._spent) + wanted
             self._spent_kept = max(self._spent_kept, 2 * in_use)
-        return {}
 
     def _hold_all(
         self,
