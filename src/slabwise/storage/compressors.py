@@ -35,6 +35,9 @@ CHECKSUM_BYTES = 4
 DEFLATE_LEVEL = 1
 BLOSC_BLOCK_BYTES = 2**18
 _QUICK_LEVEL = 5
+_QUICK_BLOCK_BYTES = 2**15
+"""Blosc takes two blocks from the heap in each call. Before version 2.38, glibc does not reuse such
+aligned memory at once, so each thread keeps up to eight of those pairs outside the budget."""
 _UNSHUFFLED_SIZES = range(2**14, 2**23)
 """Smaller chunks gain nothing, and larger ones would need too large a second buffer."""
 _UNWRITTEN_MARK = 0xA7
@@ -269,19 +272,20 @@ def decode(name: str, data: Bytes, size: Size, **settings: Any) -> Bytes:
         raise Damaged(f"{name} cannot decode it ({error})") from None
 
 
-def encode_blosc(values: NDArray[Any], inner: str, level: int, shuffle: int) -> bytes | memoryview:
+def encode_blosc(
+    values: NDArray[Any], inner: str, level: int, shuffle: int, block_bytes: int = BLOSC_BLOCK_BYTES
+) -> bytes | memoryview:
     """`values` must be typed, because Blosc shuffles by their item size."""
-    address = c_function("numcodecs.blosc", "blosc_compress_ctx")
-    if address and not getattr(sys, "_is_gil_enabled", lambda: True)():
-        # Without the GIL, the memory of large `bytes` is reused so late that it breaks the budget.
+    if address := c_function("numcodecs.blosc", "blosc_compress_ctx"):
+        # Large `bytes` between Blosc's own buffers fragment the heap, which breaks the budget.
         values, out = contiguous(values), allocate((values.nbytes + BLOSC_HEADER_BYTES,))
         compress = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 10)(address)
         given = level, shuffle, values.itemsize, values.nbytes, address_of(values)
-        length = compress(*given, address_of(out), len(out), inner.encode(), BLOSC_BLOCK_BYTES, 1)
+        length = compress(*given, address_of(out), len(out), inner.encode(), block_bytes, 1)
         if length > 0:
             return out[:length].data
     blosc = _numcodecs().blosc
-    return bytes(blosc.compress(values, inner.encode(), level, shuffle, BLOSC_BLOCK_BYTES))
+    return bytes(blosc.compress(values, inner.encode(), level, shuffle, block_bytes))
 
 
 def encode_strings(values: NDArray[Any]) -> Bytes:
@@ -291,4 +295,4 @@ def encode_strings(values: NDArray[Any]) -> Bytes:
 def encode_quickly(values: NDArray[Any]) -> bytes | memoryview:
     """Compresses contiguous values with Blosc's LZ4, which is faster than a disk."""
     words = values.reshape(-1).view(f"u{math.gcd(values.itemsize, 8)}")
-    return encode_blosc(words, "lz4", _QUICK_LEVEL, BYTE_SHUFFLE)
+    return encode_blosc(words, "lz4", _QUICK_LEVEL, BYTE_SHUFFLE, _QUICK_BLOCK_BYTES)
