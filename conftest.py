@@ -1,5 +1,6 @@
 """Every test and doctest runs in an empty folder, with default settings and an empty cache."""
 
+import gc
 import os
 import sys
 
@@ -26,6 +27,12 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("SLABWISE_SCRATCH", str(tmp_path_factory.mktemp("scratch")))
     sw.clear_cache()
+
+
+def pytest_runtest_logfinish():
+    """napari collects garbage at each change of a layer. What outlives a test is spared that."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -56,5 +56,6 @@ nav:
       - formats.md
       - command.md
       - departures.md
+      - missing.md
       - limits.md
       - reference.md

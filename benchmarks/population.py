@@ -74,6 +74,7 @@ def main():
     compare("The Gram matrix of their 400 haplotypes", products, (path,), given.runs)
     decoding = min(timeit.repeat(sw.open(path)[:ROWS].compute, number=1, repeat=3))
     print(f"Decoding them takes {decoding:.3f} s.")
+    time_masked_sums(path)
     with tempfile.TemporaryDirectory(dir=given.folder) as folder:
         time_regions(Path(folder))
         time_saves(path, Path(folder))
@@ -101,8 +102,21 @@ def time_regions(folder, count=40_000_000, contigs=20):
 
     seconds = min(timeit.repeat(find, number=1, repeat=10))
     expected = at[(contig == 7) & (at <= 50_000_000) & (at + length > 30_000_000)]
-    assert np.array_equal(find().compute(), expected)
+    with sw.counters() as counted:
+        found = find()
+    assert np.array_equal(found.compute(), expected)
     print(f"\nOpening 40 million variants and finding a region takes {1000 * seconds:.1f} ms.")
+    print(f"It reads {counted.chunks_read} chunks.")
+
+
+def time_masked_sums(path):
+    import slabwise as sw
+
+    calls = sw.open(path)[:ROWS]
+    sums = calls.sum((1, 2), where=calls >= 0), np.where(calls >= 0, calls, 0).sum((1, 2))
+    assert np.array_equal(*sw.compute(*sums))
+    masked, apart = (min(timeit.repeat(own.compute, sw.clear_cache, number=1)) for own in sums)
+    print(f"sum(where=) takes {masked:.2f} s, and where followed by sum {apart:.2f} s.")
 
 
 def time_saves(path, folder):
@@ -113,6 +127,7 @@ def time_saves(path, folder):
 
     jobs = {
         "cumsum": (lambda a: a.cumsum(0, dtype="i2"), (BLOCK, 100, 2)),
+        "a plain copy": (lambda a: a, (BLOCK, 100, 2)),
         "reshape": (lambda a: a.reshape(ROWS, 400), (BLOCK, 200)),
     }
     for name, (change, chunks) in jobs.items():

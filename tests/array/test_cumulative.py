@@ -7,12 +7,14 @@ import pytest
 from support import Chunked, Untouchable, assert_same, noise, reads_of, stored
 
 import slabwise as sw
+from slabwise.kernels.cpu import jit
 
 
 @pytest.mark.parametrize("memory", ["300kB", "1GB"])
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @pytest.mark.parametrize("dtype", ["?", "u1", "i2", ">u2", "f2", "f4", "f8", "c8"])
-def test_values_and_dtypes_are_numpys(dtype, axis, memory):
+def test_values_and_dtypes_are_numpys(dtype, axis, memory, monkeypatch):
+    monkeypatch.setattr(jit, "is_worth_starting", lambda size: memory == "1GB")
     values = noise((37, 23, 50), dtype)
     lazy = sw.asarray(Chunked(values, (5, 8, 16)))
     with sw.options(memory=memory, workers=3), np.errstate(all="ignore"):

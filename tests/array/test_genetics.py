@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from command import slabwise
+from command import slabwise, vcztools_query
 from support import CORPUS, Chunked, assert_same, require_corpus, require_program
 
 import slabwise as sw
+from slabwise.geometry.tuning import tuning
 
 CONTIGS = ["chr1", "HLA-A*01:01", "chr3", "empty"]
 
@@ -119,6 +120,27 @@ def ids(group):
     return group["variant_id"].compute().tolist()
 
 
+def test_a_built_index_is_cached_until_a_field_changes_or_it_is_damaged(monkeypatch):
+    monkeypatch.setattr(tuning, "fewest_cached_variants", 0)
+    _, fields = callset("lengths")
+
+    def reads():
+        with sw.counters() as counted:
+            found = sw.open_group("a.vcz").region("chr3:500-510")
+        assert ids(found) == np.flatnonzero(overlapping(fields, 2, 500, 510)).tolist()
+        return counted.chunks_read
+
+    all_chunks = 50
+    assert reads() >= all_chunks > 2 * reads()
+    zarr.open_array("a.vcz/variant_length")[:] = fields["variant_length"] = np.full(300, 40)
+    assert reads() >= all_chunks > 2 * reads()
+    (entry,) = Path(sw.Cache().folder).glob("*/entries/*/*")
+    data = bytearray(entry.read_bytes())
+    data[len(data) // 2] ^= 1
+    entry.write_bytes(data)
+    assert reads() >= all_chunks > 2 * reads()
+
+
 @pytest.mark.parametrize("kind", ["index", "lengths", "neither"])
 def test_regions_are_those_of_a_mask(kind):
     (group, fields), rng = callset(kind), np.random.default_rng(2)
@@ -176,8 +198,7 @@ def test_an_index_of_other_positions_is_refused():
 def test_a_real_region_is_vcztools_s(region):
     require_corpus()
     sw.open_group(CORPUS / "vcf_zarr/sample.vcz.zip").save("sample.vcz")
-    command = [sys.executable, "-m", "vcztools", "query", "-f", "%POS\\n", "-r", region]
-    expected = subprocess.check_output([*command, "sample.vcz"], text=True).split()
+    expected = vcztools_query("sample.vcz", "%POS\\n", "-r", region)
     found = sw.open_group("sample.vcz").region(region)["variant_position"].compute()
     assert expected
     assert list(map(str, found)) == expected

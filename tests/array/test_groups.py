@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from command import slabwise
+from command import slabwise, vcztools_query
 from support import CORPUS, assert_same, noise, require_corpus, snapshot, write_zarr
 
 import slabwise as sw
@@ -138,9 +138,7 @@ needs_vcztools = pytest.mark.skipif(sys.version_info >= (3, 12), reason="vcztool
 
 
 def _query(path, *arguments):
-    fields = "%CHROM %POS %REF %ALT %QUAL[ %GT]\\n"
-    command = [sys.executable, "-m", "vcztools", "query", "-f", fields, *arguments, path]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return vcztools_query(path, "%CHROM %POS %REF %ALT %QUAL[ %GT]\\n", *arguments)
 
 
 @needs_vcztools

@@ -194,3 +194,39 @@ def test_what_xarray_and_dask_ask_for(call):
     found = call(sw.asarray(values))
     assert isinstance(found, sw.Array)
     assert_same(found, call(values))
+
+
+@pytest.mark.parametrize("swaps", [(0, 1), (1, 0), (1, 1)])
+def test_products_of_transposed_chains(swaps, small_regions):
+    pair = [noise(shape, "i1", seed) // 16 for seed, shape in enumerate([(2, 9, 30), (30, 7)])]
+    a, b = (
+        lazy(values.mT.copy()).mT.astype("f4") if swap else lazy(values).astype("f4")
+        for values, swap in zip(pair, swaps)
+    )
+    first, second = (values.astype("f4") for values in pair)
+    assert_same((a @ b)[:, 2:, ::2], (first @ second)[:, 2:, ::2])
+    assert_same(a @ a.mT, first @ first.mT)
+
+
+def test_blas_has_one_thread_beside_the_workers_and_gets_its_own_back(monkeypatch):
+    import threadpoolctl
+
+    def threads():
+        return min(own["num_threads"] for own in libraries.info())
+
+    seen, libraries = [], threadpoolctl.ThreadpoolController().select(user_api="blas")
+    a = lazy(np.full((8, 4000), 1e300), 500)
+    monkeypatch.setattr(tuning, "product_block_size", 1)
+    # NumPy reports the overflow from within each product.
+    watching = np.errstate(over="call", call=lambda *_: seen.append(threads()))
+    with libraries.limit(limits=2), sw.options(workers=2, memory="500kB"), watching:
+        assert np.isinf((a @ a.T).compute()).all()
+        assert (min(seen), threads()) == (1, 2)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+@pytest.mark.parametrize(("variants", "samples"), [(100_000, 400), (20_000_000, 20)])
+def test_a_gram_matrix_streams_and_is_not_cut_into_tiles(variants, samples, dtype):
+    a = sw.asarray(Untouchable((variants, samples), "i1", (10_000, samples))).astype(dtype)
+    with sw.options(workers=2, memory="500MB"):
+        assert f", {samples}, {samples}), on 2 workers" in (a.T @ a).explain()

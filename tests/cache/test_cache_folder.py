@@ -82,7 +82,7 @@ def start(code, *arguments):
     """A process that says when it is about to take its first lock, and then waits for a line."""
     announce = """
         import sys, numpy as np, slabwise as sw
-        from slabwise.cache.folder import Folder
+        from slabwise.storage.cache_folder import Folder
         def announced(folder, path, making=Folder.making):
             Folder.making = making
             print("locking", flush=True), input()

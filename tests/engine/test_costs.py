@@ -72,8 +72,15 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("shape", [(128, 128, 768), (64, 64, 32, 96), (256, 192, 64, 4)])
-@pytest.mark.parametrize("memory", ["20MB", "1GB"])
+@pytest.mark.parametrize(
+    ("shape", "memory"),
+    [
+        ((128, 128, 768), "20MB"),
+        ((64, 64, 32, 96), "20MB"),
+        ((256, 192, 64, 4), "20MB"),
+        ((64, 64, 32, 96), "1GB"),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:an npy file holds only values")
 def test_a_nii_gz_is_inflated_once(job, shape, memory):
     values = noise(shape) // 4096

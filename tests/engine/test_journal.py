@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -66,28 +67,35 @@ def interrupt(journal, after, work):
     journal.written, journal.room = 0, np.inf
 
 
-@pytest.mark.parametrize("share", [0.5, 0.9])
 @pytest.mark.parametrize("name", JOBS)
-def test_finished_tasks_are_replayed(name, share, journal):
+def test_finished_tasks_are_replayed(name, journal):
     expected, reads = save(name, "whole.zarr")
     assert_same(save(name, "plain.zarr", resume=False)[0], expected)
     entries = journal.written
-    interrupt(journal, done := int(share * entries), lambda: save(name))
-    found, rest = save(name)
-    assert_same(found, expected)
-    # A pass that goes on writes its grid again.
-    assert journal.written <= entries - done + 1
-    assert rest < reads
-    assert sorted(os.listdir("a.zarr")) == ["c", "zarr.json"]
+    for done in (entries // 2, entries * 9 // 10):
+        interrupt(journal, done, lambda: save(name))
+        found, rest = save(name)
+        assert_same(found, expected)
+        # A pass that goes on writes its grid again.
+        assert journal.written <= entries - done + 1
+        assert rest < reads
+        assert sorted(os.listdir("a.zarr")) == ["c", "zarr.json"]
+        shutil.rmtree("a.zarr")
 
 
-@pytest.mark.parametrize("settings", [{"workers": 16}, {"memory": "1GB"}, {"memory": "900kB"}])
 @pytest.mark.parametrize("name", JOBS)
-def test_it_resumes_with_other_workers_or_another_budget(name, settings, journal):
+def test_it_resumes_with_other_workers_or_another_budget(name, journal):
     expected, _ = save(name, "whole.zarr")
     interrupt(journal, journal.written * 2 // 3, lambda: save(name))
-    with sw.options(**settings):
-        assert_same(save(name)[0], expected)
+    # A draft names its target, so each trial begins with a copy in the same place.
+    (draft,) = Path().glob(".a.zarr*.partial")
+    shutil.copytree(draft, "kept")
+    for settings in [{"workers": 16}, {"memory": "1GB"}, {"memory": "900kB"}]:
+        with sw.options(**settings):
+            assert_same(save(name)[0], expected)
+        assert not draft.exists()
+        shutil.rmtree("a.zarr")
+        shutil.copytree("kept", draft)
 
 
 def test_a_spiral_resumes_in_a_late_round(journal, monkeypatch):

@@ -44,6 +44,24 @@ def sources(draw, shape=None, dtypes=DTYPES):
     return values, sw.asarray(Chunked(values, chunks if holder == "chunked" else None))
 
 
+_WITHOUT_AXIS = [
+    lambda a, b: np.roll(a, 5),
+    lambda a, b: np.append(a, a),
+    lambda a, b: np.cumsum(a.real > 3, dtype="i2"),
+    lambda a, b: np.digitize(a.real, [-1, 0, 40]),
+]
+
+
+def _finite(a):
+    return np.clip(np.nan_to_num(a.real.astype("f8")), -1e9, 1e9)
+
+
+def _ends_of_lines(a):
+    if isinstance(a, np.ndarray):
+        return a[..., [-1, 0]]
+    return sw.apply_gufunc(_ends_of_lines, "(n)->(m)", a, output_sizes={"m": 2})
+
+
 def _is_complex(*values):
     return any(np.iscomplexobj(value) for value in values)
 
@@ -58,7 +76,23 @@ def steps(draw, values):
         rank
     )
     kinds += ["reshape", "reshape", "tile"] + ["repeat", "diff", "sort", "segments"] * bool(rank)
+    kinds += ["whole", "whole"] + ["product", "quantile", "block", "gufunc"] * bool(rank)
     kind = draw(st.sampled_from(kinds))
+    if kind == "whole":
+        return draw(st.sampled_from(_WITHOUT_AXIS)), None
+    if kind == "product":
+        # Sums of small whole numbers are exact in any order.
+        other = draw(sources((shape[-1], draw(st.integers(1, 4))), ["?", "i1", "u2"]))
+        multiply = draw(st.sampled_from([np.matmul, np.dot, lambda a, b: np.tensordot(a, b, 1)]))
+        dtype = draw(st.sampled_from(["i2", "f4"]))
+        return lambda a, b: multiply((a.real > 3).astype(dtype), b % 5), other
+    if kind == "quantile" and values.size:
+        q, keep = draw(st.sampled_from([0.5, [0, 0.3]])), draw(st.booleans())
+        return lambda a, b: np.quantile(_finite(a), q, axis, keepdims=keep), None
+    if kind == "block":
+        return lambda a, b: np.block([[a, b], [b, a]]), draw(sources(shape, DTYPES[:-1]))
+    if kind == "gufunc" and values.size:
+        return lambda a, b: _ends_of_lines(a), None
     if kind == "reshape":
         lengths, rest = [], values.size
         for _ in range(draw(st.integers(0, 3))):

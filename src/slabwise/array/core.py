@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from slabwise.array import display, elementwise, handover, indexing, rearranging, storing
+from slabwise.array import (
+    compositions,
+    display,
+    elementwise,
+    handover,
+    indexing,
+    rearranging,
+    storing,
+)
 from slabwise.array import migration_hints as habits
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
@@ -191,7 +199,7 @@ class Array(Protocols):
         return type(self)(indexing.take(self, indices, axis, out, mode))
 
     def compress(self, condition: Any, axis: Any = None, out: None = None) -> Array:
-        return type(self)(indexing.compress(condition, self, axis, out))
+        return type(self)(compositions.compress(condition, self, axis, out))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -230,6 +238,10 @@ class Array(Protocols):
     @property
     def T(self) -> Array:
         return self.transpose()
+
+    @property
+    def mT(self) -> Array:
+        return type(self)(compositions.matrix_transpose(self))
 
     def swapaxes(self, axis1: int | str, axis2: int | str) -> Array:
         return type(self)(rearranging.swapaxes(self, axis1, axis2))

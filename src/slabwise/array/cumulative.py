@@ -13,14 +13,19 @@ from slabwise.array import elementwise
 from slabwise.array.expression import Expression
 from slabwise.array.reshaping import flat_if_none
 from slabwise.geometry.indices import Stride
-from slabwise.geometry.regions import Region
+from slabwise.geometry.regions import Region, resized, size_of
 from slabwise.graph.barrier import Barrier
 from slabwise.graph.node import Node, Values
 from slabwise.graph.passes import Context, Passes
 from slabwise.graph.scan import scan
 from slabwise.graph.sources import blank
+from slabwise.kernels.cpu import jit
+from slabwise.kernels.cpu.running_sums import add_up
+from slabwise.runtime.buffers import allocate
 
 _LONG_ROW_BYTES = 2**10
+_EFFORT = 4
+"""Across rows, NumPy takes several times as long for a value as in its plain loops."""
 
 
 class _Accumulated(Barrier):
@@ -41,19 +46,29 @@ class _Accumulated(Barrier):
         return [scope]
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
-        step = functools.partial(_accumulate, self._ufunc, self._axis, self.dtype)
+        step = functools.partial(
+            _accumulate, self._ufunc, self._axis, self.dtype, _EFFORT * size_of(scope)
+        )
         return scan(self.parts(scope)[0], self._axis, step, self.dtype, context)
 
 
 def _accumulate(
-    ufunc: np.ufunc, axis: int, dtype: np.dtype[Any], values: Values, before: Values | None
+    ufunc: np.ufunc,
+    axis: int,
+    dtype: np.dtype[Any],
+    size: int,
+    values: Values,
+    before: Values | None,
 ) -> Values:
     """Starts from the plane before, so that floats round as they would in one array."""
     blocks = [values] if before is None else [before, values]
-    results = np.concatenate(blocks, axis, dtype=dtype, casting="unsafe")
+    results = allocate(resized(values.shape, axis, values.shape[axis] + len(blocks) - 1), dtype)
+    np.concatenate(blocks, axis, results, casting="unsafe")
     planes = np.moveaxis(results, axis, 0)
+    if ufunc is np.add and dtype.kind in "iu" and jit.is_worth_starting(size):
+        add_up(results, axis)
     # NumPy's own loop is slow across rows. Its vector code rounds complex products differently.
-    if abs(planes.strides[0]) >= _LONG_ROW_BYTES and dtype.kind in "biuf":
+    elif abs(planes.strides[0]) >= _LONG_ROW_BYTES and dtype.kind in "biuf":
         for earlier, plane in itertools.pairwise(planes):
             ufunc(earlier, plane, out=plane)
     else:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from slabwise.array import (
+    compositions,
     elementwise,
     indexing,
     joining,
@@ -81,10 +84,28 @@ def _broadcast_arrays(*arrays: Any) -> Any:
     return tuple(to_operand(array).broadcast_to(shape) for array in arrays)
 
 
+def _of_values(function: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The other arguments are the same for every value."""
+    named = inspect.signature(function).bind(x, *arguments, **keywords).arguments
+    elementwise.refuse_out(named.get("out"))
+    _, *others = ((name, np.array(v) if np.ndim(v) else v) for name, v in named.items())
+    found = elementwise.apply(function.__name__, function, [x], **dict[str, Any](others))
+    return replace(found, meta=replace(found.meta, kind="image"))
+
+
+def _unique_counts(x: Any) -> Any:
+    """In NumPy's, no two NaNs are equal."""
+    values, counts = counting.unique(x, return_counts=True)
+    repeats = np.where(values != values, counts, 1)
+    named = type(np.unique_counts([]))
+    return named(values.repeat(repeats), (counts // repeats).repeat(repeats))
+
+
 def _same_names(module: Any, names: str) -> dict[Any, Callable[..., Any]]:
     return {getattr(np, name): getattr(module, name) for name in names.split()}
 
 
+_OF_VALUES = np.digitize, np.interp, np.angle, np.sinc, np.isposinf, np.isneginf
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.astype: elementwise.astype,
     np.clip: elementwise.clip,
@@ -108,17 +129,15 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.squeeze: rearranging.squeeze,
     np.expand_dims: rearranging.expand_dims,
     np.broadcast_to: rearranging.broadcast_to,
-    np.concatenate: joining.concatenate,
     np.stack: joining.stack,
     np.hstack: joining.hstack,
     np.vstack: joining.vstack,
     np.pad: joining.pad,
-    np.roll: joining.roll,
     np.full_like: joining.full_like,
     np.zeros_like: joining.zeros_like,
+    np.empty_like: joining.zeros_like,
     np.ones_like: joining.ones_like,
     np.take: indexing.take,
-    np.compress: indexing.compress,
     **{getattr(np, name): reduction for name, reduction in REDUCTIONS.items()},
     np.amin: REDUCTIONS["min"],
     np.amax: REDUCTIONS["max"],
@@ -133,7 +152,18 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **_same_names(reshaping, "reshape ravel repeat tile block diff"),
     **_same_names(sorting, "sort argsort take_along_axis"),
     **_same_names(products, "dot tensordot"),
-    **_same_names(searching, "nonzero argwhere flatnonzero searchsorted digitize"),
+    **_same_names(searching, "nonzero argwhere flatnonzero searchsorted"),
+    **_same_names(compositions, "concatenate append roll compress column_stack dstack unstack"),
+    **_same_names(compositions, "split array_split matrix_transpose diagonal trace select"),
+    **_same_names(compositions, "average outer cov corrcoef"),
+    np.tril: functools.partial(compositions.triangle, np.greater_equal),
+    np.triu: functools.partial(compositions.triangle, np.less_equal),
+    np.cumulative_sum: functools.partial(compositions.cumulative, np.add),
+    np.cumulative_prod: functools.partial(compositions.cumulative, np.multiply),
+    **{own: functools.partial(_of_values, own) for own in _OF_VALUES},
+    np.unique_values: lambda x: _unique_counts(x).values,
+    np.unique_counts: _unique_counts,
+    np.can_cast: lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting),
     np.nancumsum: functools.partial(_skipping_nan, np.add),
     np.nancumprod: functools.partial(_skipping_nan, np.multiply),
     np.broadcast_arrays: _broadcast_arrays,
@@ -150,5 +180,5 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
 def unsupported(name: str) -> TypeError:
     return TypeError(
         f"{name} is not supported on slabwise arrays; if the array fits in memory, "
-        "call .compute() on it first"
+        "call .compute() on it first, and otherwise see sw.apply_gufunc"
     )

@@ -26,7 +26,7 @@ from slabwise.array.members import (
     with_dimensions,
 )
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.names import are_names, positions_of
+from slabwise.array.names import are_names, names_in, positions_of
 from slabwise.array.storing import request_for
 from slabwise.array.wrapping import to_expression, to_operand
 from slabwise.engine.save.room import check_room
@@ -149,8 +149,7 @@ class Group(Mapping[str, Array]):
         """Older stores list them in an attribute."""
         if "contig_id" not in self:
             return list(map(str, self._groups[""].get(vcf_index.CONTIGS, ())))
-        names = self["contig_id"].compute().tolist()
-        return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+        return list(map(str, names_in(self._members["contig_id"].member.array)))
 
     @functools.cached_property
     def _region_index(self) -> Values | None:
@@ -160,7 +159,7 @@ class Group(Mapping[str, Array]):
             return None
         arrays = {key: self._members[key].member.array for key in vcf.INDEXED}
         edge = min(self[vcf.POSITIONS].chunks[0], _MOST_INDEXED)
-        return vcf_index.region_index(arrays, edge, np.dtype(np.int64))
+        return vcf_index.cached_index(arrays, edge)
 
     def to_xarray(self) -> Any:
         """A lazy `xarray.Dataset` of the arrays outside inner groups, computed by slabwise.

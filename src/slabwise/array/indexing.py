@@ -184,12 +184,8 @@ def take(
     return getitem(array, (*(slice(None),) * array.axis_number(axis), positions))
 
 
-def compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Expression:
+def compress(condition: Any, array: Expression, number: int, out: Any) -> Expression:
     refuse_out(out)
-    array = to_expression(a)
-    if axis is None and array.ndim != 1:
-        raise TypeError("np.compress on a slabwise array needs an axis")
-    number = array.axis_number(axis or 0)
     mask = condition if is_lazy(condition) else np.asarray(condition, bool)
     if is_lazy(mask) and mask.dtype != bool:
         mask = mask != 0

@@ -37,8 +37,8 @@ def concatenate(
 ) -> Expression:
     refuse_out(out)
     pieces = [to_operand(array) for array in arrays]
-    if axis is None or not pieces[0].ndim:
-        raise ValueError("concatenating needs an axis, and arrays that have one")
+    if not pieces[0].ndim:
+        raise ValueError("arrays without axes cannot be concatenated")
     named = next((piece for piece in pieces if piece.meta.names), pieces[0])
     axis, first = (named if isinstance(axis, str) else pieces[0]).axis_number(axis), pieces[0].shape
     for number, piece in enumerate(pieces):
@@ -169,12 +169,9 @@ def _border(node: Node, axis: int, outside: range, mode: str) -> Node:
     return view(node, IndexMap.along(node.shape, {axis: Selection.of_array(positions)}))
 
 
-def roll(a: Any, shift: Any, axis: Any = None) -> Expression:
-    array = to_expression(a)
-    if axis is None and array.ndim != 1:
-        raise TypeError("np.roll on a slabwise array needs an axis")
+def roll(array: Expression, shift: Any, axis: Any) -> Expression:
     node, meta, names = array.node, array.meta, array.meta.channel_names
-    for steps, along in np.broadcast(shift, 0 if axis is None else axis):
+    for steps, along in np.broadcast(shift, axis):
         number = array.axis_number(along)
         positions = range(node.shape[number])
         cut = -operator.index(steps) % max(len(positions), 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,20 @@ def are_names(item: Any) -> bool:
     return values.ndim <= 1 and bool(values.size) and isinstance(values.flat[0], str)
 
 
+def names_in(names: Expression) -> Iterator[Any]:
+    for start in range(0, length := names.shape[0], _NAMES_AT_ONCE):
+        part = part_of(names.node, (slice(start, min(start + _NAMES_AT_ONCE, length)),))
+        for name in compute_nodes([part])[0].tolist():
+            yield name.decode(errors="replace") if isinstance(name, bytes) else name
+
+
 def positions_of(wanted: Any, dimension: str, names: Expression) -> int | list[int]:
     """In the order asked for."""
     asked = np.asarray(wanted, object).reshape(-1).tolist()
     found: dict[Any, list[int]] = {name: [] for name in asked}
-    for start in range(0, length := names.shape[0], _NAMES_AT_ONCE):
-        part = part_of(names.node, (slice(start, min(start + _NAMES_AT_ONCE, length)),))
-        for position, name in enumerate(compute_nodes([part])[0].tolist(), start):
-            name = name.decode(errors="replace") if isinstance(name, bytes) else name
-            if name in found:
-                found[name].append(position)
+    for position, name in enumerate(names_in(names)):
+        if name in found:
+            found[name].append(position)
     for name, positions in found.items():
         if len(positions) != 1:
             many = (

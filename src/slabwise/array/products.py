@@ -24,6 +24,7 @@ from slabwise.geometry.tuning import tuning
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, natural_grid
 from slabwise.graph.sources import blank
+from slabwise.graph.view import View
 from slabwise.runtime.buffers import allocate
 
 _TERMS_PER_EFFORT = 16
@@ -44,15 +45,30 @@ def _product(a: Values, b: Values | None, dtype: np.dtype[Any]) -> Values:
     return found if kind == dtype else found.astype(np.int64).astype(dtype)
 
 
+def _swapped(node: Node) -> Node:
+    return swapaxes(from_node(node), -1, -2).node
+
+
+def _is_transposed(node: Node) -> bool:
+    """Whether it is an element-wise chain on values whose last two axes were swapped."""
+    if not (isinstance(node, Elementwise) and isinstance(first := node.inputs[0], View)):
+        return False
+    rank = len(node.shape)
+    return [axis for axis in first.index_map.view_axes if axis is not None][-1:] == [rank - 2]
+
+
 class _BlockProducts(Node):
     """Its axes are the blocks, the batch, the first input's rows and the second one's columns."""
 
-    has_own_halo = True
+    has_own_halo = stands_for_blocks = uses_blas = True
 
     def __init__(
         self, a: Node, b: Node, blocks: Partition, is_gram: bool, dtype: np.dtype[Any]
     ) -> None:
-        super().__init__((len(blocks), *a.shape[:-1], b.shape[-1]), dtype, [a, b])
+        # BLAS transposes for nothing, where a step such as `astype` would do it value by value.
+        self._are_swapped = _is_transposed(a), _is_transposed(b)
+        inputs = [_swapped(own) if flag else own for own, flag in zip((a, b), self._are_swapped)]
+        super().__init__((len(blocks), *a.shape[:-1], b.shape[-1]), dtype, inputs)
         self._blocks, self._is_gram = blocks, is_gram
         self.effort = 1 + blocks.longest // _TERMS_PER_EFFORT
 
@@ -60,7 +76,10 @@ class _BlockProducts(Node):
         return f"matrix products of {len(self._blocks):,} blocks"
 
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
-        a, b = input_grids
+        a, b = (
+            (*grid[:-2], grid[-1], grid[-2]) if is_swapped else grid
+            for grid, is_swapped in zip(input_grids, self._are_swapped)
+        )
         return Partition.regular(self.shape[0], 1), *coarsest([a[:-2], b[:-2]]), a[-2], b[-1]
 
     def _is_square(self, region: Region) -> bool:
@@ -69,9 +88,10 @@ class _BlockProducts(Node):
     def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
         numbers, *batch, rows, columns = region
         shared = Stride(self._blocks.bounds(numbers.first)[0], self._blocks.bounds(numbers.last)[1])
+        edges = (rows, shared), (shared, columns)
         both = [
-            (self.inputs[0], (*batch, rows, shared)),
-            (self.inputs[1], (*batch, shared, columns)),
+            (node, (*batch, *(own[::-1] if is_swapped else own)))
+            for node, own, is_swapped in zip(self.inputs, edges, self._are_swapped)
         ]
         return both[:1] if self._is_square(region) else both
 
@@ -85,12 +105,13 @@ class _BlockProducts(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
+        given = [x.swapaxes(-1, -2) if flag else x for x, flag in zip(inputs, self._are_swapped)]
         first = self._blocks.bounds(region[0].first)[0]
         for place, number in enumerate(region[0].as_list()):
             run.check()
             part = slice(*(end - first for end in self._blocks.bounds(number)))
-            b = None if self._is_square(region) else inputs[1][..., part, :]
-            out[place] = _product(inputs[0][..., part], b, self.dtype)
+            b = None if self._is_square(region) else given[1][..., part, :]
+            out[place] = _product(given[0][..., part], b, self.dtype)
         return out
 
 
@@ -101,11 +122,10 @@ def _is_same(a: Node, b: Node) -> bool:
     return a.key == b.key
 
 
-def _blocks_of(a: Node, b: Node) -> Partition:
+def _blocks_of(a: Node, b: Node, is_gram: bool) -> Partition:
     """They follow the chunks and the shapes, and so do not change with the budget."""
-    longest = max(
-        tuning.product_block_size // (a.shape[-2] + b.shape[-1]), tuning.shortest_product_block
-    )
+    edges = a.shape[-2] if is_gram else a.shape[-2] + b.shape[-1]
+    longest = max(tuning.product_block_size // edges, tuning.shortest_product_block)
     (cuts,) = coarsest([natural_grid([a])[-1:], natural_grid([b])[-2:-1]])
     cuts = cuts or Partition.regular(a.shape[-1], longest)
     while cuts.longest > longest and (halved := cuts.halved()):
@@ -132,7 +152,8 @@ def matmul(x1: Any, x2: Any, out: Any = None, *, dtype: Any = None) -> Expressio
     shape = (*a.shape[:-1], b.shape[-1])
     node = blank(shape, result)
     if a.node.size and b.node.size:
-        is_gram, blocks = _is_same(a.node, swapaxes(b, -1, -2).node), _blocks_of(a.node, b.node)
+        is_gram = _is_same(a.node, _swapped(b.node))
+        blocks = _blocks_of(a.node, b.node, is_gram)
         wide = np.dtype("f4") if result == "f2" else result
         parts = from_node(_BlockProducts(a.node, b.node, blocks, is_gram, wide))
         total = squeeze(parts, 0) if len(blocks) == 1 else REDUCTIONS["sum"](parts, 0)

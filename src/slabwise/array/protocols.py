@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
+from slabwise.array.compositions import vecdot
 from slabwise.array.cumulative import accumulate
 from slabwise.array.elementwise import IMMUTABLE, apply_operator, apply_ufunc
 from slabwise.array.expression import Expression
@@ -17,6 +18,7 @@ from slabwise.array.reshaping import reshape
 from slabwise.array.segments import reduceat
 
 _Self = TypeVar("_Self", bound="Protocols")
+_PRODUCTS: dict[Any, Callable[..., Expression]] = {np.matmul: matmul, np.vecdot: vecdot}
 
 
 def _unary(ufunc: Any) -> Callable[[_Self], _Self]:
@@ -71,8 +73,8 @@ class Protocols:
         self._expression = expression
 
     def _wrap(self, result: Any) -> Any:
-        if isinstance(result, tuple) and result and isinstance(result[0], Expression):
-            return tuple(map(type(self), result))
+        if isinstance(result, tuple | list) and result and isinstance(result[0], Expression):
+            return type(result)(map(type(self), result))
         return type(self)(result) if isinstance(result, Expression) else result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
@@ -83,8 +85,8 @@ class Protocols:
             return self._wrap(accumulate(ufunc, *inputs, **{"axis": 0, **keywords}))
         if method == "reduceat":
             return self._wrap(reduceat(ufunc, *inputs, **keywords))
-        if (ufunc, method) == (np.matmul, "__call__"):
-            return self._wrap(_call(matmul, "matmul", inputs, keywords))
+        if method == "__call__" and ufunc in _PRODUCTS:
+            return self._wrap(_call(_PRODUCTS[ufunc], ufunc.__name__, inputs, keywords))
         if method != "__call__" or ufunc.signature is not None:
             raise unsupported(f"np.{ufunc.__name__}.{method}".removesuffix(".__call__"))
         return self._wrap(apply_ufunc(ufunc, inputs, **keywords))
@@ -115,6 +117,8 @@ class Protocols:
 
     ravel = flatten = _method("ravel")
     repeat, dot, argsort = _method("repeat"), _method("dot"), _method("argsort")
+    diagonal, trace = _method("diagonal"), _method("trace")
+    conj = conjugate = _unary(np.conjugate)
     nonzero, searchsorted = _method("nonzero"), _method("searchsorted")
     sum = _reduction("sum")
     cumsum, cumprod = _reduction("cumsum"), _reduction("cumprod")

@@ -1,16 +1,13 @@
-"""NumPy's functions that find positions. All but `digitize` compute at once."""
+"""NumPy's functions that find positions. They compute at once."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from slabwise.array import elementwise
-from slabwise.array.expression import Expression
 from slabwise.array.rearranging import expand_dims
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.computing import compute_nodes
@@ -95,8 +92,3 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
         pending.append((low, middle, asked[places == 0], below, values[:1].copy()))
         pending.append((middle + 1, high, asked[is_later], values[-1:].copy(), above))
     return found.reshape(wanted.shape)[()]
-
-
-def digitize(x: Any, bins: Any, right: bool = False) -> Expression:
-    found = elementwise.apply("digitize", np.digitize, [x], bins=np.array(bins), right=right)
-    return replace(found, meta=replace(found.meta, kind="image"))

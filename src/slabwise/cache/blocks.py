@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.cache.folder import FORMAT_VERSION, mark_used, storing
 from slabwise.engine.computing import stream
 from slabwise.geometry.grids import cell_region, overlaps, regular_grid
 from slabwise.geometry.layouts import choose_chunks
@@ -38,6 +37,7 @@ from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints
 from slabwise.runtime.buffers import contiguous, copy_rows
 from slabwise.storage import compressors
+from slabwise.storage.cache_folder import FORMAT_VERSION, mark_used, storing
 
 SIGNATURE = b"slabwise"
 _FOOTER_BYTES = 2**10

@@ -7,11 +7,12 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slabwise.cache.folder import Folder, Unstorable, mark_used, storing
-from slabwise.engine.fingerprints.fingerprint import digest
 from slabwise.formats.paths import Request, file_at, open_path
-from slabwise.formats.states import Survey, below
+from slabwise.formats.states import Survey
+from slabwise.storage.cache_folder import Folder, Unstorable, mark_used, storing
 from slabwise.storage.locations import is_url
+from slabwise.storage.searching import below
+from slabwise.storage.stamps import digest
 
 _COPIED_AT_ONCE = 2**24
 _WITH_COMPANIONS = (".hdr", ".img", ".hdr.gz", ".img.gz", ".mhd", ".nhdr")

@@ -21,7 +21,6 @@ from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.cache.blocks import mappings
 from slabwise.cache.copies import local_copy
 from slabwise.cache.entry import LARGE_BYTES, Entry, entry_behind
-from slabwise.cache.folder import Folder, default_folder
 from slabwise.cache.sources import SeenPath, entry_of_expression
 from slabwise.cache.torchio_layout import as_torchio_reads, uses_torchio_2
 from slabwise.cache.warming import Fetch, run_fetches
@@ -31,6 +30,7 @@ from slabwise.geometry.text import format_bytes, parse_bytes
 from slabwise.geometry.tuning import tuning
 from slabwise.geometry.warning import warn
 from slabwise.runtime.threads import for_each
+from slabwise.storage.cache_folder import Folder, default_folder
 from slabwise.storage.locations import PathLike, local_path
 
 LOOKED_AT_AT_ONCE = 16

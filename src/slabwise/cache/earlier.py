@@ -23,13 +23,13 @@ import numpy as np
 
 from slabwise.cache.blocks import Block, mappings
 from slabwise.cache.description import Description
-from slabwise.cache.folder import MARK, Folder
 from slabwise.geometry.grids import Overlap, overlaps
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, region_of
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import Reader
 from slabwise.graph.sources import readers_of
 from slabwise.runtime.threads import for_each
+from slabwise.storage.cache_folder import MARK, Folder
 from slabwise.storage.files import Damaged
 
 

@@ -13,7 +13,6 @@ from slabwise.array.expression import Expression
 from slabwise.cache.blocks import Block, largest_bytes, mappings, write_block
 from slabwise.cache.description import Description
 from slabwise.cache.earlier import EarlierItems
-from slabwise.cache.folder import ANY_RECORD, MARK, Folder, Unstorable, mark_used
 from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.grids import cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import (
@@ -35,6 +34,7 @@ from slabwise.runtime.buffers import allocate
 from slabwise.runtime.options import setting
 from slabwise.runtime.progress import quietly
 from slabwise.runtime.threads import for_each
+from slabwise.storage.cache_folder import ANY_RECORD, MARK, Folder, Unstorable, mark_used
 from slabwise.storage.files import Damaged, File
 
 LARGE_BYTES = 2**30

@@ -19,10 +19,8 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_reader
 from slabwise.cache.description import Description
 from slabwise.cache.entry import Entry, fits_in_memory, streams_held
-from slabwise.cache.folder import FORMAT_VERSION, RECORD, Folder, Unstorable, mark_used, storing
 from slabwise.cache.store_files import StoreFiles, all_unchanged
 from slabwise.engine.fingerprints.fingerprint import (
-    digest,
     fingerprint,
     memory_digest,
     name_of,
@@ -33,8 +31,17 @@ from slabwise.formats.paths import Request, file_at, open_file, open_path
 from slabwise.formats.states import Survey, documents_above
 from slabwise.graph.node import Node, substituted, walk
 from slabwise.graph.sources import InMemory, Source, readers_of
+from slabwise.storage.cache_folder import (
+    FORMAT_VERSION,
+    RECORD,
+    Folder,
+    Unstorable,
+    mark_used,
+    storing,
+)
 from slabwise.storage.files import File
 from slabwise.storage.locations import base_name, is_url
+from slabwise.storage.stamps import digest
 
 _copies = weakref.WeakValueDictionary[str, InMemory]()
 """By their digests, so that many subjects share one copy of a common operand."""

@@ -5,26 +5,17 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from slabwise.formats import kinds
 from slabwise.formats.paths import Request
 from slabwise.formats.stacks import listing
-from slabwise.geometry.regions import MAX_RANK
-from slabwise.storage.locations import existing_part, is_from_macos, is_url
-from slabwise.storage.names import MAX_GROUP_DEPTH
+from slabwise.storage.locations import existing_part, is_url
 from slabwise.storage.remote.connection import Connection, shown
 from slabwise.storage.remote.store import RemoteStore
-from slabwise.storage.searching import Visits, leads_back
+from slabwise.storage.searching import FileState, below
 
 _DOCUMENTS = ("zarr.json", ".zarray", ".zattrs", ".zgroup", "attributes.json")
-
-
-class FileState(NamedTuple):
-    path: str
-    size: int
-    version: int | str
 
 
 class Survey:
@@ -66,28 +57,6 @@ def _local(path: str) -> Iterator[FileState]:
             yield from _local(member)
     else:
         raise FileNotFoundError(f"{path} does not exist")
-
-
-def below(folder: str) -> Iterator[FileState]:
-    """Links are followed. What macOS adds to a folder is left out."""
-    return _below(folder, (os.path.realpath(folder),), Visits())
-
-
-def _below(folder: str, route: tuple[str, ...], visits: Visits) -> Iterator[FileState]:
-    """`route` has the real paths of the folders that led here, and of this one."""
-    if len(route) > (deepest := MAX_GROUP_DEPTH + MAX_RANK) + 1:
-        raise ValueError(f"folders nest more than {deepest} deep in {folder}")
-    visits.add(route[-1])
-    with os.scandir(folder) as found:
-        entries = [entry for entry in found if not is_from_macos(entry.name)]
-    for entry in entries:
-        if entry.is_dir():
-            real = os.path.join(route[-1], entry.name)
-            if not (entry.is_symlink() and leads_back(real := os.path.realpath(real), route)):
-                yield from _below(entry.path, (*route, real), visits)
-        elif entry.is_file():
-            status = entry.stat()
-            yield FileState(entry.path, status.st_size, status.st_mtime_ns)
 
 
 def _remote(name: str, request: Request | None) -> Iterator[FileState]:

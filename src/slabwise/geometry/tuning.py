@@ -134,6 +134,8 @@ class Tuning:
     """`Cache` fetches an array of up to this size at once, and a larger one as it is used."""
     smallest_cached_piece_bytes: int = 2**18
     """Smaller chunks of a source are joined, since each cached piece is a file."""
+    fewest_cached_variants: int = 2**17
+    """The index of fewer variants is built anew in each process, and not kept in the cache."""
     smallest_sampler_cell_size: int = 2**12
     """A sampler sums its weights over cells of at least this many voxels."""
 

@@ -106,6 +106,10 @@ class Node(ABC):
     """The time that one value takes, where an addition takes 1."""
     has_own_halo = False
     """Whether neighbouring regions need some of the same input, so that each cut adds work."""
+    stands_for_blocks = False
+    """Whether each position on its first axis is made from a long block of its inputs."""
+    uses_blas = False
+    """Whether it calls BLAS, which has threads of its own."""
     calls_user = False
     """Whether it runs a function of the user's, which may give other values in the next job."""
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from slabwise.geometry.grids import NaturalGrid
-from slabwise.geometry.regions import Region, Shape, size_of
+from slabwise.geometry.regions import Region, Shape, size_of, whole
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.barrier import PerFrame, along_whole
 from slabwise.graph.node import Node, Run, Values, deliver, natural_grid
@@ -25,7 +25,11 @@ def reduced_shape(shape: Shape, axes: Shape) -> Shape:
 
 def column_size(source: Node, axes: Shape) -> int:
     """How many values lie in one chunk's extent across `axes`, and all along them."""
-    return math.prod(
+    return math.prod(_column(source, axes))
+
+
+def _column(source: Node, axes: Shape) -> Shape:
+    return tuple(
         length if axis in axes else 1 if cuts is None else cuts.longest
         for axis, (length, cuts) in enumerate(zip(source.shape, natural_grid([source])))
     )
@@ -56,12 +60,17 @@ class Reduction(PerFrame):
         column_bytes = column_size(source, self.axes) * (
             item_bytes(source.dtype) + reducer.working_bytes
         )
+        if source.stands_for_blocks:
+            requests = source.requests(whole(_column(source, self.axes)))
+            column_bytes += sum(node.result_bytes(region) for node, region in requests)
         is_short = self.size >= tuning.smallest_inline_result and column_bytes <= inline_bytes(
             context
         )
         tiles = None
         if reducer.depends_on_order:
             tiles = fold_tiles(source.shape, self.axes, self._input_grid)
+            if source.stands_for_blocks:
+                tiles = self._input_grid[0], *tiles[1:]
         result: Node = yield Fold(
             self.parts(scope),
             functools.partial(_partial, reducer, self.axes),

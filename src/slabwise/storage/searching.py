@@ -1,13 +1,16 @@
-"""Lists the members of a store's groups, skipping hidden files and links that form loops."""
+"""Lists the members of groups and the files of folders, skipping links that form loops."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from slabwise.geometry.regions import MAX_RANK
 from slabwise.geometry.warning import warn
 from slabwise.storage.locations import is_from_macos
+from slabwise.storage.names import MAX_GROUP_DEPTH
 from slabwise.storage.stores import FolderStore, Store
 
 MAX_VISITS = 100
@@ -34,6 +37,34 @@ class Visits:
                 f"links lead to {real_path} in more than the limit of {MAX_VISITS} ways; "
                 "remove some, or open one array by its key"
             )
+
+
+class FileState(NamedTuple):
+    path: str
+    size: int
+    version: int | str
+
+
+def below(folder: str) -> Iterator[FileState]:
+    """Links are followed. What macOS adds to a folder is left out."""
+    return _below(folder, (os.path.realpath(folder),), Visits())
+
+
+def _below(folder: str, route: tuple[str, ...], visits: Visits) -> Iterator[FileState]:
+    """`route` has the real paths of the folders that led here, and of this one."""
+    if len(route) > (deepest := MAX_GROUP_DEPTH + MAX_RANK) + 1:
+        raise ValueError(f"folders nest more than {deepest} deep in {folder}")
+    visits.add(route[-1])
+    with os.scandir(folder) as found:
+        entries = [entry for entry in found if not is_from_macos(entry.name)]
+    for entry in entries:
+        if entry.is_dir():
+            real = os.path.join(route[-1], entry.name)
+            if not (entry.is_symlink() and leads_back(real := os.path.realpath(real), route)):
+                yield from _below(entry.path, (*route, real), visits)
+        elif entry.is_file():
+            status = entry.stat()
+            yield FileState(entry.path, status.st_size, status.st_mtime_ns)
 
 
 class Search:

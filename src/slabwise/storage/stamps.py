@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
 import time
@@ -11,6 +12,12 @@ from typing import Any, NamedTuple
 from slabwise.runtime.threads import for_each
 
 WATCHED_FILES = 256
+DIGITS = 32
+
+
+def digest(*values: Any) -> str:
+    """A name for plain values that holds in any process."""
+    return hashlib.sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:DIGITS]
 
 
 class Stamp(NamedTuple):

@@ -17,13 +17,14 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.cache.description import Description
 from slabwise.cache.entry import LARGE_BYTES, Entry, Opener, entry_behind
-from slabwise.cache.folder import RECORD, Folder, Unstorable, storing
 from slabwise.cache.sources import SeenPath
-from slabwise.engine.fingerprints.fingerprint import digest, fingerprint
+from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.engine.fingerprints.hashing import Hasher
 from slabwise.formats.states import Survey
 from slabwise.geometry.warning import warn
+from slabwise.storage.cache_folder import RECORD, Folder, Unstorable, storing
 from slabwise.storage.scratch import ScratchFolder
+from slabwise.storage.stamps import digest
 from slabwise.storage.stores import FolderStore
 
 UNKNOWN_SUBJECT = (

@@ -21,7 +21,6 @@ from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.cache.core import LOOKED_AT_AT_ONCE, names_an_image
 from slabwise.cache.description import Description
 from slabwise.cache.entry import LARGE_BYTES, Entry, entry_behind
-from slabwise.cache.folder import Folder
 from slabwise.cache.sources import KeyRequired, SeenPath, entry_of_expression
 from slabwise.formats.paths import Request, key_for_labels
 from slabwise.formats.wrapped import library_of
@@ -29,6 +28,7 @@ from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, walk
 from slabwise.graph.sources import InMemory, readers_of
 from slabwise.runtime.threads import for_each
+from slabwise.storage.cache_folder import Folder
 from slabwise.training.prepare_cache import UNKNOWN_SUBJECT, PrepareCache
 
 RESERVED = ("subject", "corner")

@@ -11,13 +11,17 @@ import numpy as np
 
 from slabwise.array.core import Array
 from slabwise.array.searching import Unsorted, searchsorted
+from slabwise.engine.computing import compute_nodes
 from slabwise.formats.zarr.vcf import INDEX, INDEXED, POSITIONS
 from slabwise.geometry.indices import IntArray
+from slabwise.graph.concatenate import concatenate
 from slabwise.graph.node import Values
+from slabwise.graph.view import part_of
 
 LAST_POSITION = 2**40 - 1
 _NUMBER = r"(\d{1,20}|\d{1,3}(?:,\d{3}){1,6})"
 _SPAN = re.compile(rf"{_NUMBER}(-{_NUMBER}?)?")
+_EDGES_AT_ONCE = 8
 _RENEW = "renew it with sw.open_group(...).isel(variants=slice(None)).save(...)"
 
 Runs = list[tuple[int, int]]
@@ -73,21 +77,34 @@ def by_index(span: Span, index: Values, fields: Sequence[Array]) -> Runs:
         raise ValueError(
             f"{INDEX} counts {counts.sum():,} of {len(fields[0]):,} variants; {_RENEW}"
         )
-    runs: Runs = []
+    starts = stops - counts
     meets = (contigs == span.contig) & (lows <= span.last) & (np.maximum(ends, highs) >= span.first)
-    for row in np.flatnonzero(meets).tolist():
-        start, stop = int(stops[row] - counts[row]), int(stops[row])
-        if span.first <= lows[row] and highs[row] <= span.last:
-            runs.append((start, stop))
-            continue
-        contig, at, *length = (field[start:stop].compute().astype(np.int64) for field in fields)
-        if (contig != span.contig).any() or (at.min(), at.max()) != (lows[row], highs[row]):
-            raise ValueError(f"{INDEX} does not describe the variants from {start:,}; {_RENEW}")
-        reach = at + np.maximum(length[0], 1) - 1 if length else at
-        overlaps = (at <= span.last) & (reach >= span.first)
-        edges = start + np.flatnonzero(np.diff(overlaps, prepend=False, append=False))
-        runs += zip(edges[::2].tolist(), edges[1::2].tolist())
+    is_inside = meets & (span.first <= lows) & (highs <= span.last)
+    runs: Runs = list(zip(starts[is_inside].tolist(), stops[is_inside].tolist()))
+    on_edges = np.flatnonzero(meets & ~is_inside)
+    for first in range(0, len(on_edges), _EDGES_AT_ONCE):
+        rows = on_edges[first : first + _EDGES_AT_ONCE]
+        parts = _read(fields, list(zip(starts[rows].tolist(), stops[rows].tolist())))
+        for row, (contig, at, *length) in zip(rows, parts):
+            if (contig != span.contig).any() or (at.min(), at.max()) != (lows[row], highs[row]):
+                raise ValueError(
+                    f"{INDEX} does not describe the variants from {starts[row]:,}; {_RENEW}"
+                )
+            reach = at + np.maximum(length[0], 1) - 1 if length else at
+            overlaps = (at <= span.last) & (reach >= span.first)
+            edges = starts[row] + np.flatnonzero(np.diff(overlaps, prepend=False, append=False))
+            runs += zip(edges[::2].tolist(), edges[1::2].tolist())
     return runs
+
+
+def _read(fields: Sequence[Array], runs: Runs) -> list[IntArray]:
+    """For each run, a row of each field's values. All come from one pass."""
+    nodes = [
+        concatenate([part_of(field._expression.node, (slice(*run),)) for run in runs], 0)
+        for field in fields
+    ]
+    cuts = np.cumsum([stop - start for start, stop in runs[:-1]], dtype=int)
+    return np.split(np.array(compute_nodes(nodes), np.int64), cuts, 1)
 
 
 def by_bisection(span: Span, fields: Sequence[Array]) -> Runs:

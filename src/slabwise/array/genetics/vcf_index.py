@@ -6,7 +6,9 @@ Some fields hold positions along another dimension, as `variant_contig` does alo
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -17,9 +19,14 @@ from slabwise.array.elementwise import apply
 from slabwise.array.expression import Expression
 from slabwise.array.indexing import getitem
 from slabwise.engine.computing import compute_nodes
+from slabwise.engine.fingerprints.fingerprint import fingerprint
+from slabwise.formats.states import Survey
 from slabwise.formats.zarr.vcf import INDEXED
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Values
+from slabwise.storage.cache_folder import Folder, Unstorable, default_folder, mark_used, storing
+from slabwise.storage.stamps import digest
 
 CONTIGS, CONTIG_NUMBERS = "contigs", "variant_contig"
 _NUMBERED_IN = {
@@ -29,6 +36,7 @@ _NUMBERED_IN = {
 }
 """For a dimension, the fields whose values are positions along it."""
 _BATCH_ROWS = 2**17
+_NPZ_HEADER_BYTES = 2**10
 
 
 def refers_to(key: str, dimension: str) -> bool:
@@ -87,3 +95,29 @@ def region_index(
         rows.append(np.column_stack([chunks[firsts], contigs[firsts], *extremes, counts]))
     index = np.concatenate(rows)
     return index.astype(dtype) if (index.astype(dtype) == index).all() else index
+
+
+def cached_index(arrays: Mapping[str, Expression], edge: int) -> Values:
+    """The index of a store that has none. It is built once, and then found in the default cache."""
+    build = functools.partial(region_index, arrays, edge, np.dtype(np.int64))
+    if arrays[INDEXED[0]].shape[0] < tuning.fewest_cached_variants:
+        return build()
+    survey = Survey()
+    names, versions, unknown = zip(*(fingerprint(own.node, survey) for own in arrays.values()))
+    if any(unknown):
+        return build()
+    folder, name = Folder(default_folder(), None, False), digest("region index", names, edge)
+    with folder.making(path := folder.path(name, digest(versions))):
+        # An npz file has a checksum, so a damaged one is built again.
+        with contextlib.suppress(OSError, zipfile.BadZipFile), open(path, "rb") as file:
+            mark_used(path)
+            return np.asarray(np.lib.npyio.NpzFile(file)["index"])
+        index = build()
+        try:
+            folder.discard(name)
+            size = index.nbytes + _NPZ_HEADER_BYTES
+            with folder.adding(path, size) as draft, storing(), open(draft, "wb") as written:
+                np.savez(written, index=index)
+        except Unstorable as problem:
+            folder.warn_once("an index of variants", problem)
+        return index

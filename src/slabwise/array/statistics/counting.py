@@ -126,7 +126,7 @@ def unique(
 
 
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Values:
-    """Unlike NumPy's it takes any number of axes, since a lazy array has no `ravel`."""
+    """Unlike NumPy's it takes any number of axes."""
     arrays = _with_weights(to_expression(x), weights)
     no_values, no_weights = _empty(arrays)
     result = np.bincount(no_values, no_weights, minlength)

@@ -8,10 +8,9 @@ function, is reported and never guessed at.
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slabwise.engine.fingerprints.code_hashing import CodeHasher
 from slabwise.engine.fingerprints.hashing import Hasher
@@ -20,8 +19,7 @@ from slabwise.formats.states import Survey
 from slabwise.graph.node import Node, walk
 from slabwise.graph.reader import Reader
 from slabwise.storage.locations import is_url
-
-_DIGITS = 32
+from slabwise.storage.stamps import DIGITS, digest
 
 
 class Fingerprint(NamedTuple):
@@ -31,11 +29,6 @@ class Fingerprint(NamedTuple):
     """Of the state of the files that they read."""
     unknown: tuple[str, ...] = ()
     """What the name could not take into account."""
-
-
-def digest(*values: Any) -> str:
-    """Of plain values."""
-    return hashlib.sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:_DIGITS]
 
 
 def name_of(request: Request) -> str:
@@ -63,7 +56,7 @@ def fingerprint(
             hasher = CodeHasher() if reads_code else Hasher()
             hasher.add([sys.modules["slabwise"].__version__, [names[n] for n in node.inputs]])
             hasher.add_fields(node)
-            names[node], more = hasher.state.hexdigest()[:_DIGITS], tuple(hasher.unknown)
+            names[node], more = hasher.state.hexdigest()[:DIGITS], tuple(hasher.unknown)
         unknown += more
     version = versions[0] if len(versions) == 1 else digest(versions)
     return Fingerprint(names[root], version, tuple(dict.fromkeys(unknown)))

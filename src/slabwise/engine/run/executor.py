@@ -19,9 +19,10 @@ from slabwise.engine.run.sinks import Collector, Opener, Sink, TaskLog
 from slabwise.geometry.grids import cell_count, regions_of
 from slabwise.geometry.regions import Region, box_of, crop, halves, shape_of, size_of
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.node import Run, Values
+from slabwise.graph.node import Run, Values, walk
 from slabwise.graph.schedule import Schedule
 from slabwise.kernels.devices.choosing import device_in_force
+from slabwise.runtime import blas
 from slabwise.runtime.budget import Account
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.progress import Progress
@@ -108,6 +109,8 @@ class _Workers:
             for reader in plan.total.readers:
                 run.closing.enter_context(reader.reading())
             if self._waiting:
+                if plan.workers > 1 and any(node.uses_blas for node in walk(plan.roots)):
+                    run.closing.enter_context(blas.one_thread())
                 if plan.total.stream_bytes:
                     function, items = _Convoy(function, plan.workers, run).work, enumerate(items)
                 for_each(function, items, plan.workers, waiting=self._waiting, stop=run.cancel)

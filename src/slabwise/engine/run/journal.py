@@ -21,7 +21,6 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.engine.fingerprints.fingerprint import digest
 from slabwise.engine.fingerprints.hashing import Hasher
 from slabwise.engine.plan.plan import Plan
 from slabwise.engine.run.sinks import Sink, TaskLog
@@ -30,6 +29,7 @@ from slabwise.geometry.indices import listed
 from slabwise.geometry.regions import Bounds, Region, bounds_of, region_in, size_of
 from slabwise.runtime.options import setting
 from slabwise.storage.staging import naming_failures
+from slabwise.storage.stamps import digest
 
 FORMAT = 1
 """Raise it when a barrier's passes, or what their tasks return, change."""

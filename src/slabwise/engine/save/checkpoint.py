@@ -12,7 +12,7 @@ import sys
 import time
 from typing import Any
 
-from slabwise.engine.fingerprints.fingerprint import digest, fingerprint
+from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.engine.run.journal import Journal
 from slabwise.formats.states import Survey
 from slabwise.formats.writer import ANYWAY, BatchWriter, ManifestEntry, OtherLayout, Writer
@@ -22,6 +22,7 @@ from slabwise.graph.node import Node
 from slabwise.graph.reader import GENERATION
 from slabwise.graph.sources import readers_of
 from slabwise.storage.staging import naming_failures
+from slabwise.storage.stamps import digest
 
 FORMAT = 1
 _LARGEST_BYTES = 2**30

@@ -23,12 +23,12 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from slabwise.engine.fingerprints.fingerprint import digest
-from slabwise.formats.states import below
 from slabwise.geometry.text import format_bytes
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import GENERATION
 from slabwise.runtime.options import setting
+from slabwise.storage.searching import below
+from slabwise.storage.stamps import digest
 
 FORMAT_VERSION = 1
 MARK = f"-{GENERATION}"
