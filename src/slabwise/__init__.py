@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from slabwise.array.genetics.alleles import count_alleles
     from slabwise.array.group import Group, open_group
     from slabwise.array.opening import apply_gufunc, asarray, compute, open
+    from slabwise.array.plates import open_plate
     from slabwise.array.statistics.counting import histogram
     from slabwise.array.statistics.percentiles import percentile
     from slabwise.cache.core import Cache
@@ -109,6 +110,7 @@ if TYPE_CHECKING:
     from slabwise.training.augmenting.recipe import Augment
     from slabwise.training.patches import Patches
     from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
+    from slabwise.viewer.movie import save_movie
     from slabwise.viewer.snapshot import snapshot
     from slabwise.viewer.window import view
 
@@ -185,6 +187,7 @@ __all__ = [
     "morphological_laplace",
     "open",
     "open_group",
+    "open_plate",
     "options",
     "peak_local_max",
     "percentile",
@@ -197,6 +200,7 @@ __all__ = [
     "reorient",
     "resample",
     "rotate",
+    "save_movie",
     "segment",
     "shift",
     "snapshot",
@@ -229,6 +233,7 @@ _MODULES = {
     "asarray": "array.opening",
     "compute": "array.opening",
     "open": "array.opening",
+    "open_plate": "array.plates",
     "percentile": "array.statistics.percentiles",
     "options": "engine.options",
     "clear_cache": "graph.cache",
@@ -319,6 +324,7 @@ _MODULES = {
     "map_frames": "image.tiled.frames",
     "map_overlap": "image.tiled.mapping",
     "predict": "image.tiled.predict",
+    "save_movie": "viewer.movie",
     "snapshot": "viewer.snapshot",
     "view": "viewer.window",
 }

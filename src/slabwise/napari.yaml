@@ -15,10 +15,14 @@ contributions:
     - command: slabwise.get_reader
       accepts_directories: true
       filename_patterns:
-        ["*.btf", "*.csv", "*.dcm", "*.dicom", "*.h5", "*.hdf", "*.hdf5", "*.hdr", "*.hdr.gz",
-         "*.he5", "*.ima", "*.img", "*.img.gz", "*.mha", "*.mhd", "*.n5", "*.nhdr", "*.nii",
-         "*.nii.gz", "*.npy", "*.npz", "*.nrrd", "*.ozx", "*.png", "*.tf8", "*.tif", "*.tiff",
-         "*.tsv", "*.xlsx", "*.xml", "*.zarr", "*.zip"]
+        ["*.ali", "*.bcf", "*.bed", "*.bif", "*.bmp", "*.btf", "*.ccp4", "*.csv", "*.czi",
+         "*.dcm", "*.dicom", "*.h5", "*.hdf", "*.hdf5", "*.hdr", "*.hdr.gz", "*.he5", "*.ima",
+         "*.img", "*.img.gz", "*.ims", "*.jpeg", "*.jpg", "*.lif", "*.lsm", "*.map", "*.map.gz",
+         "*.mgh", "*.mgh.gz", "*.mgz", "*.mha", "*.mhd", "*.mrc", "*.mrc.gz", "*.mrcs", "*.n5",
+         "*.nd2", "*.ndpi", "*.nhdr", "*.nii", "*.nii.gz", "*.npy", "*.npz", "*.nrrd", "*.ozx",
+         "*.png", "*.qptiff", "*.rec", "*.scn", "*.st", "*.stk", "*.svs", "*.tf8", "*.tif",
+         "*.tiff", "*.tsv", "*.vcf", "*.vcf.bgz", "*.vcf.gz", "*.xlsx", "*.xml", "*.zarr",
+         "*.zip"]
   writers:
     - command: slabwise.write_labels
       display_name: labels

@@ -282,13 +282,15 @@ class Array(Protocols):
         compression: str | None = "auto",
         zarr_format: int | None = None,
         levels: int | None = None,
+        ome_version: str | None = None,
         storage_options: StorageOptions = None,
     ) -> Array:
         """Streams the values to the format that the name says, and returns the saved array, opened.
 
-        The name ends in .zarr or .ome.zarr (which may be S3 URLs), .h5, .tif, .nii, .nii.gz or
-        .npy. `key` puts the array in a Zarr group or an HDF5 file, or as "labels/NAME" beside an
-        OME-Zarr image. `levels` is the size of an OME-Zarr pyramid. `access` says how the array
+        The name ends in .zarr or .ome.zarr (which may be S3 URLs), .ozx, .h5, .tif, .ij.tif (for
+        ImageJ), .nii, .nii.gz, .mrc, .npy or .png, as in "frames/t{t}.png". `key` puts the array in
+        a Zarr group or an HDF5 file, or as "labels/NAME" beside an OME-Zarr image. `levels` is the
+        size of an OME-Zarr pyramid, and `ome_version` may be "0.6". `access` says how the array
         will be read, and so shapes the chunks: "slices", "blocks", "series" or "auto". `chunks`
         and `shards` override that choice, and `shards=False` gives each chunk a file.
         `compression` is "auto", "gzip", None, or for Zarr "zstd" or "lz4". The target appears, or
@@ -314,6 +316,7 @@ class Array(Protocols):
             compression=compression,
             zarr_format=zarr_format,
             levels=levels,
+            ome_version=ome_version,
             storage_options=storage_options,
         )
         return Array(saved)

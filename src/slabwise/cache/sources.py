@@ -237,8 +237,10 @@ class SeenPath:
         if not (isinstance(source, str) and self._is_one_file):
             return None
         kind = kinds.kind_by_name(base_name(source))
+        if kind is None or not kind.is_common:
+            return None
         # h5py reads a local file itself, and tifffile looks for its companions only then.
-        if kind is None or (kind in (kinds.HDF5, kinds.TIFF) and not is_url(source)):
+        if kind in (kinds.HDF5, kinds.TIFF) and not is_url(source):
             return None
         if self.stored_bytes > whole_bytes and not self.is_gzipped:
             return None

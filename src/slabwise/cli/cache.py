@@ -45,7 +45,7 @@ def _volumes_in(path: str) -> list[str]:
     ):
         return [path]
     kind = kinds.kind_by_name(os.path.basename(found.listing.paths[0]))
-    is_planes = kind is None or kind.name in ("DICOM", "TIFF", "PNG")
+    is_planes = kind is None or kind.is_a_plane
     return [path] if is_planes else found.listing.paths
 
 

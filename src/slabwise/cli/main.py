@@ -29,11 +29,10 @@ from slabwise.cli import (
     viewing,
     zoom,
 )
+from slabwise.cli.failures import EXPECTED, message_of
 from slabwise.geometry.remedies import spelling, spellings_for_command
-from slabwise.geometry.text import printable
 
 _ALLOCATIONS_PER_COLLECTION = 50_000
-_EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
 _signals: list[int] = []
 """Those that have asked the command to stop."""
 
@@ -63,6 +62,7 @@ for command in (
     select.select,
     viewing.view,
     viewing.snapshot,
+    viewing.movie,
     clean.clean,
     devices.devices,
     demo.demo,
@@ -96,17 +96,8 @@ def _common(
     context.with_resource(spelling(spellings_for_command(flags)))
 
 
-def _message(error: BaseException) -> str:
-    text = str(error) or type(error).__name__
-    if isinstance(error, KeyError) and error.args:
-        text = str(error.args[0])
-    elif isinstance(error, OSError) and error.strerror:
-        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return printable("; ".join([text, *getattr(error, "__notes__", ())]))
-
-
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:
-    print(f"slabwise: warning: {_message(message)}", file=sys.stderr)
+    print(f"slabwise: warning: {message_of(message)}", file=sys.stderr)
 
 
 def _stop(number: int, frame: Any) -> None:
@@ -135,7 +126,7 @@ def main() -> None:
         # A library that is interrupted while it is imported may raise any error instead.
         if _signals:
             sys.exit(128 + _signals[0])
-        if not isinstance(error, _EXPECTED) or os.environ.get("SLABWISE_DEBUG"):
+        if not isinstance(error, EXPECTED) or os.environ.get("SLABWISE_DEBUG"):
             raise
-        print(f"slabwise: {_message(error)}", file=sys.stderr)
+        print(f"slabwise: {message_of(error)}", file=sys.stderr)
         sys.exit(1)

@@ -23,7 +23,8 @@ Source = Annotated[
 Target = Annotated[
     str,
     typer.Argument(
-        help="Where to save; ends in .zarr, .ome.zarr, .h5, .tif, .nii, .nii.gz or .npy."
+        help="Where to save; ends in .zarr, .ome.zarr, .ozx, .h5, .tif, .ij.tif, .nii, .nii.gz, "
+        ".mrc, .png or .npy. With {name} or {scene} in it, each file of a glob is saved apart."
     ),
 ]
 StorageOption = Annotated[
@@ -55,6 +56,7 @@ Chunks = Annotated[str | None, typer.Option(help="A chunk shape of your own, suc
 Shards = Annotated[str | None, typer.Option(help="A shard shape of your own, or none.")]
 Compression = Annotated[str, typer.Option(help="auto, zstd, lz4, gzip or none.")]
 ZarrFormat = Annotated[int | None, typer.Option(help="3 (the default) or 2.")]
+OmeVersion = Annotated[str | None, typer.Option(help="Of OME-Zarr: 0.5 (the default) or 0.6.")]
 Levels = Annotated[int | None, typer.Option(help="How many levels an .ome.zarr pyramid has.")]
 Explain = Annotated[bool, typer.Option("--explain", help="Show the plan, and write nothing.")]
 Memory = Annotated[str | None, typer.Option(help="The memory budget, such as 512MB.")]

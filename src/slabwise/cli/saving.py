@@ -43,6 +43,7 @@ def _open_change_save(
     compression: p.Compression = "auto",
     zarr_format: p.ZarrFormat = None,
     levels: p.Levels = None,
+    ome_version: p.OmeVersion = None,
     storage_option: p.StorageOption = None,
     explain: p.Explain = False,
 ) -> None:
@@ -55,6 +56,7 @@ def _open_change_save(
         "compression": compression,
         "zarr_format": zarr_format,
         "levels": levels,
+        "ome_version": ome_version,
         "storage_options": p.parse_storage_options(storage_option, target),
     }
     options = p.parse_storage_options(storage_option, source, target)
@@ -62,10 +64,13 @@ def _open_change_save(
     if takes == "path":
         result = change(source)
     elif takes == "group" and is_group(source, key, options):
-        if any([explain, level, levels, axes, spatial, chunks, shards, access != "auto"]):
+        if any(
+            [explain, level, levels, ome_version, axes, spatial, chunks, shards, access != "auto"]
+        ):
             raise ValueError(
-                "--explain, --level, --levels, --axes, --spatial, --access, --chunks and --shards "
-                "are for one array, and the source is a group; choose an array with --key"
+                "--explain, --level, --levels, --ome-version, --axes, --spatial, --access, "
+                "--chunks and --shards are for one array, and the source is a group; choose an "
+                "array with --key"
             )
         if settings["resume"]:
             raise ValueError("a group cannot be resumed; save its large arrays with --key")

@@ -1,4 +1,4 @@
-"""Gives the commands that compute the options of `sw.options`, so that all have the same."""
+"""Gives each command that computes the options of `sw.options`, and a way to run on many files."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import slabwise as sw
 from slabwise.cli import parameters as p
+from slabwise.cli.batches import run_batch, target_name
 
 Command = Callable[..., None]
 
@@ -30,7 +31,10 @@ def declared(command: Command, model: Any, parameters: Sequence[inspect.Paramete
 def with_settings(own: Command) -> Command:
     def command(**given: Any) -> None:
         with sw.options(**{name: given.pop(name) for name in _SETTINGS}):
-            own(**given)
+            if target := target_name(given):
+                run_batch(own, given, target)
+            else:
+                own(**given)
 
     added = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)

@@ -1,4 +1,4 @@
-"""`slabwise view` and `slabwise snapshot`."""
+"""`slabwise view`, `slabwise snapshot` and `slabwise movie`."""
 
 from typing import Annotated, Any
 
@@ -10,6 +10,12 @@ from slabwise.cli.settings import with_settings
 from slabwise.geometry.text import printable
 
 Labels = Annotated[str | None, typer.Option(help="A label image to lay over it.")]
+At = Annotated[str | None, typer.Option(help="Where to cut, such as t=3,z=20.")]
+Projection = Annotated[
+    bool, typer.Option("--projection", help="Maximum projections instead of slices.")
+]
+Limits = Annotated[str | None, typer.Option(help="Black and white, such as 100,900.")]
+Size = Annotated[int, typer.Option(help="The longest side, in pixels.")]
 
 
 def _opened(
@@ -32,6 +38,18 @@ def _opened(
 
 def _labels(source: str, options: list[str] | None) -> Any:
     return p.open_other("--labels", source, options, kind="labels")
+
+
+def _place(at: str | None) -> dict[str, int]:
+    try:
+        pairs = (part.split("=") for part in at.split(",")) if at else ()
+        return {name.strip(): int(index) for name, index in pairs}
+    except ValueError:
+        raise ValueError(f"--at takes positions such as t=3,z=20, not {at!r}") from None
+
+
+def _limits(text: str | None) -> Any:
+    return None if text is None else p.parse_numbers("--limits", text)
 
 
 @with_settings
@@ -59,12 +77,10 @@ def snapshot(
     source: p.Source,
     picture: Annotated[str, typer.Argument(help="Where to draw; ends in .png.")],
     labels: Labels = None,
-    at: Annotated[str | None, typer.Option(help="Where to cut, such as t=3,z=20.")] = None,
-    projection: Annotated[
-        bool, typer.Option("--projection", help="Maximum projections instead of slices.")
-    ] = False,
-    limits: Annotated[str | None, typer.Option(help="Black and white, such as 100,900.")] = None,
-    size: Annotated[int, typer.Option(help="The longest side, in pixels.")] = 512,
+    at: At = None,
+    projection: Projection = False,
+    limits: Limits = None,
+    size: Size = 512,
     key: p.Key = None,
     level: p.Level = 0,
     axes: p.Axes = None,
@@ -76,20 +92,50 @@ def snapshot(
 
     Example: slabwise snapshot scan.nii.gz scan.png --labels seg.nii.gz
     """
-    try:
-        pairs = (part.split("=") for part in at.split(",")) if at else ()
-        place = {name.strip(): int(index) for name, index in pairs}
-    except ValueError:
-        raise ValueError(f"--at takes positions such as t=3,z=20, not {at!r}") from None
-    bounds: Any = None if limits is None else p.parse_numbers("--limits", limits)
     path = sw.snapshot(
         _opened(source, key, level, axes, spatial, storage_option),
         picture,
         labels=_labels(labels, storage_option) if labels else None,
-        at=place,
+        at=_place(at),
         projection=projection,
-        limits=bounds,
+        limits=_limits(limits),
         size=size,
         overwrite=overwrite,
+    )
+    print(printable(f"Drew {path}"))
+
+
+@with_settings
+def movie(
+    source: p.Source,
+    target: Annotated[str, typer.Argument(help="Where to save; ends in .mp4 or .gif.")],
+    along: Annotated[str, typer.Option(help="The axis that the frames go along.")] = "t",
+    fps: Annotated[float, typer.Option(help="Frames per second.")] = 10,
+    labels: Labels = None,
+    at: At = None,
+    projection: Projection = False,
+    limits: Limits = None,
+    size: Size = 512,
+    key: p.Key = None,
+    level: p.Level = 0,
+    axes: p.Axes = None,
+    spatial: p.Spatial = None,
+    overwrite: p.Overwrite = False,
+    storage_option: p.StorageOption = None,
+) -> None:
+    """Draw a movie with a scale bar and time stamps. It needs no display.
+
+    Example: slabwise movie embryo.czi embryo.mp4 --projection
+    """
+    shown = _opened(source, key, level, axes, spatial, storage_option)
+    overlay = _labels(labels, storage_option) if labels else None
+    drawn: Any = {
+        "at": _place(at),
+        "projection": projection,
+        "limits": _limits(limits),
+        "size": size,
+    }
+    path = sw.save_movie(
+        shown, target, along=along, fps=fps, labels=overlay, overwrite=overwrite, **drawn
     )
     print(printable(f"Drew {path}"))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from slabwise.formats import kinds
-from slabwise.formats.container import Container, KeyNeeded, Opened, not_a_group
+from slabwise.formats.container import MAX_KEYS_SHOWN, Container, KeyNeeded, Opened, not_a_group
 from slabwise.formats.metadata.unapplied import warn_of_attributes
 from slabwise.formats.stacks import listing
 from slabwise.formats.stacks.gaps import in_checked_order
@@ -26,7 +26,8 @@ from slabwise.formats.zarr.documents import (
 )
 from slabwise.formats.zarr.groups import ZarrGroup
 from slabwise.formats.zarr.objects import located
-from slabwise.formats.zarr.opening import find_entry, open_zarr
+from slabwise.formats.zarr.opening import find_entry, items, open_zarr
+from slabwise.geometry.warning import ignoring_warnings
 from slabwise.storage import zips
 from slabwise.storage.files import File
 from slabwise.storage.locations import (
@@ -138,7 +139,7 @@ def find(
 def _is_unnamed_n5(folder: str) -> bool:
     if not os.path.isfile(os.path.join(folder, _N5_DOCUMENT)):
         return False
-    return not any(map(kinds.kind_by_name, listing.visible(os.listdir(folder))))
+    return not any(map(kinds.has_common_suffix, listing.visible(os.listdir(folder))))
 
 
 def _in_file(file: File, key: Key, inner: str) -> InStore | InFile:
@@ -183,6 +184,9 @@ def _in_folder(folder: str) -> InFiles:
         by_kind.setdefault(kinds.kind_by_name(name), []).append(os.path.join(folder, name))
     others = by_kind.pop(None, [])
     by_kind.pop(kinds.ZIP, None)
+    # Beside files of a common format, the others are previews, originals or notes.
+    rarer = {kind: by_kind.pop(kind) for kind in list(by_kind) if kind and not kind.is_common}
+    others += [path for paths in rarer.values() for path in paths]
     # Scanners give no suffix, or a number.
     bare = [path for path in others if not os.path.splitext(path)[1][1:].isalpha()]
     dicom = [path for path in (bare if by_kind else others) if _is_dicom(path)]
@@ -191,6 +195,9 @@ def _in_folder(folder: str) -> InFiles:
         # A few other images beside a series are its previews or conversions.
         if 2 * len(dicom) > sum(map(len, by_kind.values())):
             by_kind = {kinds.DICOM: by_kind[kinds.DICOM]}
+    by_kind = by_kind or {
+        k: v for k, v in rarer.items() if k is not kinds.BDV and not k.holds_fields
+    }
     if len(by_kind) > 1:
         examples = " and ".join(repr(os.path.basename(paths[0])) for paths in by_kind.values())
         raise ValueError(
@@ -249,7 +256,7 @@ def _open_one(found: InStore | InFile, level: int, is_member: bool = False) -> O
     if isinstance(found, InFile):
         is_part = is_member and found.kind is kinds.TIFF
         settings = {"is_alone": True} if is_part else {}
-        reader, meta = found.kind.load().open_file(found.file, found.key, level, **settings)
+        reader, meta = found.kind.open(found.file, found.key, level, **settings)
     elif found.is_n5:
         from slabwise.formats.n5 import open_n5
 
@@ -310,11 +317,28 @@ def open_container(source: PathLike, key: str | None, options: StorageOptions = 
         return N5Group(found.store, found.key)
     if isinstance(found, InStore):
         return ZarrGroup(found.store, found.key)
-    make: Any = isinstance(found, InFile) and getattr(found.kind.load(), "open_container", None)
-    if not make or not isinstance(found, InFile):
+    if isinstance(found, InFiles):
         raise not_a_group(str(source))
-    container: Container = make(found.file, "" if found.key is None else clean_key(found.key))
-    return container
+    return found.kind.open_container(found.file, "" if found.key is None else clean_key(found.key))
+
+
+def keys_to_choose(source: PathLike, key: str | None, options: StorageOptions = None) -> list[str]:
+    """All the images or arrays that a container holds, if opening it needs one of their keys."""
+    try:
+        with ignoring_warnings():
+            open_path(source, key, 0, options)
+    except KeyNeeded as error:
+        keys = list(error.keys)
+    else:
+        return []
+    if len(keys) > MAX_KEYS_SHOWN and isinstance(found := find(source, key, options), InStore):
+        # The error lists only the first ones of a store.
+        if found.is_n5:
+            keys = open_container(source, key, options).contents().arrays
+        else:
+            entries = items(group := find_entry(found.store, found.key))
+            keys = [entry.key.removeprefix(join(group.key, "")) for entry in entries]
+    return [f"{key}/{own}" if key else own for own in keys]
 
 
 def is_group(source: PathLike, key: str | None, options: StorageOptions = None) -> bool:
@@ -325,6 +349,8 @@ def is_group(source: PathLike, key: str | None, options: StorageOptions = None) 
         return not entry.is_array and not ome.is_image(entry)
     if isinstance(found, InFiles):
         return False
+    if isinstance(found, InFile) and found.kind.holds_fields:
+        return not found.key
     try:
         _open_one(found, 0)
     except KeyNeeded:

@@ -29,10 +29,11 @@ from slabwise.storage.names import check_path, check_zarr_key, refuse_pattern
 from slabwise.storage.remote.store import RemoteStore, remote_store
 from slabwise.storage.stores import FolderStore, Store, clean_key, join
 
-_ZARR_SUFFIXES = ("", ".zarr", ".zr", ".vcz", ".zip")
+_ZARR_SUFFIXES = ("", ".zarr", ".zr", ".vcz", ".zip", ".ozx")
+_ZIPPED = (".zip", ".ozx")
 _INSIDE_HDF5 = re.compile(r"(.*?\.(?:h5|hdf5)):?[/\\](.+)", re.IGNORECASE)
-_OME_NAME = re.compile(r"\.ome\.zarr(\.zip$|$|[/\\])", re.IGNORECASE)
-_CHOICES = ".zarr, .ome.zarr, .h5, .tif, .nii, .nii.gz or .npy"
+_OME_NAME = re.compile(r"\.ome\.zarr(\.zip$|$|[/\\])|\.ozx$", re.IGNORECASE)
+_CHOICES = ".zarr, .ome.zarr, .ozx, .h5, .tif, .ij.tif, .nii, .nii.gz, .mrc, .png or .npy"
 
 
 def holds_only_numbers(target: PathLike) -> bool:
@@ -49,33 +50,22 @@ def writer_for(
     if inside and not os.path.isdir(inside[1]):
         target, key = inside[1], f"{inside[2]}/{key or ''}"
     name = base_name(target)
-    kind = kinds.kind_by_name(name)
-    if kind not in (kinds.HDF5, kinds.TIFF) and not name.endswith((".nii", ".nii.gz", ".npy")):
+    if (make := kinds.writer_by_name(name)) is None:
         return _zarr_writer(target, key, request, options)
-    request.refuse(name, "levels")
+    request.refuse(name, "levels", "ome_version")
     if request.resume:
         raise ValueError(f"only .zarr and .ome.zarr can resume, and not {name}")
     if is_url(target):
         raise ValueError(f"only Zarr can be saved to a URL; save {name} locally, and upload it")
     refuse_options(target, options)
     path = local_path(target)
-    if kind is kinds.HDF5:
-        from slabwise.formats.hdf5.writer import Hdf5Writer
-
-        return Hdf5Writer(path, "" if key is None else clean_key(key), request)
-    if key is not None:
+    if kinds.kind_by_name(name) is kinds.HDF5:
+        writer: Writer = make(path, "" if key is None else clean_key(key), request)
+    elif key is None:
+        writer = make(path, request)
+    else:
         raise ValueError(f"{path} holds one array, and takes no key")
-    if kind is kinds.TIFF:
-        from slabwise.formats.tiff.writer import TiffWriter
-
-        return TiffWriter(path, request)
-    if kind is kinds.NIFTI:
-        from slabwise.formats.nifti.writer import NiftiWriter
-
-        return NiftiWriter(path, request, name.endswith(".gz"))
-    from slabwise.formats.npy import NpyWriter
-
-    return NpyWriter(path, request)
+    return writer
 
 
 def _zarr_writer(
@@ -93,6 +83,8 @@ def _zarr_writer(
             f"other programs expect {store.locate(inner)} to be a list of label images, and will "
             'not find this one; save it under a key such as "labels/cells"'
         )
+    if is_ome and request.zarr_format == 2 and (request.ome_version or store.path.endswith(".ozx")):
+        raise ValueError("an .ozx file, and OME-Zarr from version 0.5 on, need Zarr version 3")
     formats, holds = (request.zarr_format, 3), "image" if is_ome else "array"
     transaction = _transaction(
         store, inner, formats, holds, request.overwrite, bool(request.resume)
@@ -101,7 +93,7 @@ def _zarr_writer(
         from slabwise.formats.zarr.ome_writer import OmeWriter
 
         return OmeWriter(transaction, request, image)
-    request.refuse("plain Zarr (a pyramid's name ends in .ome.zarr)", "levels")
+    request.refuse("plain Zarr (a pyramid's name ends in .ome.zarr)", "levels", "ome_version")
     has_dimensions = key and transaction.zarr_format == 2 and request.meta.names
     if has_dimensions and request.meta.fill_value is None:
         # In a group that xarray may open, a fill value of 0 would turn each 0 into NaN.
@@ -118,6 +110,8 @@ def group_transaction(
 ) -> Transaction:
     """`formats` are the version that the user asked for, and the one to use otherwise."""
     check_flag("overwrite", overwrite)
+    if base_name(target).lower().endswith(".ozx"):
+        raise ValueError("an .ozx file holds one image; save a group as .zarr or .zip")
     store, inner = _located(target, key, options, ".zarr or .zip, as a group must")
     return _transaction(store, inner, formats, "group", overwrite)
 
@@ -130,12 +124,12 @@ def _located(
     if is_url(target):
         refuse_pattern(name)
         store, outer = remote_store(as_text(target), options)
-        if store.connection.is_http or name.endswith(".zip"):
+        if store.connection.is_http or name.endswith(_ZIPPED):
             raise ValueError(f"cannot save to {store.path}; only Zarr folders on S3 and the like")
     else:
         refuse_options(target, options)
         path = local_path(target)
-        root, outer = (path, "") if name.endswith(".zip") else split_at_root(path)
+        root, outer = (path, "") if name.endswith(_ZIPPED) else split_at_root(path)
         store = FolderStore(root)
     suffix = os.path.splitext(name)[1]
     # Within a group a name may be any key, such as "0.5", but not what looks like a file's.
@@ -165,7 +159,7 @@ def _transaction(
         return RemoteTransaction(
             RemoteTarget(store, key, *formats, holds=holds), overwrite, resumes
         )
-    if store.path.lower().endswith(".zip") and not os.path.isdir(store.path):
+    if store.path.lower().endswith(_ZIPPED) and not os.path.isdir(store.path):
         if key:
             raise ValueError(f"a zip file is written whole, so {store.path} cannot take a key")
         if resumes:

@@ -52,6 +52,7 @@ class SaveRequest:
     compression: str | None = "auto"
     zarr_format: int | None = None
     levels: int | None = None
+    ome_version: str | None = None
     resume: bool | str = False
     has_first_layout: bool = False
     """Whether to choose chunks as release 0.1.0 did, to finish a draft that it began."""
@@ -64,6 +65,11 @@ class SaveRequest:
                 isinstance(value, str) and value == "auto"
             ):
                 object.__setattr__(self, name, None)
+        if self.ome_version not in (None, "0.5", "0.6"):
+            raise ValueError(
+                f"{spelled('ome_version')} must be '0.5' or '0.6', not {self.ome_version!r}; "
+                f"for 0.4, set {spelled('zarr_format')} to 2"
+            )
         if self.resume not in (True, False, ANYWAY):
             raise ValueError(f"resume must be True, False or 'anyway', not {self.resume!r}")
 

@@ -35,6 +35,7 @@ _REMEDIES = {
     ),
     "memory": ("sw.options(memory=...)", "--memory"),
     "no column": ("columns={{{0!r}: None}}", "--column {0}="),
+    "ome_version": ("ome_version", "--ome-version"),
     "or drop affine": (". If they are wrong, use .with_meta(axes=..., affine=None)", ""),
     "or persist": (", or call .persist() first", ""),
     "or transpose": ("; to reorder them, leave it out and transpose", ", and reorders nothing"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import Any
 
 
@@ -16,3 +16,10 @@ def require(module: str, extra: str, purpose: str) -> Any:
             f"{purpose} needs {module} ({cause}); install it with: pip install 'slabwise[{extra}]'",
             name=module,
         ) from None
+
+
+def require_installed(modules: tuple[str, ...], extra: str, purpose: str) -> None:
+    """For libraries that another process is to import."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            require(module, extra, purpose)

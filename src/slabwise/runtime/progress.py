@@ -82,12 +82,24 @@ def _figures(fraction: float, total_bytes: int, elapsed_s: float, done: float) -
     return f"{fraction:.0%} of {format_bytes(total_bytes)}, {rate}/s, {left} left"
 
 
+def is_wanted() -> bool:
+    """Whether another program, which draws a bar of its own, should do so."""
+    wish = setting("progress")
+    if wish is False or _is_quiet.get() or sys.stderr is None:
+        return False
+    return wish is True or _is_notebook() or sys.stderr.isatty()
+
+
+def _is_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))
+
+
 def _choose_display(label: str) -> _Terminal | _Notebook | _Log | None:
     wish = setting("progress")
     if wish is False:
         return None
-    ipython = sys.modules.get("IPython")
-    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+    if _is_notebook():
         return _Notebook(label)
     if sys.stderr is None:
         return None

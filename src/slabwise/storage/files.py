@@ -162,6 +162,12 @@ class Handle(io.RawIOBase):
         return length
 
 
+def require_local(file: File, format: str) -> None:
+    """For a library that opens the file by its path."""
+    if type(file) is not File:
+        raise ValueError(f"a {format} file cannot be read from a URL; download {file.name} first")
+
+
 def stamp_of(path: str) -> Hashable:
     """A value that changes when the file is rewritten or replaced, or None if there is no file."""
     try:

@@ -33,8 +33,11 @@ Plane = tuple[str, str]
 class Canvas:
     """Where each pixel of the picture lies in the frame."""
 
-    def __init__(self, frame: Frame, at: Mapping[str, int], size: int, projects: bool) -> None:
-        self._frame, self._projects = frame, projects
+    def __init__(
+        self, frame: Frame, at: Mapping[str, int], size: int, projects: bool, is_flat: bool
+    ) -> None:
+        """A flat one shows only the plane of the last two axes."""
+        self._frame, self._projects, self._is_flat = frame, projects, is_flat
         lengths = frame.lengths
         self._point = dict(
             zip(frame.names, first_point(frame.names, tuple(map(lengths.__getitem__, frame.names))))
@@ -48,7 +51,7 @@ class Canvas:
         others = [name for name in frame.names[:-2] if name in frame.spatial and lengths[name] > 1]
         self._shown = [*others[-1:], *frame.names[-2:]]
         self.unit = frame.axes[self._shown[-1]].unit
-        self.pixel_size = max(map(self._extent, self._shown)) / size
+        self.pixel_size = max(map(self._extent, self._shown[-2 if is_flat else 0 :])) / size
 
     def _extent(self, name: str) -> float:
         axis, across = self._frame.axes[name], self._frame.axes[self._shown[-1]]
@@ -63,6 +66,8 @@ class Canvas:
         return max(round(self._extent(name) / self.pixel_size), 1)
 
     def layout(self) -> list[list[Plane]]:
+        if self._is_flat:
+            return [[(self._shown[-2], self._shown[-1])]]
         by_world = {self._frame.anatomy(name): name for name in self._shown}
         if by_world.keys() == {0, 1, 2}:
             right, front, up = (by_world[world] for world in range(3))
@@ -95,8 +100,9 @@ class Canvas:
         if self._projects:
             return picture.array
         full, names = picture.array, picture.array.meta.names or ()
+        drawn = self._shown[-2:] if self._is_flat else self._shown
         needed = [
-            min(n, self.pixels(str(name))) if name in self._shown else n
+            min(n, self.pixels(str(name))) if name in drawn else n
             for name, n in zip(names, full.shape)
         ]
         return [level for level in picture.levels if min(np.subtract(level.shape, needed)) >= 0][-1]

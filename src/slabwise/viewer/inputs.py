@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import from_reader, to_expression
+from slabwise.formats.kinds import BDV
 from slabwise.formats.paths import InStore, find, open_path
 from slabwise.formats.wrapped import library_of
 from slabwise.formats.zarr import labels, ome
 from slabwise.formats.zarr.documents import read_entry
 from slabwise.graph.sources import readers_of
+from slabwise.storage.files import File
 from slabwise.storage.locations import as_text
 from slabwise.storage.stores import join
 
@@ -29,7 +31,12 @@ class Inputs(NamedTuple):
 
 
 def is_table_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike) and as_text(value).lower().endswith(TABLE_SUFFIXES)
+    if not (
+        isinstance(value, str | os.PathLike) and as_text(value).lower().endswith(TABLE_SUFFIXES)
+    ):
+        return False
+    is_xml = as_text(value).lower().endswith(".xml") and os.path.isfile(value)
+    return not (is_xml and BDV.load().is_mine(File(as_text(value))))
 
 
 def sort_out(items: Iterable[tuple[str | None, Any]]) -> Inputs:

@@ -1,4 +1,4 @@
-"""The public `snapshot`."""
+"""The public `snapshot`, and the drawing that it shares with `save_movie`."""
 
 from __future__ import annotations
 
@@ -54,43 +54,83 @@ def snapshot(
     >>> ball = sw.balls([[8, 20, 20]], (16, 40, 40), radius=6)
     >>> _ = sw.snapshot(ball, "ball.png", labels=sw.label(ball))
     """
-    if not 1 <= operator.index(size) <= MAX_SIZE:
-        raise ValueError(f"size must be from 1 to {MAX_SIZE} pixels, not {size}")
-    if limits is not None and not (
-        len(limits) == 2 and -math.inf < limits[0] < limits[1] < math.inf
-    ):
-        raise ValueError(f"limits must be two rising numbers, not {limits!r}")
-    if not isinstance(at, Mapping | None):
-        raise TypeError(f"at must give positions by axis, such as {{'z': 20}}, not {at!r}")
-    check_flag("overwrite", overwrite)
-    arrays = _arrays(a, labels)
-    target = _checked_target(path, [array for _, array in arrays], overwrite)
-    frame, pictures = compose(arrays)
-    spellings = {usual_name(name): name for name in (*frame.names, "c")}
-    place = {
-        name if name in frame.names else spellings.get(usual_name(name), name): index
-        for name, index in (at or {}).items()
-    }
-    if "c" in place:
-        pictures = _with_channel(pictures, place.pop("c"))
-    canvas = Canvas(frame, place, size, projection)
-    pictures = sorted((p for p in pictures if p.display.is_visible), key=lambda p: p.is_labels)
-    rows = canvas.layout()
-    planes = [plane for row in rows for plane in row]
-    pixels = {plane: np.zeros((*map(canvas.pixels, plane), 3)) for plane in planes}
-    for picture in pictures:
-        cuts = canvas.cut(picture, planes)
-        stored = picture.display.limits
-        own = limits or stored or limits_of(np.concatenate([cut.ravel() for cut in cuts]))
-        for plane, cut in zip(planes, cuts):
-            if picture.is_labels:
-                drawing.add_labels(pixels[plane], cut)
-            else:
-                drawing.add_channel(pixels[plane], cut, own, str(picture.display.colour))
-    panels = [[drawing.Panel(pixels[plane], canvas.sides(plane)) for plane in row] for row in rows]
-    caption = f"{arrays[0][0]}: {canvas.caption()}".removesuffix(": ")
-    _write(drawing.sheet(panels, canvas.pixel_size, canvas.unit, caption), target)
+    if not (target := local_path(path)).lower().endswith(".png"):
+        raise ValueError(f"a snapshot is a PNG, so {target} must end in .png")
+    sheets = Sheets(a, labels, at, projection, limits, size)
+    sheets.check_target(target, overwrite)
+    if os.path.exists(target) and os.path.getsize(target) and not (overwrite or _is_ours(target)):
+        raise FileExistsError(f"{target} exists and is not a snapshot; pass {spelled('overwrite')}")
+    _write(sheets.draw({}), target)
     return target
+
+
+class Sheets:
+    """Draws the picture of a snapshot, or those of a movie, from the arguments of `snapshot`."""
+
+    def __init__(
+        self,
+        a: Any,
+        labels: Any,
+        at: Mapping[str, int] | None,
+        projection: bool,
+        limits: tuple[float, float] | None,
+        size: int,
+    ) -> None:
+        if not 1 <= operator.index(size) <= MAX_SIZE:
+            raise ValueError(f"size must be from 1 to {MAX_SIZE} pixels, not {size}")
+        if limits is not None and not (
+            len(limits) == 2 and -math.inf < limits[0] < limits[1] < math.inf
+        ):
+            raise ValueError(f"limits must be two rising numbers, not {limits!r}")
+        if not isinstance(at, Mapping | None):
+            raise TypeError(f"at must give positions by axis, such as {{'z': 20}}, not {at!r}")
+        self._arrays, self._size, self._projects = _arrays(a, labels), size, projection
+        self.frame, pictures = compose(self._arrays)
+        self._place = {self.axis_name(name): index for name, index in (at or {}).items()}
+        if "c" in self._place:
+            pictures = _with_channel(pictures, self._place.pop("c"))
+        visible = (picture for picture in pictures if picture.display.is_visible)
+        self._pictures = sorted(visible, key=lambda picture: picture.is_labels)
+        self._limits = [limits or picture.display.limits for picture in self._pictures]
+
+    def axis_name(self, name: str) -> str:
+        spellings = {usual_name(own): own for own in (*self.frame.names, "c")}
+        return name if name in self.frame.names else spellings.get(usual_name(name), name)
+
+    def check_target(self, target: str, overwrite: bool) -> None:
+        check_flag("overwrite", overwrite)
+        readers = readers_of([array.node for _, array in self._arrays])
+        if any(os.path.realpath(target) in reader.paths for reader in readers):
+            raise ValueError(f"{target} is what the snapshot shows; choose another name")
+
+    def _canvas(self, place: Mapping[str, int], is_flat: bool) -> Canvas:
+        return Canvas(self.frame, {**self._place, **place}, self._size, self._projects, is_flat)
+
+    def fix_limits(self, places: list[dict[str, int]]) -> None:
+        """Gives all later pictures the contrast that suits the planes at these places."""
+        canvases = [self._canvas(place, True) for place in places]
+        for number, picture in enumerate(self._pictures):
+            if not (picture.is_labels or self._limits[number]):
+                cuts = [canvas.cut(picture, canvas.layout()[0])[0] for canvas in canvases]
+                self._limits[number] = limits_of(np.ravel(cuts))
+
+    def draw(self, place: Mapping[str, int], stamp: str | None = None) -> Image.Image:
+        """A movie's frame has one plane, and its `stamp` for a caption."""
+        canvas = self._canvas(place, stamp is not None)
+        rows = canvas.layout()
+        planes = [plane for row in rows for plane in row]
+        pixels = {plane: np.zeros((*map(canvas.pixels, plane), 3)) for plane in planes}
+        for picture, limits in zip(self._pictures, self._limits):
+            cuts = canvas.cut(picture, planes)
+            own = limits or limits_of(np.concatenate([cut.ravel() for cut in cuts]))
+            for plane, cut in zip(planes, cuts):
+                if picture.is_labels:
+                    drawing.add_labels(pixels[plane], cut)
+                else:
+                    drawing.add_channel(pixels[plane], cut, own, str(picture.display.colour))
+        panels = [[drawing.Panel(pixels[own], canvas.sides(own)) for own in row] for row in rows]
+        caption = stamp or f"{self._arrays[0][0]}: {canvas.caption()}".removesuffix(": ")
+        return drawing.sheet(panels, canvas.pixel_size, canvas.unit, caption)
 
 
 def _arrays(a: Any, labels: Any) -> list[tuple[str, Expression]]:
@@ -120,19 +160,10 @@ def _with_channel(pictures: list[Picture], channel: int) -> list[Picture]:
     return [chosen, *(picture for picture in pictures if picture.is_labels)]
 
 
-def _checked_target(path: PathLike, arrays: list[Expression], overwrite: bool) -> str:
-    target = local_path(path)
-    if not target.lower().endswith(".png"):
-        raise ValueError(f"a snapshot is a PNG, so {target} must end in .png")
-    readers = readers_of([array.node for array in arrays])
-    if any(os.path.realpath(target) in reader.paths for reader in readers):
-        raise ValueError(f"{target} is what the snapshot shows; choose another name")
-    if os.path.exists(target) and os.path.getsize(target) and not overwrite:
-        with contextlib.suppress(OSError), Image.open(target) as old:
-            if _MAKER.items() <= old.info.items():
-                return target
-        raise FileExistsError(f"{target} exists and is not a snapshot; pass {spelled('overwrite')}")
-    return target
+def _is_ours(path: str) -> bool:
+    with contextlib.suppress(OSError), Image.open(path) as old:
+        return _MAKER.items() <= old.info.items()
+    return False
 
 
 def _write(picture: Image.Image, target: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -69,14 +70,23 @@ class RawReader(_Run):
         shape: Shape,
         dtype: np.dtype[Any],
         is_fortran: bool = False,
+        strides: Sequence[int] | None = None,
     ) -> None:
+        """`strides`, largest first, are for values with gaps between them."""
         super().__init__(files, format, start, shape, dtype, is_fortran, tuning.raw_chunk_bytes)
+        size = math.prod(shape) * dtype.itemsize
+        if strides:
+            self._strides = list(strides)
+            size = dtype.itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides))
         self.part_order = tuple(range(len(shape)))[:: self._step]
         with naming_damage(self._file.name):
-            self._file.require(start + math.prod(shape) * dtype.itemsize)
+            self._file.require(start + size)
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
-        box = cell_box(self.grid, chunk, part)[:: self._step]
+        return self.read_box(cell_box(self.grid, chunk, part))
+
+    def read_box(self, box: Box) -> NDArray[Any]:
+        box = box[:: self._step]
         shape, strides = box_shape(box), self._strides
         gap = tuning.local_gap_bytes if self.concurrency == 1 else tuning.remote_gap_bytes
         # One read spans the axes from `split` on.

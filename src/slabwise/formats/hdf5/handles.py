@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from slabwise.formats.hdf5.links import BrokenLink, follow
-from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage.files import File, removed
 
 
@@ -46,40 +44,15 @@ def unreadable(name: str, error: Exception) -> OSError:
     return OSError(f"{name} is damaged: it is truncated or corrupt ({error})")
 
 
-class SharedDataset:
-    """Open while any pass or read of this process is using it."""
-
-    def __init__(self, file: File, key: str) -> None:
-        self._file, self._key = file, key
-        self._state = ProcessLocal(_State)
-
-    @contextlib.contextmanager
-    def using(self) -> Iterator[Any]:
-        state = self._state.get()
-        with state.lock:
-            if not state.users:
-                with self._file.holding_a_lock(), contextlib.ExitStack() as stack:
-                    root = stack.enter_context(opened(self._file))
-                    try:
-                        state.dataset = follow(root, self._key, self._file.name)
-                    except BrokenLink as error:
-                        raise FileNotFoundError(str(error)) from None
-                    if state.dataset is None:
-                        raise removed(f"{self._file.name}/{self._key}")
-                    state.stack = stack.pop_all()
-            state.users += 1
-        try:
-            yield state.dataset
-        finally:
-            with state.lock:
-                state.users -= 1
-                if not state.users:
-                    state.dataset = None
-                    state.stack.close()
-
-
-class _State:
-    def __init__(self) -> None:
-        self.lock, self.stack = threading.Lock(), contextlib.ExitStack()
-        self.users = 0
-        self.dataset: Any = None
+@contextlib.contextmanager
+def opened_dataset(file: File, key: str) -> Iterator[Any]:
+    with contextlib.ExitStack() as stack:
+        with file.holding_a_lock():
+            root = stack.enter_context(opened(file))
+            try:
+                dataset = follow(root, key, file.name)
+            except BrokenLink as error:
+                raise FileNotFoundError(str(error)) from None
+        if dataset is None:
+            raise removed(f"{file.name}/{key}")
+        yield dataset

@@ -7,6 +7,7 @@ bytes, and we decode them on our own threads.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Hashable, Iterator
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.formats.bases.shared import Shared
 from slabwise.formats.container import (
     Container,
     Contents,
@@ -26,7 +28,7 @@ from slabwise.formats.container import (
     only_key,
 )
 from slabwise.formats.hdf5.attributes import plain_attributes, read_meta, warn_of_groups_above
-from slabwise.formats.hdf5.handles import SharedDataset, opened, unreadable
+from slabwise.formats.hdf5.handles import opened, opened_dataset, unreadable
 from slabwise.formats.hdf5.links import BrokenLink, follow
 from slabwise.formats.hdf5.parts import Parts
 from slabwise.geometry.grids import cell_box, regular_grid
@@ -59,7 +61,7 @@ def open_file(file: File, key: str | int | None, level: int, in_group: bool = Fa
 
     check_level(file.name, level)
     key = "" if key is None else clean_key(key)
-    with _reading(file) as root:
+    with reading(file) as root:
         if isinstance(item := _find(file, root, key), h5py.Group):
             name = join(file.name, key).rstrip("/")
             key = join(key, only_key(name, _contents(item, name).arrays))
@@ -71,12 +73,20 @@ def open_file(file: File, key: str | int | None, level: int, in_group: bool = Fa
 
 
 @contextlib.contextmanager
-def _reading(file: File) -> Iterator[Any]:
+def reading(file: File) -> Iterator[Any]:
     with file.holding_a_lock(), opened(file) as root:
         try:
             yield root
         except RuntimeError as error:
             raise unreadable(file.name, error) from None
+
+
+def open_dataset(file: File, key: str) -> Reader:
+    """For a format that is built on HDF5, and knows where its arrays lie and what they mean."""
+    with reading(file) as root:
+        if (dataset := follow(root, key, file.name)) is None:
+            raise OSError(f"{file.name} is damaged: it lacks {key!r}")
+        return Hdf5Reader(file, key, dataset)
 
 
 def _find(file: File, root: Any, key: str) -> Any:
@@ -123,7 +133,7 @@ class Hdf5Group(Container):
         import h5py
 
         self._file, self._key, self.name = file, key, join(file.name, key).rstrip("/")
-        with _reading(file) as root:
+        with reading(file) as root:
             if not isinstance(item := _find(file, root, key), h5py.Group):
                 raise not_a_group(self.name)
             self._contents = _contents(item, self.name)
@@ -165,7 +175,7 @@ class Hdf5Reader(Reader):
         super().__init__(name, dtype, regular_grid(shape, chunks))
         self.part_order = tuple(range(len(shape))) if self.reads_parts else None
         self.chunks, self._rank = chunks, len(dataset.shape)
-        self._file, self._shared = file, SharedDataset(file, key)
+        self._file, self._shared = file, Shared(functools.partial(opened_dataset, file, key))
         self._stamp, self._identity = file.stamp, self._identity_of(dataset)
         self._parts = Parts(file.path, dataset, name)
         self.paths = (f"{file.guarded_path}/{key}", *self._parts.paths)

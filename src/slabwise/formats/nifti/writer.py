@@ -28,7 +28,8 @@ _LAST_DEFLATE_BLOCK = b"\x03\0"
 class NiftiWriter(FileWriter):
     """With gzip, chunks are deflated apart, on all threads, and then joined into one stream."""
 
-    def __init__(self, path: str, request: SaveRequest, is_gzip: bool) -> None:
+    def __init__(self, path: str, request: SaveRequest) -> None:
+        is_gzip = path.lower().endswith(".gz")
         request.refuse("NIfTI", "chunks", "shards", "access", "zarr_format")
         if request.compression != "auto" and request.compresses("NIfTI") != is_gzip:
             raise ValueError("for NIfTI the name decides the compression: .nii.gz or .nii")

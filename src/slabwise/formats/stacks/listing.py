@@ -14,7 +14,10 @@ from slabwise.geometry.regions import Shape
 from slabwise.storage.names import MAX_GROUP_DEPTH
 
 MAX_FILES = 10**7
-_LITTER = re.compile(r"\..*|thumbs\.db|desktop\.ini|__MACOSX|@eaDir|Icon\r", re.IGNORECASE)
+_LITTER = re.compile(
+    r"\..*|thumbs\.db|desktop\.ini|__MACOSX|@eaDir|Icon\r|.*_spr\.(bmp|jpg)", re.IGNORECASE
+)
+"""The last is the preview that Bruker's micro-CT program puts among the slices."""
 _FIELD = re.compile(r"\{([A-Za-z_]\w*)(?::\d*d)?\}")
 _WAVELENGTHS_FROM = 100
 

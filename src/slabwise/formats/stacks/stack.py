@@ -208,10 +208,10 @@ class StackReader(Reader):
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
         box = cell_box(self.grid, chunk, part)
-        return _read_box(self._member(chunk), box[self._rank :])[(None,) * self._rank]
+        return read_box(self._member(chunk), box[self._rank :])[(None,) * self._rank]
 
 
-def _read_box(reader: Reader, box: Box) -> NDArray[Any]:
+def read_box(reader: Reader, box: Box) -> NDArray[Any]:
     """Files of one stack may each be cut into chunks in their own way."""
     wanted, out = list(overlaps(reader.grid, region_of(box))), None
     for cell, in_box, in_cell in wanted:

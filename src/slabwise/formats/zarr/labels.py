@@ -90,7 +90,8 @@ def fitted(shape: Shape, meta: Meta, image: list[Level], path: str) -> list[Leve
 def register(image: Entry, name: str) -> None:
     store, key = image.store, join(image.key, FOLDER)
     attrs = dict(group.attrs) if (group := read_entry(store, key)) else {}
-    section = dict(attrs.get("ome") or {"version": "0.5"}) if image.zarr_format == 3 else attrs
+    new = {"version": ome.version_beside(image)}
+    section = dict(attrs.get("ome") or new) if image.zarr_format == 3 else attrs
     section[FOLDER] = list(dict.fromkeys([*section.get(FOLDER, ()), name]))
     write_group(
         store, key, image.zarr_format, attrs | {"ome": section} if image.zarr_format == 3 else attrs

@@ -1,4 +1,4 @@
-"""Reads the multiscale metadata of OME-Zarr 0.4 and 0.5, and of the versions before them."""
+"""Reads the multiscale metadata of OME-Zarr, up to version 0.6."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from slabwise.formats.metadata.record import Json, broken
+from slabwise.formats.zarr import ome_transforms
 from slabwise.formats.zarr.documents import Entry
 from slabwise.geometry.attributes import gives_offset, gives_voxel_size, without
 from slabwise.geometry.axis_names import SPACE
 from slabwise.geometry.describe import described
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import warn
 from slabwise.graph.reader import ChannelDisplay
 from slabwise.storage.stores import clean_key, join
 
@@ -40,6 +40,11 @@ def is_image(entry: Entry) -> bool:
 
 def describes_image(attrs: Json) -> bool:
     return "multiscales" in _section(attrs)
+
+
+def version_beside(image: Entry | None) -> str:
+    """The version to write in Zarr 3. Labels have that of their image."""
+    return "0.6" if image and str(_ome(image).get("version")).startswith("0.6") else "0.5"
 
 
 def is_plate(entry: Entry) -> bool:
@@ -117,9 +122,39 @@ def _described_level(
 ) -> Meta:
     if "image-label" in _ome(group) or group.key.split("/")[-2:-1] == ["labels"]:
         meta = replace(meta, kind="labels")
-    if "coordinateSystems" in multiscale:
-        warn(f"{group.path} is newer than OME-Zarr 0.5; ignoring its scales")
+    found = None
+    if "coordinateSystems" not in multiscale:
+        axes, spacing, origin = _before_version_6(dataset, multiscale, shape)
+    elif found := ome_transforms.placement(group.path, dataset, multiscale, len(shape)):
+        axes, (spacing, origin) = found.axes, ome_transforms.steps_and_origin(found.matrix)
+    else:
         return meta
+    meta = described(
+        meta,
+        shape,
+        axes=[_axis_name(axis) for axis in axes],
+        spacing=spacing,
+        origin=origin,
+        # Our record keeps a unit that OME-Zarr does not allow.
+        units=[axis.get("unit") or own.unit for axis, own in zip(axes, meta.axes)],
+    )
+    meta = replace(meta, axes=tuple(map(_typed, meta.axes, axes)))
+    if found and ome_transforms.is_turned(found.matrix):
+        meta = ome_transforms.with_affine(meta, found)
+    attrs = {name: value for name, value in group.attrs.items() if name not in _STRUCTURE}
+    if dataset is not multiscale["datasets"][0]:
+        attrs = dict(without(attrs, gives_voxel_size, gives_offset))
+    names = _channel_names(_ome(group).get("omero"))
+    if [len(names)] == [length for axis, length in zip(meta.axes, shape) if axis.name == "c"]:
+        meta = described(meta, shape, channel_names=names)
+    own = {name: value for name, value in meta.attrs.items() if name not in _LEVEL_LAYOUT}
+    return replace(meta, attrs={**attrs, **own})
+
+
+def _before_version_6(
+    dataset: Json, multiscale: Json, shape: Shape
+) -> tuple[list[Json], list[float], list[float]]:
+    """The axes, the spacing and the origin."""
     # Before 0.3 every image had these five axes, and in 0.3 an axis was just a name.
     stated = multiscale.get("axes") or (list("tczyx") if len(shape) == 5 else [{}] * len(shape))
     axes = [{"name": axis} if isinstance(axis, str) else axis for axis in stated]
@@ -139,24 +174,7 @@ def _described_level(
                 origin = [o * (v or 1) for o, v in zip(origin, values)]
             else:
                 origin = [o + v for o, v in zip(origin, values)]
-    meta = described(
-        meta,
-        shape,
-        axes=[_axis_name(axis) for axis in axes],
-        spacing=spacing,
-        origin=origin,
-        # Our record keeps a unit that OME-Zarr does not allow.
-        units=[axis.get("unit") or own.unit for axis, own in zip(axes, meta.axes)],
-    )
-    meta = replace(meta, axes=tuple(map(_typed, meta.axes, axes)))
-    attrs = {name: value for name, value in group.attrs.items() if name not in _STRUCTURE}
-    if dataset is not multiscale["datasets"][0]:
-        attrs = dict(without(attrs, gives_voxel_size, gives_offset))
-    names = _channel_names(_ome(group).get("omero"))
-    if [len(names)] == [length for axis, length in zip(meta.axes, shape) if axis.name == "c"]:
-        meta = described(meta, shape, channel_names=names)
-    own = {name: value for name, value in meta.attrs.items() if name not in _LEVEL_LAYOUT}
-    return replace(meta, attrs={**attrs, **own})
+    return axes, spacing, origin
 
 
 def _axis_name(axis: Json) -> Any:

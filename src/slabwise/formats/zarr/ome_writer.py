@@ -1,4 +1,4 @@
-"""Writes an OME-Zarr image with its pyramid: 0.5 in Zarr 3, and 0.4 in Zarr 2.
+"""Writes an OME-Zarr image with its pyramid: 0.5 or 0.6 in Zarr 3, and 0.4 in Zarr 2.
 
 Only the first level comes from the expression. Each other one is made from the one below it, as
 that was just written.
@@ -23,7 +23,7 @@ from slabwise.formats.writer import (
     Writer,
     edges,
 )
-from slabwise.formats.zarr import labels, ome_fitting
+from slabwise.formats.zarr import labels, ome, ome_fitting, ome_transforms
 from slabwise.formats.zarr.attributes import storable
 from slabwise.formats.zarr.display import DisplayLimits
 from slabwise.formats.zarr.documents import Entry, check_documents, group_documents, write_group
@@ -53,6 +53,12 @@ class OmeWriter(Writer):
         """`image` is the one that these are labels of."""
         self._transaction, self._image, self.path = transaction, image, transaction.path
         self._name = posixpath.basename(self.path.replace("\\", "/"))
+        usual = ome.version_beside(image) if transaction.zarr_format == 3 else "0.4"
+        self._version = request.ome_version or usual
+        if self._version != usual and (image or transaction.zarr_format == 2):
+            raise ValueError(
+                f"what {self.path} lies in needs OME-Zarr {usual}, not {self._version}"
+            )
         parent = labels.levels_of(image) if image else None
         meta = labels.named_like(request.meta, parent[0].meta) if parent else request.meta
         dtype = ome_fitting.stored_dtype(request, is_labels=bool(image) or meta.kind == "labels")
@@ -103,9 +109,8 @@ class OmeWriter(Writer):
         return self._writers[0].stored_bytes(chunk.transpose(self._order))
 
     def describe(self) -> str:
-        version = "0.5" if self._transaction.zarr_format == 3 else "0.4"
         return (
-            f"OME-Zarr {version}, {counted(len(self._levels), 'level')} down to "
+            f"OME-Zarr {self._version}, {counted(len(self._levels), 'level')} down to "
             f"{self._levels[-1].shape}; the first in {self._writers[0].describe()}"
         )
 
@@ -153,16 +158,17 @@ class OmeWriter(Writer):
 
     def _attributes(self) -> Json:
         zarr_format = self._transaction.zarr_format
-        version = {"version": "0.5" if zarr_format == 3 else "0.4"}
+        version = {"version": self._version}
         own_version = version if zarr_format == 2 else {}
         method = self._method
-        multiscale = {
-            "name": self._name.removesuffix(".ome.zarr"),
+        multiscale: Json = {
+            "name": self._name.removesuffix(".ome.zarr").removesuffix(".ozx"),
             "axes": list(map(_axis, self._levels[0].meta.axes)),
             "datasets": [_dataset(number, level) for number, level in enumerate(self._levels)],
             "type": method,
             "metadata": {"description": f"each level is the {method} of blocks of the one before"},
         }
+        multiscale = ome_transforms.stated(multiscale) if self._version == "0.6" else multiscale
         section: Json = {"multiscales": [multiscale | own_version]}
         if self._limits:
             section["omero"] = self._limits.omero() | own_version

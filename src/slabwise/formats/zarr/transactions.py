@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import json
 import os
 import shutil
 import zipfile
@@ -188,10 +189,16 @@ class ZipTransaction(Transaction):
             naming_failures(self.path),
             zipfile.ZipFile(self._archive.path, "w", strict_timestamps=False) as archive,
         ):
-            for folder, _, names in os.walk(self.staged.folder):
-                for file in (os.path.join(folder, name) for name in sorted(names)):
-                    archive.write(file, os.path.relpath(file, self.staged.folder))
-                    os.remove(file)
+            root = self.staged.folder
+            files = [os.path.join(top, name) for top, _, names in os.walk(root) for name in names]
+            # Zipped OME-Zarr wants the metadata first, from the root down, and its version stated.
+            files.sort(key=lambda file: (not file.endswith("zarr.json"), file.count(os.sep), file))
+            if self.path.lower().endswith(".ozx") and (top := read_entry(FolderStore(root), "")):
+                version = top.attrs.get("ome", {}).get("version")
+                archive.comment = json.dumps({"ome": {"version": version}}).encode()
+            for file in files:
+                archive.write(file, os.path.relpath(file, root))
+                os.remove(file)
         self._check()
         self._archive.commit()
 

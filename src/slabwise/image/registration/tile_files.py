@@ -15,7 +15,7 @@ from slabwise.array.core import Array
 from slabwise.array.wrapping import to_expression
 from slabwise.formats import kinds
 from slabwise.formats.container import KeyNeeded
-from slabwise.formats.paths import InFile, InFiles, file_at, find
+from slabwise.formats.paths import InFile, InFiles, file_at, find, keys_to_choose
 from slabwise.geometry.units import conversion
 from slabwise.storage.locations import PathLike, StorageOptions, as_text, is_url
 from slabwise.storage.text import decoded
@@ -49,9 +49,14 @@ def open_tiles(path: PathLike, key: str | None = None, **stated: Any) -> list[Ar
 
 def _images_in(path: str, key: str | None, stated: dict[str, Any]) -> list[Array]:
     try:
-        return [opening.open(path, key, **stated)]
-    except KeyNeeded as error:
-        return [opening.open(path, f"{key}/{own}" if key else own, **stated) for own in error.keys]
+        array = opening.open(path, key, **stated)
+    except KeyNeeded:
+        keys = keys_to_choose(path, key, stated.get("storage_options"))
+        return [opening.open(path, own, **stated) for own in keys]
+    found = find(path, key, stated.get("storage_options")) if "tile" in (array.axes or ()) else None
+    if isinstance(found, InFile) and hasattr(module := found.kind.load(), "tile_keys"):
+        return [opening.open(path, own, **stated) for own in module.tile_keys(found.file, key)]
+    return [array]
 
 
 def _positions_in(path: str, key: str | None, array: Array, options: StorageOptions) -> list[Array]:

@@ -1,0 +1,114 @@
+"""Runs a command once for each of many files, or for each of their scenes.
+
+A target that holds `{name}` or `{scene}` asks for that. What is finished is skipped, and a file
+that fails does not stop the others.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from slabwise.cli import parameters as p
+from slabwise.cli.failures import EXPECTED, message_of
+from slabwise.formats.paths import keys_to_choose
+from slabwise.formats.stacks import listing
+from slabwise.geometry.text import printable
+from slabwise.storage.locations import base_name, is_url, named_path
+
+_FIELD = re.compile(r"\{(name|scene)\}")
+_SUFFIXES = re.compile(r"(\.(ome|ij))?\.[A-Za-z]\w*(\.(b?gz|zip))?$", re.IGNORECASE)
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|{}%]|^[. ]+|[. ]+$')
+_LONGEST_SCENE = 100
+
+
+def target_name(given: dict[str, Any]) -> str | None:
+    """The parameter that holds the target, if that is a pattern for many."""
+    names = (name for name in ("target", "picture") if _FIELD.search(given.get(name) or ""))
+    return next(names, None) if "source" in given else None
+
+
+def _safe(scene: str) -> str:
+    """
+    >>> _safe("../A/1: x")
+    '__A_1_ x'
+    """
+    return _UNSAFE.sub("_", scene[:_LONGEST_SCENE]) or "_"
+
+
+def _sources(source: str) -> list[str]:
+    if is_url(source) or os.path.lexists(source):
+        return [source]
+    if listing.has_fields(source):
+        raise ValueError(
+            f"for a batch, give the source as a glob such as 'raw/*.czi', not {source}"
+        )
+    return listing.expand(named_path(source)).paths
+
+
+def _jobs(given: dict[str, Any], target: str, source: str) -> Iterator[dict[str, Any]]:
+    """The fields are also filled in the other options, as in --image 'raw/{name}.czi'."""
+    keys = [given.get("key")]
+    if "{scene}" in given[target] and "key" in given:
+        options = p.parse_storage_options(given.get("storage_option"), source)
+        keys = [*keys_to_choose(source, given["key"], options)] or keys
+    for key in keys:
+        fields = {"name": _SUFFIXES.sub("", base_name(source)), "scene": _safe(key or "0")}
+        fields["name"] = fields["name"].lstrip(".") or "_"
+
+        def fill(found: re.Match[str], fields: dict[str, str] = fields) -> str:
+            return fields[found[1]]
+
+        job = {
+            n: _FIELD.sub(fill, own) if isinstance(own, str) else own for n, own in given.items()
+        }
+        yield job | {"source": source} | ({"key": key} if "key" in given else {})
+
+
+def _is_finished(target: str, job: dict[str, Any]) -> bool:
+    """A target appears only when it is whole, and a series of pictures together with its folder."""
+    path = os.path.dirname(target) if listing.has_fields(base_name(target)) else target
+    return os.path.lexists(path) and not (job.get("overwrite") or job.get("target_key"))
+
+
+def run_batch(command: Callable[..., None], given: dict[str, Any], target: str) -> None:
+    jobs, failures, skipped = list[dict[str, Any]](), list[str](), 0
+
+    def fail(source: str, key: str | None, error: Exception) -> None:
+        failures.append(printable(f"{source} ({key})" if key else source))
+        print(f"slabwise: {failures[-1]} failed: {message_of(error)}", file=sys.stderr)
+
+    for source in _sources(given["source"]):
+        try:
+            jobs += _jobs(given, target, source)
+        except EXPECTED as error:
+            fail(source, None, error)
+    # Some file systems ignore the case of a name.
+    places = Counter((job[target].casefold(), job.get("target_key")) for job in jobs)
+    done = 0
+    for job in jobs:
+        try:
+            if places[job[target].casefold(), job.get("target_key")] > 1:
+                raise ValueError(f"several sources or scenes would be saved as {job[target]}")
+            if _is_finished(job[target], job):
+                skipped += 1
+            else:
+                command(**job)
+                done += 1
+        except FileExistsError as error:
+            if not (is_url(job[target]) or job.get("target_key")) or "--overwrite" not in str(
+                error
+            ):
+                fail(job["source"], job.get("key"), error)
+            else:
+                skipped += 1
+        except EXPECTED as error:
+            fail(job["source"], job.get("key"), error)
+    print(f"{done:,} done, {skipped:,} skipped as finished, {len(failures):,} failed.")
+    if failures:
+        print(*(f"  {name}" for name in failures), sep="\n")
+        sys.exit(1)

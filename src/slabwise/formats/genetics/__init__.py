@@ -1,0 +1,1 @@
+"""The files of genotypes, under the names that VCF Zarr gives their fields."""

@@ -1,0 +1,196 @@
+"""PLINK 1's .bed, read in place, with the .bim and .fam files beside it.
+
+Without a key it opens as bed-reader reads it. As a group it has VCF Zarr's fields, in which the
+reference is the .bim file's second allele.
+"""
+
+from __future__ import annotations
+
+import csv
+import functools
+import io
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabwise.formats.bases.file_reader import FileReader
+from slabwise.formats.bases.images import from_image
+from slabwise.formats.bases.raw import RawReader
+from slabwise.formats.container import (
+    Container,
+    Contents,
+    Opened,
+    check_level,
+    no_such_key,
+    not_a_group,
+)
+from slabwise.formats.metadata.record import broken
+from slabwise.geometry.grids import cell_box, regular_grid
+from slabwise.geometry.regions import Box, Shape
+from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.tuning import tuning
+from slabwise.runtime.buffers import allocate
+from slabwise.storage.files import File
+
+_MAGIC_BYTES = 3
+_CALLS_PER_BYTE = 4
+_MEANINGS: dict[str, NDArray[Any]] = {
+    "": np.array([2, -127, 1, 0], "i1"),
+    "call_genotype": np.array([[1, 1], [-1, -1], [0, 1], [0, 0]], "i1"),
+    "call_genotype_mask": np.array([[0, 0], [1, 1], [0, 0], [0, 0]], bool),
+    "call_genotype_phased": np.zeros(4, bool),
+}
+"""Of the codes for two first alleles, a missing call, one of each, and two second alleles."""
+_FIELDS = {
+    "variant_contig": ("variants",),
+    "variant_position": ("variants",),
+    "variant_length": ("variants",),
+    "variant_id": ("variants",),
+    "variant_allele": ("variants", "alleles"),
+    "contig_id": ("contigs",),
+    "sample_id": ("samples",),
+}
+
+
+def _companions(file: File) -> list[File]:
+    stem, suffix = os.path.splitext(file.name.replace("\\", "/").rpartition("/")[2])
+    ends = (".BIM", ".FAM") if suffix.isupper() else (".bim", ".fam")
+    try:
+        return [file.sibling(stem + end) for end in ends]
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{error}; {file.name} needs it, so put it there") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _line_count(file: File) -> int:
+    with file.open() as raw, io.BufferedReader(raw, 2**20) as lines:
+        return sum(not line.isspace() for line in lines)
+
+
+def _columns(file: File, numbers: list[int]) -> Any:
+    import pandas as pd
+
+    with file.buffered() as handle:
+        try:
+            table = pd.read_csv(
+                handle, sep=r"\s+", header=None, dtype=str, na_filter=False, quoting=csv.QUOTE_NONE
+            )
+        except ValueError as error:
+            raise broken(file.name, error) from None
+    if table.shape[1] != 6 or (table[5] == "").any():
+        raise broken(file.name, "each of its lines must have six columns")
+    return [table[number].to_numpy(object).astype(np.dtypes.StringDType()) for number in numbers]
+
+
+@functools.lru_cache(maxsize=1)
+def _variants(file: File) -> dict[str, NDArray[Any]]:
+    import pandas as pd
+
+    contigs, ids, positions, first, second = _columns(file, [0, 1, 3, 4, 5])
+    numbers, names = pd.factorize(contigs.astype(object))
+    try:
+        places = positions.astype(float).astype("i8")
+    except ValueError as error:
+        raise broken(file.name, f"a position is not a number ({error})") from None
+    return {
+        "variant_contig": numbers.astype("i4"),
+        "variant_position": places.astype("i4") if places.max() < 2**31 else places,
+        "variant_length": np.strings.str_len(second).astype("i4"),
+        "variant_id": ids,
+        "variant_allele": np.stack([second, first], 1),
+        "contig_id": names.astype(contigs.dtype),
+    }
+
+
+class _Calls(FileReader):
+    """Each byte holds four calls, which one lookup turns into their values."""
+
+    reads_parts = has_fixed_layout = True
+
+    def __init__(self, files: list[File], key: str) -> None:
+        variants, samples = map(_line_count, files[1:])
+        is_by_variant = files[0].head(_MAGIC_BYTES)[-1] == 1
+        rows, columns = (variants, samples) if is_by_variant else (samples, variants)
+        width = -(-columns // _CALLS_PER_BYTE)
+        if files[0].size != (size := _MAGIC_BYTES + rows * width):
+            raise OSError(
+                f"{files[0].name} is truncated, or does not belong to its .bim and .fam files: it "
+                f"has {files[0].size:,} bytes, and {variants:,} variants of {samples:,} samples "
+                f"take {size:,}"
+            )
+        self._packed = RawReader(files[:1], "PLINK", _MAGIC_BYTES, (rows, width), np.dtype("u1"))
+        meanings = _MEANINGS[key]
+        codes = np.arange(256)[:, None] >> 2 * np.arange(_CALLS_PER_BYTE) & 3
+        self._table = meanings[codes].reshape(256, -1).view(f"u{meanings.nbytes}")[:, 0]
+        self._step = 1 if bool(key) == is_by_variant else -1
+        length = max(tuning.raw_chunk_bytes // (width * meanings.nbytes or 1), 1)
+        shape, chunks = (rows, columns)[:: self._step], (length, max(columns, 1))[:: self._step]
+        grid = regular_grid(shape + meanings.shape[1:], chunks + meanings.shape[1:])
+        super().__init__(files, meanings.dtype, grid, "PLINK")
+        self.part_order = (*(0, 1)[:: self._step], *range(2, len(grid)))
+
+    def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
+        box = cell_box(self.grid, chunk, part)
+        rows, columns = box[:2][:: self._step]
+        first, skipped = divmod(columns.start, _CALLS_PER_BYTE)
+        packed = self._packed.read_box((rows, slice(first, -(-columns.stop // _CALLS_PER_BYTE))))
+        words = self._table.take(packed, out=allocate(packed.shape, self._table.dtype), mode="wrap")
+        values: NDArray[Any] = words.view(self.dtype).reshape(len(packed), -1, *self.shape[2:])
+        values = values[
+            (slice(None), slice(skipped, skipped + columns.stop - columns.start), *box[2:])
+        ]
+        return values if self._step > 0 else values.swapaxes(0, 1)
+
+
+@dataclass
+class _Field:
+    values: NDArray[Any]
+    files: list[File]
+    metadata: Meta
+    chunks: Any = None
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.values.shape, self.values.dtype
+
+    def read(self, box: Box) -> NDArray[Any]:
+        return self.values[box]
+
+
+def open_file(file: File, key: str | int | None, level: int) -> Opened:
+    check_level(file.name, level)
+    key, files = "" if key is None else str(key), [file, *_companions(file)]
+    if key in _MEANINGS:
+        reader = _Calls(files, key)
+        names = ("variants", "samples", "ploidy") if key else ("samples", "variants")
+        return reader, Meta(tuple(map(Axis, names[: len(reader.shape)])))
+    if key not in _FIELDS:
+        raise no_such_key(file.name, key, _keys())
+    values = _columns(files[2], [1])[0] if key == "sample_id" else _variants(files[1])[key]
+    return from_image(_Field(values, files, Meta(tuple(map(Axis, _FIELDS[key])))), file, "PLINK")
+
+
+def _keys() -> list[str]:
+    return sorted(filter(None, [*_MEANINGS, *_FIELDS]))
+
+
+class _Fileset(Container):
+    format = "PLINK"
+
+    def __init__(self, file: File) -> None:
+        self._file, self.name = file, file.name
+        self.open("")
+
+    def contents(self) -> Contents:
+        return Contents(_keys(), {"": {"vcf_zarr_version": "0.4", "source": "slabwise"}})
+
+    def open(self, key: str) -> Opened:
+        return open_file(self._file, key, 0)
+
+
+def open_container(file: File, key: str) -> Container:
+    if key:
+        raise not_a_group(f"{file.name}/{key}")
+    return _Fileset(file)

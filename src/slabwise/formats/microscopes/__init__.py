@@ -1,0 +1,1 @@
+"""The files that microscopes and their programs write."""

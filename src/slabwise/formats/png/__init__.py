@@ -1,0 +1,1 @@
+"""PNG: single pictures, and series of them in a folder."""
