@@ -38,6 +38,8 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.small
 	$(BIN)/python -m benchmarks.save
 	$(BIN)/python -m benchmarks.genotypes
+	$(BIN)/python -m benchmarks.population
+	$(BIN)/python -m benchmarks.instruments
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.zoom
 	$(BIN)/python -m benchmarks.geometry

@@ -14,6 +14,11 @@ from slabwise.kernels.cpu import jit
 
 pytest_plugins = ["servers", "screens", "clusters"]
 
+# A package with a reader lies there as pip would leave it, for this process and those it starts.
+_INSTALLED = os.path.join(os.path.dirname(__file__), "tests", "helpers", "installed")
+sys.path.append(_INSTALLED)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _INSTALLED]))
+
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", max_examples=100, derandomize=True, **_QUIET)
 settings.register_profile("long", max_examples=5000, derandomize=False, **_QUIET)

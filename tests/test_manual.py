@@ -24,12 +24,12 @@ def check_against_scikit_allel(calls, fields, country, frequency, diversity, fst
     import allel
 
     at = fields["position"]
-    keep = (at > 500_000) & (at <= 2_500_000) & (fields["quality"] > 30)
+    keep = (at > 500_000) & (at <= 2_500_000) & (fields["quality"] > 30) & (calls < 2).all((1, 2))
     genotypes, at = allel.GenotypeArray(calls[keep]), at[keep]
     counts = [genotypes.count_alleles(1, np.flatnonzero(country == n)) for n in np.unique(country)]
     windows = {"size": 50_000, "start": 500_001, "stop": 2_500_000}
     for number, own in enumerate(counts):
-        assert_allclose(frequency[:, number].compute(), own.to_frequencies()[:, 1])
+        assert_allclose(frequency[:, number].compute(), own.to_frequencies(fill=0)[:, 1])
         assert_allclose(diversity[:, number], allel.windowed_diversity(at, own, **windows)[0])
     assert_allclose(fst, allel.windowed_hudson_fst(at, *counts[:2], **windows)[0])
     is_useful = (genotypes.count_alleles(1).min(1) > 1) & genotypes.is_called().all(1)

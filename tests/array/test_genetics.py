@@ -263,3 +263,45 @@ def test_the_command_selects_regions_and_samples(samples):
     wanted = overlapping(fields, 0, 1, 100) | overlapping(fields, 2, 0, 9999)
     expected = group["call_genotype"].compute()[wanted][:, [2, 0]]
     assert_same(sw.open("c.vcz", "call_genotype"), expected)
+
+
+@pytest.mark.parametrize("contig", [[0] * 8 + [2] * 4 + [1] * 4, [1] * 4 + [0] * 12])
+def test_contigs_in_another_order_than_the_header_s_are_not_taken_for_empty(contig):
+    for key, values in {"contig": contig, "position": range(1, 17)}.items():
+        sw.asarray(np.array(values), axes=["variants"]).save("a.vcz", f"variant_{key}", chunks=2)
+    zarr.open_group("a.vcz").attrs["contigs"] = ["1", "2", "10"]
+    with pytest.raises(ValueError, match="not sorted"):
+        sw.open_group("a.vcz").region("2")
+
+
+def test_a_store_that_xarray_has_changed_has_no_stale_index():
+    group, fields = callset("index")
+    dataset = group.to_xarray()
+    moved = dataset.assign(variant_position=dataset.variant_position + 5000)
+    moved.to_zarr("moved.vcz", zarr_format=2, consolidated=False)
+    found = sw.open_group("moved.vcz").region(np.array(["chr1:5001-5400"]))
+    assert ids(found) == np.flatnonzero(overlapping(fields, 0, 1, 400)).tolist()
+
+
+def test_masked_padded_and_dotted_cohorts_and_a_lazy_number_of_alleles():
+    calls = calls_of((8, 4, 2))
+    expected = np.stack([counted(calls[:, own], 3) for own in ([0, 2], [3])], 1)
+    for cohorts in (["a", ".", "a ", "b"], np.ma.array([0, 1, 0, 1], mask=[0, 1, 0, 0])):
+        assert_same(sw.count_alleles(calls, sw.asarray(calls).max() + 1, cohorts=cohorts), expected)
+    with pytest.raises(TypeError, match="each sample's cohort"):
+        sw.count_alleles(calls, 3, cohorts={"a": [0, 1]})
+
+
+def test_text_from_pandas_can_be_assigned_and_saved():
+    group, _ = callset("neither")
+    saved = group.assign(sample_country=pd.Series(["UK", "Mali", "UK"], dtype=object)).save("c.vcz")
+    assert saved["sample_country"].tolist() == ["UK", "Mali", "UK"]
+
+
+def test_windows_without_a_variant_in_xarray():
+    dataset = callset("neither")[0].to_xarray()
+    sums = [
+        own.variant_id.groupby_bins(dataset.variant_position.compute(), [-9, 0, 500, 1000]).sum()
+        for own in (dataset, dataset.compute())
+    ]
+    np.testing.assert_array_equal(*sums)

@@ -230,3 +230,29 @@ def test_a_gram_matrix_streams_and_is_not_cut_into_tiles(variants, samples, dtyp
     a = sw.asarray(Untouchable((variants, samples), "i1", (10_000, samples))).astype(dtype)
     with sw.options(workers=2, memory="500MB"):
         assert f", {samples}, {samples}), on 2 workers" in (a.T @ a).explain()
+
+
+def test_a_gufunc_s_text_is_never_cut():
+    def spell(x):
+        return np.char.mod("%d", x)
+
+    for dtype in (None, str):
+        found = sw.apply_gufunc(spell, "()->()", lazy(np.array([5, 1234])), output_dtypes=dtype)
+        assert found.tolist() == ["5", "1234"]
+    with pytest.raises(ValueError, match="too long for <U2"):
+        sw.apply_gufunc(spell, "()->()", [5, 1234], output_dtypes="U2").compute()
+
+
+def test_names_follow_short_axes_and_picked_ones():
+    calls = sw.asarray(noise((3, 4, 2)) % 2, axes=["variants", "samples", "ploidy"])
+    assert calls[:1].reshape(1, -1).axes == calls[:0].reshape(0, 8).axes == ("variants", None)
+    counts = sw.count_alleles(calls, 2)
+    assert np.take_along_axis(counts, calls[..., 0], 1).axes == ("variants", "samples")
+    assert np.take_along_axis(counts[:, None], calls, 2).axes == calls.axes
+
+
+def test_lazy_scalars_and_arguments_that_change_nothing():
+    a = lazy(values := noise((9, 5), "i4"))
+    assert_same(np.diff(a[0], prepend=a[0, 0]), np.diff(values[0], prepend=values[0, 0]))
+    assert_same(np.median(a, 1, overwrite_input=True), np.median(values, 1))
+    assert_same(np.stack(np.where(a > 0)), np.stack(np.where(values > 0)))

@@ -17,8 +17,9 @@ from support import assert_same, reads_of, snapshot
 
 import slabwise as sw
 from slabwise.array.wrapping import to_expression
-from slabwise.cache import blocks, folder, sources
+from slabwise.cache import blocks, sources
 from slabwise.geometry.tuning import tuning
+from slabwise.storage import cache_folder as folder
 
 WRONG = ("lost.zarr", "parts.h5")
 

@@ -15,14 +15,14 @@ import slabwise as sw
 UNITS = {"micron": "micrometer", "\\u00B5m": "micrometer", "mm": "millimeter", "sec": "second"}
 
 
-def each_entry(*formats):
+def each_entry(*formats, listing="expected.json"):
     entries = [None]
     if CORPUS.is_dir():
-        arrays = json.loads((CORPUS / "expected.json").read_text())["arrays"]
-        entries = [entry for entry in arrays if entry["format"] in formats]
-        assert {entry["format"] for entry in entries} == set(formats)
+        arrays = json.loads((CORPUS / listing).read_text())["arrays"]
+        entries = [entry for entry in arrays if entry["format"] in formats or not formats]
+        assert {entry["format"] for entry in entries} >= set(formats)
     return pytest.mark.parametrize(
-        "entry", entries, ids=lambda e: e and f"{e['path']}:{e['inner']}"
+        "entry", entries, ids=lambda e: e and f"{e['path']}:{e.get('inner', e.get('key'))}"
     )
 
 
@@ -124,8 +124,6 @@ def test_an_aperio_slide(locate):
     a = sw.open(locate("svs/cmu_small_region.svs"))
     assert (a.shape, a.axes, a.spatial_axes) == ((2967, 2220, 3), tuple("yxc"), (0, 1))
     assert (a.spacing, a.units[0]) == ((0.499, 0.499, 1), "micrometer")
-    more = json.loads((CORPUS / "expected_more.json").read_text())["arrays"]
-    assert [digest(a.compute())] == [e["sha256"] for e in more if e["format"] == "svs"]
 
 
 @each_entry("nifti")
@@ -189,3 +187,22 @@ def test_plates_and_series(locate):
     assert sw.open(locate("ome_zarr/zarr_java_v0.5_hcs.ome.zarr"), "A/1/0").ndim == 5
     with pytest.raises(ValueError, match="its keys are '0', '1'"):
         sw.open(locate("ome_zarr/fiji_bf2raw_v5.ome.zarr"))
+
+
+@each_entry(listing="expected_more.json")
+def test_instruments_and_genotypes(entry, locate):
+    require_corpus()
+    unapplied = {"mrc/EMD-3001.map": "94.326", "ome_zarr_06/dev1_mapAxis.zarr": "mapAxis"}
+    text = unapplied.get(entry["path"])
+    with pytest.warns(UserWarning, match=text) if text else contextlib.nullcontext():
+        a = sw.open(locate(entry["path"]), entry.get("key"), level=entry.get("level", 0))
+    assert (a.shape, a.dtype) == (tuple(entry["shape"]), entry["dtype"])
+    assert digest(a.compute()) == entry["sha256"]
+    assert list(a.axes or [None] * a.ndim) == entry["axes"]
+    for name, step in entry.get("spacing", {}).items():
+        assert a.spacing[a.axes.index(name)] == pytest.approx(step, rel=1e-9)
+        assert a.units[a.axes.index(name)] == entry["unit"]
+    if "c" in entry["axes"] and "channel_names" in entry:
+        assert list(a.channel_names) == entry["channel_names"]
+    if "affine" in entry:
+        np.testing.assert_allclose(a.affine, entry["affine"])

@@ -154,14 +154,42 @@ def test_a_warning_that_is_an_error_leaves_no_file():
 
 
 @pytest.mark.parametrize(
-    ("name", "make"), [("a.hdr", nibabel.AnalyzeImage), ("a.mgz", nibabel.MGHImage)]
+    ("name", "make"),
+    [
+        ("a.hdr", nibabel.AnalyzeImage),
+        ("a.img", nibabel.Spm2AnalyzeImage),
+        ("a.mgz", nibabel.MGHImage),
+    ],
 )
-def test_relatives_of_nifti_are_refused_with_a_remedy_that_works(name, make):
+def test_relatives_of_nifti_lie_where_nibabel_puts_them(name, make):
     make(VALUES, SCANNER).to_filename(name)
-    with pytest.raises(ValueError, match=r"nibabel\.save\(nibabel\.load\(path\), .copy\.nii\.gz"):
-        sw.open(name)
-    nibabel.save(nibabel.load(name), "copy.nii.gz")
-    assert_same(sw.open("copy.nii.gz"), VALUES)
+    assert_same(a := sw.open(name), VALUES)
+    assert a.axes[:3] == tuple("xyz")
+    np.testing.assert_allclose(a.affine, nibabel.load(name).affine, atol=1e-4)
+
+
+def test_analyze_with_spm_s_scale():
+    nibabel.Spm2AnalyzeImage(VALUES / 7, np.eye(4), dtype="i2").to_filename("a.hdr")
+    assert_same(sw.open("a.hdr"), nibabel.load("a.hdr").get_fdata())
+
+
+@pytest.mark.parametrize("kind", ["series", "scalars", "labels"])
+def test_cifti(kind):
+    from nibabel import cifti2
+
+    rows = {
+        "series": cifti2.SeriesAxis(4, 0.72, 3),
+        "scalars": cifti2.ScalarAxis(list("abc")),
+        "labels": cifti2.LabelAxis(list("abc"), {0: ("none", (0, 0, 0, 0))}),
+    }[kind]
+    cortex = cifti2.BrainModelAxis.from_mask(np.ones(7, bool), "CortexLeft")
+    cifti2.Cifti2Image(noise((3, 7), "i4"), (rows, cortex)).to_filename("a.dtseries.nii")
+    assert_same(a := sw.open("a.dtseries.nii"), np.asarray(nibabel.load("a.dtseries.nii").dataobj))
+    assert (a.spatial_axes, a.kind == "labels") == ((), kind == "labels")
+    if kind == "series":
+        assert (a.axes, a.spacing[0], a.origin[0]) == (("t", "grayordinate"), 0.72, 4)
+    else:
+        assert a.channel_names == tuple("abc")
 
 
 def test_the_notes_that_macos_leaves_are_named_as_such():

@@ -72,7 +72,13 @@ def test_a_file_is_known_by_its_content(name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.czi", b"ZISRAWFILE", "unknown format; slabwise reads Zarr, .*TIFF"),
+        (
+            "a.oir",
+            b"OLYMPUSRAW",
+            "unknown format; slabwise reads Zarr, .*TIFF.*toy.*bioformats2raw",
+        ),
+        ("a.pgen", b"l\x1b\x10", "plink2 --make-bed"),
+        ("a.bed", b"chr1\t5\t9\n", "is not a PLINK file"),
         ("a.tar.gz", gzip.compress(b"text", mtime=0), "unknown format"),
         ("a.tif", b"<html>", "is not a TIFF file"),
         ("a.nii", bytes(400), "is not a NIfTI file"),

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import h5py
 import hdf5plugin
+import mrcfile
 import nibabel
 import nrrd
 import numpy as np
@@ -19,8 +20,10 @@ import pydicom
 import SimpleITK
 import tensorstore
 import tifffile
+from microscope_files import write_lif
 from PIL import Image
 from pydicom import uid
+from pylibCZIrw import czi
 from support import write_zarr
 
 MAKERS = {}
@@ -222,3 +225,34 @@ def write_joined_streams(values, path, module):
     )
     parts = [b"abc", *(plane.tobytes() for plane in values)]
     Path(path).write_bytes(header.encode() + b"".join(map(module.compress, parts)))
+
+
+@maker("CZI", "a.czi", plain={}, mosaic={"cut": 20, "compression": "zstd1:ExplicitLevel=1"})
+def write_czi(values, path, cut=None, compression=None):
+    Path(path).unlink(missing_ok=True)
+    with czi.create_czi(path, compression_options=compression) as file:
+        for z, plane in enumerate(values):
+            for left, tile in zip((-7, 13), np.split(plane, [cut] if cut else [], 1)):
+                file.write(tile, (left, 5), {"Z": z})
+
+
+@maker("LIF", "a.lif")
+def write_lif_stack(values, path):
+    write_lif(path, {"stack": (np.ascontiguousarray(values), "ZYX")})
+
+
+@maker("MRC", "a.mrc", plain={}, big_endian={"change": big_endian})
+@maker("MRC gzip", "a.map.gz", plain={"compression": "gzip"})
+def write_mrc(values, path, change=np.asarray, compression=None):
+    mrcfile.new(path, change(values), compression, overwrite=True).close()
+
+
+@maker("MGH", "a.mgh")
+@maker("MGZ", "a.mgz")
+def write_mgh(values, path):
+    nibabel.MGHImage(values, np.eye(4)).to_filename(path)
+
+
+@maker("installed reader", "a.toy")
+def write_toy(values, path):
+    Path(path).write_bytes(b"TOY!" + np.array(values.shape, "<u4").tobytes() + values.tobytes())

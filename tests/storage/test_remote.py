@@ -24,7 +24,9 @@ from slabwise.storage.remote import http
 from slabwise.storage.remote.store import RemoteStore
 
 VALUES = noise((5, 37, 45)) // 16
-IN_ONE_PLACE = [n for n in MAKERS if not n.startswith(("folder", "DICOM", "OME-TIFF in files"))]
+IN_ONE_PLACE = [
+    n for n in MAKERS if not n.startswith(("folder", "DICOM", "OME-TIFF in files", "CZI"))
+]
 
 
 @pytest.fixture(autouse=True)

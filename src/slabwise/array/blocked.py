@@ -7,6 +7,7 @@ from typing import Any
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.array.members import Member
 from slabwise.array.wrapping import from_node
 from slabwise.geometry.regions import Shape
 from slabwise.runtime.extras import require
@@ -41,9 +42,15 @@ class Blocked(Array):
         return f"slabwise.Array<shape={self.shape}, dtype={self.dtype}>"
 
 
-def dataset_of(arrays: Mapping[str, Expression], attrs: Mapping[str, Any]) -> Any:
+def dataset_of(members: Mapping[str, Member], attrs: Mapping[str, Any]) -> Any:
     xarray, variables = require("xarray", "xarray", "to_xarray"), {}
-    for key, array in arrays.items():
+    for key, member in members.items():
+        array, chunks = member.array, member.chunks
         names = [axis.name or f"{key}_dim_{i}" for i, axis in enumerate(array.meta.axes)]
-        variables[key] = xarray.Variable(names, Blocked(array), dict(array.meta.attrs))
+        variables[key] = xarray.Variable(
+            names,
+            Blocked(array, blocks_of(array.shape, chunks) if chunks else None),
+            dict(array.meta.attrs),
+            {"chunks": chunks} if chunks and array.dtype.kind in "OSTU" else {},
+        )
     return xarray.Dataset(variables, attrs=attrs)

@@ -109,7 +109,9 @@ _OF_VALUES = np.digitize, np.interp, np.angle, np.sinc, np.isposinf, np.isneginf
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.astype: elementwise.astype,
     np.clip: elementwise.clip,
-    np.where: elementwise.where,
+    np.where: lambda mask, *choices: (
+        elementwise.where(mask, *choices) if choices else searching.nonzero(mask)
+    ),
     np.isin: elementwise.isin,
     np.isclose: elementwise.isclose,
     np.array_equal: _array_equal,

@@ -18,6 +18,7 @@ from slabwise.array.index_items import Item, parse_along, warn_if_mask_like
 from slabwise.array.indexing import select_along
 from slabwise.array.members import (
     Lazy,
+    as_field,
     fitted,
     opened,
     rebuilt_index,
@@ -28,7 +29,7 @@ from slabwise.array.members import (
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.names import are_names, names_in, positions_of
 from slabwise.array.storing import request_for
-from slabwise.array.wrapping import to_expression, to_operand
+from slabwise.array.wrapping import to_expression
 from slabwise.engine.save.room import check_room
 from slabwise.engine.save.saving import refuse_own_source, save_node
 from slabwise.formats.container import Container
@@ -118,7 +119,7 @@ class Group(Mapping[str, Array]):
                 raise ValueError(f"{key!r} is a group, and cannot be replaced by an array")
             others = {k: lazy for k, lazy in group._members.items() if k != key}
             lengths = Group(self._source, others, self._groups)._lengths()
-            array = with_dimensions(key, to_operand(value), lengths)
+            array = with_dimensions(key, as_field(value), lengths)
             members = {**group._members, key: Lazy(fitted, array, others)}
             group = Group(self._source, members, self._groups)
             group = group._with_new_index() if key.rpartition("/")[2] in vcf.INDEXED else group
@@ -133,7 +134,11 @@ class Group(Mapping[str, Array]):
         """
         if missing := [key for key in vcf.INDEXED[:2] if key not in self]:
             raise ValueError(f"{self._source.name} has no {missing[0]!r}, which regions need")
-        texts = [x for own in wanted for x in (own if isinstance(own, list | tuple) else [own])]
+        if self[vcf.POSITIONS].ndim != 1:
+            raise ValueError("one variant was selected by its number; select it in a list instead")
+        if not self._contigs:
+            raise ValueError(f"{self._source.name} has no 'contig_id', which regions need")
+        texts = [x for own in wanted for x in (own if np.ndim(own) else [own])]
         spans = [regions.parsed(text, self._contigs) for text in texts]
         fields = [self[key] for key in vcf.INDEXED if key in self]
         index = self._region_index
@@ -164,9 +169,11 @@ class Group(Mapping[str, Array]):
     def to_xarray(self) -> Any:
         """A lazy `xarray.Dataset` of the arrays outside inner groups, computed by slabwise.
 
-        The values are the stored ones, and `xarray.decode_cf` applies scales, masks and dates.
+        The values are the stored ones, and `xarray.decode_cf` applies scales, masks and dates. A
+        VCF Zarr's `region_index` is left out, since xarray would not keep it up to date.
         """
-        outer = {key: lazy.member.array for key, lazy in self._members.items() if "/" not in key}
+        keys = (key for key in self if "/" not in key and not self._is_vcf_index(key))
+        outer = {key: self._members[key].member for key in keys}
         return dataset_of(outer, self.attrs)
 
     @property

@@ -82,6 +82,8 @@ class OverCores(Node):
             )
         if not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{self._name} returned {result.dtype}, and not {self.dtype}")
+        if self.dtype.kind in "SU" and (result.astype(self.dtype) != result).any():
+            raise ValueError(f"{self._name} returned text that is too long for {self.dtype}")
         return deliver(
             select(result, places_in(worked, region)).astype(self.dtype, copy=False), out
         )
@@ -162,7 +164,7 @@ def gufunc_outputs(
     return [
         over_cores(
             OverCores(
-                name, call, nodes, rank, tuple(sizes[n] for n in core), np.dtype(dtype), True
+                name, call, nodes, rank, tuple(sizes[n] for n in core), _any_length(dtype), True
             ),
             Meta(
                 loop + tuple(axes[n] if n in axes and core.count(n) == 1 else Axis() for n in core)
@@ -172,11 +174,17 @@ def gufunc_outputs(
     ]
 
 
+def _any_length(dtype: Any) -> np.dtype[Any]:
+    """Text whose length is not given may have any."""
+    return np.dtypes.StringDType() if np.dtype(dtype) == np.dtype(str) else np.dtype(dtype)
+
+
 def _tried(call: _OneOutput, arrays: Sequence[Expression], rank: int) -> np.dtype[Any]:
     ones = [np.broadcast_to(np.ones((), a.dtype), (1,) * rank + a.shape[rank:]) for a in arrays]
     try:
         with np.errstate(all="ignore"):
-            return np.asarray(call(*ones)).dtype
+            found = np.asarray(call(*ones)).dtype
+            return np.dtype(str) if found.kind == "U" else found
     except Exception as error:
         error.add_note("The function was tried on ones to learn its dtype; give output_dtypes.")
         raise

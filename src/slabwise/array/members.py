@@ -7,11 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from slabwise.array.elementwise import astype
 from slabwise.array.expression import Expression
 from slabwise.array.genetics import vcf_index
 from slabwise.array.index_items import Item
 from slabwise.array.indexing import select_along
-from slabwise.array.wrapping import from_reader
+from slabwise.array.wrapping import from_reader, to_operand
 from slabwise.formats.container import Container
 from slabwise.formats.zarr import vcf
 from slabwise.geometry.indices import IntArray
@@ -42,8 +45,7 @@ class Lazy:
 
 def opened(source: Container, key: str) -> Member:
     reader, meta = source.open(key)
-    chunks = reader.chunks if source.zarr_format else None
-    return Member(from_reader(reader, meta), chunks, reader.shards)
+    return Member(from_reader(reader, meta), source.saved_chunks(reader, meta), reader.shards)
 
 
 def selected(whole: Lazy, items: dict[str, Item]) -> Member:
@@ -72,6 +74,14 @@ def rebuilt_index(old: Lazy, siblings: dict[str, Lazy]) -> Member:
     arrays, before = {key: lazy.member.array for key, lazy in siblings.items()}, old.member.array
     index = vcf_index.region_index(arrays, vcf.variants_per_chunk(edges), before.dtype)
     return Member(Expression(InMemory(index), before.meta), (max(len(index), 1), 6), None)
+
+
+def as_field(value: Any) -> Expression:
+    """pandas holds text as objects, which no store takes."""
+    array = to_operand(value)
+    values = array.node.values_in_memory() if array.dtype == object else None
+    is_text = values is not None and all(isinstance(own, str) for own in values.flat)
+    return astype(array, np.dtypes.StringDType()) if is_text else array
 
 
 def with_dimensions(key: str, array: Expression, lengths: dict[str, dict[int, str]]) -> Expression:

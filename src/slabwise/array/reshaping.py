@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import numpy as np
 from slabwise.array import elementwise, indexing, joining
 from slabwise.array.expression import Expression
 from slabwise.array.rearranging import expand_dims, squeeze, transpose
-from slabwise.array.wrapping import from_node, is_lazy, to_expression, to_operand
+from slabwise.array.wrapping import from_node, to_expression, to_operand
 from slabwise.geometry.regions import Shape, check_shape, resized
 from slabwise.geometry.space import Axis, Meta
 from slabwise.graph.reshaping import Flattened, Unflattened
@@ -50,6 +51,18 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: Any = None) -> Expres
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     if order == "F":
         return transpose(reshape(transpose(array), new[::-1]))
+    found = _reshaped(array, new)
+    axes = list(found.meta.axes)
+    # Outer axes also keep their names where they have one position, or none.
+    for ends in range(min(array.ndim, len(new))), range(-1, -min(array.ndim, len(new)) - 1, -1):
+        for i in itertools.takewhile(lambda i: array.shape[i] == new[i], ends):
+            own = array.meta.axes[i]
+            if own.name and not axes[i].name and own.name not in (axis.name for axis in axes):
+                axes[i] = own.without_place()
+    return replace(found, meta=replace(found.meta, axes=tuple(axes)))
+
+
+def _reshaped(array: Expression, new: Shape) -> Expression:
     if new == array.shape:
         return array
     if not array.node.size:
@@ -154,7 +167,7 @@ def diff(a: Any, n: int = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     edge = resized(array.shape, number, 1)
     given: list[Any] = [prepend, array, append]
     pieces = [
-        own if is_lazy(own) or np.ndim(own) else np.broadcast_to(own, edge)
+        own if (operand := to_operand(own)).ndim else operand.broadcast_to(edge)
         for own in given
         if own is not None
     ]

@@ -72,7 +72,13 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Expression:
         raise IndexError(f"the shapes {array.shape} and {positions.shape} do not match") from None
     pair = [own.broadcast_to(resized(loop, number, own.shape[number])) for own in pair]
     pick = functools.partial(np.take_along_axis, axis=-1)
-    return _along_lines("take_along_axis", pick, pair, number, array.dtype)
+    found = _along_lines("take_along_axis", pick, pair, number, array.dtype)
+    axes = list(found.meta.axes)
+    for i, theirs in enumerate(positions.meta.axes):
+        is_theirs = theirs.name and (i == number or not axes[i].name)
+        if is_theirs and theirs.name not in (own.name for own in axes):
+            axes[i] = theirs.without_place()
+    return replace(found, meta=replace(found.meta, axes=tuple(axes)))
 
 
 def _called(
@@ -113,6 +119,9 @@ def quantiles(
 ) -> Expression:
     """`function` is NumPy's median, percentile or quantile, or its form that skips NaN."""
     refuse_out(out)
+    method.pop("overwrite_input", None)
+    if method.pop("weights", None) is not None:
+        raise TypeError(f"{function.__name__} of a slabwise array does not take 'weights'")
     array, name, q = to_expression(a), function.__name__, tuple(map(_fixed, q))
     axes = tuple(sorted(array.axis_numbers(axis)))
     probe = np.asarray(function(np.zeros((1, 2), array.dtype), *q, axis=1, **method))

@@ -23,7 +23,7 @@ from slabwise.storage.locations import base_name, is_url, named_path
 _FIELD = re.compile(r"\{(name|scene)\}")
 _SUFFIXES = re.compile(r"(\.(ome|ij))?\.[A-Za-z]\w*(\.(b?gz|zip))?$", re.IGNORECASE)
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|{}%]|^[. ]+|[. ]+$')
-_LONGEST_SCENE = 100
+_LONGEST_NAME = 200
 
 
 def target_name(given: dict[str, Any]) -> str | None:
@@ -32,12 +32,12 @@ def target_name(given: dict[str, Any]) -> str | None:
     return next(names, None) if "source" in given else None
 
 
-def _safe(scene: str) -> str:
+def _safe(name: str) -> str:
     """
     >>> _safe("../A/1: x")
     '__A_1_ x'
     """
-    return _UNSAFE.sub("_", scene[:_LONGEST_SCENE]) or "_"
+    return _UNSAFE.sub("_", name[:_LONGEST_NAME]) or "_"
 
 
 def _sources(source: str) -> list[str]:
@@ -57,8 +57,7 @@ def _jobs(given: dict[str, Any], target: str, source: str) -> Iterator[dict[str,
         options = p.parse_storage_options(given.get("storage_option"), source)
         keys = [*keys_to_choose(source, given["key"], options)] or keys
     for key in keys:
-        fields = {"name": _SUFFIXES.sub("", base_name(source)), "scene": _safe(key or "0")}
-        fields["name"] = fields["name"].lstrip(".") or "_"
+        fields = {"name": _safe(_SUFFIXES.sub("", base_name(source))), "scene": _safe(key or "0")}
 
         def fill(found: re.Match[str], fields: dict[str, str] = fields) -> str:
             return fields[found[1]]

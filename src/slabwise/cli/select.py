@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from slabwise.geometry.warning import warn
 from slabwise.storage.text import decoded
 
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::(-?\d+)?)?")
+_LIST_SUFFIXES = (".txt", ".list", ".csv", ".tsv", ".samples")
 _NUMBERS = re.compile(r"-?\d+(,-?\d+)*,?")
 
 
@@ -77,7 +79,10 @@ def select(
             raise ValueError("--labels is for one array, and the source is a group; give --key")
         # Other programs expect a group to keep its dimensions, even of length 1.
         group = data.isel({k: [v] if isinstance(v, int) else v for k, v in wanted.items()})
-        _warn_if_empty([group.sizes.get(name) for name in [*wanted, *["variants"] * bool(region)]])
+        if region and not data.sizes.get("variants"):
+            warn("no variant overlaps the region")
+        else:
+            _warn_if_empty([group.sizes.get(name) for name in wanted])
         return group
     for axis, item in wanted.items():
         if getattr(item, "ndim", 0) == 1 and item.dtype.kind in "iu":
@@ -137,10 +142,12 @@ def _selection(what: str, open_key: Callable[[str], sw.Array], data: sw.Array | 
 
 
 def _sample_names(given: str) -> list[str]:
-    is_file = os.path.isfile(given) or given.lower().endswith(".txt")
+    is_file = os.path.isfile(given) or given.lower().endswith(_LIST_SUFFIXES)
     names = _lines_of(given) if is_file else [name.strip() for name in given.split(",")]
     if not any(names):
         raise ValueError(f"--samples {given} names no sample")
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise ValueError(f"--samples names {repeated[0]!r} more than once")
     return [name for name in names if name]
 
 

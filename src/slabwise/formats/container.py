@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from slabwise.geometry.regions import Shape
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Meta
 from slabwise.graph.reader import Reader
@@ -37,6 +38,10 @@ class Container(ABC):
 
     @abstractmethod
     def open(self, key: str) -> Opened: ...
+
+    def saved_chunks(self, reader: Reader, meta: Meta) -> Shape | None:
+        """Those that a member gets when the group is saved. None leaves them to be chosen."""
+        return reader.chunks if self.zarr_format else None
 
 
 class KeyNeeded(ValueError):

@@ -10,7 +10,6 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slabwise.formats.bases import images
@@ -217,13 +216,15 @@ def _installed() -> tuple[Kind, ...]:
     return tuple(Kind(point.name, point.value) for point in entry_points(group=ENTRY_POINTS))
 
 
-def _claimants(file: File) -> Iterator[Kind]:
+def installed_kind(file: File) -> Kind | None:
+    """The first reader of another package that says that the file is its own."""
     for kind in _installed():
         try:
             if kind.load().is_mine(file):
-                yield kind
+                return kind
         except Exception as error:
             warn(f"the installed reader {kind.name!r} fails, and is passed over: {error!r}")
+    return None
 
 
 def kind_of(file: File) -> Kind:
@@ -233,7 +234,7 @@ def kind_of(file: File) -> Kind:
     found, named = kind_by_content(file), kind_by_name(file.name)
     if found and found is named:
         return found
-    if theirs := next(_claimants(file), None):
+    if theirs := installed_kind(file):
         return theirs
     if file.name.lower().endswith((".img", ".img.gz")) and found is not DICOM:
         return NIFTI

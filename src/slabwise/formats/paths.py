@@ -167,7 +167,7 @@ def _find_remote(url: str, key: Key, inner: str, options: StorageOptions) -> InS
         return _in_file(whole.as_file(), key, inner)
     if not is_store_name(store.path) and not read_entry(store, ""):
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            if kinds.kind_by_content(file := whole.as_file()):
+            if kinds.kind_by_content(file := whole.as_file()) or kinds.installed_kind(file):
                 return _in_file(file, key, inner)
     is_n5 = store.path.lower().endswith(".n5")
     return InStore(store, join(outer, inner).rstrip("/"), is_n5)

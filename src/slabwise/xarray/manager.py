@@ -47,7 +47,9 @@ class Manager(ChunkManagerEntrypoint[Any]):
         from slabwise.array.blocked import blocks_of
 
         if not isinstance(chunks, dict):
-            chunks = dict(enumerate(chunks if isinstance(chunks, tuple) else [chunks] * len(shape)))
+            chunks = dict(
+                enumerate(chunks if isinstance(chunks, tuple | list) else [chunks] * len(shape))
+            )
         found = []
         for axis, length in enumerate(shape):
             if (own := chunks.get(axis)) in (None, "auto"):
@@ -107,6 +109,11 @@ class Manager(ChunkManagerEntrypoint[Any]):
             function, signature, *args, output_dtypes=output_dtypes, output_sizes=output_sizes
         )
         return tuple(map(_blocked, found)) if isinstance(found, tuple) else _blocked(found)
+
+    def reduction(self, *arguments: Any, **keywords: Any) -> Any:
+        raise NotImplementedError(
+            "slabwise lacks xarray's `first` and `last`; call .compute() before"
+        )
 
     def map_blocks(
         self,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,15 +88,19 @@ def _numbered(cohorts: Any, samples: int) -> IntArray:
     """Each sample's place among the sorted cohorts, or -1."""
     import pandas
 
+    if isinstance(cohorts, Mapping):
+        raise TypeError("cohorts lists each sample's cohort, and not each cohort's samples")
     given = np.array(np.asarray(cohorts) if is_lazy(cohorts) else cohorts, object)
     if given.shape != (samples,):
         raise ValueError(
             f"cohorts needs one value for each of the {samples:,} samples, and has the shape "
             f"{given.shape}"
         )
+    given[:] = [own.strip() if isinstance(own, str | bytes) else own for own in given]
+    given[np.ma.getmaskarray(cohorts) if np.ma.isMaskedArray(cohorts) else []] = None
     is_kept = np.array(
         [
-            bool(own.strip())
+            own not in ("", ".", b"", b".")
             if isinstance(own, str | bytes)
             else not (pandas.isna(own) or (isinstance(own, numbers.Real) and own < 0))
             for own in given
@@ -116,7 +121,7 @@ def count_alleles(calls: Any, alleles: int, *, cohorts: Any = None) -> Array:
     `calls` has the axes (variants, samples, ploidy), or only the first two. Negative calls are
     missing, and a call beyond `alleles` raises. With a cohort for each sample, the result has the
     axes (variants, cohorts, alleles), and its cohorts are in sorted order. A sample whose cohort is
-    negative, blank, None or NaN is left out.
+    negative, blank, ".", masked, None or NaN is left out.
 
     >>> import slabwise as sw
     >>> calls = [[[0, 1], [1, 1], [0, -1]]]
@@ -133,6 +138,7 @@ def count_alleles(calls: Any, alleles: int, *, cohorts: Any = None) -> Array:
         )
     if {"samples", "ploidy"} & {array.meta.axes[0].name} or array.meta.axes[1].name == "ploidy":
         raise ValueError(f"calls needs the variants and then the samples, not {array.meta.names}")
+    alleles = operator.index(alleles) if is_lazy(alleles) else alleles
     if not isinstance(alleles, int | np.integer) or alleles < 1:
         raise ValueError(f"alleles must be the number of alleles, from 1 up, not {alleles!r}")
     array, samples = expand_dims(array, 2) if array.ndim == 2 else array, array.shape[1]

@@ -59,7 +59,8 @@ def parsed(text: str, contigs: Sequence[str]) -> Span:
     if name not in contigs:
         near = [own for own in contigs if _bare(own) == _bare(name)]
         near = near or difflib.get_close_matches(name, contigs) or list(contigs[:10])
-        raise ValueError(f"no contig is named {name!r}; the nearest are {near}")
+        hint = "; give several regions one by one" if re.search(r",(?!\d{3})", text) else ""
+        raise ValueError(f"no contig is named {name!r}; the nearest are {near}{hint}")
     if not match:
         return Span(contigs.index(name))
     first = int(match[1].replace(",", ""))
@@ -113,12 +114,20 @@ def by_bisection(span: Span, fields: Sequence[Array]) -> Runs:
     keys, base = contigs * (LAST_POSITION + 1) + positions, span.contig * (LAST_POSITION + 1)
     try:
         start, stop = searchsorted(keys, [base + span.first, base + span.last + 1]).tolist()
+        if start == stop and not np.ptp(searchsorted(keys, [base, base + LAST_POSITION + 1])):
+            # Bisection misses a whole contig if the file has them in another order than its header.
+            _refuse_any(contigs == span.contig)
     except Unsorted as error:
         raise ValueError(
             f"the variants are not sorted by {INDEXED[0]} and {POSITIONS}, and there is no "
             f"{INDEX}; add a variant_length with .assign, or select with a mask"
         ) from error
     return [(start, stop)]
+
+
+def _refuse_any(flags: Array) -> None:
+    if flags.any():
+        raise Unsorted
 
 
 def joined(spans: Sequence[Span], find: Callable[[Span], Runs]) -> slice | IntArray:

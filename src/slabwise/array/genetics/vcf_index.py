@@ -21,7 +21,7 @@ from slabwise.array.indexing import getitem
 from slabwise.engine.computing import compute_nodes
 from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.formats.states import Survey
-from slabwise.formats.zarr.vcf import INDEXED
+from slabwise.formats.zarr.vcf import INDEXED, index_rows
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Values
@@ -72,27 +72,13 @@ def can_rebuild(arrays: Mapping[str, Expression]) -> bool:
 def region_index(
     arrays: Mapping[str, Expression], edge: int, dtype: np.dtype[np.generic]
 ) -> Values:
-    """A row for each run of one contig within one chunk.
-
-    The columns are the chunk, the contig, the least and the greatest position, the furthest end
-    of a variant, and the number of variants.
-    """
+    """For chunks of `edge` variants."""
     columns = [arrays[key] for key in INDEXED if key in arrays]
     step = -(-_BATCH_ROWS // edge) * edge
     rows = [np.empty((0, 6), np.int64)]
     for start in range(0, columns[0].shape[0], step):
         parts = [getitem(column, slice(start, start + step)).node for column in columns]
-        contigs, positions, *lengths = (x.astype(np.int64) for x in compute_nodes(parts))
-        ends = positions + lengths[0] - 1 if lengths else positions
-        chunks = np.arange(start, start + len(contigs)) // edge
-        firsts = np.flatnonzero(np.r_[True, (np.diff(chunks) != 0) | (np.diff(contigs) != 0)])
-        extremes = [
-            np.minimum.reduceat(positions, firsts),
-            np.maximum.reduceat(positions, firsts),
-            np.maximum.reduceat(ends, firsts),
-        ]
-        counts = np.diff(firsts, append=len(contigs))
-        rows.append(np.column_stack([chunks[firsts], contigs[firsts], *extremes, counts]))
+        rows.append(index_rows(compute_nodes(parts), start, edge))
     index = np.concatenate(rows)
     return index.astype(dtype) if (index.astype(dtype) == index).all() else index
 

@@ -95,10 +95,14 @@ def from_image(image: Image | Opened, file: File, format: str) -> Opened:
     return reader, meta
 
 
+def _is_key(name: str) -> bool:
+    return "\\" not in name and not {"", ".", ".."} & set(name.split("/"))
+
+
 def keys_of(names: Sequence[str]) -> list[str]:
-    """Scenes go by their names, unless those could be mistaken for each other or for numbers."""
+    """Scenes go by their names, unless those could be taken for each other, numbers or paths."""
     are_clear = len(set(names)) == len(names) and all(
-        name == name.strip("/") != "" and not name.removeprefix("-").isdecimal() for name in names
+        _is_key(name) and not name.removeprefix("-").isdecimal() for name in names
     )
     return list(names) if are_clear else list(map(str, range(len(names))))
 

@@ -28,10 +28,12 @@ from slabwise.formats.container import (
     not_a_group,
 )
 from slabwise.formats.metadata.record import broken
+from slabwise.formats.zarr import vcf
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.tuning import tuning
+from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import allocate
 from slabwise.storage.files import File
 
@@ -52,7 +54,10 @@ _FIELDS = {
     "variant_allele": ("variants", "alleles"),
     "contig_id": ("contigs",),
     "sample_id": ("samples",),
+    "filter_id": ("filters",),
+    vcf.INDEX: ("region_index_values", "region_index_fields"),
 }
+_SAVED_EDGES = {"variants": 10_000, "samples": 1_000}
 
 
 def _companions(file: File) -> list[File]:
@@ -95,14 +100,17 @@ def _variants(file: File) -> dict[str, NDArray[Any]]:
         places = positions.astype(float).astype("i8")
     except ValueError as error:
         raise broken(file.name, f"a position is not a number ({error})") from None
-    return {
+    fields = {
         "variant_contig": numbers.astype("i4"),
         "variant_position": places.astype("i4") if places.max() < 2**31 else places,
         "variant_length": np.strings.str_len(second).astype("i4"),
         "variant_id": ids,
         "variant_allele": np.stack([second, first], 1),
         "contig_id": names.astype(contigs.dtype),
+        "filter_id": np.array(["PASS"], contigs.dtype),
     }
+    index = vcf.index_rows([fields[key] for key in vcf.INDEXED], 0, _SAVED_EDGES["variants"])
+    return {**fields, vcf.INDEX: index.astype(fields[vcf.POSITIONS].dtype)}
 
 
 class _Calls(FileReader):
@@ -188,6 +196,11 @@ class _Fileset(Container):
 
     def open(self, key: str) -> Opened:
         return open_file(self._file, key, 0)
+
+    def saved_chunks(self, reader: Reader, meta: Meta) -> Shape:
+        """In a VCF Zarr all fields must agree on them."""
+        pairs = zip(meta.axes, reader.shape)
+        return tuple(_SAVED_EDGES.get(axis.name or "", max(length, 1)) for axis, length in pairs)
 
 
 def open_container(file: File, key: str) -> Container:

@@ -27,10 +27,13 @@ _SHARED_ABOVE_BYTES = 2**24
 """For a smaller file, starting worker processes takes longer than the work."""
 _KEPT_OUTPUT_BYTES = 2**12
 _INDEXING = """
-import sys, pysam.bcftools as bcftools
+import sys, pysam, pysam.bcftools as bcftools
 kind, copy, source = sys.argv[1:]
 bcftools.view("--no-version", kind, "-o", copy, source, catch_stdout=False)
-bcftools.index(copy)
+try:
+    bcftools.index(copy)
+except pysam.SamtoolsError:
+    sys.exit("its variants cannot be indexed")
 """
 
 

@@ -35,8 +35,12 @@ from slabwise.storage.files import Damaged, File, require_local
 _NAMES = {"V": "view", "H": "phase", "I": "illumination", "R": "rotation", "B": "block"}
 _LETTERS = (*_NAMES, "T", "C", "Z")
 _DTYPES = {
-    "Gray8": "u1", "Gray16": "u2", "Gray32Float": "f4",
-    "Bgr24": "u1", "Bgr48": "u2", "Bgr96Float": "f4",
+    "Gray8": "u1",
+    "Gray16": "u2",
+    "Gray32Float": "f4",
+    "Bgr24": "u1",
+    "Bgr48": "u2",
+    "Bgr96Float": "f4",
 }
 _DIMENSIONS = "Metadata/Information/Image/Dimensions"
 _MOSAIC_CHUNK_EDGES = 2048, 8192

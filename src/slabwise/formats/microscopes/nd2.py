@@ -111,7 +111,9 @@ class _Position:
             corner = _corner(volume, first.position.stagePositionUm, steps)
             if not getattr(_loop(stored, "ZStackLoop"), "bottomToTop", True):
                 corner[2] = 0
-            known |= {n: stage_axis(n.lower(), step, at) for n, step, at in zip("XYZ", steps, corner)}
+            known |= {
+                n: stage_axis(n.lower(), step, at) for n, step, at in zip("XYZ", steps, corner)
+            }
             if "T" in letters:
                 frames = np.moveaxis(self._frames, letters.index("T"), 0)
                 known["T"] = stated_axis("t", _interval_s(stored, frames), "second")

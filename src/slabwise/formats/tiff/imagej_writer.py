@@ -16,7 +16,7 @@ from slabwise.geometry.placing import image_roles
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Axis
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.units import conversion, millimetres_in, seconds_in, symbol
+from slabwise.geometry.units import conversion, millimetres_in, seconds_in, symbol, unit_name
 from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.graph.node import Values
 from slabwise.storage.staging import naming_failures
@@ -58,7 +58,7 @@ class ImageJWriter(FileWriter):
 
     def _calibration(self) -> tuple[tuple[float, float], dict[str, Any]]:
         """ImageJ has one unit for all lengths, and counts an origin in pixels, backwards."""
-        unit = self._axes["x"].unit if millimetres_in(self._axes["x"].unit) else None
+        unit = unit_name(self._axes["x"].unit) if millimetres_in(self._axes["x"].unit) else None
         fields: dict[str, Any] = {"axes": "".join(self._axes).upper()}
         steps = {}
         for name in (name for name in "zyx" if name in self._axes):

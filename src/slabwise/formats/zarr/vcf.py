@@ -10,6 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from slabwise.formats.writer import SaveRequest, edges
 from slabwise.formats.zarr.documents import read_entry
 from slabwise.formats.zarr.opening import descendants, open_array
@@ -125,3 +128,22 @@ def _warn_of_chunks(name: str, names: tuple[str | None, ...], given: Shape, usua
                 f"{name!r} gets chunks of {edge:,} {dimension}, and the VCF Zarr's have "
                 f"{wanted:,}, so vcztools will refuse or misread it; leave chunks and shards out"
             )
+
+
+def index_rows(fields: Sequence[NDArray[Any]], start: int, edge: int) -> NDArray[np.int64]:
+    """A row for each run of one contig within one chunk. `fields` are those of `INDEXED`.
+
+    The columns are the chunk, the contig, the least and the greatest position, the furthest end
+    of a variant, and the number of variants.
+    """
+    contigs, positions, *lengths = (field.astype(np.int64) for field in fields)
+    ends = positions + lengths[0] - 1 if lengths else positions
+    chunks = np.arange(start, start + len(contigs)) // edge
+    firsts = np.flatnonzero(np.r_[True, (np.diff(chunks) != 0) | (np.diff(contigs) != 0)])
+    extremes = [
+        np.minimum.reduceat(positions, firsts),
+        np.maximum.reduceat(positions, firsts),
+        np.maximum.reduceat(ends, firsts),
+    ]
+    counts = np.diff(firsts, append=len(contigs))
+    return np.column_stack([chunks[firsts], contigs[firsts], *extremes, counts])
