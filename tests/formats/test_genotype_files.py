@@ -40,7 +40,8 @@ def write_bed(major="SNP"):
 
 @pytest.mark.parametrize("major", ["SNP", "individual"])
 def test_any_selection_from_a_bed_in_either_order(major, monkeypatch, small_regions):
-    monkeypatch.setattr(tuning, "raw_chunk_bytes", 50)
+    monkeypatch.setattr(tuning, "raw_chunk_bytes", 150)
+    monkeypatch.setattr(tuning, "local_gap_bytes", 4)
     write_bed(major)
     calls = np.stack([COUNTS == 2, COUNTS >= 1], 2).astype("i1").swapaxes(0, 1)
     calls[COUNTS.T < 0] = -1
@@ -49,7 +50,14 @@ def test_any_selection_from_a_bed_in_either_order(major, monkeypatch, small_regi
         "call_genotype": calls,
         "call_genotype_mask": calls < 0,
     }.items():
-        for part in (..., np.s_[3:, 5:10], np.s_[[9, 1, 2], ::-3], np.s_[..., -1], np.s_[::4]):
+        for part in (
+            ...,
+            np.s_[3:, 5:10],
+            np.s_[[9, 1, 2], ::-3],
+            np.s_[..., -1],
+            np.s_[::4],
+            np.s_[::9, ::13],
+        ):
             assert_same(sw.open("a.bed", key)[part], expected[part])
 
 

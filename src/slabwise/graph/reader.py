@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from slabwise.geometry.grids import Grid, largest_shape
 from slabwise.geometry.indices import IntArray
-from slabwise.geometry.regions import Box, Shape
+from slabwise.geometry.regions import Box, Region, Shape
 from slabwise.graph.cache import chunk_cache
 from slabwise.kernels.cpu.placing import Placement
 from slabwise.runtime.buffers import item_bytes
@@ -45,6 +45,8 @@ class Reader(ABC):
 
     reads_parts = False
     """Whether a part of a chunk costs only its own bytes. Such chunks are not cached."""
+    picks_values = False
+    """Whether it has `read_picked`, since making a value costs more than reading its bytes."""
     part_order: Shape | None = None
     """If parts are read as runs of a file: its axes, slowest first. Short runs cost more."""
     paths: tuple[str, ...] = ()
@@ -108,6 +110,10 @@ class Reader(ABC):
         An edge chunk may come padded. `part`, a box within the chunk, is given only to readers
         that declare `reads_parts`.
         """
+
+    def read_picked(self, chunk: Shape, within: Region) -> NDArray[Any]:
+        """Only some positions of a chunk along each axis, without the values between them."""
+        raise NotImplementedError
 
     def read_many(
         self,

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from slabwise.formats.bases.file_reader import FileReader
 from slabwise.geometry.grids import cell_box, regular_grid
+from slabwise.geometry.indices import Indices, IntArray
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
 from slabwise.geometry.text import format_bytes
 from slabwise.geometry.tuning import tuning
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
-from slabwise.storage.files import File, naming_damage, read_into
+from slabwise.storage.files import Bytes, File, naming_damage, read_into
 from slabwise.storage.inflate import Stream
 
 _SMALLEST_STREAMED_BYTES = 2**18
@@ -85,10 +86,31 @@ class RawReader(_Run):
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
         return self.read_box(cell_box(self.grid, chunk, part))
 
+    @property
+    def _gap_bytes(self) -> int:
+        return tuning.local_gap_bytes if self.concurrency == 1 else tuning.remote_gap_bytes
+
+    def _read_spans(self, starts: IntArray, span: int) -> Bytes:
+        data = allocate((len(starts), span))
+        with naming_damage(self._file.name), self._file.open() as file:
+            for start, row in zip(starts.tolist(), data):
+                read_into(file, start, row.data)
+        count(chunks_read=1, bytes_read=data.size)
+        return data
+
+    def read_rows(self, rows: Indices, columns: slice) -> NDArray[Any]:
+        """Of a matrix in C order. Rows that lie far apart are read one by one."""
+        box, stride = (slice(rows.first, rows.last + 1), columns), self._strides[0]
+        if (rows.last + 1 - rows.first - len(rows)) * stride <= len(rows) * self._gap_bytes:
+            return self.read_box(box)[rows.shifted(-rows.first).as_index()]
+        starts = self._offset(box) + (rows.to_array() - rows.first) * stride
+        span = (columns.stop - columns.start) * self._stored_dtype.itemsize
+        return self._read_spans(starts, span).view(self._stored_dtype)
+
     def read_box(self, box: Box) -> NDArray[Any]:
         box = box[:: self._step]
         shape, strides = box_shape(box), self._strides
-        gap = tuning.local_gap_bytes if self.concurrency == 1 else tuning.remote_gap_bytes
+        gap = self._gap_bytes
         # One read spans the axes from `split` on.
         split, span = len(box), self._stored_dtype.itemsize
         while split and (shape[split - 1] == 1 or strides[split - 1] - span <= gap):
@@ -97,11 +119,7 @@ class RawReader(_Run):
         starts = np.array([self._offset(box)])
         for length, stride in zip(shape[:split], strides):
             starts = np.add.outer(starts, np.arange(length) * stride).ravel()
-        data = allocate((len(starts), span))
-        with naming_damage(self._file.name), self._file.open() as file:
-            for start, row in zip(starts.tolist(), data):
-                read_into(file, start, row.data)
-        count(chunks_read=1, bytes_read=data.size)
+        data = self._read_spans(starts, span)
         outer = [math.prod(shape[axis + 1 : split]) * span for axis in range(split)]
         values = np.ndarray(shape, self._stored_dtype, data, 0, (*outer, *strides[split:]))
         return values.T if self._step < 0 else values

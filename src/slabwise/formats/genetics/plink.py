@@ -30,7 +30,7 @@ from slabwise.formats.container import (
 from slabwise.formats.metadata.record import broken
 from slabwise.formats.zarr import vcf
 from slabwise.geometry.grids import cell_box, regular_grid
-from slabwise.geometry.regions import Box, Shape
+from slabwise.geometry.regions import Box, Region, Shape, box_shape, region_of, select, whole
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.reader import Reader
@@ -116,7 +116,7 @@ def _variants(file: File) -> dict[str, NDArray[Any]]:
 class _Calls(FileReader):
     """Each byte holds four calls, which one lookup turns into their values."""
 
-    reads_parts = has_fixed_layout = True
+    reads_parts = picks_values = has_fixed_layout = True
 
     def __init__(self, files: list[File], key: str) -> None:
         variants, samples = map(_line_count, files[1:])
@@ -130,7 +130,7 @@ class _Calls(FileReader):
                 f"take {size:,}"
             )
         self._packed = RawReader(files[:1], "PLINK", _MAGIC_BYTES, (rows, width), np.dtype("u1"))
-        meanings = _MEANINGS[key]
+        self._meanings = meanings = _MEANINGS[key]
         codes = np.arange(256)[:, None] >> 2 * np.arange(_CALLS_PER_BYTE) & 3
         self._table = meanings[codes].reshape(256, -1).view(f"u{meanings.nbytes}")[:, 0]
         self._step = 1 if bool(key) == is_by_variant else -1
@@ -140,16 +140,33 @@ class _Calls(FileReader):
         super().__init__(files, meanings.dtype, grid, "PLINK")
         self.part_order = (*(0, 1)[:: self._step], *range(2, len(grid)))
 
+    @property
+    def decoding_bytes(self) -> int:
+        """`take` first makes an index of eight bytes from each byte or code."""
+        return 4 * self.chunk_bytes
+
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
-        box = cell_box(self.grid, chunk, part)
-        rows, columns = box[:2][:: self._step]
-        first, skipped = divmod(columns.start, _CALLS_PER_BYTE)
-        packed = self._packed.read_box((rows, slice(first, -(-columns.stop // _CALLS_PER_BYTE))))
-        words = self._table.take(packed, out=allocate(packed.shape, self._table.dtype), mode="wrap")
-        values: NDArray[Any] = words.view(self.dtype).reshape(len(packed), -1, *self.shape[2:])
-        values = values[
-            (slice(None), slice(skipped, skipped + columns.stop - columns.start), *box[2:])
-        ]
+        return self.read_picked(
+            chunk, region_of(part) if part else whole(box_shape(cell_box(self.grid, chunk)))
+        )
+
+    def read_picked(self, chunk: Shape, within: Region) -> NDArray[Any]:
+        starts = (part.start for part in cell_box(self.grid, chunk))
+        region = tuple(indices.shifted(start) for indices, start in zip(within, starts))
+        rows, columns = region[:2][:: self._step]
+        first, last = (end // _CALLS_PER_BYTE for end in (columns.first, columns.last))
+        packed = self._packed.read_rows(rows, slice(first, last + 1))
+        columns = columns.shifted(-first * _CALLS_PER_BYTE)
+        if _CALLS_PER_BYTE * len(columns) < columns.last:
+            places, shifts = np.divmod(columns.to_array(), _CALLS_PER_BYTE)
+            codes = packed.take(places, 1) >> (2 * shifts).astype(np.uint8) & 3
+            values: NDArray[Any] = self._meanings.take(codes, 0)
+        else:
+            words = allocate(packed.shape, self._table.dtype)
+            self._table.take(packed, out=words, mode="wrap")
+            values = words.view(self.dtype).reshape(len(packed), -1, *self.shape[2:])
+            values = values[:, columns.as_index()]
+        values = select(values, [slice(None), slice(None), *(own.as_index() for own in region[2:])])
         return values if self._step > 0 else values.swapaxes(0, 1)
 
 
