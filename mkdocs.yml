@@ -54,6 +54,7 @@ nav:
       - arrays.md
       - statistics.md
       - formats.md
+      - instruments.md
       - command.md
       - departures.md
       - missing.md

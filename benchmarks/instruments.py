@@ -101,13 +101,9 @@ def time_bed(path, runs):
         def theirs(index=index):
             return open_bed(path).read(index, "int8", num_threads=CORES)
 
-        def ours_by_variant(index=index):
-            return sw.open(path).oindex[index].T.compute().T
-
         assert np.array_equal(ours(), theirs())
-        jobs = ours, ours_by_variant, theirs
-        plain, turned, other = (min(timeit.repeat(job, number=1, repeat=runs)) for job in jobs)
-        print(f"{name}: {plain:.3f} s, or transposed {turned:.3f} s; bed-reader {other:.3f} s")
+        mine, other = (min(timeit.repeat(job, number=1, repeat=runs)) for job in (ours, theirs))
+        print(f"{name}: {mine:.3f} s, and with bed-reader {other:.3f} s ({other / mine:.1f}x)")
 
 
 def main():

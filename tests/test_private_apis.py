@@ -17,6 +17,7 @@ from slabwise.kernels.cpu import jit
 
 ADAPTERS = {
     "napari": "viewer/napari_patches.py",
+    "nd2": "formats/microscopes/nd2.py",
     "numba": "kernels/cpu/compiler.py",
     "openpyxl": "tables/workbooks.py",
     "s3fs": "storage/remote/connection.py",
@@ -28,6 +29,7 @@ PRIVATE_NAMES = {
     "napari": "_thumbnail_level _level_materializer _slicing_state _layer_slicer _force_sync "
     "_multiscale_data _get_properties _reset_editable _refresh_caches_from_region "
     "_partial_labels_refresh _updated_slice _save_history",
+    "nd2": "_rdr _frame_offsets",
     "numba": "_nrt global_compiler_lock _get_compiled_object llvm_func_name",
     "openpyxl": "WorkSheetParser _get_source _shared_strings _date_formats _timedelta_formats",
     "s3fs": "_error_wrapper version_id_kw _call_s3",
@@ -47,7 +49,7 @@ def test_each_library_has_one_adapter_and_an_upper_bound():
     texts = {p.relative_to(root).as_posix(): p.read_text("utf-8") for p in root.rglob("*.py")}
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    required = [*project["dependencies"], *extras["view"], *extras["s3"]]
+    required = [*project["dependencies"], *extras["view"], *extras["s3"], *extras["microscopes"]]
     for library, adapter in ADAPTERS.items():
         for name in PRIVATE_NAMES[library].split():
             used = re.compile(rf"{re.escape(name)}(?<!\w{re.escape(name)})\b")

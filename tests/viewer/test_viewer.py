@@ -231,6 +231,18 @@ def test_dropped_files_open_lazily_through_the_plugin():
     assert (points.data.tolist(), tuple(points.scale)) == ([[0, 1, 2, 3]], SPACE["spacing"])
 
 
+def test_an_instrument_s_files_open_by_drag_and_drop():
+    import napari
+
+    require_corpus()
+    viewer = napari.Viewer()
+    for name, count in {"czi/xyz__multiple_images.czi": 2, "bdv/Hela_full.xml": 1}.items():
+        layers = viewer.open(CORPUS / name, plugin="slabwise")
+        assert len(layers) == count
+        assert layers[-1].scale[-1] == pytest.approx(sw.open(CORPUS / name, -1).spacing[-1])
+        viewer.layers.clear()
+
+
 @pytest.mark.parametrize("way", ["view", "slices", "plugin"])
 @pytest.mark.parametrize("orientation", ["RAS", "ALS"])
 def test_scans_masks_and_centroids_meet_in_the_patient(way, orientation):

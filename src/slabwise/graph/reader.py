@@ -46,7 +46,7 @@ class Reader(ABC):
     reads_parts = False
     """Whether a part of a chunk costs only its own bytes. Such chunks are not cached."""
     picks_values = False
-    """Whether it has `read_picked`, since making a value costs more than reading its bytes."""
+    """Whether it has `fill`, since making a value costs more than reading its bytes."""
     part_order: Shape | None = None
     """If parts are read as runs of a file: its axes, slowest first. Short runs cost more."""
     paths: tuple[str, ...] = ()
@@ -111,8 +111,8 @@ class Reader(ABC):
         that declare `reads_parts`.
         """
 
-    def read_picked(self, chunk: Shape, within: Region) -> NDArray[Any]:
-        """Only some positions of a chunk along each axis, without the values between them."""
+    def fill(self, region: Region, out: NDArray[Any]) -> None:
+        """Makes only the region's values, and none of those between them."""
         raise NotImplementedError
 
     def read_many(

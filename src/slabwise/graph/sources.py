@@ -71,6 +71,9 @@ class Source(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
+        if self.reader.picks_values:
+            self.reader.fill(region, out)
+            return out
         if suits_bulk(self.reader, min(run.size, self.size)):
             fill_in_bulk(self.reader, region, out, run)
             return out
@@ -94,9 +97,6 @@ class Source(Node):
     def _copy(self, overlap: Overlap, out: Values, run: Run, wait: bool) -> None:
         run.check()
         reader, (cell, in_region, in_cell) = self.reader, overlap
-        if reader.picks_values:
-            copy_rows(reader.read_picked(cell, in_cell), crop(out, in_region))
-            return
         if reader.reads_parts:
             values = reader.read(cell, box_of(in_cell))
             in_cell = tuple(indices.shifted(-indices.first) for indices in in_cell)

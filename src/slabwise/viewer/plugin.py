@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from slabwise.array import opening
 from slabwise.array.core import Array
+from slabwise.formats.container import KeyNeeded
+from slabwise.formats.paths import InFile, find
 from slabwise.geometry.warning import warn
 from slabwise.viewer.alignment import Frame
-from slabwise.viewer.inputs import sort_out
+from slabwise.viewer.inputs import Inputs, sort_out
 from slabwise.viewer.window import arrange
+
+MAX_SCENES = 16
 
 
 def get_reader(path: str | list[str]) -> Callable[[str | list[str]], list[Any]]:
@@ -25,7 +30,7 @@ def _read(path: str | list[str]) -> list[Any]:
     source = path[0] if isinstance(path, list) and len(path) == 1 else path
     viewer = napari.current_viewer()
     beside = list(viewer.layers) if viewer else []
-    frame, layers = make_layers(sort_out([(None, source)]), beside)
+    frame, layers = make_layers(_inputs(source), beside)
     if any(_is_displaced(layer, frame) for layer in beside):
         warn("this image has axes that an open one lacks; to align them, open it first")
 
@@ -47,6 +52,20 @@ def _read(path: str | list[str]) -> list[Any]:
     else:
         show()
     return [layer for layer, _ in layers]
+
+
+def _inputs(source: str | list[str]) -> Inputs:
+    """A drop has no place for a key, so each scene of a microscope's file gets its layers."""
+    try:
+        return sort_out([(None, source)])
+    except KeyNeeded as error:
+        found = find(source, None)
+        if not (isinstance(found, InFile) and hasattr(found.kind.load(), "scenes")):
+            raise
+        keys = error.keys
+    if len(keys) > MAX_SCENES:
+        warn(f"showing {MAX_SCENES} of {len(keys):,} scenes; sw.open(path, key) gives any other")
+    return sort_out((key, opening.open(source, key)) for key in keys[:MAX_SCENES])
 
 
 def _is_displaced(layer: Any, frame: Frame) -> bool:

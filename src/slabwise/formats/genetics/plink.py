@@ -30,7 +30,8 @@ from slabwise.formats.container import (
 from slabwise.formats.metadata.record import broken
 from slabwise.formats.zarr import vcf
 from slabwise.geometry.grids import cell_box, regular_grid
-from slabwise.geometry.regions import Box, Region, Shape, box_shape, region_of, select, whole
+from slabwise.geometry.indices import Indices
+from slabwise.geometry.regions import Box, Region, Shape, box_shape, region_of, select
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.reader import Reader
@@ -39,6 +40,7 @@ from slabwise.storage.files import File
 
 _MAGIC_BYTES = 3
 _CALLS_PER_BYTE = 4
+_SPANNED_CHUNKS = 8
 _MEANINGS: dict[str, NDArray[Any]] = {
     "": np.array([2, -127, 1, 0], "i1"),
     "call_genotype": np.array([[1, 1], [-1, -1], [0, 1], [0, 0]], "i1"),
@@ -146,14 +148,22 @@ class _Calls(FileReader):
         return 4 * self.chunk_bytes
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
-        return self.read_picked(
-            chunk, region_of(part) if part else whole(box_shape(cell_box(self.grid, chunk)))
-        )
+        box = cell_box(self.grid, chunk, part)
+        self.fill(region_of(box), out := allocate(box_shape(box), self.dtype))
+        return out
 
-    def read_picked(self, chunk: Shape, within: Region) -> NDArray[Any]:
-        starts = (part.start for part in cell_box(self.grid, chunk))
-        region = tuple(indices.shifted(start) for indices, start in zip(within, starts))
-        rows, columns = region[:2][:: self._step]
+    def fill(self, region: Region, out: NDArray[Any]) -> None:
+        (rows, columns), count = region[:2][:: self._step], self.chunks[:2][:: self._step][0]
+        places = out if self._step > 0 else out.swapaxes(0, 1)
+        index = [slice(None), slice(None), *(own.as_index() for own in region[2:])]
+        start = 0
+        while start < len(rows):
+            # The packed rows between the wanted ones may be read too, so they count as well.
+            stop = min(start + count, rows.count_below(rows.at(start) + _SPANNED_CHUNKS * count))
+            places[start:stop] = select(self._decoded(rows.part(start, stop), columns), index)
+            start = stop
+
+    def _decoded(self, rows: Indices, columns: Indices) -> NDArray[Any]:
         first, last = (end // _CALLS_PER_BYTE for end in (columns.first, columns.last))
         packed = self._packed.read_rows(rows, slice(first, last + 1))
         columns = columns.shifted(-first * _CALLS_PER_BYTE)
@@ -166,8 +176,7 @@ class _Calls(FileReader):
             self._table.take(packed, out=words, mode="wrap")
             values = words.view(self.dtype).reshape(len(packed), -1, *self.shape[2:])
             values = values[:, columns.as_index()]
-        values = select(values, [slice(None), slice(None), *(own.as_index() for own in region[2:])])
-        return values if self._step > 0 else values.swapaxes(0, 1)
+        return values
 
 
 @dataclass
