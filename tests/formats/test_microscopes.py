@@ -282,6 +282,9 @@ def test_bigdataviewer_s_int16_is_signed_only_where_that_is_stated():
         assert file["t00000/s00/0/cells"].dtype == "i2"
         file["s00"].attrs["dataType"] = "int16"
     assert_same(sw.open("a.xml", 0), values[:, 0].view("i2"))
+    assert_same(sw.open("a.h5", "t00000/s00/0/cells"), values[0, 0].view("i2"))
+    with pytest.warns(UserWarning, match="stores uint16 as int16"):
+        sw.open("a.h5", "t00000/s01/0/cells")
     with pytest.warns(UserWarning, match="shears the setup 1"):
         assert_same(sw.open("a.xml", 1), values[:, 1])
 

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -51,6 +52,7 @@ _MATLAB_COMPLEX: dict[np.dtype[Any], np.dtype[Any]] = {
     for size in (4, 8)
 }
 _PIECE_BYTES = 2**22
+_BIGDATAVIEWER_CELLS = re.compile(r"t\d+/(s\d+)/\d+/cells")
 _SAMPLES = 4
 _H5PY_ERRORS = (OSError, RuntimeError, KeyError)
 
@@ -67,9 +69,20 @@ def open_file(file: File, key: str | int | None, level: int, in_group: bool = Fa
             key = join(key, only_key(name, _contents(item, name).arrays))
         reader = Hdf5Reader(file, key, root[key])
         meta = read_meta(root[key], reader.shape, reader.name)
+        _warn_if_unsigned(root, key, reader)
         if not in_group:
             warn_of_groups_above(root, key, meta, file.name)
     return reader, replace(meta, fill_value=reader.fill_value if reader.dtype.kind != "T" else None)
+
+
+def _warn_if_unsigned(root: Any, key: str, reader: Reader) -> None:
+    if reader.dtype != np.int16 or not (found := _BIGDATAVIEWER_CELLS.fullmatch(key)):
+        return
+    if f"{found[1]}/resolutions" in root and root[found[1]].attrs.get("dataType") != "int16":
+        warn(
+            f"{reader.name} is BigDataViewer's, which stores uint16 as int16; open the XML file "
+            'beside it, or use .view("uint16")'
+        )
 
 
 @contextlib.contextmanager
