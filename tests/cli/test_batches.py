@@ -57,3 +57,11 @@ def test_all_the_scenes_of_a_large_store_are_listed():
     for number in range(103):
         group.create_array(str(number), shape=1, dtype="u1")
     assert sorted(map(int, keys_to_choose("many.zarr", None))) == list(range(103))
+
+
+def test_a_series_of_pictures_is_finished_only_if_it_is_there():
+    os.mkdir("frames")
+    for name in "ab":
+        sw.asarray(VALUES, axes="zyx").save(f"{name}.h5")
+    assert "b.h5 failed" in slabwise("convert", "*.h5", "frames/{name}_{z}.png", status=1)
+    assert_same(sw.open("frames/a_{z}.png"), VALUES)

@@ -114,6 +114,13 @@ def test_a_bim_and_a_fam_as_windows_saves_them():
     assert {key: array.tolist() for key, array in sw.open_group("a.bed").items()} == expected
 
 
+def test_a_fam_with_more_columns_and_names_that_hold_spaces_and_converting_it_all():
+    write_bed()
+    Path("a.fam").write_text("".join(f"f\tJosé {n}\t0\t0\t0\t1\t2\n" for n in range(11)), "cp1252")
+    slabwise("convert", "a.bed", "a.vcz")
+    assert sw.open("a.vcz", "sample_id")[10].item() == "José 10"
+
+
 def test_a_vcf_is_converted_once_and_again_when_it_changes(monkeypatch, capsys):
     Path("a.vcf").write_text(VCF)
     with sw.options(progress=True):

@@ -142,7 +142,7 @@ def test_a_czi_s_axes_channels_and_unfinished_frame():
         for index in list(np.ndindex(VALUES.shape[:3]))[:-1]:
             file.write(VALUES[index], plane=dict(zip("TCZ", index)))
         file.write_metadata(channel_names={0: "DAPI", 1: "GFP"}, scale_z=2e-6)
-    with pytest.warns(UserWarning, match="stopped early; of its 3 positions along t, the first 2"):
+    with pytest.warns(UserWarning, match="or has a gap; of its 3 positions along t, the first 2"):
         assert_same(a := sw.open("a.czi"), VALUES[:2])
     assert (a.axes, a.channel_names, a.spacing[2]) == (tuple("tczyx"), ("DAPI", "GFP"), 2)
 
@@ -157,18 +157,65 @@ def test_a_czi_s_colours_are_red_first_and_planes_that_it_lacks_are_told():
     assert (a.axes, a.spatial_axes) == (tuple("zyxc"), (0, 1, 2))
 
 
+def cover(old_shape, new_shape):
+    """The library writes every tile at its full size, so one is made to cover more afterwards."""
+    data = Path("a.czi").read_bytes()
+    for letter, *lengths in zip((b"Y", b"X"), old_shape, new_shape):
+        data = data.replace(*(struct.pack("<4sii", letter, 0, n) for n in lengths))
+    Path("a.czi").write_bytes(data)
+
+
+def test_a_czi_at_other_resolutions_is_never_read_wrongly():
+    fine, coarse = noise((82, 106)), noise((41, 53))
+    with czi.create_czi("a.czi") as file:
+        file.write(fine), file.write(coarse, plane={"C": 1})
+    cover(coarse.shape, fine.shape)
+    with pytest.warns(UserWarning, match=r"the channels \[1\] .* another resolution"):
+        assert_same(sw.open("a.czi"), fine)
+    cover((82, 106), (328, 106))
+    with pytest.raises(ValueError, match=r"no pixels at their full size; .*bioformats2raw"):
+        sw.open("a.czi")
+
+
+def test_a_czi_mosaic_that_lacks_some_tiles_says_so():
+    with czi.create_czi("a.czi") as file:
+        for left, z in [(0, 0), (0, 1), (19, 0)]:
+            file.write(VALUES[0, 0, 0], (left, 0), {"Z": z})
+    with pytest.warns(UserWarning, match="1 planes .* fewer tiles"):
+        sw.open("a.czi")
+
+
+def test_bigdataviewer_s_channels_are_one_scene_and_its_registration_scales():
+    writer = npy2bdv.BdvWriter("a.h5", ntiles=2, nchannels=2)
+    for c, tile in np.ndindex(2, 2):
+        moved = np.c_[np.eye(3), (19 * tile, 0, 0)]
+        writer.append_view(
+            VALUES[tile, c], channel=c, tile=tile, m_affine=moved, calibration=(1, 1, 3.5)
+        )
+    writer.write_xml(), writer.close()
+    assert_same(fused := sw.fuse("a.xml"), np.concatenate(VALUES[:2], -1)[None])
+    assert (fused.axes, fused.spacing) == (tuple("tczyx"), (1, 1, 3.5, 1, 1))
+
+
+def test_lif_images_of_one_name_are_both_there():
+    write_lif("a.lif", {"one": (VALUES[0, 0], "ZYX"), "two": (VALUES[0, 1], "ZYX")})
+    data = Path("a.lif").read_bytes()
+    Path("a.lif").write_bytes(data.replace(*(n.encode("utf-16-le") for n in ('"two"', '"one"'))))
+    assert_same(np.stack(list(sw.open_group("a.lif").values())), VALUES[0])
+
+
+def test_an_nd2_without_its_frames_times():
+    path = patched_nd2("cluster", (b"CustomData|AcqTimesCache!", b"CustomData|AcqTimesGone_!"))
+    assert_same(sw.open(path), nd2.imread(path))
+
+
 @pytest.mark.parametrize("factor", [2, 3])
 def test_a_czi_s_pyramid_is_its_levels(factor):
     fine, coarse = noise((41 * factor, 53 * factor)), noise((41, 53), seed=1)
     with czi.create_czi("a.czi") as file:
         file.write(fine), file.write(coarse)
         file.write_metadata(scale_x=1e-6, scale_y=1e-6)
-    # The library writes no pyramid, so the small tile is made to cover the large one.
-    data = Path("a.czi").read_bytes()
-    for letter, length in zip((b"Y", b"X"), coarse.shape):
-        old, new = (struct.pack("<4sii", letter, 0, n) for n in (length, length * factor))
-        data = data.replace(old, new)
-    Path("a.czi").write_bytes(data)
+    cover(coarse.shape, fine.shape)
     assert_same(sw.open("a.czi"), fine)
     assert_same(level := sw.open("a.czi", level=1), coarse)
     assert (level.spacing[0], level.origin[0]) == pytest.approx((factor, (factor - 1) / 2))
@@ -234,6 +281,11 @@ def test_a_lif_s_tiles_fuse_by_their_stage_positions():
     assert_same(a := sw.open("a.lif"), tiles)
     assert (a.axes[0], a.spatial_axes) == ("tile", (1, 2))
     assert_same(sw.fuse("a.lif"), whole)
+    single = scan.replace(places, '<Tile PosX="0" PosY="-24e-6"/>')
+    write_lif("b.lif", {"scan": (tiles, "MYX", scan), "one": (tiles[0].copy(), "YX", single)})
+    assert_same(sw.fuse("b.lif/scan"), whole)
+    assert sw.open("b.lif", "one").origin == pytest.approx((0, 24))
+    assert sw.fuse("b.lif").shape == (21, 24)
 
 
 def test_imaris_is_cropped_and_its_step_is_its_extent_over_its_size():
@@ -285,8 +337,9 @@ def test_bigdataviewer_s_int16_is_signed_only_where_that_is_stated():
     assert_same(sw.open("a.h5", "t00000/s00/0/cells"), values[0, 0].view("i2"))
     with pytest.warns(UserWarning, match="stores uint16 as int16"):
         sw.open("a.h5", "t00000/s01/0/cells")
-    with pytest.warns(UserWarning, match="shears the setup 1"):
-        assert_same(sw.open("a.xml", 1), values[:, 1])
+    assert_same(sheared := sw.open("a.xml", 1), values[:, 1])
+    # One slice further is 2 micrometres along z, and as much along x.
+    np.testing.assert_allclose(sheared.affine[:3, 0], (2e-3, 0, 2e-3))
 
 
 def test_bigdataviewer_with_n5_and_with_entities():
@@ -354,3 +407,7 @@ def test_previews_and_originals_beside_tiffs_are_passed_over():
     Image.new("L", (5, 5)).save(f"{path}/preview.jpg")
     Path(path, "original.czi").touch(), Path(path, "notes.xml").touch()
     assert_same(sw.open(path), VALUES[0, 0])
+    for z in range(9):
+        Image.new("L", (5, 5)).save(f"{path}/slice{z}.jpg")
+    with pytest.warns(UserWarning, match="also holds 10 JPEG files"):
+        sw.open(path)

@@ -64,7 +64,7 @@ def with_further(*steps):
     (multiscale,) = section["multiscales"]
     multiscale["coordinateSystems"].append(multiscale["coordinateSystems"][0] | {"name": "world"})
     ends = {"input": {"name": "physical"}, "output": {"name": "world"}}
-    multiscale["coordinateTransformations"] = [step | ends for step in steps]
+    multiscale["coordinateTransformations"] = [ends | step for step in steps]
     group.attrs["ome"] = section
     return sw.open("a.ome.zarr")
 
@@ -94,6 +94,12 @@ def test_a_transformation_that_is_not_applied_is_named(steps, message):
     with pytest.warns(UserWarning, match=message):
         a = with_further(*steps)
     assert (a.spacing, a.affine) == (IMAGE.spacing, None)
+
+
+def test_a_link_to_the_labels_is_not_applied_to_the_image():
+    link = {"type": "scale", "scale": [4] * 4, "output": {"name": "physical", "path": "labels/n"}}
+    a = with_further(link, {"type": "translation", "translation": [0, 1, 1, 1]})
+    assert (a.spacing, a.origin) == (IMAGE.spacing, (0, 2, 3, 4))
 
 
 def test_a_zipped_image():

@@ -9,9 +9,10 @@ from slabwise.array import opening
 from slabwise.array.core import Array
 from slabwise.formats.paths import InStore, find
 from slabwise.formats.zarr import ome
-from slabwise.formats.zarr.documents import Entry
+from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.opening import find_entry
 from slabwise.geometry.text import counted, printable
+from slabwise.geometry.warning import warn
 from slabwise.storage.locations import PathLike, StorageOptions, as_text, is_url, named_path
 from slabwise.storage.stores import join
 
@@ -35,8 +36,10 @@ class Plate(Mapping[str, Array]):
 
     def _fields_of(self, well: str) -> list[str]:
         if well not in self._fields:
-            entry = find_entry(self._group.store, join(self._group.key, well))
-            self._fields[well] = [join(well, name) for name in ome.member_names(entry)]
+            if (entry := read_entry(self._group.store, join(self._group.key, well))) is None:
+                warn(f"{self._group.path} lists the well {well}, which is missing, and is left out")
+            names = ome.member_names(entry) if entry else []
+            self._fields[well] = [join(well, name) for name in names]
         return self._fields[well]
 
     def __iter__(self) -> Iterator[str]:

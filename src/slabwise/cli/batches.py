@@ -6,6 +6,7 @@ that fails does not stop the others.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from slabwise.cli import parameters as p
 from slabwise.cli.failures import EXPECTED, message_of
 from slabwise.formats.paths import keys_to_choose
 from slabwise.formats.stacks import listing
+from slabwise.geometry.remedies import spelling
 from slabwise.geometry.text import printable
 from slabwise.storage.locations import base_name, is_url, named_path
 
@@ -70,8 +72,12 @@ def _jobs(given: dict[str, Any], target: str, source: str) -> Iterator[dict[str,
 
 def _is_finished(target: str, job: dict[str, Any]) -> bool:
     """A target appears only when it is whole, and a series of pictures together with its folder."""
-    path = os.path.dirname(target) if listing.has_fields(base_name(target)) else target
-    return os.path.lexists(path) and not (job.get("overwrite") or job.get("target_key"))
+    if job.get("overwrite") or job.get("target_key") or is_url(target):
+        return False
+    if listing.has_fields(base_name(target)):
+        with contextlib.suppress(FileNotFoundError):
+            return bool(listing.expand(named_path(target)))
+    return os.path.lexists(target)
 
 
 def run_batch(command: Callable[..., None], given: dict[str, Any], target: str) -> None:
@@ -96,7 +102,8 @@ def run_batch(command: Callable[..., None], given: dict[str, Any], target: str) 
             if _is_finished(job[target], job):
                 skipped += 1
             else:
-                command(**job)
+                with spelling({"key": "{scene} in the target, or --key"}):
+                    command(**job)
                 done += 1
         except FileExistsError as error:
             if not (is_url(job[target]) or job.get("target_key")) or "--overwrite" not in str(

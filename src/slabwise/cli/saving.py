@@ -13,9 +13,10 @@ from typing import Any
 import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.cli.settings import declared, with_settings
-from slabwise.formats.paths import is_group
+from slabwise.formats.paths import InFile, find, is_group
 from slabwise.geometry.text import counted, format_bytes, printable
 from slabwise.runtime.options import setting
+from slabwise.storage.locations import StorageOptions
 
 _TOLD = ("variants", "samples")
 _FOR_OPENING = ("key", "level", "axes", "spatial")
@@ -23,7 +24,7 @@ _FOR_GROUPS = ("overwrite", "compression", "zarr_format", "storage_options")
 
 
 def _open_change_save(
-    change: Callable[[Any], Any],
+    change: functools.partial[Any],
     takes: str,
     are_labels: bool,
     *,
@@ -63,6 +64,15 @@ def _open_change_save(
     started = time.perf_counter()
     if takes == "path":
         result = change(source)
+    elif (
+        takes == "open_source"
+        and target.rstrip("/\\").endswith(".vcz")
+        and _holds_fields(source, key, options)
+    ):
+        if explain or any(change.keywords.values()):
+            raise ValueError(f"{source} is copied as a group; for one array, give --key")
+        result = sw.open_group(source, storage_options=options)
+        settings = {name: settings[name] for name in _FOR_GROUPS}
     elif takes == "group" and is_group(source, key, options):
         if any(
             [explain, level, levels, ome_version, axes, spatial, chunks, shards, access != "auto"]
@@ -92,6 +102,11 @@ def _open_change_save(
     stored = f" stored as {format_bytes(work.bytes_written)}" if is_counted else ""
     seconds = time.perf_counter() - started
     print(f"Saved {printable(target)}: {_summary(saved)}{stored}, in {seconds:.1f} s.")
+
+
+def _holds_fields(source: str, key: str | None, options: StorageOptions) -> bool:
+    found = find(source, key, options)
+    return isinstance(found, InFile) and found.kind.holds_fields and not found.key
 
 
 def _open_tiles(source: str, key: str | None, **stated: Any) -> list[sw.Array]:

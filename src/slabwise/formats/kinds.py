@@ -238,6 +238,8 @@ def kind_of(file: File) -> Kind:
         return theirs
     if file.name.lower().endswith((".img", ".img.gz")) and found is not DICOM:
         return NIFTI
+    if found and file.name.lower().endswith(".vsi"):
+        warn(f"{file.name} holds only previews of its slides; {BIOFORMATS2RAW}")
     if found:
         return found
     if not file.size:

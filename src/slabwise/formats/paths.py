@@ -27,7 +27,7 @@ from slabwise.formats.zarr.documents import (
 from slabwise.formats.zarr.groups import ZarrGroup
 from slabwise.formats.zarr.objects import located
 from slabwise.formats.zarr.opening import find_entry, items, open_zarr
-from slabwise.geometry.warning import ignoring_warnings
+from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.storage import zips
 from slabwise.storage.files import File
 from slabwise.storage.locations import (
@@ -195,6 +195,13 @@ def _in_folder(folder: str) -> InFiles:
         # A few other images beside a series are its previews or conversions.
         if 2 * len(dicom) > sum(map(len, by_kind.values())):
             by_kind = {kinds.DICOM: by_kind[kinds.DICOM]}
+    most = max(map(len, by_kind.values()), default=0)
+    for kind, paths in rarer.items():
+        if kind.is_a_plane and len(paths) > most > 0:
+            warn(
+                f"{folder} also holds {len(paths):,} {kind.name} files, which are passed over; to "
+                f"open those, give a glob such as '*{os.path.splitext(paths[0])[1]}'"
+            )
     by_kind = by_kind or {
         k: v for k, v in rarer.items() if k is not kinds.BDV and not k.holds_fields
     }

@@ -87,7 +87,9 @@ def _stamp(axis: Axis, index: int, count: int) -> str:
     """
     step = abs(axis.spacing)
     digits = next((n for n in range(6) if math.isclose(round(step, n), step, rel_tol=0.01)), 6)
-    if (seconds := seconds_in(axis.unit)) and step * seconds >= 1 and count * step * seconds > 120:
+    seconds = seconds_in(axis.unit) or 0
+    is_whole = step * seconds >= 10 or float(step * seconds).is_integer()
+    if is_whole and count * step * seconds > 120:
         minutes, rest = divmod(round(index * step * seconds), 60)
         return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
     if not axis.unit:

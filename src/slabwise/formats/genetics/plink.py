@@ -37,8 +37,10 @@ from slabwise.geometry.tuning import tuning
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import allocate
 from slabwise.storage.files import File
+from slabwise.storage.text import decoded
 
 _MAGIC_BYTES = 3
+_COLUMNS = 6
 _CALLS_PER_BYTE = 4
 _SPANNED_CHUNKS = 8
 _MEANINGS: dict[str, NDArray[Any]] = {
@@ -80,16 +82,26 @@ def _line_count(file: File) -> int:
 def _columns(file: File, numbers: list[int]) -> Any:
     import pandas as pd
 
-    with file.buffered() as handle:
-        try:
-            table = pd.read_csv(
-                handle, sep=r"\s+", header=None, dtype=str, na_filter=False, quoting=csv.QUOTE_NONE
-            )
-        except ValueError as error:
-            raise broken(file.name, error) from None
-    if table.shape[1] != 6 or (table[5] == "").any():
+    text = decoded(file.head(file.size), file.name)
+    # Names may hold spaces where tabs separate the columns.
+    separator = "\t" if text.partition("\n")[0].count("\t") >= _COLUMNS - 1 else r"\s+"
+    try:
+        table = pd.read_csv(
+            io.StringIO(text),
+            sep=separator,
+            header=None,
+            dtype=str,
+            na_filter=False,
+            quoting=csv.QUOTE_NONE,
+        )
+    except ValueError as error:
+        raise broken(file.name, error) from None
+    if table.shape[1] < _COLUMNS or (table[_COLUMNS - 1] == "").any():
         raise broken(file.name, "each of its lines must have six columns")
-    return [table[number].to_numpy(object).astype(np.dtypes.StringDType()) for number in numbers]
+    return [
+        table[number].str.strip().to_numpy(object).astype(np.dtypes.StringDType())
+        for number in numbers
+    ]
 
 
 @functools.lru_cache(maxsize=1)

@@ -12,6 +12,7 @@ import sys
 from slabwise.formats.container import Container, Opened
 from slabwise.formats.zarr.groups import ZarrGroup
 from slabwise.formats.zarr.opening import open_zarr
+from slabwise.geometry.warning import warn
 from slabwise.runtime.extras import require_installed
 from slabwise.runtime.options import setting
 from slabwise.runtime.progress import is_wanted
@@ -75,6 +76,8 @@ def _convert(file: File, target: str) -> None:
         raise OSError(
             f"{file.name} is damaged: it is truncated, since bgzip's last block is missing"
         )
+    if file.head(2) == b"##" and file.read(file.size - 1, 1).tobytes() != b"\n":
+        warn(f"{file.name} does not end in a line break, so its last variant may be cut short")
     source, folder = file.path, os.path.dirname(target)
     if not _has_index(source):
         # bio2zarr needs one for several contigs, and to share the work.
@@ -115,6 +118,7 @@ def _run(file: File, arguments: list[str], folder: str) -> None:
     if process.returncode:
         last = (said.decode(errors="replace").strip().splitlines() or ["no message"])[-1]
         raise ValueError(
-            f"cannot convert {file.name}, which may be truncated, corrupt or unsorted ({last}); "
+            f"cannot convert {file.name}, which may be truncated or unsorted, or lack lines in "
+            f"its header ({last}); "
             "`bcftools sort` sorts a file, or names the line at fault"
         )

@@ -37,6 +37,7 @@ def warn_of_early_end(name: str, axis: str | None, whole: int, planned: int) -> 
         raise Damaged("it is truncated, or its acquisition was stopped before anything was whole")
     if whole < planned:
         warn(
-            f"the acquisition in {name} was stopped early; of its {planned:,} positions along "
-            f"{axis or 'the first axis'}, the first {whole:,} are whole, and only those are read"
+            f"the acquisition in {name} was stopped early, or has a gap; of its {planned:,} "
+            f"positions along {axis or 'the first axis'}, the first {whole:,} are whole, and only "
+            "those are read"
         )

@@ -1,8 +1,7 @@
-"""BigDataViewer: an XML file beside HDF5 or N5. Each of its view setups is a scene."""
+"""BigDataViewer: an XML file beside HDF5 or N5. Each tile, angle and illumination is a scene."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
@@ -19,9 +18,11 @@ from slabwise.formats.hdf5 import reader as hdf5
 from slabwise.formats.hdf5.attributes import plain_attributes
 from slabwise.formats.metadata.documents import read_json
 from slabwise.formats.metadata.xml import naming_malformed, parsed
-from slabwise.formats.microscopes.axes import stage_axis
+from slabwise.formats.microscopes.axes import stage_axis, with_channels
+from slabwise.geometry.placing import affine_of, placed
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.units import millimetres_in
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
 from slabwise.storage.files import MAX_HEADER_BYTES, File, require_local
@@ -45,12 +46,22 @@ def _root(file: File) -> Element:
     return parsed(file.head(file.size), file.name)
 
 
-def _setups(file: File) -> list[Element]:
-    return _root(file).findall("SequenceDescription/ViewSetups/ViewSetup")
+def _scenes(file: File) -> list[list[Element]]:
+    """Setups that differ only in their channel are one scene."""
+    found: dict[Any, list[Element]] = {}
+    for number, setup in enumerate(
+        _root(file).iterfind("SequenceDescription/ViewSetups/ViewSetup")
+    ):
+        stated = {own.tag: own.text for own in setup.iterfind("attributes/*")}
+        channel = stated.pop("channel", None)
+        place = (*sorted(stated.items()), setup.findtext("size"))
+        seen = [own.findtext("attributes/channel") for own in found.get(place, ())]
+        found.setdefault(number if channel is None or channel in seen else place, []).append(setup)
+    return list(found.values())
 
 
 def scenes(file: File) -> list[str]:
-    return [setup.findtext("name", "") for setup in _setups(file)]
+    return [first.findtext("name", "") for first, *_ in _scenes(file)]
 
 
 def _numbers(text: Any) -> NDArray[np.float64]:
@@ -74,8 +85,8 @@ def _frames(root: Element) -> list[int]:
 class _Data:
     """Where one setup's arrays lie."""
 
-    def __init__(self, file: File, scene: int) -> None:
-        self.setup, root = int(_setups(file)[scene].findtext("id", "")), _root(file)
+    def __init__(self, file: File, setup: Element) -> None:
+        self.setup, root = int(setup.findtext("id", "")), _root(file)
         loader: Any = root.find("SequenceDescription/ImageLoader")
         kind = loader.get("format")
         if kind not in ("bdv.hdf5", "bdv.n5"):
@@ -103,11 +114,11 @@ class _Data:
             self.factors = np.array(about.get("downsamplingFactors", [[1, 1, 1]]), float)
         self.stated_dtype = about.get("dataType")
 
-    def member(self, frames: list[int], level: int, index: Shape) -> Reader:
+    def member(self, frame: int, level: int) -> Reader:
         if self._store is None:
-            key = f"t{frames[index[0]]:05}/s{self.setup:02}/{level}/cells"
+            key = f"t{frame:05}/s{self.setup:02}/{level}/cells"
             return hdf5.open_dataset(self.files[1], key)
-        key = f"setup{self.setup}/timepoint{frames[index[0]]}/s{level}"
+        key = f"setup{self.setup}/timepoint{frame}/s{level}"
         if (attrs := read_json(self._store, f"{key}/{n5.DOCUMENT}")) is None:
             raise FileNotFoundError(f"{self._store.locate(key)} is missing")
         return n5.N5Reader(self._store, key, attrs)
@@ -123,49 +134,70 @@ class _Data:
 
 def levels(file: File, scene: int) -> int:
     with naming_malformed(file.name):
-        return len(_Data(file, scene).factors)
+        return len(_Data(file, _scenes(file)[scene][0]).factors)
+
+
+def _member(channels: list[_Data], frames: list[int], level: int, index: Shape) -> Reader:
+    return channels[index[1] if len(index) > 1 else 0].member(frames[index[0]], level)
 
 
 def open_image(file: File, scene: int, level: int) -> Opened:
     with naming_malformed(file.name):
-        data, root, setup = _Data(file, scene), _root(file), _setups(file)[scene]
-        missing = root.iterfind(f"SequenceDescription/MissingViews/*[@setup='{data.setup}']")
-        absent, stated = {int(view.attrib["timepoint"]) for view in missing}, _frames(root)
-        frames = [frame for frame in stated if frame not in absent]
-        if len(frames) < len(stated):
-            warn(f"{file.name} lacks this setup's frames {sorted(absent)[:10]}, which are left out")
-        member = functools.partial(data.member, frames, level)
-        dtype = data.dtype(member((0,)).dtype)
-        reader = JoinedReader(data.files, "BigDataViewer", member, (len(frames),), dtype=dtype)
-        sizes = _numbers(setup.findtext("voxelSize/size", "1 1 1"))
-        steps, corner = _place(file.name, root, data.setup, sizes)
-        unit, factors = setup.findtext("voxelSize/unit"), data.factors[level]
-        axes = [
-            stage_axis(name, step * factor, start + step * (factor - 1) / 2, unit)
-            for name, step, factor, start in zip("xyz", steps, factors, corner)
-        ]
-        return reader, Meta((Axis("t"), *axes[::-1]))
+        root, setups = _root(file), _scenes(file)[scene]
+        first, *others = channels = [_Data(file, setup) for setup in setups]
+        numbers = {str(own.setup) for own in channels}
+        missing = root.iterfind("SequenceDescription/MissingViews/*")
+        absent = {int(view.attrib["timepoint"]) for view in missing if view.get("setup") in numbers}
+        frames = [frame for frame in _frames(root) if frame not in absent]
+        if absent:
+            warn(f"{file.name} lacks this scene's frames {sorted(absent)[:10]}, which are left out")
+        member = functools.partial(_member, channels, frames, level)
+        lead = (len(frames), len(channels)) if others else (len(frames),)
+        dtype = first.dtype(member((0,)).dtype)
+        reader = JoinedReader(first.files, "BigDataViewer", member, lead, dtype=dtype)
+        # A voxel of a level lies in the middle of those that it stands for.
+        factors = first.factors[level]
+        of_level = np.vstack([np.c_[np.diag(factors), (factors - 1) / 2], (0, 0, 0, 1)])
+        matrix = _place(file, setups) @ of_level
+        return reader, _described(root, setups, matrix, reader.shape)
 
 
-def _place(name: str, root: Element, setup: int, sizes: NDArray[Any]) -> tuple[Any, Any]:
-    """The steps and the corner along x, y and z. Registrations often count in pixels of x."""
-    matrices = []
-    for view in root.iterfind(f"ViewRegistrations/ViewRegistration[@setup='{setup}']"):
+def _described(root: Element, setups: list[Element], matrix: NDArray[Any], shape: Shape) -> Meta:
+    unit, linear = setups[0].findtext("voxelSize/unit"), matrix[:, :3]
+    is_upright = not (linear - np.diag(np.diag(linear))).any()
+    steps = np.diag(linear) if is_upright else np.linalg.norm(linear, axis=0)
+    space = [stage_axis(name, step, at, unit) for name, step, at in zip("xyz", steps, matrix[:, 3])]
+    path = "SequenceDescription/ViewSetups/Attributes[@name='channel']/*"
+    known = {own.findtext("id"): own.findtext("name") for own in root.iterfind(path)}
+    names = [known.get(setup.findtext("attributes/channel")) for setup in setups]
+    meta = with_channels([Axis("t"), Axis("c")][: len(shape) - 3] + space[::-1], shape, names)
+    in_mm = matrix * (millimetres_in(unit) or 1)
+    return meta if is_upright else placed(meta, affine_of([*in_mm.T[2::-1]], in_mm[:, 3]))
+
+
+def _registrations(root: Element, setup: Element) -> list[NDArray[Any]]:
+    """One for each frame. Of a frame's transforms, the last that is listed applies first."""
+    found = []
+    for view in root.iterfind(f"ViewRegistrations/*[@setup='{int(setup.findtext('id', ''))}']"):
         rows = [_numbers(own.text).reshape(3, 4) for own in view.iterfind("ViewTransform/affine")]
-        # The last one that is listed applies first.
         squares = [np.vstack([own, (0, 0, 0, 1)]) for own in rows]
-        matrices.append(functools.reduce(np.matmul, squares, np.eye(4))[:3])
-    with contextlib.suppress(IndexError):
-        first = matrices[0]
-        if not np.allclose(matrices, first):
-            warn(f"{name} registers each frame differently; all are placed as the first one is")
-        scales = np.diag(first)
-        is_upright = np.allclose(first[:, :3], np.diag(scales)) and scales.all()
-        if is_upright:
-            steps = sizes * np.sign(scales)
-            return steps, first[:, 3] * steps / scales
-        warn(
-            f"{name} turns or shears the setup {setup} by {first.tolist()}, which is not applied; "
-            "sw.affine_transform or sw.deskew can do that"
-        )
-    return sizes, np.zeros(3)
+        found.append(functools.reduce(np.matmul, squares, np.eye(4))[:3])
+    return found or [np.eye(4)[:3]]
+
+
+def _voxel_size(setup: Element) -> NDArray[np.float64]:
+    return _numbers(setup.findtext("voxelSize/size", "1 1 1"))
+
+
+def _place(file: File, setups: list[Element]) -> NDArray[Any]:
+    """From x, y and z to the voxel size's unit. Registrations often count in pixels instead."""
+    root = _root(file)
+    matrices = [matrix for setup in setups for matrix in _registrations(root, setup)]
+    if not np.allclose(matrices, matrices[0]):
+        warn(f"{file.name} registers frames or channels apart; all are placed as the first one is")
+    if np.array_equal(matrices[0][:, :3], np.eye(3)):
+        # Such a file has left the calibration to its voxel size.
+        return np.asarray(matrices[0] * _voxel_size(setups[0])[:, None])
+    reference = _scenes(file)[0][0]
+    length = np.linalg.norm(_registrations(root, reference)[0][:, 0])
+    return np.asarray(matrices[0] * _voxel_size(reference)[0] / length)

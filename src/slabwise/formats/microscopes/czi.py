@@ -43,6 +43,7 @@ _DTYPES = {
     "Bgr96Float": "f4",
 }
 _DIMENSIONS = "Metadata/Information/Image/Dimensions"
+_UNEVEN = 0.5
 _MOSAIC_CHUNK_EDGES = 2048, 8192
 
 
@@ -79,6 +80,8 @@ def _contents(file: File) -> tuple[dict[int | None, list[_Tile]], Element]:
         at, box = block.coordinate.to_dict(), block.logicalRect
         plane = tuple(at.get(letter, 0) for letter in _LETTERS)
         factor = box.w / max(block.physicalSize.w, 1)
+        # A tile that is shrunk along y alone is neither at full size nor part of a pyramid.
+        factor = _UNEVEN if factor == 1 and box.h != block.physicalSize.h else factor
         tile = _Tile(plane, box.x, box.y, box.w, box.h, factor, block.pixelType.name)
         tiles.setdefault(at.get("S"), []).append(tile)
         return True
@@ -101,6 +104,8 @@ def scenes(file: File) -> list[str]:
 
 def _factors(tiles: list[_Tile]) -> list[int]:
     """Of the pyramid's levels. Tiles on its edges have rounded sizes, so only large ones count."""
+    full = {tile.plane for tile in tiles if tile.factor == 1}
+    tiles = [tile for tile in tiles if tile.plane in full]
     large = (tile.factor for tile in tiles if tile.width / tile.factor >= 8 * tile.factor**0.5)
     found = {round(factor) for factor in large if factor > 1}
     base = min(found - {1}, default=2)
@@ -121,9 +126,15 @@ class _Scene:
         every = _contents(file)[0][number]
         if not (tiles := [tile for tile in every if tile.factor == 1]):
             raise ValueError(f"{file.name} has no pixels at their full size; {BIOFORMATS2RAW}")
+        channel = _LETTERS.index("C")
+        if others := {tile.plane[channel] for tile in every} - {t.plane[channel] for t in tiles}:
+            warn(
+                f"the channels {sorted(others)} of {file.name} have another resolution, and are "
+                f"left out; to get them, {BIOFORMATS2RAW}"
+            )
         self._handle = Shared(functools.partial(_opened, file))
         self._number, self._factor = number, _factors(every)[level]
-        self._types = {tile.plane[_LETTERS.index("C")]: tile.pixel_type for tile in tiles}
+        self._types = {tile.plane[channel]: tile.pixel_type for tile in tiles}
         kinds = set(self._types.values())
         colours = {kind.startswith("Bgr") for kind in kinds}
         if len(colours) > 1 or not kinds <= _DTYPES.keys():
@@ -211,6 +222,10 @@ def _positions(name: str, tiles: list[_Tile]) -> dict[str, list[int]]:
         letter: np.unique(own).tolist() if letter == "C" else list(range(own.min(), own.max() + 1))
         for letter, own in zip(_LETTERS, planes.T)
     }
-    if missing := math.prod(map(len, found.values())) - len(np.unique(planes, axis=0)):
-        warn(f"{missing:,} planes of {name} were not acquired, and are read as zeros")
+    _, counts = np.unique(planes, axis=0, return_counts=True)
+    if missing := math.prod(map(len, found.values())) - np.count_nonzero(counts == counts.max()):
+        warn(
+            f"{missing:,} planes of {name} were not acquired, or have fewer tiles than others; "
+            "what they lack is read as zeros"
+        )
     return found

@@ -51,7 +51,9 @@ def _member(file: File, level: str, index: Shape) -> Reader:
 
 def open_file(file: File, key: str | int | None, level: int) -> Opened:
     """A key names one of its HDF5 datasets."""
-    if key not in (None, "", 0, "0"):
+    with hdf5.reading(file) as root:
+        is_image = "DataSet" in root
+    if key not in (None, "", 0, "0") or not is_image:
         return hdf5.open_file(file, key, level)
     with hdf5.reading(file) as root, naming_damage(file.name), naming_malformed(file.name):
         texts = functools.partial(_texts, root, name=file.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
@@ -25,6 +26,7 @@ from slabwise.geometry.space import Axis
 from slabwise.geometry.units import conversion
 from slabwise.runtime.extras import require
 from slabwise.storage.files import Damaged, File, naming_damage
+from slabwise.storage.stores import join
 
 MAX_XML_BYTES = 2**29
 _HEADER = struct.Struct("<9xI")
@@ -59,11 +61,20 @@ def _images(file: File) -> list[_Stored]:
             raise broken(file.name, "its XML declares a document type, which could hold entities")
         try:
             with file.buffered() as handle, liffile.LifFile(handle) as lif:
-                # The others hold single photons, in a form that Leica has not published.
-                images = [own for own in lif.images if isinstance(own, liffile.LifImage)]
+                found = _elements(lif.xml_element.find("Element"), "")
+                images = [liffile.LifImage(lif, element, path) for path, element in found]
                 return [_stored(image, lif.memory_blocks) for image in images]
-        except (liffile.LifFileError, SyntaxError, ValueError, KeyError) as error:
+        except (liffile.LifFileError, SyntaxError, ValueError, KeyError, RecursionError) as error:
             raise Damaged(f"it is truncated or corrupt ({error})") from None
+
+
+def _elements(parent: Element | None, path: str) -> Iterator[tuple[str, Element]]:
+    """liffile's own list keeps only one of the images that share a name."""
+    for element in () if parent is None else parent.iterfind("Children/Element"):
+        own = join(path, element.get("Name", ""))
+        if element.find("Data/Image") is not None:
+            yield own, element
+        yield from _elements(element, own)
 
 
 def _stored(image: Any, blocks: dict[str, Any]) -> _Stored:
@@ -140,7 +151,9 @@ def _opened(file: File, image: _Stored, tile: int | None) -> Opened:
             _Dimension(stride, len(channels), colour_axis(False) if is_colour else Axis("c"))
         )
     dimensions.sort(key=lambda own: -own.stride)
-    if tile is not None:
+    if tile is None and image.tiles is not None and len(image.tiles) == 1:
+        dimensions = _on_the_stage(image.tiles, dimensions, 0)
+    elif tile is not None:
         dimensions, skipped = _of_tile(file, image, dimensions, tile)
         start += skipped
     strides, lengths, axes = zip(*dimensions)
@@ -163,18 +176,20 @@ def _of_tile(
     along = next((own for own in dimensions if own.axis.name == "tile"), None)
     if along is None or tile >= along.length:
         raise KeyError(f"{image.name} in {file.name} has no tile {tile}")
-    place = {}
-    if (scan := image.tiles) is not None:
-        x, y = (1e6 * float(scan.tiles[tile][name]) for name in ("pos_x", "pos_y"))
-        x, y = (y, x) if scan.swap_xy else (x, y)
-        place = {"x": -x if scan.flip_x else x, "y": -y if scan.flip_y else y}
+    others = [own for own in dimensions if own is not along]
+    return _on_the_stage(image.tiles, others, tile) if image.tiles else others, tile * along.stride
+
+
+def _on_the_stage(scan: Any, dimensions: list[_Dimension], tile: int) -> list[_Dimension]:
+    x, y = (1e6 * float(scan.tiles[tile][name]) for name in ("pos_x", "pos_y"))
+    x, y = (y, x) if scan.swap_xy else (x, y)
+    place = {"x": -x if scan.flip_x else x, "y": -y if scan.flip_y else y}
     return [
         own._replace(axis=replace(own.axis, origin=place[name], is_on_stage=True))
         if (name := own.axis.name or "") in place
         else own
         for own in dimensions
-        if own is not along
-    ], tile * along.stride
+    ]
 
 
 class _Reversed(RawReader):

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.microscopes.axes import (
-    colour_axis,
     stage_axis,
     warn_of_early_end,
     with_channels,
@@ -23,12 +22,15 @@ from slabwise.geometry.indices import IntArray
 from slabwise.geometry.placing import stated_axis
 from slabwise.geometry.regions import Box
 from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.warning import ignoring_warnings
 from slabwise.runtime.extras import require
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage.files import Damaged, File, Handle
 
 MAX_FRAMES = 10**8
 _IN_A_FRAME = "CYXS"
+_SAMPLES = "blue", "green", "red"
+"""A colour camera's, in the order in which they are stored and nd2 gives them."""
 _EVEN_SHARE = 0.1
 """The first interval may differ from the mean one by this much, for frames to count as even."""
 
@@ -102,13 +104,18 @@ class _Position:
         self.metadata = self._described(stored, letters)
 
     def _described(self, stored: Any, letters: list[str]) -> Meta:
-        known = {name: Axis(name.lower()) for name in "TZCYX"} | {"S": colour_axis("C" in letters)}
+        samples = Axis("s" if "C" in letters else "c", is_space=False)
+        known = {name: Axis(name.lower()) for name in "TZCYX"} | {"S": samples}
         channels = [] if stored.is_legacy else stored.metadata.channels or []
         if channels:
             volume = channels[0].volume
             steps = np.multiply(volume.axesCalibration, volume.axesCalibrated)
-            first = stored.frame_metadata(int(self._frames.flat[0])).channels[0]
-            corner = _corner(volume, first.position.stagePositionUm, steps)
+            steps *= [own == "distance" for own in volume.axesInterpretation]
+            corner = [0.0] * 3
+            # A file need not hold its frames' times and positions.
+            with contextlib.suppress(IndexError), ignoring_warnings():
+                first = stored.frame_metadata(int(self._frames.flat[0])).channels[0]
+                corner = _corner(volume, first.position.stagePositionUm, steps)
             if not getattr(_loop(stored, "ZStackLoop"), "bottomToTop", True):
                 corner[2] = 0
             known |= {
@@ -116,12 +123,16 @@ class _Position:
             }
             if "T" in letters:
                 frames = np.moveaxis(self._frames, letters.index("T"), 0)
-                known["T"] = stated_axis("t", _interval_s(stored, frames), "second")
+                with contextlib.suppress(IndexError), ignoring_warnings():
+                    known["T"] = stated_axis("t", _interval_s(stored, frames), "second")
         elif stored.is_legacy:
             sizes = zip("XYZ", stored.voxel_size())
             known |= {n: stage_axis(n.lower(), size, 0) for n, size in sizes if size != 1}
         axes = [known.get(letter, Axis(is_space=False)) for letter in letters]
-        return with_channels(axes, self.shape, [own.channel.name for own in channels])
+        names = [own.channel.name for own in channels]
+        return with_channels(
+            axes, self.shape, _SAMPLES if "S" in letters and "C" not in letters else names
+        )
 
     def read(self, box: Box) -> NDArray[Any]:
         number = self._frames[tuple(part.start for part in box[: self._frames.ndim])]

@@ -50,6 +50,10 @@ class ImageJWriter(FileWriter):
             path, request, sorted(range(len(roles)), key=lambda i: _ORDER.find(roles[i]))
         )
         self._axes = {roles[i]: request.meta.axes[i] for i in self._order}
+        if request.meta.names and any(
+            a.usual_name != role for role, a in self._axes.items() if role != "s"
+        ):
+            warn(f"ImageJ has only t, z, c, y and x, so {request.meta.names} become {tuple(roles)}")
         if request.meta.affine is not None or min(a.spacing for a in self._axes.values()) < 0:
             warn("ImageJ has no place for an orientation, so only the voxel size is kept")
 
@@ -59,6 +63,10 @@ class ImageJWriter(FileWriter):
     def _calibration(self) -> tuple[tuple[float, float], dict[str, Any]]:
         """ImageJ has one unit for all lengths, and counts an origin in pixels, backwards."""
         unit = unit_name(self._axes["x"].unit) if millimetres_in(self._axes["x"].unit) else None
+        # A TIFF's resolution is a ratio of two 32-bit numbers.
+        if unit and not 1e-4 < abs(self._axes["x"].spacing) < 1e4:
+            size_mm = abs(self._axes["x"].spacing) * (millimetres_in(unit) or 1)
+            unit = "nanometer" if size_mm < 1e-5 else "micrometer" if size_mm < 1 else "millimeter"
         fields: dict[str, Any] = {"axes": "".join(self._axes).upper()}
         steps = {}
         for name in (name for name in "zyx" if name in self._axes):
@@ -71,8 +79,8 @@ class ImageJWriter(FileWriter):
             )
         if self._axes.get("z", Axis()).has_spacing:
             fields["spacing"] = steps["z"]
-        if (time := self._axes.get("t", Axis())).has_spacing:
-            fields["finterval"] = abs(time.spacing) * (seconds_in(time.unit) or 1)
+        if seconds := seconds_in((time := self._axes.get("t", Axis())).unit):
+            fields["finterval"] = abs(time.spacing) * seconds
         if "c" in self._axes and "s" not in self._axes:
             fields["mode"] = "composite"
         return (1 / steps["x"], 1 / steps["y"]), fields

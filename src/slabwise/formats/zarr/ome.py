@@ -126,7 +126,8 @@ def _described_level(
     if "coordinateSystems" not in multiscale:
         axes, spacing, origin = _before_version_6(dataset, multiscale, shape)
     elif found := ome_transforms.placement(group.path, dataset, multiscale, len(shape)):
-        axes, (spacing, origin) = found.axes, ome_transforms.steps_and_origin(found.matrix)
+        axes = [axis | {"name": name} for axis, name in zip(found.axes, found.names)]
+        spacing, origin = ome_transforms.steps_and_origin(found.matrix)
     else:
         return meta
     meta = described(

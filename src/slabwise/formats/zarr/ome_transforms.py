@@ -21,6 +21,8 @@ class Placement(NamedTuple):
     axes: list[Json]
     """Those of the coordinate system."""
     matrix: Matrix
+    names: list[Any]
+    """Of the array's own axes, which a later turn does not change."""
 
 
 class _Unapplied(Exception):
@@ -30,6 +32,13 @@ class _Unapplied(Exception):
 def _name(end: Any) -> Any:
     """Drafts of the version named a transformation's input and output by plain text."""
     return end.get("name") if isinstance(end, dict) else end
+
+
+def _stays_here(step: Json) -> bool:
+    """One with a path at either end concerns another image, such as this one's labels."""
+    return not any(
+        isinstance(step[end], dict) and step[end].get("path") for end in ("input", "output")
+    )
 
 
 def _matrix(step: Json, rank: int) -> Matrix:
@@ -70,7 +79,7 @@ def _followed(start: Matrix, steps: list[Json], systems: Json) -> Placement:
         if len(space) in (2, 3):
             linear[np.ix_(space, space)] = 0
         if not linear.any():
-            return Placement(axes, matrix)
+            return Placement(axes, matrix, [axis.get("name") for axis in axes])
     raise _Unapplied(f"the {steps[-1]['type']} transformation, which does not keep space apart")
 
 
@@ -80,11 +89,11 @@ def placement(path: str, dataset: Json, multiscale: Json, rank: int) -> Placemen
     steps, found = dataset["coordinateTransformations"], None
     try:
         found = _followed(np.eye(rank + 1), steps, systems)
-        further = multiscale.get("coordinateTransformations") or []
+        further = list(filter(_stays_here, multiscale.get("coordinateTransformations") or ()))
         own = _name(steps[-1]["output"])
         leads_on = len(further) == 1 and _name(further[0]["input"]) == own
         if leads_on and _name(further[0]["output"]) in systems:
-            return _followed(found.matrix, further, systems)
+            return _followed(found.matrix, further, systems)._replace(names=found.names)
         if further:
             ends = (f"{step['type']} to {_name(step['output'])!r}" for step in further)
             raise _Unapplied(f"the transformations beyond {own!r}: {', '.join(ends)}")

@@ -52,10 +52,12 @@ def _images_in(path: str, key: str | None, stated: dict[str, Any]) -> list[Array
         array = opening.open(path, key, **stated)
     except KeyNeeded:
         keys = keys_to_choose(path, key, stated.get("storage_options"))
-        return [opening.open(path, own, **stated) for own in keys]
+        return [array for own in keys for array in _images_in(path, own, stated)]
     found = find(path, key, stated.get("storage_options")) if "tile" in (array.axes or ()) else None
     if isinstance(found, InFile) and hasattr(module := found.kind.load(), "tile_keys"):
-        return [opening.open(path, own, **stated) for own in module.tile_keys(found.file, key)]
+        source = found.file.path if found.file.concurrency == 1 else path
+        keys = module.tile_keys(found.file, found.key)
+        return [opening.open(source, own, **stated) for own in keys]
     return [array]
 
 
