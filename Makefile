@@ -49,6 +49,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.augmenting
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.viewing
+	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.gil
 	$(BIN)/python -m benchmarks.floors

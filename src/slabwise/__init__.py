@@ -106,6 +106,7 @@ if TYPE_CHECKING:
     from slabwise.image.transform.zoom import zoom
     from slabwise.image.window import window
     from slabwise.runtime.counters import counters
+    from slabwise.server.serving import serve
     from slabwise.training.adapters import from_monai, from_torchio
     from slabwise.training.augmenting.recipe import Augment
     from slabwise.training.patches import Patches
@@ -202,6 +203,7 @@ __all__ = [
     "rotate",
     "save_movie",
     "segment",
+    "serve",
     "shift",
     "snapshot",
     "sobel",
@@ -324,6 +326,7 @@ _MODULES = {
     "map_frames": "image.tiled.frames",
     "map_overlap": "image.tiled.mapping",
     "predict": "image.tiled.predict",
+    "serve": "server.serving",
     "save_movie": "viewer.movie",
     "snapshot": "viewer.snapshot",
     "view": "viewer.window",

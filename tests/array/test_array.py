@@ -62,8 +62,7 @@ def test_numpys_functions_are_lazy_and_give_numpys_answer(call):
         np.fft.fft,
         np.linalg.norm,
         lambda a: np.add.at(a, 0, 1),
-        lambda a: np.vecdot(a, a),
-        np.where,
+        lambda a: np.einsum("ij->j", a),
     ],
 )
 def test_an_unsupported_function_raises_and_loads_nothing(call):

@@ -102,7 +102,7 @@ def test_a_failure_is_one_line_and_changes_nothing(arguments, message):
     Path("damaged.zarr/c/1/0/0").write_bytes(b"junk")
     Path("broken.zarr/zarr.json").write_text("{")
     os.mkdir("photos")
-    Path("photos/cat.jpg").write_text("precious")
+    Path("photos/cat.webp").write_text("precious")
     before = snapshot()
     (line,) = slabwise(*arguments.split(), status=1).splitlines()
     assert message in line

@@ -23,6 +23,8 @@ FLAGS_OF = {name: _flags_of(command) for name, command in COMMANDS.items()}
 
 def test_each_flag_that_a_message_names_exists():
     known = set().union(*FLAGS_OF.values(), ["--version", "--help", "--no-progress"])
+    # These are bio2zarr's and plink2's.
+    known |= {"--worker-processes", "--no-version", "--export", "--make-bed"}
     for path in (path for path in SOURCES if path.parent.name != "devices"):
         assert set(FLAG.findall(path.read_text("utf-8"))) <= known, path
     for text in FLAGS.values():

@@ -169,7 +169,7 @@ def test_overwrite_leaves_nothing_of_the_old_array(can_exchange, monkeypatch):
         ("group.zarr", {"key": "../old.zarr"}, ValueError, "leads out"),
         ("source.zarr", {}, ValueError, "the expression reads"),
         ("link.zarr", {}, ValueError, "the expression reads"),
-        ("new.png", {}, ValueError, r"end it in \.zarr"),
+        ("new.webp", {}, ValueError, r"end it in \.zarr"),
         ("new.zarr", {"access": "fast"}, ValueError, "auto, slices, blocks, series"),
         ("new.zarr", {"compression": "rar"}, ValueError, "compression must be"),
         ("new.zarr", {"zarr_format": 4}, ValueError, "2 or 3"),

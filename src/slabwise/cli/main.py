@@ -61,6 +61,7 @@ for command in (
     objects.measure,
     select.select,
     viewing.view,
+    viewing.serve,
     viewing.snapshot,
     viewing.movie,
     clean.clean,

@@ -1,5 +1,6 @@
-"""`slabwise view`, `slabwise snapshot` and `slabwise movie`."""
+"""`slabwise view`, `slabwise serve`, `slabwise snapshot` and `slabwise movie`."""
 
+import itertools
 from typing import Annotated, Any
 
 import typer
@@ -70,6 +71,47 @@ def view(
     """
     shown = [_opened(source, key, level, axes, spatial, storage_option) for source in sources]
     sw.view(*shown, *([_labels(labels, storage_option)] if labels else []), block=True)
+
+
+@with_settings
+def serve(
+    sources: Annotated[
+        list[str], typer.Argument(help="Images, stores, URLs, genotype files or tables.")
+    ],
+    labels: Labels = None,
+    host: Annotated[
+        str, typer.Option(help="Where to listen. Only loopback keeps other machines out.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="The port; 0 takes any free one.")] = 0,
+    key: p.Key = None,
+    level: p.Level = 0,
+    axes: p.Axes = None,
+    spatial: p.Spatial = None,
+    storage_option: p.StorageOption = None,
+) -> None:
+    """Show images, genotypes and tables in a browser. It prints the link, and needs no display.
+
+    Example: slabwise serve movie.zarr cells.csv --labels nuclei.zarr
+    """
+    from slabwise.formats.paths import is_group
+    from slabwise.server.serving import serve_all
+    from slabwise.viewer.inputs import is_table_path, stem
+
+    named: dict[str, Any] = {}
+
+    def add(source: str, value: Any) -> None:
+        choices = (f"{stem(source)} {number}" for number in itertools.count(2))
+        named[next(n for n in itertools.chain([stem(source)], choices) if n not in named)] = value
+
+    for source in sources:
+        options = p.parse_storage_options(storage_option, source)
+        if not is_table_path(source) and is_group(source, key, options):
+            add(source, sw.open_group(source, key, storage_options=options))
+        else:
+            add(source, _opened(source, key, level, axes, spatial, storage_option))
+    if labels:
+        add(labels, _labels(labels, storage_option))
+    serve_all((), named, host, port, True)
 
 
 @with_settings

@@ -29,7 +29,7 @@ def explain(goal: Goal, layout: str, is_save: bool, resumes: bool = False) -> st
     (node,), runner = goal.inputs, Runner("", resumes=resumes, is_outline=True)
     Job(runner).run([goal])
     rows = [("result", f"{node.dtype} {node.shape}, {format_bytes(node.nbytes)}")]
-    rows += [("steps" if not i else "", step) for i, step in enumerate(_steps(node))]
+    rows += [("steps" if not i else "", step) for i, step in enumerate(steps_of(node))]
     if device := device_in_force():
         rows.append(("device", f"{device.name} is {device.model}"))
     has_barriers = sum(not each.is_spill for each in runner.outline) > 1
@@ -66,7 +66,8 @@ def _cached_chunks(plan: Plan, cached: Mapping[Reader, Region]) -> Reads:
     return found
 
 
-def _steps(node: Node) -> list[str]:
+def steps_of(node: Node) -> list[str]:
+    """The expression in words, from its sources on."""
     steps, device = [], device_in_force()
     for step in walk([node]):
         text = step.describe()

@@ -26,7 +26,10 @@ from slabwise.graph.passes import Constraints
 from slabwise.graph.view import view
 from slabwise.runtime.options import setting
 from slabwise.runtime.process_local import ProcessLocal
+from slabwise.runtime.progress import Progress
 
+LABEL = "computing"
+"""Under which a request reports its own progress. That of a barrier has another."""
 _PLANS_KEPT = 256
 
 _results = weakref.WeakValueDictionary[int, Results]()
@@ -52,7 +55,7 @@ class Prepared:
         return tuple(reader.identity for reader in self._readers)
 
     def compute(self, part: IndexMap, no_cache_hint: bool = False) -> Values:
-        node, runner = view(self._node, part), Runner("computing")
+        node, runner = view(self._node, part), Runner(LABEL)
         if not runner.cluster:
             runner.planner = _Remembering(self._plans)
         (values,) = new_results([node])
@@ -62,6 +65,7 @@ class Prepared:
 
 def _claim(barrier: Barrier, scope: Region) -> Any:
     """Requests that need the same part of a barrier take turns, so only the first computes it."""
+    Progress(f"{LABEL} ({barrier.name})", 0).update(0)
     with _making_lock.get():
         return _locks.get().setdefault((barrier.results.identity, scope), threading.RLock())
 

@@ -40,6 +40,7 @@ _REMEDIES = {
     "or persist": (", or call .persist() first", ""),
     "or transpose": ("; to reorder them, leave it out and transpose", ", and reorders nothing"),
     "overwrite": ("overwrite=True", "--overwrite"),
+    "port": ("port=", "--port"),
     "register": ("register=True", "--register"),
     "resume": ("resume=True", "--resume"),
     "resume anyway": ('resume="anyway"', "--resume-anyway"),

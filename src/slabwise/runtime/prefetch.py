@@ -26,6 +26,8 @@ class Request(NamedTuple):
     """Names what is fetched, so that a later request for the same thing does not cancel it."""
     fetch: Callable[[], object]
     delay_s: float = 0
+    is_urgent: bool = False
+    """Whether it goes before all requests that were made earlier."""
 
 
 @dataclass(eq=False)
@@ -57,7 +59,7 @@ class Prefetcher:
         with self._changed:
             now = time.monotonic()
             for request in requests:
-                task = _Task(owner, request, now + request.delay_s)
+                task = _Task(owner, request, -now if request.is_urgent else now + request.delay_s)
                 bisect.insort(self._queued, task, key=lambda queued: queued.due)
                 if self._threads < threads:
                     # Counted first, since Ctrl-C can interrupt `start` after the thread has begun.

@@ -134,6 +134,10 @@ def makers_candidates(names: Sequence[Any]) -> dict[str, list[int]]:
     return {}
 
 
+def has_points(names: Sequence[Any]) -> bool:
+    return {"y", "x"} <= {*candidates(names), *makers_candidates(names)}
+
+
 def roles_in(
     names: Sequence[Any], chosen: Mapping[str, Any] | None, table: str, axes: Sequence[Any] = ()
 ) -> dict[str, int]:

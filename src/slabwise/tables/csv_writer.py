@@ -30,6 +30,10 @@ def as_text(value: Any) -> Any:
     return _FORMULA.sub("'", value) if isinstance(value, str) else value
 
 
+def _cell(value: Any) -> Any:
+    return as_text(str(value))
+
+
 def check_target(target: str, overwrite: bool) -> None:
     if not base_name(target).endswith(".csv"):
         raise ValueError(f"the table is written as CSV, so end {target!r} in .csv")
@@ -38,13 +42,18 @@ def check_target(target: str, overwrite: bool) -> None:
 
 
 def write_csv(table: Any, target: str) -> None:
-    table = table.copy()
-    texts = [name for name in table if table[name].dtype.kind not in "biuf"]
-    for name in texts:
-        table[name] = table[name].map(as_text)
-    header = [as_text(name) for name in table]
-    words = header + [cell for name in texts for cell in table[name].dropna()]
-    is_plain = all(map(_NEEDS_NO_QUOTES.fullmatch, words))
     with drafted(local_path(target)) as draft:
-        quoting = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_NONNUMERIC
-        table.to_csv(draft, index=False, header=header, quoting=quoting)
+        to_csv(table, draft)
+
+
+def to_csv(table: Any, file: str | None = None, has_header: bool = True) -> Any:
+    """Writes the table without its index, or returns that text if there is no `file`."""
+    table = table.copy()
+    texts = [i for i, dtype in enumerate(table.dtypes) if dtype.kind not in "biuf"]
+    for i in texts:
+        table.isetitem(i, table.iloc[:, i].astype(object).map(_cell, na_action="ignore"))
+    header = [as_text(name) for name in table]
+    words = header + [cell for i in texts for cell in table.iloc[:, i].dropna()]
+    is_plain = all(map(_NEEDS_NO_QUOTES.fullmatch, words))
+    quoting = csv.QUOTE_MINIMAL if is_plain else csv.QUOTE_NONNUMERIC
+    return table.to_csv(file, index=False, header=has_header and header, quoting=quoting)

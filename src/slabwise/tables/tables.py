@@ -67,11 +67,9 @@ def read_with_texts(
     units = naming.units_in(header, roles)
     if unit := naming.length_unit(found.unit or ""):
         units = {role: unit for role in roles if role != "frame"}
-    rows = _data_rows(list(found.rows), first[1], roles, units, file.name)
+    rows = _data_rows(list(found.rows), first[1], roles, units)
     numbers = [number for number, _ in rows]
-    check_cells(file.name, len(rows), len(header), sum(len(cells) for _, cells in rows))
-    transposed = itertools.zip_longest(header, *(cells for _, cells in rows), fillvalue="")
-    cells = [column[1:] for column in itertools.islice(transposed, len(header))]
+    cells = _columns_of(rows, header, file.name)
     # Other columns may hold anything, such as lists, so they count only if these have no mark.
     own = [cells[place] for place in roles.values()]
     has_marks = any(mark in cell for column in own for cell in column for mark in ".,")
@@ -99,7 +97,7 @@ def read_with_texts(
 
 
 def _data_rows(
-    rows: list[Row], header: list[str], roles: dict[str, int], units: dict[str, str], name: str
+    rows: list[Row], header: list[str], roles: dict[str, int], units: dict[str, str]
 ) -> list[Row]:
     """Drops further header rows, comments and closing totals. Units in them go into `units`."""
     headers = [header]
@@ -118,10 +116,6 @@ def _data_rows(
     for number, cells in rows:
         if cells in headers or (cells[0].startswith("#") and not "".join(cells[1:]).strip()):
             continue
-        if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
-            raise ValueError(
-                f"row {number} of {name} has {len(cells)} cells, and the header has {len(header)}"
-            )
         kept.append((number, cells))
     return _without_totals(kept)
 
@@ -178,6 +172,38 @@ def _finished(table: pd.DataFrame, roles: Mapping[str, int], rows: Any, name: st
         if table[role].dtype != (dtype := np.int64 if role == "frame" else float):
             table[role] = table[role].to_numpy(dtype)
     return table
+
+
+def read_table(path: PathLike) -> pd.DataFrame:
+    """Any table. One that has coordinates is read as `read_points` reads it."""
+    import pandas as pd
+
+    file = File(named_path(path))
+    found = read_sheet(file, naming.has_points, None)
+    if (first := next(found.rows, None)) is None:
+        raise ValueError(f"{file.name} is empty")
+    if naming.has_points(header := [name.strip() for name in first[1]]):
+        return read_with_texts(path, None, None, "raise", ()).table
+    cells = _columns_of(list(found.rows), header, file.name)
+    mark, table = decimal_mark(cells, found.delimiter), dict[str, Any]()
+    for number, (name, column) in enumerate(zip(header, cells), 1):
+        if name or any(map(str.strip, column)):
+            name = name or f"column {number}"
+            table[naming.unused_name(name, table) if name in table else name] = to_column(
+                column, mark
+            )
+    return pd.DataFrame(table)
+
+
+def _columns_of(rows: list[Row], header: list[str], name: str) -> list[Sequence[str]]:
+    for number, cells in rows:
+        if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
+            raise ValueError(
+                f"row {number} of {name} has {len(cells)} cells, and the header has {len(header)}"
+            )
+    check_cells(name, len(rows), len(header), sum(len(cells) for _, cells in rows))
+    transposed = itertools.zip_longest(header, *(cells for _, cells in rows), fillvalue="")
+    return [column[1:] for column in itertools.islice(transposed, len(header))]
 
 
 def points_from(

@@ -68,6 +68,12 @@ class Frame:
         step = self.axes[name].world_step
         return None if step is None else int(np.argmax(np.abs(step)))
 
+    def shown_order(self) -> list[str]:
+        """The names, ending with the axis that runs down a picture and the one that runs across."""
+        *others, down, across = self.names
+        is_swapped = (self.anatomy(down) or 0) < (self.anatomy(across) or 0)
+        return [*others, across, down] if is_swapped else self.names
+
     def is_forwards(self, name: str) -> bool:
         """Whether coordinates are to rise down or across a picture.
 

@@ -13,16 +13,17 @@ from napari.utils import Colormap
 
 from slabwise.array.elementwise import astype
 from slabwise.array.expression import Expression
-from slabwise.tables.columns import candidates, makers_candidates
+from slabwise.tables.columns import has_points
 from slabwise.tables.tables import points_from
 from slabwise.viewer import napari_patches as patches
 from slabwise.viewer.alignment import Frame
+from slabwise.viewer.coordinates import space_of
 from slabwise.viewer.inputs import Inputs
 from slabwise.viewer.labels import Labels
 from slabwise.viewer.levels import lazy_levels
 from slabwise.viewer.painting import PaintedPlanes
 from slabwise.viewer.planes import Planes
-from slabwise.viewer.points import placement, points_layer, space_of
+from slabwise.viewer.points import placement, points_layer
 from slabwise.viewer.rows import Rows
 from slabwise.viewer.scene import Picture, compose
 from slabwise.viewer.tracks import tracks_layer
@@ -75,7 +76,7 @@ def make_layers(inputs: Inputs, beside: Sequence[Any] = ()) -> tuple[Frame, list
 
 def _has_labels_but_no_points(table: Any) -> bool:
     names = list(getattr(table, "columns", ()))
-    return "label" in names and "x" not in {*candidates(names), *makers_candidates(names)}
+    return "label" in names and not has_points(names)
 
 
 def _pair_with_rows(shown: Sequence[Any], tables: Sequence[Any], frame: Frame) -> None:

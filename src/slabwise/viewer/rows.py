@@ -29,8 +29,8 @@ class Rows:
             return [f"{len(rows) or 'no'} rows in the table"]
         # A row is taken column by column, since pandas would turn its integers into floats.
         cells = ((name, column.iloc[rows[0]]) for name, column in self._table.items())
-        return [f"{name}: {_text(cell)}" for name, cell in cells if name != "label"]
+        return [f"{name}: {cell_text(cell)}" for name, cell in cells if name != "label"]
 
 
-def _text(cell: Any) -> str:
+def cell_text(cell: Any) -> str:
     return f"{cell:.7g}" if isinstance(cell, float | np.floating) else str(cell)

@@ -44,6 +44,8 @@ class Picture:
     is_labels: bool
     as_given: Callable[[Expression], Expression] = to_expression
     """Gives an array like `array` the axes and the geometry of `source`."""
+    array_name: str = ""
+    """That of the array which this is a channel of."""
 
     @functools.cached_property
     def levels(self) -> list[Expression]:
@@ -59,13 +61,13 @@ class Picture:
             return 0.0, 1.0
         return self.display.limits or limits_of(self.sample())
 
-    def middle_of_plane(self, point: Sequence[float]) -> Values:
+    def middle_of_plane(self, point: Sequence[float], edge: int = _SAMPLED_EDGE) -> Values:
         """A bounded part of the plane through a voxel, from the coarsest stored level."""
         array = self.levels[-1]
         sizes = zip(point, self.array.shape, array.shape[:-2])
         place = [min(max(int((index + 0.5) * n / full), 0), n - 1) for index, full, n in sizes]
-        starts = (max((length - _SAMPLED_EDGE) // 2, 0) for length in array.shape[-2:])
-        middle = ((a, min(a + _SAMPLED_EDGE, n)) for a, n in zip(starts, array.shape[-2:]))
+        starts = (max((length - edge) // 2, 0) for length in array.shape[-2:])
+        middle = ((a, min(a + edge, n)) for a, n in zip(starts, array.shape[-2:]))
         part = IndexMap.of_region(region_in((*((index, index + 1) for index in place), *middle)))
         return self._coarsest.compute(part).reshape(part.shape[-2:])
 
@@ -126,8 +128,9 @@ def compose(
             # A scan that was resampled to be shown stays on that grid.
             meta = channel_source.meta if array.node is source.node else part.meta
             as_given = functools.partial(unaligned, part.meta.names or (), meta)
+            shown = frame.aligned(part)
             pictures.append(
-                Picture(title, channel_source, frame.aligned(part), display, is_labels, as_given)
+                Picture(title, channel_source, shown, display, is_labels, as_given, name)
             )
         is_colour = any(axis.is_colour for axis in array.meta.axes if axis.name == "c")
         seems_colour = names[-1] == "c" and count in (3, 4) and not array.meta.channel_names

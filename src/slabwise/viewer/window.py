@@ -8,18 +8,10 @@ import os
 import sys
 from typing import Any
 
-import numpy as np
-
-from slabwise.formats.kinds import is_image_path
 from slabwise.geometry.remedies import spelled
 from slabwise.viewer.alignment import Frame
-from slabwise.viewer.inputs import Inputs, sort_out
+from slabwise.viewer.inputs import Inputs, setting_among, sort_out
 from slabwise.viewer.scene import first_point
-
-_NAPARI_KEYWORDS = (
-    *("axes", "spacing", "key", "level", "name", "title", "colormap", "contrast_limits"),
-    *("scale", "translate", "channel_axis", "opacity", "blending", "gamma", "rgb", "ndisplay"),
-)
 
 
 def view(*arrays: Any, block: bool | None = None, **named_arrays: Any) -> Any:
@@ -32,17 +24,15 @@ def view(*arrays: Any, block: bool | None = None, **named_arrays: Any) -> Any:
     """
     if not arrays and not named_arrays:
         raise TypeError("view needs an array, a path or a table of points")
-    for name, value in named_arrays.items():
-        if name in _NAPARI_KEYWORDS and np.ndim(value) < 2 and not is_image_path(value):
-            raise TypeError(
-                f"a keyword of view names a layer, so {name}= sets nothing; set axes and spacing "
-                "in sw.open, and the rest on the layers of the viewer that view returns"
-            )
+    if name := setting_among(named_arrays):
+        raise TypeError(
+            f"a keyword of view names a layer, so {name}= sets nothing; set axes and spacing "
+            "in sw.open, and the rest on the layers of the viewer that view returns"
+        )
     napari = _napari()
     inputs = sort_out([*((None, array) for array in arrays), *named_arrays.items()])
-    waits = not _is_interactive() if block is None else block
     viewer = _opened(napari, inputs)
-    if waits:
+    if should_wait(block):
         napari.run(force=True)
     return viewer
 
@@ -77,19 +67,18 @@ def arrange(viewer: Any, frame: Frame) -> None:
     viewer.dims.axis_labels = frame.names
     viewer.dims.point = [axis.origin + axis.spacing * index for axis, index in zip(axes, point)]
     viewer.dims.last_used = max(len(axes) - 3, 0)
-    order = list(range(len(axes)))
-    if (frame.anatomy(frame.names[-2]) or 0) < (frame.anatomy(frame.names[-1]) or 0):
-        order[-2:] = order[-1], order[-2]
-    viewer.dims.order = order
+    viewer.dims.order = order = list(map(frame.names.index, frame.shown_order()))
     down, right = (frame.is_forwards(frame.names[axis]) for axis in order[-2:])
     viewer.scene.camera.orientation2d = "down" if down else "up", "right" if right else "left"
     viewer.canvas.overlays.scale_bar.visible = bool(axes[-1].unit)
     viewer.dims.events.connect(functools.partial(choose_thread, viewer), position="first")
 
 
-def _is_interactive() -> bool:
+def should_wait(block: bool | None) -> bool:
+    """Unless the user says otherwise, a script waits, and a notebook or a prompt does not."""
     ipython = sys.modules.get("IPython")
-    return bool(hasattr(sys, "ps1") or sys.flags.interactive or (ipython and ipython.get_ipython()))
+    is_prompt = hasattr(sys, "ps1") or sys.flags.interactive or (ipython and ipython.get_ipython())
+    return not is_prompt if block is None else block
 
 
 def _napari() -> Any:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from slabwise.formats.metadata.documents import read_json
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.zarr.documents import (
+    ARRAY_DOCUMENT,
     GROUP_DOCUMENT,
     V2_ATTRIBUTES,
     Entry,
@@ -22,6 +23,9 @@ from slabwise.storage.stores import Store, join
 
 _V2_SUMMARY = ".zmetadata"
 _V3_FIELD = "consolidated_metadata"
+
+Described = tuple[Json, Json]
+"""The document of an array or a group, and its attributes."""
 
 
 def is_consolidated(group: Entry) -> bool:
@@ -59,8 +63,11 @@ def consolidate(group: Entry) -> None:
     One that would be past the limits of a document is left out, since in version 3 the whole group
     could no longer be opened.
     """
-    name = _V2_SUMMARY if group.zarr_format == 2 else GROUP_DOCUMENT[3]
-    key, summary = join(group.key, name), _summary(group)
+    prefix = join(group.key, "")
+    members = _members(group, Search(group.store))
+    nodes = {entry.key.removeprefix(prefix): (entry.document, entry.attrs) for entry in members}
+    name, summary = summary_of((group.document, group.attrs), nodes)
+    key = join(group.key, name)
     try:
         write_json(group.store, key, summary)
     except ValueError:
@@ -74,22 +81,21 @@ def consolidate(group: Entry) -> None:
             group.store.remove(key)
 
 
-def _summary(group: Entry) -> Json:
-    prefix, search = join(group.key, ""), Search(group.store)
-    documents: Json = {}
-    if group.zarr_format == 2:
-        for entry in (group, *_members(group, search)):
-            documents[entry.document_key.removeprefix(prefix)] = entry.document
-            documents[join(entry.key, V2_ATTRIBUTES).removeprefix(prefix)] = entry.attrs
-        return {"metadata": documents, "zarr_consolidated_format": 1}
-    for entry in _members(group, search):
-        documents[entry.key.removeprefix(prefix)] = _v3_document(entry, {})
-    return _v3_document(group, documents)
+def summary_of(group: Described, members: Mapping[str, Described]) -> tuple[str, Json]:
+    """The name of the file that holds the summary, and its content."""
+    if group[0]["zarr_format"] == 3:
+        documents = {key: _v3_document(*member, {}) for key, member in members.items()}
+        return GROUP_DOCUMENT[3], _v3_document(*group, documents)
+    documents = {}
+    for key, (document, attrs) in {"": group, **members}.items():
+        names = ARRAY_DOCUMENT if "shape" in document else GROUP_DOCUMENT
+        documents |= {join(key, names[2]): document, join(key, V2_ATTRIBUTES): attrs}
+    return _V2_SUMMARY, {"metadata": documents, "zarr_consolidated_format": 1}
 
 
-def _v3_document(entry: Entry, members: Json) -> Json:
-    document = {**entry.document, "attributes": entry.attrs}
-    if not entry.is_array:
+def _v3_document(document: Json, attrs: Json, members: Json) -> Json:
+    document = {**document, "attributes": attrs}
+    if document["node_type"] == "group":
         document[_V3_FIELD] = {"kind": "inline", "must_understand": False, "metadata": members}
     return document
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slabwise.formats.metadata.documents import encode_json, read_json
@@ -94,6 +95,16 @@ def group_documents(zarr_format: int, attrs: Json) -> dict[str, Json]:
     if zarr_format == 3:
         return {GROUP_DOCUMENT[3]: document | {"node_type": "group", "attributes": attrs}}
     return ({V2_ATTRIBUTES: attrs} if attrs else {}) | {GROUP_DOCUMENT[2]: document}
+
+
+def array_documents(
+    document: Json, attrs: Json, axis_names: Sequence[str | None] | None
+) -> dict[str, Json]:
+    """By their names, in the order of writing. `document` says how the chunks are stored."""
+    if document["zarr_format"] == 2:
+        return {V2_ATTRIBUTES: attrs, ARRAY_DOCUMENT[2]: document}
+    naming = {"dimension_names": list(axis_names)} if axis_names else {}
+    return {ARRAY_DOCUMENT[3]: document | {"attributes": attrs} | naming}
 
 
 def check_documents(documents: dict[str, Json], path: str) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.placing import image_roles, in_roles
+from slabwise.geometry.regions import Shape
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.units import unit_name
@@ -47,17 +48,27 @@ def stored_dtype(request: SaveRequest, is_labels: bool) -> np.dtype[np.generic]:
     return np.dtype(np.uint8) if is_labels and request.dtype == bool else request.dtype
 
 
-def arranged(meta: Meta, request: SaveRequest) -> tuple[list[int], Meta]:
-    """The order in which the axes are stored, and `meta` with OME-Zarr's order, names and units."""
-    roles = image_roles(meta)
-    if sum(role in "zyx" for role in roles) < 2 or 0 in request.shape:
+def fits(meta: Meta, shape: Shape) -> bool:
+    return sum(role in "zyx" for role in image_roles(meta)) >= 2 and 0 not in shape
+
+
+def for_saving(meta: Meta, request: SaveRequest) -> tuple[list[int], Meta]:
+    """As `arranged`, but refuses what does not fit, and warns of the axes that it renames."""
+    if not fits(meta, request.shape):
         raise ValueError(
             "OME-Zarr stores two or three of z, y and x, along at most t and c, and not the shape "
             f"{request.shape} with the axes {meta.names}; end the name in plain .zarr"
         )
-    _warn_of_roles(request.meta, roles)
-    meta = in_roles(meta, roles)
-    colour = request.colour_axis
+    _warn_of_roles(request.meta, image_roles(meta))
+    return arranged(meta, request.colour_axis)
+
+
+def arranged(meta: Meta, colour: int | None) -> tuple[list[int], Meta]:
+    """The order in which the axes are stored, and `meta` with OME-Zarr's order, names and units.
+
+    `colour` is the axis of red, green and blue.
+    """
+    meta = in_roles(meta, roles := image_roles(meta))
     axes = []
     for number, axis in enumerate(meta.axes):
         if axis.name == "c" and axis.spacing < 0 and not axis.unit:

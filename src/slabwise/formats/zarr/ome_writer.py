@@ -23,8 +23,7 @@ from slabwise.formats.writer import (
     Writer,
     edges,
 )
-from slabwise.formats.zarr import labels, ome, ome_fitting, ome_transforms
-from slabwise.formats.zarr.attributes import storable
+from slabwise.formats.zarr import labels, ome, ome_fitting, ome_metadata
 from slabwise.formats.zarr.display import DisplayLimits
 from slabwise.formats.zarr.documents import Entry, check_documents, group_documents, write_group
 from slabwise.formats.zarr.opening import open_zarr
@@ -32,18 +31,13 @@ from slabwise.formats.zarr.transactions import MemberTransaction, Transaction
 from slabwise.formats.zarr.writer import ZarrWriter
 from slabwise.geometry.pyramids import MAX_LEVELS, Level, pyramid
 from slabwise.geometry.regions import Box
-from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.space import Meta
 from slabwise.geometry.text import counted
-from slabwise.geometry.warning import warn
 from slabwise.graph.binning import Binned
 from slabwise.graph.node import Run, Values
 from slabwise.graph.sources import Source
 from slabwise.storage.staging import MARKER, naming_failures, naming_late_failures
 from slabwise.storage.stores import Store
-
-_RESERVED = ("ome", "multiscales", "omero", "image-label")
-_RESERVED_IN_VERSION_2 = ("plate", "well", "labels")
-"""With one of these, other readers would take the group for no image. They go on the levels."""
 
 
 class OmeWriter(Writer):
@@ -62,9 +56,9 @@ class OmeWriter(Writer):
         parent = labels.levels_of(image) if image else None
         meta = labels.named_like(request.meta, parent[0].meta) if parent else request.meta
         dtype = ome_fitting.stored_dtype(request, is_labels=bool(image) or meta.kind == "labels")
-        order, meta = ome_fitting.arranged(meta, request)
+        order, meta = ome_fitting.for_saving(meta, request)
         self._order, shape = order, tuple(request.shape[i] for i in order)
-        self._attrs, level_attrs = _split_attributes(meta, transaction.zarr_format)
+        self._attrs, level_attrs = ome_metadata.split_attributes(meta, transaction.zarr_format)
         meta = replace(meta, attrs=level_attrs, kind="labels" if image else meta.kind)
         self._levels = self._choose_levels(shape, meta, request.levels, parent)
         self._is_discrete = meta.kind == "labels" or dtype.kind == "b"
@@ -157,26 +151,15 @@ class OmeWriter(Writer):
             )
 
     def _attributes(self) -> Json:
-        zarr_format = self._transaction.zarr_format
-        version = {"version": self._version}
-        own_version = version if zarr_format == 2 else {}
-        method = self._method
-        multiscale: Json = {
-            "name": self._name.removesuffix(".ome.zarr").removesuffix(".ozx"),
-            "axes": list(map(_axis, self._levels[0].meta.axes)),
-            "datasets": [_dataset(number, level) for number, level in enumerate(self._levels)],
-            "type": method,
-            "metadata": {"description": f"each level is the {method} of blocks of the one before"},
-        }
-        multiscale = ome_transforms.stated(multiscale) if self._version == "0.6" else multiscale
-        section: Json = {"multiscales": [multiscale | own_version]}
+        name = self._name.removesuffix(".ome.zarr").removesuffix(".ozx")
+        metas, method = [level.meta for level in self._levels], self._method
+        described = f"each level is the {method} of blocks of the one before"
+        pyramid = ome_metadata.multiscale(name, metas, method, described)
         if self._limits:
-            section["omero"] = self._limits.omero() | own_version
+            display = {"omero": self._limits.omero()}
         else:
-            source = {"source": {"image": "../../"}} if self._image else {}
-            colours = {"colors": [{"label-value": 0, "rgba": [0, 0, 0, 0]}]}
-            section["image-label"] = colours | source | own_version
-        return self._attrs | ({"ome": version | section} if zarr_format == 3 else section)
+            display = ome_metadata.of_labels(is_in_image=bool(self._image))
+        return self._attrs | ome_metadata.attributes(self._version, pyramid, display)
 
     def commit(self) -> None:
         folder = self._transaction.documents()
@@ -194,31 +177,8 @@ class OmeWriter(Writer):
         return open_zarr(*self._transaction.saved(), 0)
 
 
-def _split_attributes(meta: Meta, zarr_format: int) -> tuple[Json, Json]:
-    """Those for the group, and those for each level."""
-    if reserved := [name for name in _RESERVED if name in meta.attrs]:
-        warn(f"leaving out the attribute {reserved[0]!r}, which is OME-Zarr's own; rename it")
-    attrs = storable({name: value for name, value in meta.attrs.items() if name not in _RESERVED})
-    moved = [name for name in _RESERVED_IN_VERSION_2 if name in attrs and zarr_format == 2]
-    level_attrs = {name: attrs.pop(name) for name in moved}
-    return attrs, level_attrs
-
-
 def _permuted(name: str, value: object, request: SaveRequest, order: list[int]) -> object:
     """The user gave it in the order of their array."""
     if value is None or isinstance(value, bool):
         return value
     return tuple(edges(name, value, request.shape)[axis] for axis in order)
-
-
-def _axis(axis: Axis) -> Json:
-    fields = {"name": axis.name, "type": ome_fitting.axis_type(axis)}
-    return fields | {"unit": unit} if (unit := ome_fitting.allowed_unit(axis)) else fields
-
-
-def _dataset(number: int, level: Level) -> Json:
-    steps = [
-        {"type": "scale", "scale": [axis.spacing for axis in level.meta.axes]},
-        {"type": "translation", "translation": [axis.origin for axis in level.meta.axes]},
-    ]
-    return {"path": str(number), "coordinateTransformations": steps}

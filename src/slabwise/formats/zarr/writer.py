@@ -16,8 +16,8 @@ from slabwise.formats.zarr.batches import ZarrBatches
 from slabwise.formats.zarr.chunk_files import ChunkFiles, Layout
 from slabwise.formats.zarr.documents import (
     ARRAY_DOCUMENT,
-    V2_ATTRIBUTES,
     Entry,
+    array_documents,
     check_documents,
     write_json,
 )
@@ -96,12 +96,7 @@ class ZarrWriter(Writer):
         return self._encoding.document(self._request.shape, self.chunks, self.shards)
 
     def _documents(self) -> dict[str, Json]:
-        """By their names, in the order of writing."""
-        document, names = self.bare_document(), self._request.meta.names
-        if self._format == 2:
-            return {V2_ATTRIBUTES: self._attrs, ARRAY_DOCUMENT[2]: document}
-        naming = {"dimension_names": list(names)} if names else {}
-        return {ARRAY_DOCUMENT[3]: document | {"attributes": self._attrs} | naming}
+        return array_documents(self.bare_document(), self._attrs, self._request.meta.names)
 
     def commit(self) -> None:
         with naming_failures(self.path):
