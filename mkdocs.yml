@@ -31,6 +31,7 @@ nav:
   - tutorial.md
   - How to:
       - viewing.md
+      - serving.md
       - zoom.md
       - geometry.md
       - objects.md

@@ -116,7 +116,7 @@ def near(folder, tolerance, pick=np.asarray, share=0, expected=None):
     return Near(str(path), tolerance, pick, share)
 
 
-def _peak_bytes():
+def peak_bytes():
     if sys.platform == "linux":
         # ru_maxrss would include the parent's size at the moment of the fork.
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
@@ -140,7 +140,7 @@ def _measure(contestant, parameters, runs, check):
         started = time.perf_counter()
         result = job()
         times.append(time.perf_counter() - started)
-    measured = Result(min(times), times[0], _peak_bytes(), check(result))
+    measured = Result(min(times), times[0], peak_bytes(), check(result))
     if isinstance(result, str):
         _remove(result)
     return measured

@@ -5,12 +5,23 @@ import gc
 import os
 import pickle
 import re
+import sys
 import threading
 
+import numcodecs
 import numpy as np
 import pytest
 import zarr
-from support import Chunked, Untouchable, assert_same, noise, reads_of, run_python, stored
+from support import (
+    Chunked,
+    Untouchable,
+    assert_same,
+    noise,
+    reads_of,
+    run_python,
+    stored,
+    write_zarr,
+)
 
 import slabwise as sw
 from slabwise.graph.cache import chunk_cache
@@ -204,6 +215,27 @@ def test_measured_memory_keeps_to_the_budget(work):
         print(1024 * (held("VmHWM") - before))
     """)
     assert int(result.stdout) < 48e6 + 8e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the holes are glibc's")
+def test_cached_chunks_leave_no_holes_in_the_heap():
+    """Blosc's buffer for a block left one beside each chunk, which doubled the cache's size."""
+    blosc = numcodecs.Blosc("lz4", blocksize=2**17)
+    write_zarr("a.zarr", noise((2, 1, 2**17)), (2, 1, 2**17), compressors=blosc, zarr_format=2)
+    zarr.open_array("a.zarr").resize((2, 300, 2**17))
+    for number in range(1, 300):
+        os.link("a.zarr/0.0.0", f"a.zarr/0.{number}.0")
+    result = run_python("""
+        import psutil, slabwise as sw
+        sw.options(memory="200MB", workers=2)
+        a = sw.open("a.zarr")[0, :, :100]
+        a[:20].compute()
+        before = psutil.Process().memory_info().rss
+        for start in range(20, 300, 20):
+            a[start : start + 20].compute()
+        print(psutil.Process().memory_info().rss - before)
+    """)
+    assert 0.9 < int(result.stdout) / (280 * 2**19) < 1.2
 
 
 def test_persist_computes_once_and_frees_its_space():

@@ -23,6 +23,7 @@ from served import answer_of, ask, cohort, fetch, wait_until
 from support import Chunked, assert_same, noise, stored, write_zarr
 
 import slabwise as sw
+from slabwise.geometry.tuning import tuning
 from slabwise.server import work
 
 FRAMES = np.arange(6, dtype="u1")[:, None, None] + np.zeros((6, 8, 8), "u1")
@@ -53,7 +54,11 @@ def decoded(answer, like):
     return np.frombuffer(numcodecs.Blosc().decode(answer.body), like.dtype).reshape(like.shape)
 
 
-def test_the_newest_goes_first_equal_ones_share_and_a_dropped_one_is_not_computed(serve):
+@pytest.mark.parametrize(("patience_s", "order"), [(3600, [0, 4, 3, 1]), (0, [0, 4, 1, 3])])
+def test_the_newest_goes_first_equal_ones_share_and_a_dropped_one_is_not_computed(
+    serve, monkeypatch, patience_s, order
+):
+    monkeypatch.setattr(tuning, "patience_s", patience_s)
     source, frames, connections = Gated(), [0, 1, 2, 3, 1, 4], []
     with sw.options(workers=1):
         server = serve(source.array)
@@ -69,7 +74,7 @@ def test_the_newest_goes_first_equal_ones_share_and_a_dropped_one_is_not_compute
         for frame, connection in zip(frames, connections):
             assert_same(decoded(answer_of(connection), FRAMES[0]), FRAMES[frame])
         assert_same(decoded(fetch(frame_url(server, 3)), FRAMES[0]), FRAMES[3])
-    assert source.begun == [0, 4, 3, 1]
+    assert source.begun == order
 
 
 def test_running_work_is_cancelled_when_its_client_hangs_up(serve, small_regions):

@@ -16,12 +16,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from slabwise.runtime import budget
-from slabwise.runtime.buffers import pool
+from slabwise.runtime.buffers import pool, trim_heap
 from slabwise.runtime.process_local import after_fork
 
 Cached = TypeVar("Cached")
 
 ENTRY_OVERHEAD_BYTES = 512
+_TRIMS_PER_CAPACITY = 16
+_LEAST_BYTES_PER_TRIM = 2**24
 
 
 class Busy(Exception):
@@ -47,7 +49,7 @@ class ChunkCache:
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._capacity_bytes = 0
+        self._capacity_bytes = self._untrimmed_bytes = 0
         self.reset()
 
     def reset(self) -> None:
@@ -163,7 +165,13 @@ class ChunkCache:
                     kept_bytes = ENTRY_OVERHEAD_BYTES if chunk is None else size_bytes
                     self._entries[key] = chunk, kept_bytes
                     self.held_bytes += kept_bytes
+                    self._untrimmed_bytes += kept_bytes
             self._evict()
+            due_bytes = max(self._capacity_bytes // _TRIMS_PER_CAPACITY, _LEAST_BYTES_PER_TRIM)
+            if self._untrimmed_bytes < due_bytes:
+                return
+            self._untrimmed_bytes = 0
+        trim_heap()
 
     def _evict(self) -> None:
         while self.held_bytes > self._capacity_bytes and self._entries:
@@ -180,3 +188,4 @@ def clear_cache() -> None:
     chunk_cache.clear()
     chunk_cache.generation = os.urandom(8)
     pool.trim(0)
+    trim_heap()

@@ -181,3 +181,20 @@ def _advise() -> Any:
 def item_bytes(dtype: np.dtype[Any]) -> int:
     """What one value is counted as; values of variable length get a guess."""
     return _GUESSED_OBJECT_BYTES if dtype.hasobject else max(dtype.itemsize, 1)
+
+
+@functools.cache
+def _malloc_trim() -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def trim_heap() -> None:
+    """Returns the pages of the holes in glibc's heap to the system.
+
+    Blosc takes an aligned buffer for each chunk. glibc cannot use that hole for the next one while
+    a small object lies beside it, as a cached chunk's shape does. So each cached chunk leaves one.
+    """
+    if trim := _malloc_trim():
+        trim(0)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slabwise.geometry.tuning import tuning
 from slabwise.runtime.progress import observed
 from slabwise.runtime.threads import Cancelled
 
@@ -27,7 +28,10 @@ class Request(NamedTuple):
     fetch: Callable[[], object]
     delay_s: float = 0
     is_urgent: bool = False
-    """Whether it goes before all requests that were made earlier."""
+    """Whether it goes before all requests that were made earlier.
+
+    So that none waits for ever, every other turn goes to the oldest, once that is overdue.
+    """
 
 
 @dataclass(eq=False)
@@ -53,6 +57,7 @@ class Prefetcher:
         self._queued: list[_Task] = []
         self._running: set[_Task] = set()
         self._changed, self._threads = threading.Condition(), 0
+        self._is_oldest_s_turn = False
 
     def add(self, owner: object, requests: Sequence[Request], threads: int = 1) -> None:
         """Queues the requests. `threads` limits how many threads serve all owners together."""
@@ -102,12 +107,20 @@ class Prefetcher:
             with self._changed:
                 self._running.remove(task)
 
+    def _next(self) -> int:
+        """The place in the queue of the task to begin. An urgent one is due at minus its time."""
+        self._is_oldest_s_turn = not self._is_oldest_s_turn
+        oldest = bisect.bisect_left(self._queued, 0.0, key=lambda task: task.due) - 1
+        if oldest < 0 or not self._is_oldest_s_turn:
+            return 0
+        return oldest if time.monotonic() + self._queued[oldest].due > tuning.patience_s else 0
+
     def _take(self) -> _Task | None:
         """Waits until a task is due. None ends the thread."""
         with self._changed:
             while self._queued:
                 if (left_s := self._queued[0].due - time.monotonic()) <= 0:
-                    self._running.add(task := self._queued.pop(0))
+                    self._running.add(task := self._queued.pop(self._next()))
                     return task
                 self._changed.wait(left_s)
             self._threads -= 1
