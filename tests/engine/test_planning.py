@@ -219,23 +219,22 @@ def test_measured_memory_keeps_to_the_budget(work):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the holes are glibc's")
 def test_cached_chunks_leave_no_holes_in_the_heap():
-    """Blosc's buffer for a block left one beside each chunk, which doubled the cache's size."""
-    blosc = numcodecs.Blosc("lz4", blocksize=2**17)
-    write_zarr("a.zarr", noise((2, 1, 2**17)), (2, 1, 2**17), compressors=blosc, zarr_format=2)
-    zarr.open_array("a.zarr").resize((2, 300, 2**17))
-    for number in range(1, 300):
-        os.link("a.zarr/0.0.0", f"a.zarr/0.{number}.0")
+    """Blosc's buffer for a block left one beside each chunk, which added half to the cache."""
+    chunks, blosc = (1, 55, 50, 100), numcodecs.Blosc("lz4")
+    write_zarr("a.zarr", noise(chunks) % 1000, chunks, compressors=blosc, zarr_format=2)
+    zarr.open_array("a.zarr").resize((3, 55, 1000, 1000))
+    for t, y, x in list(np.ndindex(3, 20, 10))[1:]:
+        os.link("a.zarr/0.0.0.0", f"a.zarr/{t}.0.{y}.{x}")
     result = run_python("""
         import psutil, slabwise as sw
-        sw.options(memory="200MB", workers=2)
-        a = sw.open("a.zarr")[0, :, :100]
-        a[:20].compute()
+        sw.options(memory="400MB", workers=2)
+        a = sw.open("a.zarr")
+        a[0, 0].compute()
         before = psutil.Process().memory_info().rss
-        for start in range(20, 300, 20):
-            a[start : start + 20].compute()
+        a[1, 0].compute(), a[2, 0].compute()
         print(psutil.Process().memory_info().rss - before)
     """)
-    assert 0.9 < int(result.stdout) / (280 * 2**19) < 1.2
+    assert 0.8 < int(result.stdout) / 220e6 < 1.2
 
 
 def test_persist_computes_once_and_frees_its_space():

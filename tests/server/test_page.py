@@ -89,6 +89,7 @@ def test_neuroglancer_draws_channels_labels_and_points_in_place_and_goes_to_a_ro
     view = View(page)
     assert view.layers == ["movie 0", "movie 1", "nuclei", "spots"]
     assert view.state["position"] == [0, 1, 32, 48]
+    assert [view.state["dimensions"][name] for name in "tx"] == [[30, "s"], [5e-7, "m"]]
     inside = [(8, 8), (23, 23), (40, 8), (55, 23)]
     outside = [
         (7, 16),

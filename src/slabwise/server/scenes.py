@@ -22,7 +22,7 @@ from slabwise.array.indexing import getitem
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.zarr.ome_fitting import allowed_unit
 from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.units import millimetres_in, seconds_in
+from slabwise.geometry.units import millimetres_in, seconds_in, unit_name
 from slabwise.server import images
 from slabwise.server.items import ArrayItem, Item, TableItem
 from slabwise.server.points import Points, object_in
@@ -86,7 +86,7 @@ class Scene:
     def _view_axis(self, number: int, name: str) -> Axis:
         axis = self._frame.axes[name]
         is_known = millimetres_in(axis.unit) or seconds_in(axis.unit)
-        unit = allowed_unit(axis) if is_known else None
+        unit = allowed_unit(replace(axis, unit=unit_name(axis.unit))) if is_known else None
         usable = name if _AXIS_NAME.fullmatch(name) else f"axis_{number}"
         return Axis(usable, abs(axis.spacing), 0, unit, is_space=name in self._frame.spatial)
 
