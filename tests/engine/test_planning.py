@@ -227,6 +227,8 @@ def test_cached_chunks_leave_no_holes_in_the_heap():
         os.link("a.zarr/0.0.0.0", f"a.zarr/{t}.0.{y}.{x}")
     result = run_python("""
         import psutil, slabwise as sw
+        from slabwise.kernels.cpu import jit
+        jit.COMPILE_ABOVE_SIZE = 0
         sw.options(memory="400MB", workers=2)
         a = sw.open("a.zarr")
         a[0, 0].compute()
