@@ -177,7 +177,9 @@ def test_a_long_table_is_downloaded_whole(serve):
 
 
 def test_a_table_s_file_needs_no_coordinates(serve, tmp_path):
-    (tmp_path / "a.csv").write_bytes("\ufeffsample;höhe;sample\r\n007;1,5;x\r\nB;;y\r\n".encode())
+    (tmp_path / "a.csv").write_bytes(
+        "\ufeffA title;;\r\nsample;höhe;sample\r\n007;1,5;x\r\nB;;y\r\n".encode()
+    )
     page = fetch(f"{serve('a.csv').url}api/tables/0").json()
     assert page["rows"] == [["007", "1.5", "x"], ["B", "", "y"]]
     assert page["columns"][:2] == ["sample", "höhe"]

@@ -184,7 +184,12 @@ def read_table(path: PathLike) -> pd.DataFrame:
         raise ValueError(f"{file.name} is empty")
     if naming.has_points(header := [name.strip() for name in first[1]]):
         return read_with_texts(path, None, None, "raise", ()).table
-    cells = _columns_of(list(found.rows), header, file.name)
+    rows = [first, *found.rows]
+    # A title fills less than half of its row.
+    heads = enumerate(cells for _, cells in rows[:HEADER_WITHIN_ROWS])
+    start = next((i for i, own in heads if 2 * sum(map(bool, own)) >= len(header)), 0)
+    header = [name.strip() for name in rows[start][1]]
+    cells = _columns_of(rows[start + 1 :], header, file.name)
     mark, table = decimal_mark(cells, found.delimiter), dict[str, Any]()
     for number, (name, column) in enumerate(zip(header, cells), 1):
         if name or any(map(str.strip, column)):
