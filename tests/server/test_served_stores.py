@@ -98,15 +98,30 @@ def test_axes_are_put_in_ome_zarr_s_order_and_labels_stay_labels(serve):
     assert sw.open(server.urls["labels"]).kind == "labels"
 
 
-def test_channels_have_their_names_and_a_contrast_unless_that_needs_a_pass(serve):
-    source = movie()
-    server = serve(source, source // source.max())
-    channels = fetch(f"{server.urls['0']}/zarr.json").json()["attributes"]["ome"]["omero"][
-        "channels"
-    ]
+def test_metadata_reads_no_voxel_and_has_the_channels_if_their_contrast_is_known(serve):
+    saved = movie().save("a.ome.zarr")
+    server, found = serve(saved, sw.gaussian_filter(saved, 1)), []
+    sw.clear_cache()
+    for url in server.urls.values():
+        assert reads_of(lambda url=url: found.append(fetch(f"{url}/zarr.json").json())) == 0
+    stated = zarr.open_group("a.ome.zarr").attrs["ome"]["omero"]["channels"]
+    channels = found[0]["attributes"]["ome"]["omero"]["channels"]
     assert [channel["label"] for channel in channels] == ["DAPI", "<GFP>"]
-    assert channels[1]["window"]["end"] == np.percentile(MOVIE[0, 1, 1], 99.9, method="nearest")
-    assert reads_of(lambda: fetch(f"{server.urls['1']}/zarr.json").json()) == 0
+    assert channels[1]["window"]["end"] == stated[1]["window"]["end"]
+    assert "omero" not in found[1]["attributes"]["ome"]
+
+
+def test_a_table_s_points_keep_their_place_on_every_grid(serve):
+    values = np.zeros((100, 100), "u2")
+    values[70:80, 20:30] = 9
+    image = sw.asarray(values, axes="yx", spacing=0.5, units="um")
+    labels, spot = sw.label(image[50:] > 0), pd.DataFrame({"y": [74.5], "x": [24.5]})
+    tables = {"cells": sw.measure(labels), "spot": spot}
+    server = serve(image, image[::2, ::2], image[60:], labels, **tables)
+    for number, place in enumerate([(74.5, 24.5), (37.25, 12.25), (14.5, 24.5)]):
+        for name in tables:
+            point = fetch(f"{server.url}views/of-{number}/points/{name}/rows/0").body
+            assert tuple(np.frombuffer(point, "<f4")) == place
 
 
 def test_coarse_levels_come_from_the_stored_pyramid(serve):

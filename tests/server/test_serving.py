@@ -228,6 +228,7 @@ def test_on_another_host_its_names_and_any_address_pass():
         ([FRAMES], {"spacing": (1, 2, 2)}, TypeError, "spacing= sets nothing"),
         ([FRAMES], {"port": 70_000}, ValueError, "from 0 to 65535"),
         ([FRAMES], {"host": ""}, TypeError, "host must be"),
+        ([{"a": FRAMES}], {}, TypeError, "is a mapping"),
         (["absent.zarr"], {}, FileNotFoundError, "absent.zarr"),
     ],
 )

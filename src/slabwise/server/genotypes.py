@@ -46,7 +46,8 @@ class Genotypes:
 
     def _find(self, region: str) -> Group:
         try:
-            return self._group.region(region.split(";")) if region.strip() else self._group
+            parts = [part for part in region.split(";") if part.strip()]
+            return self._group.region(parts) if parts else self._group
         except ValueError as error:
             raise Refusal(400, str(error)) from None
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from slabwise.array import rearranging
 from slabwise.array.colours import with_colour_axis
@@ -18,11 +19,11 @@ from slabwise.geometry.layouts import FILE_CHUNK_BYTES, choose_chunks
 from slabwise.geometry.pyramids import COARSEST_EDGE, pyramid
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.warning import ignoring_warnings
-from slabwise.graph.node import natural_grid, walk
+from slabwise.graph.node import natural_grid
 from slabwise.runtime.buffers import item_bytes
 from slabwise.server.stores import ServedArray, ServedStore, strict_json
 from slabwise.viewer.levels import stored_levels
-from slabwise.viewer.scene import compose
+from slabwise.viewer.scene import MAX_CHANNELS, compose
 
 PLANE_EDGE = 1024
 BLOCK_EDGE = 64
@@ -113,22 +114,20 @@ def _chunks(level: Expression, edges: Shape, strides: Shape) -> Shape:
 
 
 def _display(image: Expression) -> Json:
-    """The channels' names, colours and limits, unless sampling them could take long."""
+    """The channels' names, colours and limits, if those are known without reading a voxel."""
     if image.meta.kind == "labels" and image.dtype.kind in "iu":
         return ome_metadata.of_labels(is_in_image=False)
-    is_slow = any(node.is_barrier or node.calls_user for node in walk([image.node]))
-    if is_slow or image.meta.find("c") is None:
+    axis, is_bytes = image.meta.find("c"), image.dtype == np.uint8
+    if axis is None or image.shape[axis] > MAX_CHANNELS:
         return {}
-    # With too many channels, or a damaged chunk, the rest of the image can still be read.
-    with contextlib.suppress(ValueError, OSError):
-        channels = []
-        for number, picture in enumerate(compose([("", image)])[1]):
-            low, high = picture.limits()
-            window = {"min": min(low, 0), "max": high, "start": low, "end": high}
-            shown = {"active": picture.display.is_visible, "color": picture.display.colour}
-            names = image.meta.channel_names
-            channels.append(
-                shown | {"window": window} | ({"label": names[number]} if names else {})
-            )
-        return {"omero": {"channels": channels}}
-    return {}
+    if image.meta.axes[axis].is_colour and not is_bytes:
+        return {}
+    channels, names = [], image.meta.channel_names
+    for number, picture in enumerate(compose([("", image)])[1]):
+        if not (picture.display.limits or is_bytes):
+            return {}
+        low, high = picture.display.limits or (0.0, 255.0)
+        window = {"min": min(low, 0), "max": high, "start": low, "end": high}
+        shown = {"active": picture.display.is_visible, "color": picture.display.colour}
+        channels.append(shown | {"window": window} | ({"label": names[number]} if names else {}))
+    return {"omero": {"channels": channels}}

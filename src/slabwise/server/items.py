@@ -23,12 +23,14 @@ from slabwise.server import images
 from slabwise.server.genotypes import CALLS, Genotypes
 from slabwise.server.stores import ServedArray, ServedStore, strict_json
 from slabwise.server.tables import Table
+from slabwise.server.work import Refusal
 from slabwise.tables.columns import has_points
 from slabwise.tables.tables import read_table
 from slabwise.viewer.inputs import is_table_path, name_of, sort_out, stem
 
 _LONGEST_SLUG = 60
 _FIELDS_LISTED = 200
+_BY_KEY = "To look at one, serve it by its key: sw.open(path, key), or --key"
 
 
 class Item:
@@ -116,7 +118,10 @@ class GroupItem(Stored):
         group, arrays = self._group, {}
         source_format = group._source.zarr_format
         if zarr_format != (source_format or 3):
-            group._refuse_images("change the version of")
+            try:
+                group._refuse_images("change the version of")
+            except ValueError as error:
+                raise Refusal(404, str(error)) from None
         for key, lazy in group._members.items():
             array = lazy.member.array
             meta = for_version(array.meta, array.dtype, source_format, zarr_format)
@@ -132,6 +137,7 @@ class GroupItem(Stored):
             "Size": ", ".join(f"{n:,} {name}" for name, n in self._group.sizes.items()),
             "Arrays": ", ".join(keys[:_FIELDS_LISTED]) + more,
             "From": self._group._source.name,
+            "Images": None if self.genotypes else _BY_KEY,
         }
         return super().listing() | {"facts": _stated(facts), "python": 'slabwise.open_group("{}")'}
 
@@ -170,7 +176,7 @@ def items_of(unnamed: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Item
             while slug in items:
                 slug += "_"
             items[slug] = make(name, slug, "" if is_named else title, content)
-    has_labels = any(item.kind == "labels" for item in items.values())
+    has_labels = sum(item.kind == "labels" for item in items.values()) == 1
     for item in items.values():
         if isinstance(item, TableItem) and has_labels and "label" in item.table.names:
             item.has_objects = True
@@ -185,6 +191,8 @@ def _sorted_out(name: str, value: Any) -> Iterator[tuple[str, str, Any, Any]]:
     if isinstance(value, Group):
         yield name, stem(value._source.name), GroupItem, value
         return
+    if isinstance(value, Mapping):
+        raise TypeError(f"{name} is a mapping; to serve each of its values, pass it with **")
     found = sort_out([(name, value)])
     for _, table in found.tables:
         yield name, stem(value) if is_path else "", TableItem, table

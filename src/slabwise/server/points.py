@@ -20,11 +20,16 @@ from slabwise.viewer.coordinates import placed_points
 class Points:
     """The coordinates of each row, in voxels of the frame, along the axes that the table has."""
 
-    def __init__(self, name: str, table: Any, frame: Frame) -> None:
-        placed = placed_points(name, table, frame)
-        own = [i for i, axis in enumerate(placed.axes) if axis is frame.axes[str(axis.name)]]
+    def __init__(self, name: str, table: Any, grid: Frame, frame: Frame) -> None:
+        """`grid` is the frame with the voxels that the table's coordinates count."""
+        placed = placed_points(name, table, grid)
+        own = [i for i, axis in enumerate(placed.axes) if axis is grid.axes[str(axis.name)]]
         self.name, self._coordinates = name, placed.coordinates[:, own]
         self.axis_names = [str(placed.axes[i].name) for i in own]
+        for column, axis_name in zip(self._coordinates.T, self.axis_names):
+            given, base = grid.axes[axis_name], frame.axes[axis_name]
+            column *= given.spacing / base.spacing
+            column += (given.origin - base.origin) / base.spacing
 
     def place(self, row: int) -> dict[str, float]:
         return dict(zip(self.axis_names, self._coordinates[row].tolist()))

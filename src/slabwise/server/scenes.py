@@ -6,10 +6,11 @@ Everything else is placed on that grid, and converted to a dtype that Neuroglanc
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,7 @@ from slabwise.server.stores import ServedStore
 from slabwise.server.work import Refusal
 from slabwise.tables.columns import has_points
 from slabwise.tables.tables import standardized
-from slabwise.viewer.alignment import Frame
+from slabwise.viewer.alignment import Frame, with_names
 from slabwise.viewer.coordinates import space_of
 from slabwise.viewer.scene import Picture, compose, first_point
 
@@ -65,23 +66,38 @@ _TURNS = {
 class Scene:
     """The arrays that are shown together, with their tables."""
 
-    def __init__(self, key: str, arrays: Sequence[ArrayItem], tables: Sequence[TableItem]) -> None:
+    def __init__(
+        self, key: str, arrays: Sequence[ArrayItem], tables: Mapping[TableItem, ArrayItem | None]
+    ) -> None:
+        """`tables` gives each table the array whose voxels its coordinates count."""
         self._path = f"views/{key}"
         self._frame, self.pictures = compose([(item.name, item.array) for item in arrays])
-        axes = (self.pictures[0].source.meta.names or ()) if self.pictures else ()
         self.points: dict[str, Points] = {}
         self._remarks: dict[str, str] = {}
         for item in (item for item in tables if has_points(item.table.names)):
+            home = tables[item]
             try:
+                axes = (home.array.meta.names or ()) if home else ()
                 table = standardized(item.table.frame, None, axes)
                 self._frame = self._frame if self._frame.names else Frame([space_of(table)])
-                self.points[item.slug] = Points(item.name, table, self._frame)
+                grid = self._grid_of(home, arrays) if home else self._frame
+                self.points[item.slug] = Points(item.name, table, grid, self._frame)
             except ValueError as error:
                 self._remarks[item.slug] = f"{item.name} is not shown as points: {error}"
         if not self._frame.names:
             raise Refusal(404, "; ".join(self._remarks.values()) or "there is no image to show")
         self._axes = {name: self._view_axis(i, name) for i, name in enumerate(self._frame.names)}
         self.store = functools.cache(self._store)
+
+    def _grid_of(self, home: ArrayItem, shown: Sequence[ArrayItem]) -> Frame:
+        """The frame, with the voxels of an array that need not be shown."""
+        frame, named = self._frame, with_names([item.array for item in (*shown, home)])[-1]
+        if named.node is not home.array.node:
+            raise ValueError(f"its coordinates are those of {home.name}, which lies at an angle")
+        grid, pairs = copy.copy(frame), zip(named.meta.axes, named.shape)
+        own = {str(a.name): frame.axis_for(a, n) for a, n in pairs if a.name in frame.axes}
+        grid.axes = frame.axes | own
+        return grid
 
     def _view_axis(self, number: int, name: str) -> Axis:
         axis = self._frame.axes[name]
@@ -229,17 +245,22 @@ def _shown_dtype(picture: Picture) -> np.dtype[Any]:
 def scene_of(key: str, items: dict[str, Item]) -> Scene:
     """The key "all" shows every image. "of-" and a slug shows that image, or else the first.
 
-    Each has all labels and all tables.
+    Each has all labels and all tables. A table with `label` belongs to the only label image, and
+    any other to the first image, whichever is shown.
     """
     arrays = [item for item in items.values() if isinstance(item, ArrayItem) and item.is_image]
     tables = [item for item in items.values() if isinstance(item, TableItem)]
+    labels = [item for item in arrays if item.kind == "labels"]
+    others = [item for item in arrays if item.kind != "labels"]
+    first = next(iter([*others, *labels]), None)
+    homes = {
+        t: labels[0] if "label" in t.table.names and len(labels) == 1 else first for t in tables
+    }
     if key != "all":
         if not key.startswith("of-") or (chosen := items.get(key[3:])) is None:
             raise Refusal(404, f"there is no view {key!r}")
-        labels = [item for item in arrays if item.kind == "labels"]
-        others = [item for item in arrays if item.kind != "labels"]
         # A mask is shown over the first image, as labels are.
         is_mask = isinstance(chosen, ArrayItem) and chosen.array.dtype == bool
         below = others[:1] if is_mask or chosen not in others else []
         arrays = [*dict.fromkeys([*below, *(item for item in others if item is chosen), *labels])]
-    return Scene(key, sorted(arrays, key=lambda item: item.kind == "labels"), tables)
+    return Scene(key, sorted(arrays, key=lambda item: item.kind == "labels"), homes)

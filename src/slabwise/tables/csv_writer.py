@@ -24,10 +24,12 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w.+-]*")
 def as_text(value: Any) -> Any:
     """Spreadsheets show a cell that starts with an apostrophe as text. A number needs none.
 
-    >>> [as_text(text) for text in ("=1+1", "a;@b", "-1,5", "-1+2")]
-    ["'=1+1", "a;'@b", '-1,5', "'-1+2"]
+    >>> [as_text(text) for text in ("=1+1", "a;@b", "-1,5", "-1+2", "+")]
+    ["'=1+1", "a;'@b", '-1,5', "'-1+2", '+']
     """
-    return _FORMULA.sub("'", value) if isinstance(value, str) else value
+    # A lone sign, such as a gene's strand, is no formula.
+    is_text = isinstance(value, str) and value not in ("+", "-")
+    return _FORMULA.sub("'", value) if is_text else value
 
 
 def _cell(value: Any) -> Any:
