@@ -6,7 +6,7 @@ import { base, element, getJson, note, problem, query } from "./parts.js";
 const GIVES_UP_S = 120;
 const BARS_PIXELS = 60;
 
-const fragment = (prefix, state) => prefix + encodeURIComponent(JSON.stringify(state));
+const fragment = (state) => `#!${encodeURIComponent(JSON.stringify(state))}`;
 
 /** Fills `place`, and gives a function that moves the view to a position. */
 export async function embedViewer(place, scene, layout = "planes", hash = "") {
@@ -15,7 +15,7 @@ export async function embedViewer(place, scene, layout = "planes", hash = "") {
   const { state, remarks } = await getJson(`api/views/${scene}${query({ layout, ...size })}`);
   for (const layer of state.layers) layer.source = layer.source.replace("{base}", base);
   const client = `${base}v/client/`;
-  const frame = element("iframe", { title: "Neuroglancer", src: client + (hash || fragment("#!", state)) });
+  const frame = element("iframe", { title: "Neuroglancer", src: client + (hash || fragment(state)) });
   place.replaceChildren(...remarks.map(problem), frame);
   addEventListener("computed", ({ detail: seconds }) => {
     if (seconds > GIVES_UP_S) frame.contentWindow.location.reload();
@@ -23,7 +23,8 @@ export async function embedViewer(place, scene, layout = "planes", hash = "") {
   await new Promise((resolve) => frame.addEventListener("load", resolve));
   return {
     frame,
-    moveTo: (position) => frame.contentWindow.location.replace(client + fragment("#!+", { position })),
+    // A change of the frame's URL could be overwritten by Neuroglancer's own before it is read.
+    moveTo: (position) => frame.contentWindow.viewer.state.restoreState({ position }),
   };
 }
 
