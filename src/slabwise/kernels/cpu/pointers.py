@@ -45,6 +45,10 @@ def c_function(module: str, name: str) -> int:
     if not is_known or np.dtype(np.intp).itemsize != 8:
         return 0
     try:
+        if module:
+            # Importing the extension first would take the two import locks in the opposite order
+            # to a thread that imports its package, and one of them would get half a module.
+            importlib.import_module(module.partition(".")[0])
         library = ctypes.CDLL(importlib.import_module(module).__file__ if module else None)
         return ctypes.cast(library[name], ctypes.c_void_p).value or 0
     except (ImportError, AttributeError):
