@@ -158,7 +158,7 @@ class Scene:
         spans = [self._span(name) * step / min(steps) for name, step in zip(shown, steps)]
         has_three = layout == "blocks" and len(shown) == 3
         per_pixel = max(span / pixels for span, pixels in zip(spans, size))
-        rises = (frame.is_forwards(name) == (frame.axes[name].spacing > 0) for name in shown[1::-1])
+        rises = map(frame.do_indices_rise, shown[1::-1])
         pictures = sorted(enumerate(self.pictures), key=lambda pair: pair[1].is_labels)
         layers = [self._layer(layout, number, picture) for number, picture in pictures]
         state = {

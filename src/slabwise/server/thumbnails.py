@@ -36,7 +36,7 @@ def thumbnail(name: str, array: Expression) -> bytes:
             drawing.add_channel(pixels, small, limits, str(picture.display.colour))
     pixels = np.zeros((1, 1, 3)) if pixels is None else pixels
     for axis, name in enumerate(frame.names[-2:]):
-        if frame.is_forwards(name) != (frame.axes[name].spacing > 0):
+        if not frame.do_indices_rise(name):
             pixels = np.flip(pixels, axis)
     if frame.shown_order() != frame.names:
         pixels = pixels.swapaxes(0, 1)

@@ -84,6 +84,10 @@ class Frame:
         is_reversed = axis.world_step is not None and axis.world_step[world or 0] > 0
         return (axis.spacing > 0) != is_reversed
 
+    def do_indices_rise(self, name: str) -> bool:
+        """Whether the frame's indices, rather than its coordinates, rise down or across."""
+        return self.is_forwards(name) == (self.axes[name].spacing > 0)
+
     def names_from(self, own: Sequence[str | None]) -> list[str]:
         """napari repeats a layer along the leading axes that it lacks, but along no others."""
         return self.names[min(self.names.index(name) for name in own if name in self.names) :]

@@ -91,7 +91,7 @@ class Canvas:
         places = np.array([float(self._point[name])])
         if is_shown:
             places = (np.arange(self.pixels(name)) + 0.5) * length / self.pixels(name) - 0.5
-            places = places if self._frame.is_forwards(name) == (base.spacing > 0) else places[::-1]
+            places = places if self._frame.do_indices_rise(name) else places[::-1]
         exact = (base.origin + places * base.spacing - axis.origin) / axis.spacing
         return np.asarray(np.floor(exact + 0.5 + 1e-9), np.int64)
 
