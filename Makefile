@@ -5,7 +5,7 @@ GPU ?= cuda
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-free-threaded scipy-tests lint manual benchmarks gpu clean
+.PHONY: demo test test-free-threaded test-oclgrind scipy-tests lint manual benchmarks gpu clean
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
@@ -17,8 +17,19 @@ test: $(VENV)/.has-$(EXTRA)
 test-free-threaded: $(VENV)/.has-test-engine
 	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --require-no-gil \
 		tests/engine tests/graph tests/runtime tests/kernels tests/storage/test_crc32c.py \
-		--ignore=tests/kernels/test_devices.py --ignore=tests/engine/test_torch_threads.py \
+		--ignore=tests/kernels/devices --ignore=tests/engine/test_torch_threads.py \
 		-m 'not torch' $(TESTS)
+
+# Debian's oclgrind simulates an OpenCL device, and reports bad accesses and races.
+OCLGRIND ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
+test-oclgrind: $(VENV)/.has-$(EXTRA)
+	@test -f $(OCLGRIND) || { echo "$(OCLGRIND) is missing; install oclgrind"; exit 1; }
+	rm -rf build/oclgrind && mkdir -p build/oclgrind
+	echo $(OCLGRIND) > build/oclgrind/oclgrind.icd
+	OCL_ICD_VENDORS=$(CURDIR)/build/oclgrind POCL_DEVICES=none PYOPENCL_NO_CACHE=1 \
+		OCLGRIND_LOG=$(CURDIR)/build/oclgrind/log OCLGRIND_DATA_RACES=1 \
+		OCLGRIND_MAX_ERRORS=1000000 $(BIN)/pytest -q --require-device=opencl:oclgrind \
+		tests/kernels/devices -k 'not (test_cuda or test_device_choice)' -m 'not large' $(TESTS)
 
 scipy-tests: $(VENV)/.has-$(EXTRA)
 	$(BIN)/python tests/scipy_suite/run.py $(TESTS)
@@ -57,7 +68,7 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.cluster
 
 gpu: $(VENV)/.has-test-formats $(VENV)/.has-$(GPU)
-	$(BIN)/pytest -q tests/kernels/test_devices.py --require-device=$(GPU)
+	$(BIN)/pytest -q tests/kernels/devices --require-device=$(GPU)
 	$(BIN)/python -m benchmarks.devices --device $(GPU)
 
 clean:

@@ -62,7 +62,7 @@ Explain = Annotated[bool, typer.Option("--explain", help="Show the plan, and wri
 Memory = Annotated[str | None, typer.Option(help="The memory budget, such as 512MB.")]
 Workers = Annotated[int | None, typer.Option(help="The most threads to use.")]
 Device = Annotated[
-    str | None, typer.Option(help="cpu, opencl, cuda, or a name from `slabwise devices`.")
+    str | None, typer.Option(help="cpu, auto, opencl, cuda, or a name from `slabwise devices`.")
 ]
 Cluster = Annotated[
     str | None, typer.Option(help="A Dask scheduler's address, or its scheduler.json.")

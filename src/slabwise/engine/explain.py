@@ -15,13 +15,17 @@ from slabwise.geometry.grids import cell_count, cell_region, largest_shape, samp
 from slabwise.geometry.indices import union
 from slabwise.geometry.regions import Region
 from slabwise.geometry.text import counted, format_bytes, printable
+from slabwise.graph.device_chains import placed_on
 from slabwise.graph.node import Node, walk
 from slabwise.graph.reader import Reader
+from slabwise.graph.schedule import Schedule
+from slabwise.graph.steps import Step
 from slabwise.kernels.devices.choosing import device_in_force
 from slabwise.runtime.options import setting
 
 _STEPS_SHOWN = 12
 _REGIONS_COUNTED = 1000
+_REGIONS_SCHEDULED = 64
 
 
 def explain(goal: Goal, layout: str, is_save: bool, resumes: bool = False) -> str:
@@ -69,12 +73,15 @@ def _cached_chunks(plan: Plan, cached: Mapping[Reader, Region]) -> Reads:
 def steps_of(node: Node) -> list[str]:
     """The expression in words, from its sources on."""
     steps, device = [], device_in_force()
-    for step in walk([node]):
+    nodes = walk([node])
+    placed = placed_on(device, nodes) if device else ()
+    for step in nodes:
         text = step.describe()
         if step.reader:
             text += f", in chunks of {step.reader.chunks}"
         elif device:
-            text += f", on {device.name if step.runs_on(device) else 'the CPU'}"
+            is_there = step in placed or (not step.joins_chains and step.runs_on(device))
+            text += f", on {device.name if is_there else 'the CPU'}"
         steps.append(text)
     if len(steps) > _STEPS_SHOWN:
         half = _STEPS_SHOWN // 2
@@ -113,7 +120,32 @@ def _pass_rows(plan: Plan, cached: Reads, cluster: Cluster | None) -> list[tuple
     place = counted(plan.workers, "worker")
     if cluster and plan.is_on_cluster:
         place = f"a cluster of {counted(cluster.threads, 'thread')}"
-    return [("reads", text), ("regions", f"{regions}, on {place}")]
+    return [("reads", text), *_bus_rows(plan), ("regions", f"{regions}, on {place}")]
+
+
+def _bus_rows(plan: Plan) -> list[tuple[str, str]]:
+    """What crosses to the device and back, as the counters will count it, but for small tables."""
+    if not (plan.device and plan.roots[0].size):
+        return []
+    grid, run = plan.parts or plan.grid, plan.start()
+    cells, sent, returned = sample_cells(grid, _REGIONS_SCHEDULED), 0, 0
+    for cell in cells:
+        schedule = Schedule(plan.roots, cell_region(grid, cell))
+        staying = [] if plan.parts else schedule.resident_steps(plan.resident)
+        for chain in schedule.chains(run):
+            sent += sum(map(_sent_bytes, chain.uploads))
+            returned += sum(
+                s.node.result_bytes(s.region) for s in chain.results if s not in staying
+            )
+    to, back = (format_bytes(size * cell_count(grid) / len(cells)) for size in (sent, returned))
+    runs = ", beside the objects' runs" if any(plan.resident) else ""
+    return [("moves", f"{to} to the device and {back} from it{runs}")]
+
+
+def _sent_bytes(step: Step) -> int:
+    """What is broadcast crosses only once."""
+    source = step.inputs[0] if step.node.returns_view and step.inputs else step
+    return step.node.result_bytes(source.region)
 
 
 def _peak_bytes(outlined: Outlined) -> float:

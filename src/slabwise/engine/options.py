@@ -22,10 +22,11 @@ def options(
 
     `memory` is the working memory, caches included and `compute`'s result excluded. `workers` is
     the most threads to use. `device` is "cpu", "opencl" or "cuda", or one of several such as
-    "opencl:1"; one that is absent raises. `cluster` is a `distributed.Client`, a scheduler's
-    address, or False. `scratch` is the folder for spills and `persist`. `progress` is True, False,
-    or "auto" for a bar on a terminal or in a notebook only. Settings that are never set come from
-    `SLABWISE_MEMORY`, `SLABWISE_WORKERS` and so on, or suit the machine.
+    "opencl:1"; one that is absent raises. "auto" takes a GPU that passes its check, and otherwise
+    the CPU. `cluster` is a `distributed.Client`, a scheduler's address, or False. `scratch` is the
+    folder for spills and `persist`. `progress` is True, False, or "auto" for a bar on a terminal or
+    in a notebook only. Settings that are never set come from `SLABWISE_MEMORY`, `SLABWISE_WORKERS`
+    and so on, or suit the machine.
 
     >>> import slabwise as sw
     >>> with sw.options(memory="512MB", workers=2) as now:

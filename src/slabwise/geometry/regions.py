@@ -96,9 +96,10 @@ def places_in(outer: Region, inner: Region) -> list[slice | IntArray]:
     ]
 
 
-def halves(region: Region) -> list[tuple[Region, Box]]:
-    """Two halves along the longest axis, each with its place in the whole."""
-    axis = max(range(len(region)), key=lambda i: len(region[i]))
+def halves(region: Region, axis: int | None = None) -> list[tuple[Region, Box]]:
+    """Two halves, each with its place in the whole. By default the longest axis is cut."""
+    if axis is None:
+        axis = max(range(len(region)), key=lambda i: len(region[i]))
     length = len(region[axis])
     return [
         (

@@ -22,6 +22,7 @@ _REMEDIES = {
     "column": ("columns={{{0!r}: {1!r}}}", "--column {0}={1}"),
     "columns": ("columns={'y': ..., 'x': ...}", "--column y=... --column x=..."),
     "coords": ('coords="{}"', "--coords {}"),
+    "cpu": ('device="cpu"', "--device cpu"),
     "drop missing": ('sw.read_points(path, missing="drop")', "--drop-missing"),
     "flip or swap": ("flip= or swap_xy=", "--flip or --swap-xy"),
     "frame": ("frame=", "--frame"),

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from slabwise.geometry.regions import Region, shape_of, size_of
+from slabwise.graph import device_program
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.program import Instruction, Operation, Program
 from slabwise.graph.table import fill_from_table, suits_table
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import DeviceArray, Session
 from slabwise.runtime.buffers import allocate, item_bytes
 
 # Past these a new node starts, which bounds both the inputs that a region holds at once and the
@@ -19,7 +22,7 @@ MAX_INPUTS = 8
 class Elementwise(Node):
     """A program over inputs that all have the result's shape."""
 
-    is_pointwise = True
+    is_pointwise = is_light = True
 
     def __init__(self, program: Program, inputs: Sequence[Node]) -> None:
         super().__init__(inputs[0].shape, program.dtype, inputs)
@@ -49,6 +52,22 @@ class Elementwise(Node):
         if varying is None or not fill_from_table(self.program, inputs, varying, out, run):
             self.program.run(inputs, out, run)
         return out
+
+    def runs_on(self, device: Device) -> bool:
+        dtypes = tuple(node.dtype for node in self.inputs)
+        return device_program.runs_on(device, self.program, dtypes)
+
+    def device_bytes(self, region: Region) -> int:
+        """A table has a value for each of its input's, and is only used for up to 16 bits."""
+        is_table = len(self.inputs) == 1 and suits_table(self.program, self.inputs[0].dtype)
+        table_size = 256 ** self.inputs[0].dtype.itemsize if is_table else 0
+        return (size_of(region) + table_size) * self.dtype.itemsize
+
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray | None:
+        assert run.device
+        return device_program.run_on(run.device, session, self.program, inputs)
 
     def _table_input(self, inputs: Sequence[Values], run: Run) -> int | None:
         """The one input that varies, if a table over it saves more than it costs to fill."""

@@ -19,6 +19,7 @@ from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, Shape, shape_of
 from slabwise.graph.barrier import along_whole
 from slabwise.graph.bulk import fill_in_bulk, suits_bulk
+from slabwise.graph.device_chains import placed_on
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, natural_grid, substituted, walk
 from slabwise.graph.reader import Reader
@@ -27,6 +28,7 @@ from slabwise.graph.reduction import ShortReduction
 from slabwise.graph.table import whole_table
 from slabwise.graph.view import View
 from slabwise.kernels.cpu.placing import COMBINED
+from slabwise.kernels.devices.choosing import device_in_force
 from slabwise.runtime.buffers import allocate
 
 
@@ -91,6 +93,7 @@ def fused(roots: Sequence[Node]) -> Sequence[Node]:
         return roots
     uses = Counter[Any]([*roots, *(child for node in nodes for child in node.inputs)])
     uses.update(node.reader for node in nodes)
+    placed = placed_on(device, nodes) if (device := device_in_force()) else ()
     reads: dict[Node, tuple[Reader, IndexMap]] = {}
     replacements: dict[Node, Node] = {}
     for node in nodes:
@@ -101,7 +104,7 @@ def fused(roots: Sequence[Node]) -> Sequence[Node]:
             if isinstance(node, View):
                 if not (node.index_map.shuffles or node.index_map.broadcasts):
                     reads[node] = reader, index_map.then(node.index_map)
-            elif suits_bulk(reader, math.prod(index_map.shape)):
+            elif node not in placed and suits_bulk(reader, math.prod(index_map.shape)):
                 replacements |= _joined(node, reader, index_map)
     for root in roots:
         if root in reads and suits_bulk(reads[root][0], root.size):

@@ -27,6 +27,7 @@ from slabwise.runtime.threads import Cancelled as Cancelled
 if TYPE_CHECKING:
     from slabwise.graph.reader import Reader
     from slabwise.kernels.devices.device import Device
+    from slabwise.kernels.devices.session import DeviceArray, Session
 
 Values = NDArray[Any]
 T = TypeVar("T")
@@ -48,6 +49,10 @@ class Run:
     """What each node that `caches_results` may keep in memory, for all workers together."""
     overlaps: bool = False
     """Whether several regions ask those nodes for the same values, as halos do."""
+    device_room_bytes: float = math.inf
+    """What one chain may hold on the device. It shrinks when the device runs out of memory."""
+    takes_whole_device: bool = False
+    """Whether a chain runs alone, as the last attempt on a device that is nearly full."""
     cancelled: bool = False
     zeros: Sequence[Values] = ()
     """Results that begin as zeros. Each part of them is given to one node, once."""
@@ -112,6 +117,12 @@ class Node(ABC):
     """Whether it calls BLAS, which has threads of its own."""
     calls_user = False
     """Whether it runs a function of the user's, which may give other values in the next job."""
+    rearranges = False
+    """Whether it only moves its input's values, as a slice or a transpose does."""
+    is_light = False
+    """Whether it does too little work to repay sending its inputs to a device."""
+    joins_chains = True
+    """False if it has kernels for a device, but its values are made on the host."""
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], inputs: Sequence[Node] = ()) -> None:
         check_shape(shape)
@@ -193,11 +204,14 @@ class Node(ABC):
         return False
 
     def device_bytes(self, region: Region) -> int:
-        """What `fill` holds on a device that it runs on."""
-        return 0
+        """What `fill_on` holds on the device beside its inputs, the result included."""
+        return self.result_bytes(region)
 
-    def device_for(self, run: Run) -> Device | None:
-        return run.device if run.device and self.runs_on(run.device) else None
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray | None:
+        """`fill`, on a device that it `runs_on`. None leaves this region to `fill`."""
+        return None
 
     def result_bytes(self, region: Region) -> int:
         return size_of(region) * item_bytes(self.dtype)

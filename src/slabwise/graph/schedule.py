@@ -11,37 +11,12 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from slabwise.geometry.regions import Region, merged, places_in, select
+from slabwise.geometry.regions import Region, merged
+from slabwise.graph.device_chains import Chain, in_chains
 from slabwise.graph.node import Node, Run, Values, deliver
+from slabwise.graph.steps import Request, Step
 
 _MERGE_WINDOW = 8
-
-
-class Step:
-    """One region of one node."""
-
-    __slots__ = ("consumers", "inputs", "node", "region")
-
-    def __init__(self, node: Node, region: Region) -> None:
-        self.node = node
-        self.region = region
-        self.consumers = 0
-        self.inputs: list[Request] = []
-
-
-class Request:
-    """What a consumer wants of a node, and the step, perhaps larger, that will make it."""
-
-    __slots__ = ("region", "step")
-    step: Step
-
-    def __init__(self, region: Region) -> None:
-        self.region = region
-
-    def served_from(self, values: Values) -> Values:
-        if self.region == self.step.region:
-            return values
-        return select(values, places_in(self.step.region, self.region))
 
 
 class Schedule:
@@ -75,22 +50,39 @@ class Schedule:
                     ask(child, step.inputs[-1])
         self.steps = _depth_first([result.step for result in self._results])
         self._targets = self._hand_down_outs()
+        self._chained: list[Step | Chain] | None = None
+
+    def _order(self, run: Run) -> Sequence[Step | Chain]:
+        if not run.device:
+            return self.steps
+        if self._chained is None:
+            self._chained = in_chains(self.steps, run.device)
+        return self._chained
+
+    def chains(self, run: Run) -> list[Chain]:
+        return [own for own in self._order(run) if isinstance(own, Chain)]
 
     def peak_bytes(self, run: Run) -> int:
         """The most memory that `evaluate` holds at once, beside `outs` and decoding."""
         uses = {step: step.consumers for step in self.steps}
         sizes: dict[Step, int] = {}
         held = peak = 0
-        for step in self.steps:
+        for step in self._order(run):
+            if isinstance(step, Chain):
+                results = (own for own in step.results if own not in self._targets)
+                sizes |= dict.fromkeys(step.steps, 0)
+                sizes |= {own: own.node.result_bytes(own.region) for own in results}
+                held += sum(sizes[own] for own in step.results)
+                peak = max(peak, held + step.working_bytes(run))
+                for request in step.inputs:
+                    uses[request.step] -= 1
+                    held -= 0 if uses[request.step] else sizes[request.step]
+                continue
             node = step.node
             made = (
                 0 if node.returns_view or step in self._targets else node.result_bytes(step.region)
             )
-            working = node.working_bytes(step.region, run)
-            if device := node.device_for(run):
-                # The host holds contiguous copies of what crosses.
-                working += node.device_bytes(step.region) * (1 + device.shares_memory)
-            peak = max(peak, held + made + working)
+            peak = max(peak, held + made + node.working_bytes(step.region, run))
             for request in step.inputs:
                 uses[request.step] -= 1
                 if not uses[request.step]:
@@ -101,30 +93,42 @@ class Schedule:
             held += made
         return peak
 
-    def fits_device(self, run: Run) -> bool:
-        return all(
-            step.node.device_bytes(step.region) <= device.room_bytes
-            for step in self.steps
-            if (device := step.node.device_for(run))
-        )
+    def device_bytes(self, run: Run) -> int:
+        """The most memory that `evaluate` holds on the device at once."""
+        return max((chain.device_bytes() for chain in self.chains(run)), default=0)
 
-    def evaluate(self, run: Run) -> list[Values]:
-        """The values of each root. Those that had no `out` may be views, and must stay as is."""
+    def resident_steps(self, resident: Sequence[bool]) -> list[Step]:
+        """Those of the `resident` roots that nothing else needs on the host."""
+        return [
+            request.step
+            for request, out, stays in zip(self._results, self._outs, resident)
+            if stays and out is None and request.step.consumers == 1
+        ]
+
+    def evaluate(self, run: Run, resident: Sequence[bool] = ()) -> list[Values]:
+        """The values of each root. Those that had no `out` may be views, and must stay as is.
+
+        A root that is marked as `resident`, and is made on a device, gives a `DeviceArray`.
+        """
         uses = {step: step.consumers for step in self.steps}
         values: dict[Step, Values] = {}
-        for step in self.steps:
+        for step in self._order(run):
             run.check()
-            out, is_filled_by_inputs = self._targets.get(step, (None, False))
-            if out is not None and is_filled_by_inputs:
-                values[step] = out
+            if isinstance(step, Chain):
+                outs = {own: out for own, (out, _) in self._targets.items()}
+                values |= step.evaluate(values, outs, self.resident_steps(resident), run)
             else:
-                inputs = [request.served_from(values[request.step]) for request in step.inputs]
-                values[step] = step.node.fill(step.region, inputs, out, run)
-                del inputs
+                out, is_filled_by_inputs = self._targets.get(step, (None, False))
+                if out is not None and is_filled_by_inputs:
+                    values[step] = out
+                else:
+                    inputs = [request.served_from(values[request.step]) for request in step.inputs]
+                    values[step] = step.node.fill(step.region, inputs, out, run)
+                    del inputs
             for request in step.inputs:
                 uses[request.step] -= 1
                 if not uses[request.step]:
-                    del values[request.step]
+                    values.pop(request.step, None)
         return [
             deliver(
                 request.served_from(values[request.step]),

@@ -11,10 +11,16 @@ from slabwise.geometry.regions import Box, Region, region_of
 from slabwise.geometry.shuffles import shuffled_axes
 from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, deliver
+from slabwise.kernels.devices import lines
+from slabwise.kernels.devices.copying import can_copy
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import DeviceArray, Session
 
 
 class View(Node):
     """The node that rearranges its input's values by an `IndexMap`, without changing them."""
+
+    rearranges = is_light = True
 
     def __init__(self, source: Node, index_map: IndexMap) -> None:
         super().__init__(index_map.shape, source.dtype, [source])
@@ -52,6 +58,19 @@ class View(Node):
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
     ) -> Values:
         return deliver(self.index_map.restricted(region).source_to_view(inputs[0]), out)
+
+    def runs_on(self, device: Device) -> bool:
+        return can_copy(self.dtype)
+
+    def device_bytes(self, region: Region) -> int:
+        return 0 if self.returns_view else 2 * self.result_bytes(region)
+
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray:
+        part = self.index_map.restricted(region)
+        values = lines.select(session, inputs[0], [own.arrangement() for own in part.selections])
+        return values.rearranged(part.view_axes, part.shape)
 
 
 def view(node: Node, index_map: IndexMap) -> Node:

@@ -12,13 +12,15 @@ from slabwise.runtime.process_local import ProcessLocal
 
 @dataclass(eq=False)
 class Counters:
-    """What was read and written. Bytes are counted as stored, that is, compressed."""
+    """What was read and written. Bytes of files are counted as stored, that is, compressed."""
 
     chunks_read: int = 0
     bytes_read: int = 0
     chunks_written: int = 0
     bytes_written: int = 0
     bytes_spilled: int = 0
+    bytes_to_device: int = 0
+    bytes_from_device: int = 0
 
 
 _active: list[Counters] = []

@@ -20,7 +20,7 @@ from slabwise.runtime.process_local import after_fork
 DEFAULT_MEMORY_BYTES = 4 * 10**9
 DEFAULT_BYTES_PER_CORE = 5 * 10**8
 MAX_WORKERS = 1024
-DEVICE_NAME = re.compile(r"cpu|(opencl|cuda)(?::([^,]+))?(,float32)?")
+DEVICE_NAME = re.compile(r"cpu|auto|(opencl|cuda)(?::([^,]+))?(,float32)?")
 _SWITCHES = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -38,8 +38,8 @@ def _device(value: Any) -> str:
     name = re.sub(r"\s*([:,])\s*", r"\1", str(value).strip().lower())
     if not DEVICE_NAME.fullmatch(name):
         raise ValueError(
-            f"{value!r} is not cpu, opencl or cuda, with perhaps a number or a part of a model's "
-            "name, as in opencl:1 or opencl:radeon"
+            f"{value!r} is not cpu, auto, opencl or cuda, with perhaps a number or a part of a "
+            "model's name, as in opencl:1 or opencl:radeon"
         )
     return name
 

@@ -47,6 +47,8 @@ class Plan:
     overlaps: bool
     device: Device | None
     is_on_cluster: bool = False
+    resident: tuple[bool, ...] = ()
+    """For each root, whether its sink takes values that are on the device."""
 
     @property
     def amplification(self) -> float:
@@ -69,6 +71,6 @@ class Plan:
 
     def start(self) -> Run:
         size, keeps_chunks = self.total.largest_size, self.cache_bytes > 0
-        return Run(
-            size, self.tile_size, keeps_chunks, self.device, self.result_cache_bytes, self.overlaps
-        )
+        caching = self.result_cache_bytes, self.overlaps
+        room_bytes = self.device.room_bytes if self.device else 0
+        return Run(size, self.tile_size, keeps_chunks, self.device, *caching, room_bytes)

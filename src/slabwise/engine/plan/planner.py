@@ -32,6 +32,7 @@ from slabwise.geometry.regions import Shape, shape_of, whole
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.text import format_bytes
 from slabwise.geometry.tuning import tuning
+from slabwise.graph.device_chains import placed_on
 from slabwise.graph.node import Node, Run, walk
 from slabwise.graph.passes import Constraints
 from slabwise.graph.schedule import Schedule
@@ -121,7 +122,7 @@ class _Search:
             self._result_cache_bytes = self._shared_bytes // len(caching)
         self._device = device = device_in_force()
         if device and not constraints.device_per_value:
-            self._device = device if any(n.runs_on(device) for n in walk(roots)) else None
+            self._device = device if placed_on(device, walk(roots)) else None
         self._peaks: dict[Shape, int] = {}
 
     def cut_tasks(self, threads: int, is_on_cluster: bool) -> None:
@@ -180,6 +181,9 @@ class _Search:
         for share_bytes in (self._room_bytes, *(self._budget_bytes + more for more in graces)):
             if plan := self._plan_within(share_bytes - self._shared_bytes, 1):
                 return plan
+        if self._device and setting("device") == "auto":
+            self._device, self._peaks = None, {}
+            return self.best(1 if self._is_on_cluster else setting("workers"))
         raise self._failure()
 
     def _goal_bytes(self) -> int:
@@ -211,10 +215,10 @@ class _Search:
         return room >= 0 and self._peak_bytes(grid, run) <= room and self._fits_device(grid, run)
 
     def _fits_device(self, grid: Grid, run: Run) -> bool:
-        return not self._device or (
-            self._device_bytes(grid) <= self._device.room_bytes
-            and all(schedule.fits_device(run) for schedule in self._schedules(grid))
-        )
+        if not self._device:
+            return True
+        chained = (schedule.device_bytes(run) for schedule in self._schedules(grid))
+        return max([self._device_bytes(grid), *chained]) <= self._device.room_bytes
 
     def _device_bytes(self, grid: Grid) -> int:
         return self._constraints.device_per_value * math.prod(largest_shape(grid))
@@ -316,6 +320,7 @@ class _Search:
             count * found.cached_size > 1.001 * total.cached_size,
             self._device,
             self._is_on_cluster,
+            self._constraints.resident,
         )
 
     @property

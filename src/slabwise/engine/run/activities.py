@@ -11,7 +11,8 @@ from slabwise.graph.barrier import Barrier, Result
 from slabwise.graph.node import Node, walk
 from slabwise.graph.passes import Context, Passes
 from slabwise.graph.reader import Reader
-from slabwise.graph.schedule import Schedule, Step
+from slabwise.graph.schedule import Schedule
+from slabwise.graph.steps import Step
 
 
 class Goal(NamedTuple):

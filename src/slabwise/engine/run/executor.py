@@ -15,16 +15,15 @@ from typing import Any
 
 from slabwise.engine.plan.plan import Plan
 from slabwise.engine.run.cluster import Cluster
+from slabwise.engine.run.filling import fill_region
 from slabwise.engine.run.sinks import Collector, Opener, Sink, TaskLog
-from slabwise.geometry.grids import cell_count, regions_of
-from slabwise.geometry.regions import Region, box_of, crop, halves, shape_of, size_of
+from slabwise.geometry.grids import cell_count
+from slabwise.geometry.regions import Region, size_of
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values, walk
-from slabwise.graph.schedule import Schedule
 from slabwise.kernels.devices.choosing import device_in_force
 from slabwise.runtime import blas
 from slabwise.runtime.budget import Account
-from slabwise.runtime.buffers import allocate
 from slabwise.runtime.progress import Progress
 from slabwise.runtime.threads import for_each
 
@@ -120,7 +119,7 @@ class _Workers:
     def _fill(self, region: Region, outs: Sequence[Values | None], takers: Sequence[Any]) -> None:
         plan, run = self._plan, self._run
         with self._account.task(run.check):
-            values = _fill_region(plan, region, outs, run)
+            values = fill_region(plan, region, outs, run)
             for taker, width in zip(takers, self._widths):
                 taker.add(region, values[:width], run)
                 del values[:width]
@@ -199,37 +198,3 @@ class _Convoy:
                 self._ended.remove(self._oldest)
                 self._oldest += 1
             self._changed.notify_all()
-
-
-def _fill_region(
-    plan: Plan, region: Region, outs: Sequence[Values | None], run: Run
-) -> list[Values]:
-    if not plan.parts:
-        return _fill_within(plan, region, outs, run, plan.schedule_bytes)
-    values = _allocated(plan, region, outs)
-    for part in regions_of(plan.parts, plan.forecast.axis_order, region):
-        box = box_of(tuple(own.shifted(-outer.first) for own, outer in zip(part, region)))
-        _fill_within(plan, part, [crop(out, box) for out in values], run, plan.schedule_bytes)
-    return values
-
-
-def _allocated(plan: Plan, region: Region, outs: Sequence[Values | None]) -> list[Values]:
-    pairs = zip(plan.roots, outs)
-    return [allocate(shape_of(region), root.dtype) if out is None else out for root, out in pairs]
-
-
-def _fill_within(
-    plan: Plan, region: Region, outs: Sequence[Values | None], run: Run, room_bytes: int
-) -> list[Values]:
-    """A region's values, made in parts if it needs more memory than the planner's samples did."""
-    schedule = Schedule(plan.roots, region, outs)
-    is_tiny = all(size_of(step.region) <= run.tile_size // 8 for step in schedule.steps)
-    fits = is_tiny or schedule.peak_bytes(run) <= room_bytes
-    if size_of(region) == 1 or (fits and (not run.device or schedule.fits_device(run))):
-        return schedule.evaluate(run)
-    values = _allocated(plan, region, outs)
-    room_bytes -= sum(own.nbytes for own, out in zip(values, outs) if out is None)
-    room_bytes = max(room_bytes, plan.schedule_bytes // 4)
-    for half, box in halves(region):
-        _fill_within(plan, half, [crop(out, box) for out in values], run, room_bytes)
-    return values

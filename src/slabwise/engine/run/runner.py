@@ -298,6 +298,7 @@ def _combined(sinks: Sequence[Sink], is_read_again: bool) -> Constraints:
         keeps_chunks=is_read_again or any(own.keeps_chunks for own in each),
         no_cache_hint=all(own.no_cache_hint for own in each),
         placed=tuple(sink.has_places for sink in sinks for _ in sink.inputs),
+        resident=tuple(bool(s.constraints.device_per_value) for s in sinks for _ in s.inputs),
         returned_per_value=sum(own.returned_per_value for own in each),
     )
 

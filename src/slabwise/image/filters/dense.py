@@ -13,8 +13,18 @@ from slabwise.geometry.regions import Box, Shape, box_shape, crop
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.image.filters.footprints import BySciPy, for_scipy
-from slabwise.image.filters.passes import FLOAT, holding, repays_compiling, store
+from slabwise.image.filters.passes import (
+    FLOAT,
+    can_pick_on,
+    can_weigh_on,
+    holding,
+    repays_compiling,
+    store,
+)
 from slabwise.kernels.cpu import correlation, histograms, networks, windows
+from slabwise.kernels.devices import footprints as on_device
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import DeviceArray, Session
 from slabwise.runtime.buffers import allocate
 
 _TERMS_PER_TILE = 2**29
@@ -54,11 +64,24 @@ class Weighted(_Flat):
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
         return self._tile_bytes(block, FLOAT.itemsize, run) + 8 * self._terms * (3 + 3 * len(block))
 
-    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+    def _weights(self) -> Values:
         weights = self._arguments["weights"].astype(FLOAT)
         weights = np.flip(weights) if self.name == "convolve" else weights
         # As in SciPy, a tiny weight counts as none, so that a NaN under it does not spread.
-        counts = np.abs(weights) > np.finfo(FLOAT).eps
+        return np.where(np.abs(weights) > np.finfo(FLOAT).eps, weights, 0)
+
+    def runs_on(self, device: Device, source: np.dtype[Any], result: np.dtype[Any]) -> bool:
+        return can_weigh_on(device, source, result)
+
+    def apply_on(
+        self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]
+    ) -> DeviceArray:
+        padded = self.padded_on(session, block, box)
+        return on_device.weigh(session, padded, self._weights(), result)
+
+    def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
+        weights = self._weights()
+        counts = weights != 0
         compiles = repays_compiling(run.size * self._terms)
         for place, part, tile, offsets, flat in self._with_results(
             blocks[0], box, FLOAT, np.argwhere(counts), run
@@ -121,6 +144,16 @@ class Median(_Flat):
         else:
             own *= 2
         return max(own, by_scipy + own // 2) if self.may_need_scipy else own
+
+    def runs_on(self, device: Device, source: np.dtype[Any], result: np.dtype[Any]) -> bool:
+        is_small = int(self._arguments["footprint"].sum()) <= on_device.MOST_RANKED
+        return is_small and can_pick_on(device, source, result, self.cval, self.modes)
+
+    def apply_on(
+        self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]
+    ) -> DeviceArray | None:
+        padded = self.padded_on(session, block, box)
+        return on_device.ranked(session, padded, self._arguments["footprint"], self._rank)
 
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
         (block,) = blocks

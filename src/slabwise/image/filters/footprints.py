@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, tiles, whole
+from slabwise.geometry.splines import Border
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.image.filters.neighbourhood import Stencil, extended, with_halos
-from slabwise.image.filters.passes import holding, store
+from slabwise.image.filters.passes import can_pick_on, holding, store
 from slabwise.kernels.cpu import windows
+from slabwise.kernels.devices import footprints as on_device
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import DeviceArray, Session
 
 _TERMS_PER_TILE = 2**23
 """SciPy cannot be interrupted, so it gets work for a few tenths of a second at a time."""
+_MOST_DEVICE_ROUNDS = 32
 _RANKING = ("median_filter", "rank_filter")
 
 
@@ -39,7 +44,7 @@ class _Tiled(Stencil):
     """A stencil that works through its block in small tiles, so that it can be interrupted."""
 
     def __init__(self, name: str, shape: Shape, origins: Shape, mode: str, cval: float) -> None:
-        self.name, self.cval, self.modes = name, cval, (mode,) * len(shape)
+        self.name, self.cval, self.modes, self._shape = name, cval, (mode,) * len(shape), shape
         self.befores = tuple(length // 2 + origin for length, origin in zip(shape, origins))
         self.halos = tuple(max(b, length - 1 - b) for b, length in zip(self.befores, shape))
 
@@ -67,6 +72,24 @@ class _Tiled(Stencil):
             count = int(np.ravel_multi_index([n - 1 for n in box_shape(part)], tile.shape)) + 1
             yield place, part, tile, offsets, count
 
+    def padded_on(self, session: Session, block: DeviceArray, box: Box) -> DeviceArray:
+        """The windows of `box`, with the border, in a dtype that holds the border's constant."""
+        rows = [
+            Border(length, mode).fold(np.arange(part.start, part.stop + edge - 1) - before)
+            for length, mode, part, edge, before in zip(
+                block.shape, self.modes, box, self._shape, self.befores
+            )
+        ]
+        is_kept = holding(block.dtype, self.cval, self.modes) == block.dtype
+        with np.errstate(all="ignore"):
+            constant = np.array(self.cval).astype(block.dtype if is_kept else session.real)
+        return on_device.padded(session, block, rows, constant)
+
+    def device_bytes(self, block: Shape, source: np.dtype[Any], result: np.dtype[Any]) -> int:
+        padded = self.padded_size(block) * holding(source, self.cval, self.modes).itemsize
+        tables = 12 * math.prod(self._shape) + 8 * (max(block) + 2 * max(self.halos))
+        return padded + max(padded, math.prod(block) * result.itemsize) + tables
+
 
 class FlatExtreme(_Tiled):
     """The minimum or maximum over a footprint.
@@ -79,7 +102,7 @@ class FlatExtreme(_Tiled):
         self, name: str, footprint: Values, origins: Shape, mode: str, cval: float, pick: np.ufunc
     ) -> None:
         super().__init__(name, footprint.shape, origins, mode, cval)
-        self._pick = pick
+        self._pick, self._footprint = pick, footprint
         changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
         lengths = changes[1::2, -1] - changes[::2, -1]
         order = np.argsort(lengths, kind="stable")
@@ -109,6 +132,15 @@ class FlatExtreme(_Tiled):
             with np.errstate(all="ignore"):
                 store(windows.laid_out(result, box_shape(part), tile), crop(out, place))
 
+    def runs_on(self, device: Device, source: np.dtype[Any], result: np.dtype[Any]) -> bool:
+        return can_pick_on(device, source, result, self.cval, self.modes)
+
+    def apply_on(
+        self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]
+    ) -> DeviceArray:
+        padded = self.padded_on(session, block, box)
+        return on_device.extreme(session, padded, self._footprint, self._pick)
+
 
 class Repeated(Stencil):
     """Repeats a binary erosion or dilation. A second input is a mask of what may change."""
@@ -131,6 +163,21 @@ class Repeated(Stencil):
                 break
             block = result
         out[...] = crop(block, box)
+
+    def runs_on(self, device: Device, source: np.dtype[Any], result: np.dtype[Any]) -> bool:
+        """A device does not notice that nothing changes any more, so it takes only a few rounds."""
+        return self._times <= _MOST_DEVICE_ROUNDS
+
+    def device_bytes(self, block: Shape, source: np.dtype[Any], result: np.dtype[Any]) -> int:
+        return math.prod(block) + self._once.device_bytes(block, source, result)
+
+    def apply_on(
+        self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]
+    ) -> DeviceArray:
+        everything = box_of(whole(block.shape))
+        for _ in range(self._times):
+            block = self._once.apply_on(session, block, everything, result)
+        return block[box]
 
 
 class BySciPy(_Tiled):

@@ -20,7 +20,9 @@ from slabwise.geometry.indices import is_contiguous
 from slabwise.geometry.regions import Box, Region, Shape, box_of, box_shape, select, shape_of
 from slabwise.geometry.splines import OUTSIDE, Border
 from slabwise.graph.node import Node, Run, Values
+from slabwise.kernels.devices import lines as device_lines
 from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import DeviceArray, Session
 from slabwise.runtime.buffers import allocate, item_bytes
 
 _FEW_LINES = 4
@@ -47,11 +49,18 @@ class Stencil(ABC):
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
         """The temporary memory that `apply` needs for a block of this shape."""
 
-    def runs_on(self, device: Device, source: np.dtype[Any]) -> bool:
+    def runs_on(self, device: Device, source: np.dtype[Any], result: np.dtype[Any]) -> bool:
         return False
 
-    def device_bytes(self, block: Shape, itemsize: int) -> int:
+    def device_bytes(self, block: Shape, source: np.dtype[Any], result: np.dtype[Any]) -> int:
+        """What `apply_on` holds beside a block of this shape, the result included."""
         return 0
+
+    def apply_on(
+        self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]
+    ) -> DeviceArray | None:
+        """`apply`, on a device that it `runs_on`. None leaves this block to `apply`."""
+        return None
 
     def padded_size(self, block: Shape) -> int:
         return math.prod(length + 2 * halo for length, halo in zip(block, self.halos))
@@ -139,11 +148,25 @@ class Neighbourhood(Node):
         return copies * math.prod(block) + self.stencil.working_bytes(block, itemsize, run)
 
     def runs_on(self, device: Device) -> bool:
-        return self.stencil.runs_on(device, self.inputs[0].dtype)
+        is_plain = len(self.inputs) == 1 and len(self.shape) > 0
+        return is_plain and self.stencil.runs_on(device, self.inputs[0].dtype, self.dtype)
 
     def device_bytes(self, region: Region) -> int:
         block = tuple(map(Reach.block_length, self._reaches, region))
-        return self.stencil.device_bytes(block, self.inputs[0].dtype.itemsize)
+        source = self.inputs[0].dtype
+        copies = 2 * source.itemsize * any(reach.wraps and reach.halo for reach in self._reaches)
+        copies += 2 * self.dtype.itemsize * (not all(map(is_contiguous, region)))
+        return copies * math.prod(block) + self.stencil.device_bytes(block, source, self.dtype)
+
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray | None:
+        arrangement = list(map(Reach.arrangement, self._reaches, region))
+        block = device_lines.select(session, inputs[0], arrangement)
+        places = tuple(map(Reach.places, self._reaches, region))
+        result = self.stencil.apply_on(session, block, box_of(places), self.dtype)
+        wanted = [part.shifted(-part.first).as_index() for part in places]
+        return result and device_lines.select(session, result, wanted)
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run

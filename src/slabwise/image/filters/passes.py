@@ -22,8 +22,9 @@ from slabwise.graph.node import Run, Values
 from slabwise.image.filters.neighbourhood import Stencil, extended
 from slabwise.kernels.cpu import jit, sliding, windows
 from slabwise.kernels.devices.device import Device
-from slabwise.kernels.devices.lines import Line, can_compute_with, real_type, run_passes
-from slabwise.runtime.buffers import allocate, contiguous, staged
+from slabwise.kernels.devices.lines import Line, run_passes
+from slabwise.kernels.devices.session import DeviceArray, Session
+from slabwise.runtime.buffers import allocate
 
 FLOAT = np.dtype(np.float64)
 _MOST_WASTE = 64
@@ -39,6 +40,20 @@ def holding(dtype: np.dtype[Any], cval: float, modes: Sequence[str]) -> np.dtype
     with np.errstate(all="ignore"):
         fits = "constant" not in modes or np.array(cval).astype(dtype).item() == cval
     return dtype if fits else FLOAT
+
+
+def can_pick_on(
+    device: Device, source: np.dtype[Any], result: np.dtype[Any], cval: float, modes: Sequence[str]
+) -> bool:
+    """Whether a device can run a filter that picks one value of each window."""
+    return source == result == holding(result, cval, modes) and device.can_hold(result)
+
+
+def can_weigh_on(device: Device, source: np.dtype[Any], result: np.dtype[Any]) -> bool:
+    """Whether a device can run a filter that adds up each window."""
+    # A truncated integer can turn on the last bit of a float64.
+    results = "bBhHifd" if device.has_float64 else "f"
+    return device.can_compute_with(source) and result.char in results
 
 
 def store(values: Values, out: Values, is_signed: bool = True) -> None:
@@ -181,41 +196,34 @@ class Passes(Stencil):
         tile = min(max(_tile_size(run, FLOAT), line), self.padded_size(block))
         return between + 5 * FLOAT.itemsize * tile
 
-    def runs_on(self, device: Device, source: np.dtype[Any]) -> bool:
-        dtype = self._dtype
+    def runs_on(self, device: Device, source: np.dtype[Any], result: np.dtype[Any]) -> bool:
         if isinstance(self._passes[0], Extreme):
-            is_kept = source == dtype == holding(dtype, self._cval, self.modes)
-            return is_kept and (dtype.kind in "biu" or can_compute_with(device, dtype))
+            return can_pick_on(device, source, result, self._cval, self.modes)
         if any(isinstance(own, Correlation) and not own.sign for own in self._passes):
             return False
-        # A truncated integer can turn on the last bit of a float64.
-        results = "bBhHifd" if device.has_float64 else "f"
-        return can_compute_with(device, source) and dtype.char in results
+        return can_weigh_on(device, source, result)
 
-    def device_bytes(self, block: Shape, itemsize: int) -> int:
-        tables = sum(4 * block[own.axis] + 12 * own.size for own in self._passes)
-        return math.prod(block) * (itemsize + len(self._passes) * self._dtype.itemsize) + tables
+    def device_bytes(self, block: Shape, source: np.dtype[Any], result: np.dtype[Any]) -> int:
+        tables = max(4 * block[own.axis] + 12 * own.size for own in self._passes)
+        return math.prod(block) * min(len(self._passes), 2) * result.itemsize + 2 * tables
 
-    def _apply_on(self, device: Device, block: Values, box: Box, out: Values) -> None:
+    def apply_on(
+        self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]
+    ) -> DeviceArray:
         lines = []
         for own in self._passes:
-            first, length = box[own.axis].start - own.before, out.shape[own.axis]
-            covered = np.arange(first, first + length + own.size - 1)
-            rows = Border(block.shape[own.axis], own.mode).fold(covered)
+            first, last = box[own.axis].start - own.before, box[own.axis].stop - own.before
+            rows = _folded(block.shape[own.axis], own.mode, first, last + own.size - 1)
             _, weights, sign = own.window
             given = () if weights is None else weights
-            lines.append(Line(own.operation, own.axis, rows, own.size, out.dtype, given, sign))
-        work = out.dtype if isinstance(self._passes[0], Extreme) else real_type(device)
+            lines.append(Line(own.operation, own.axis, rows, own.size, result, given, sign))
+        work = result if isinstance(self._passes[0], Extreme) else session.real
         with np.errstate(all="ignore"):
             constant = np.array(self._cval).astype(work)
-        with staged(out) as stage:
-            run_passes(device, lines, contiguous(block), constant, stage)
+        return run_passes(session, lines, block, constant)
 
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
         block = blocks[0]
-        if run.device and self.runs_on(run.device, block.dtype):
-            self._apply_on(run.device, block, box, out)
-            return
         for own in self._passes:
             shape = list(block.shape)
             shape[own.axis] = out.shape[own.axis]

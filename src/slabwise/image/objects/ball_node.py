@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from slabwise.graph.node import Node, Run, Values
 from slabwise.kernels.cpu import balls, jit
 from slabwise.kernels.devices import balls as device_balls
 from slabwise.kernels.devices.device import Device
-from slabwise.runtime.buffers import allocate, staged
+from slabwise.kernels.devices.session import DeviceArray, Session
+from slabwise.runtime.buffers import allocate
 
 _MOST_BINS_PER_AXIS = 2**15
 _BALLS_PER_EDGE = 6
@@ -89,7 +90,7 @@ class Balls(Node):
         return True
 
     def device_bytes(self, region: Region) -> int:
-        return device_balls.bytes_needed(shape_of(region[1:]), self.dtype)
+        return device_balls.bytes_needed(shape_of(region), self.dtype)
 
     def _near(self, region: Region) -> IntArray:
         """The balls whose box starts near enough to reach the region; with ids, in their order."""
@@ -115,30 +116,39 @@ class Balls(Node):
             return out
         work = len(self._lows) * (_WORK_PER_BALL + 16 * math.prod(self._widest.tolist()))
         compiles = jit.is_worth_starting(min(work, work * 8 * run.size // self.size))
-        axes = zip(region[1:], self._scales, self._origins)
-        positions = [part.to_array() * scale + origin for part, scale, origin in axes]
-        nearest = _NO_DISTANCES
-        if self._ids is not None and not run.device:
+        nearest, positions = _NO_DISTANCES, self._positions(region)
+        if self._ids is not None:
             nearest = allocate(out.shape[1:], np.dtype(float))
-        frames = self._lows[near, 0]
-        near = near[np.argsort(frames, kind="stable")] if len(region[0]) > 1 else near
-        frames, wanted = self._lows[near, 0], region[0].to_array()
-        ranges = zip(np.searchsorted(frames, wanted), np.searchsorted(frames, wanted, "right"))
-        for frame, (begin, end) in (
-            zip(out, ranges) if len(region[0]) > 1 else [(out[0], (0, len(near)))]
-        ):
-            batches = (
-                self._shapes(near[start : min(start + tuning.balls_at_once, end)], region)
-                for start in range(begin, end, tuning.balls_at_once)
-            )
-            if not run.device:
-                for shapes in batches:
-                    run.check()
-                    balls.draw(positions, self._steps, shapes, nearest, frame, compiles)
-            elif begin < end:
-                with staged(frame) as stage:
-                    device_balls.draw(run.device, positions, self._steps, batches, stage, run.check)
+        for frame, rows in zip(out, self._by_frame(near, region)):
+            for shapes in self._batches(rows, region):
+                run.check()
+                balls.draw(positions, self._steps, shapes, nearest, frame, compiles)
         return out
+
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray | None:
+        if not len(near := self._near(region)):
+            return None
+        frames = [self._batches(rows, region) for rows in self._by_frame(near, region)]
+        positions = self._positions(region)
+        return device_balls.draw(session, positions, self._steps, frames, self.dtype, run.check)
+
+    def _positions(self, region: Region) -> list[Floats]:
+        axes = zip(region[1:], self._scales, self._origins)
+        return [part.to_array() * scale + origin for part, scale, origin in axes]
+
+    def _by_frame(self, near: IntArray, region: Region) -> list[IntArray]:
+        if len(region[0]) == 1:
+            return [near]
+        near = near[np.argsort(self._lows[near, 0], kind="stable")]
+        frames, wanted = self._lows[near, 0], region[0].to_array()
+        ends = zip(np.searchsorted(frames, wanted), np.searchsorted(frames, wanted, "right"))
+        return [near[begin:end] for begin, end in ends]
+
+    def _batches(self, rows: IntArray, region: Region) -> Iterator[balls.Shapes]:
+        for start in range(0, len(rows), tuning.balls_at_once):
+            yield self._shapes(rows[start : start + tuning.balls_at_once], region)
 
     def _shapes(self, rows: IntArray, region: Region) -> balls.Shapes:
         ends: Any = np.stack([self._lows[rows], self._stops[rows]], -1)

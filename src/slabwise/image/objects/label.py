@@ -43,6 +43,7 @@ class _Label(Barrier):
 
     name = "label"
     holds_values = True
+    joins_chains = False
 
     def __init__(
         self, source: Node, joined: list[int], connectivity: int | IntArray, by_value: bool

@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -29,6 +30,7 @@ from slabwise.graph.sources import readers_of
 from slabwise.image.objects.label_blocks import Block, Painted
 from slabwise.kernels.cpu import runs
 from slabwise.kernels.devices import runs as device_runs
+from slabwise.kernels.devices.session import DeviceArray, DeviceMemoryError, Session
 from slabwise.runtime.threads import for_each
 from slabwise.storage.ragged import PagedArray, Tiles
 
@@ -95,13 +97,38 @@ def _label_tile(
     by_value: bool, is_along: bool, earlier: IntArray, tile: Tile, run: Run
 ) -> tuple[Ragged | None, None]:
     """The arrays of a `Block`, if the tile has any foreground."""
-    own, shape = runs.find_runs(tile.values[0], by_value, is_along), tile.values[0].shape
-    if not len(own.firsts):
+    (values,), found = tile.values, None
+    if run.device:
+        # The tiles are settled, so one that the device has no room for goes to the CPU.
+        with contextlib.suppress(DeviceMemoryError), run.device.session() as session:
+            found = _components_on(session, values, by_value, is_along, earlier)
+        if not found and isinstance(values, DeviceArray):
+            with run.device.session() as session:
+                values = session.download(values)
+    if not found:
+        own = runs.find_runs(values, by_value, is_along)
+        found = own, runs.connect(own, values.shape[:-1], earlier) if len(own.firsts) else None
+    own, shape = found[0], values.shape
+    if not found[1]:
         return None, None
-    connect = functools.partial(device_runs.connect, run.device) if run.device else runs.connect
-    labels, begun = connect(own, shape[:-1], earlier)
+    labels, begun = found[1]
     begun = np.ascontiguousarray(begun[:: math.prod(shape[_split_axis(tile.grid) : -1])])
     return (*own[:3], labels, begun, *([own.values] if by_value else [])), None
+
+
+def _components_on(
+    session: Session, values: Any, by_value: bool, is_along: bool, earlier: IntArray
+) -> tuple[runs.Runs, tuple[runs.Ints, runs.Ints] | None]:
+    """A tile's runs, and what `runs.connect` gives if there are any."""
+    is_there, row_shape, there = isinstance(values, DeviceArray), values.shape[:-1], None
+    is_mask = not by_value and values.dtype.kind in "biu"
+    if is_there and is_mask and values.shape[-1] <= device_runs.LONGEST_ROW:
+        own, there = device_runs.find_runs(session, values, is_along)
+    else:
+        own = runs.find_runs(session.download(values) if is_there else values, by_value, is_along)
+    if not len(own.firsts):
+        return own, None
+    return own, device_runs.connect(session, own, row_shape, earlier, there)
 
 
 class _Joining:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,10 +25,17 @@ from slabwise.image.registration.layout import Tile, TileIndex
 from slabwise.image.registration.overlaps import central, disagreeing, do_agree
 from slabwise.kernels.cpu import blending, lines
 from slabwise.kernels.cpu.sampling import STORED_TYPES
+from slabwise.kernels.devices import blending as device_blending
+from slabwise.kernels.devices.copying import dense
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import DeviceArray, Session
 from slabwise.runtime.buffers import allocate, contiguous
 
 _COMPARED_SIZE = 2**14
 _MOST_COMPARED = 32
+
+_Fetch = Callable[[Any, Box], Values]
+"""Gives a box of an input in the host's memory."""
 
 
 class _Part(NamedTuple):
@@ -45,6 +52,7 @@ class Mosaic(Node):
     has_own_halo = True
     """Neighbouring regions share the chunks of tiles, whose grids are not in step."""
     effort = 2
+    is_light = True
 
     def __init__(self, tiles: Sequence[Tile], blend: str, compares: bool) -> None:
         self._starts = np.array([tile.start for tile in tiles])
@@ -95,12 +103,8 @@ class Mosaic(Node):
             out[...] = 0
             return out
         if self._compares:
-            self._compare(region, parts, inputs, run.shared(self, _votes))
-        numbers = [part.number for part in parts]
-        faces = self._faces[numbers]
-        # Positions count from the first tile's start, and here from the whole array's.
-        faces[..., -2] -= (faces[..., :-2] * self._starts[numbers, None]).sum(axis=-1)
-        faces = np.pad(faces, [(0, 0), (0, 0), (self._lead, 0)])
+            self._compare(parts, inputs, crop, run.shared(self, _votes))
+        faces = self._faces_of(parts)
         boxes, positions = [part.box for part in parts], [part.to_array() for part in region]
 
         def blended(blend: str, out: Values) -> Values:
@@ -122,8 +126,37 @@ class Mosaic(Node):
             np.copyto(out, firsts, where=firsts == means)
         return out
 
+    def _faces_of(self, parts: list[_Part]) -> Values:
+        numbers = [part.number for part in parts]
+        faces = self._faces[numbers]
+        # Positions count from the first tile's start, and here from the whole array's.
+        faces[..., -2] -= (faces[..., :-2] * self._starts[numbers, None]).sum(axis=-1)
+        return np.pad(faces, [(0, 0), (0, 0), (self._lead, 0)])
+
+    def runs_on(self, device: Device) -> bool:
+        return device.has_float64 and self.dtype.char in STORED_TYPES
+
+    def device_bytes(self, region: Region) -> int:
+        return size_of(region) * (16 + self.dtype.itemsize) + 8 * sum(shape_of(region))
+
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray | None:
+        def fetched(values: DeviceArray, box: Box) -> Values:
+            return session.download(dense(session, values[box]))
+
+        if not (parts := list(self._parts(region))):
+            return None
+        if self._compares:
+            self._compare(parts, inputs, fetched, run.shared(self, _votes))
+        tiles = [(values, part.box) for values, part in zip(inputs, parts)]
+        positions = [part.to_array() for part in region]
+        return device_blending.blended(
+            session, self._blend, tiles, self._faces_of(parts), positions
+        )
+
     def _compare(
-        self, region: Region, parts: list[_Part], inputs: Sequence[Values], votes: list[bool | None]
+        self, parts: list[_Part], inputs: Sequence[Any], fetch: _Fetch, votes: list[bool | None]
     ) -> None:
         """Looks at the middle of a few overlaps, in the first frame, as they pass by."""
         for pair in itertools.islice(itertools.combinations(zip(parts, inputs), 2), _MOST_COMPARED):
@@ -131,17 +164,18 @@ class Mosaic(Node):
             both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in boxes)
             if len(votes) < _MOST_COMPARED and min(box_shape(both)) > 0:
                 both = central(both, _COMPARED_SIZE)
-                (a, in_a), (b, in_b) = (self._seen(part, values, both) for part, values in pair)
+                (a, in_a), (b, in_b) = (self._seen(*own, both, fetch) for own in pair)
                 votes.append(do_agree(a, b, in_a & in_b))
 
-    def _seen(self, part: _Part, values: Values, box: Box) -> tuple[Values, Values]:
+    def _seen(self, part: _Part, values: Any, box: Box, fetch: _Fetch) -> tuple[Values, Values]:
         lead = self._lead
         own = tuple(
             slice(b.start - p.start, b.stop - p.start) for b, p in zip(box, part.box[lead:])
         )
         tile = Tile(self.inputs[part.number], self._starts[part.number], self._faces[part.number])
         region = tuple(p.part(b.start, b.stop) for p, b in zip(part.region[lead:], own))
-        return crop(values[(0,) * lead], own).astype(float), tile.covers(region)
+        first_frame = fetch(values, (*[slice(0, 1)] * lead, *own))[(0,) * lead]
+        return first_frame.astype(float), tile.covers(region)
 
 
 def _has_rows(values: Values, dtype: np.dtype[np.generic]) -> bool:

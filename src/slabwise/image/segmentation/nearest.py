@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,10 @@ from slabwise.graph.node import Node, Run, Values, deliver
 from slabwise.graph.passes import Context, Materialize, Passes
 from slabwise.kernels.cpu import envelopes
 from slabwise.kernels.cpu.envelopes import COUNTS, DISTANCES, MASK, SQUARES
+from slabwise.kernels.devices import envelopes as device_envelopes
+from slabwise.kernels.devices import lines as device_lines
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import DeviceArray, Session
 from slabwise.runtime.buffers import allocate, contiguous
 
 MAX_LENGTH = 2**31 - 2
@@ -30,6 +34,8 @@ _BYTES_PER_VALUE = 16
 _CARRYING_BYTES_PER_VALUE = 64
 _BETWEEN_AXES_BYTES = 0, 8, 12
 """For a value of a pass along one, two or more axes: its squares, and before those its counts."""
+_DEVICE_BYTES_PER_VALUE = 28
+"""The input, the squares before and after one axis, and the stack of parabolas."""
 _VALUES_PER_CALL = 2**23
 
 
@@ -50,6 +56,9 @@ class Search(NamedTuple):
     def reach(self, axis: int) -> float:
         """How many voxels along an axis can lie within the limit, with one to spare."""
         return self.limit / self.steps[axis] + 1
+
+    def runs_on(self, device: Device) -> bool:
+        return self.wanted == "distance" and device.has_float64
 
 
 class _Pass(Node):
@@ -116,22 +125,53 @@ class _Pass(Node):
             result = self._carried(inputs[0], needed, run)
         return result if result is out else deliver(select(result, places_in(needed, region)), out)
 
-    def _distances(self, block: Values, out: Values | None, run: Run) -> Values:
-        given = MASK if self._is_first else SQUARES if block.dtype == _FLOAT else COUNTS
-        block = contiguous(block)
+    def _stages(self, shape: Shape) -> Iterator[tuple[int, tuple[int, int], np.dtype[Any]]]:
+        """For distances: each axis, what its input and its result hold, and the result's dtype."""
+        given = MASK if self._is_first else SQUARES if self.inputs[0].dtype == _FLOAT else COUNTS
         for axis in self._axes[:-1]:
             if given == MASK:
-                wanted, dtype = COUNTS, np.min_scalar_type(block.shape[axis])
+                wanted, dtype = COUNTS, np.min_scalar_type(shape[axis])
             else:
                 wanted, dtype = SQUARES, _FLOAT
-            is_own = given == SQUARES and axis != self._axes[0]
-            result = block if is_own else allocate(block.shape, dtype)
-            self._along(axis, block, (given, wanted), result, None, run)
-            block, given = result, wanted
-        out = allocate(block.shape, self.dtype) if out is None else out
+            yield axis, (given, wanted), dtype
+            given = wanted
         wanted = DISTANCES if self._is_last else SQUARES if self.dtype == _FLOAT else COUNTS
-        self._along(self._axes[-1], block, (given, wanted), out, None, run)
-        return out
+        yield self._axes[-1], (given, wanted), self.dtype
+
+    def _steps(self, axis: int) -> tuple[float, float]:
+        return next(iter(self._search.steps.values())), self._search.steps[axis]
+
+    def _distances(self, block: Values, out: Values | None, run: Run) -> Values:
+        block = contiguous(block)
+        for axis, kinds, dtype in self._stages(block.shape):
+            if axis == self._axes[-1] and out is not None:
+                result = out
+            elif kinds == (SQUARES, SQUARES) and axis not in (self._axes[0], self._axes[-1]):
+                result = block
+            else:
+                result = allocate(block.shape, dtype)
+            self._along(axis, block, kinds, result, None, run)
+            block = result
+        return block
+
+    def runs_on(self, device: Device) -> bool:
+        """Its smallest region is whole along its axes, and must fit."""
+        least = math.prod(self.shape[axis] for axis in self._axes) * _DEVICE_BYTES_PER_VALUE
+        return self._search.runs_on(device) and 2 * least <= device.room_bytes
+
+    def device_bytes(self, region: Region) -> int:
+        return size_of(self._needed(region)) * (_DEVICE_BYTES_PER_VALUE - _FLOAT.itemsize)
+
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray:
+        (block,) = inputs
+        for axis, kinds, dtype in self._stages(block.shape):
+            run.check()
+            block = device_envelopes.transform(
+                session, block, axis, kinds, self._steps(axis), dtype
+            )
+        return device_lines.select(session, block, places_in(self._needed(region), region))
 
     def _carried(self, block: Values, needed: Region, run: Run) -> Values:
         """Takes a value from each voxel's site along with the distance to it."""
@@ -169,13 +209,12 @@ class _Pass(Node):
     ) -> None:
         shape = math.prod(block.shape[:axis]), block.shape[axis], -1
         block, out = block.reshape(shape), out.reshape(shape)
-        steps = next(iter(self._search.steps.values())), self._search.steps[axis]
         count = max(_VALUES_PER_CALL // block[0].size, 1)
         for start in range(0, len(block), count):
             run.check()
             part = slice(start, start + count)
             found = None if sites is None else sites.reshape(shape)[part]
-            envelopes.transform(block[part], kinds, steps, out[part], found)
+            envelopes.transform(block[part], kinds, self._steps(axis), out[part], found)
 
 
 def _bytes_per_value(search: Search) -> int:
@@ -190,6 +229,9 @@ class _Transform(PerFrame):
     def __init__(self, source: Node, search: Search) -> None:
         super().__init__(source.shape, search.dtype, [source], tuple(search.steps))
         self._search = search
+
+    def runs_on(self, device: Device) -> bool:
+        return self._search.runs_on(device)
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
         room_bytes = context.budget_bytes * tuning.inline_share

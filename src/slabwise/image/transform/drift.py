@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -108,12 +107,12 @@ class _ShiftedFrames(Node):
     ) -> Values:
         if out is None:
             out = allocate(shape_of(region), self.dtype)
-        needed, here = self._needed(region), replace(run, device=None)
+        needed = self._needed(region)
         for number, row in enumerate(self._rows[region[self._frames].as_index()]):
             run.check()
             frame, node = self._one(region, number), self._by(row)
             values = select(inputs[0], places_in(needed, node.requests(frame)[0][1]))
-            node.fill(frame, [values], select(out, places_in(region, frame)), here)
+            node.fill(frame, [values], select(out, places_in(region, frame)), run)
         return out
 
 

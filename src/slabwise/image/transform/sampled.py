@@ -41,6 +41,10 @@ from slabwise.image.transform.separable_tiles import constant_in
 from slabwise.kernels.cpu import lines, sampling
 from slabwise.kernels.cpu.lanes import QUAD
 from slabwise.kernels.cpu.strides import aligned_empty
+from slabwise.kernels.devices import copying
+from slabwise.kernels.devices import sampling as device_sampling
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import DeviceArray, Session
 from slabwise.runtime.buffers import allocate
 
 MAX_NEIGHBOURS = 6**5
@@ -116,6 +120,7 @@ class Sampled(Node):
         kept = source.dtype if self._is_exact or is_plain else _FLOAT
         self._continued = Separable(name, blank(source.shape, source.dtype), samplings, kept, cval)
         self._wraps = mode == "grid-wrap"
+        self._has_quads = order > 1 and len(source.shape) - 1 in source_axes[1:]
         self.effort = 2 + count // 4
 
     def describe(self) -> str:
@@ -247,7 +252,7 @@ class Sampled(Node):
         for slab in self._slabs(piece, box):
             given = select(values, places_in(whole, self._continued.requests(slab)[0][1]))
             place = select(block, places_in(box, slab))
-            self._continued.fill(slab, [given], place, replace(run, device=None))
+            self._continued.fill(slab, [given], place, run)
         return block
 
     def _slabs(self, piece: Piece, box: Region) -> list[Region]:
@@ -268,6 +273,69 @@ class Sampled(Node):
             slabs.append(tuple(slab))
         return slabs
 
+    def _folds(self, box: Region) -> Floats:
+        corners = [box[axis].first for axis in self._source_axes]
+        return np.column_stack([self._foldings, corners]).astype(float)
+
+    def _constant(self) -> Values:
+        constant = constant_in(self._cval, self.dtype if self._is_exact else _FLOAT)
+        return constant.view(f"u{constant.itemsize}") if self._is_exact else constant
+
+    def runs_on(self, device: Device) -> bool:
+        """Coordinates need float64."""
+        is_possible = isinstance(self._places, Affine) and device.has_float64
+        is_stored = self._is_exact or device.can_hold(self.dtype)
+        return is_possible and is_stored and self._continued.runs_on(device)
+
+    def device_bytes(self, region: Region) -> int:
+        most, continued = 0, self._continued
+        for piece, box in self._pieces(region):
+            if box:
+                whole, parts = self._reads(piece, box)
+                size = self.inputs[0].result_bytes(whole) if parts != [whole] else 0
+                size += 0 if self._is_as_read(box, whole) else continued.device_bytes(box)
+                most = max(most, size)
+        return most + self.result_bytes(region) + 16 * len(region) * sum(shape_of(region))
+
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray:
+        assert isinstance(self._places, Affine)
+        out, read = session.empty(shape_of(region), self.dtype), iter(inputs)
+        for piece, box in self._pieces(region):
+            run.check()
+            parts = dict(zip(self._axes, piece.box))
+            place = out[tuple(parts.get(axis, slice(None)) for axis in range(len(region)))]
+            if box is None:
+                copying.fill(session, place, constant_in(self._cval, self.dtype))
+                continue
+            block = self._block_on(session, piece, box, read, run)
+            positions = {axis: region[axis].to_array()[part] for axis, part in parts.items()}
+            points = device_sampling.Points(
+                self._places.matrix, positions, self._source_axes, self._folds(box)
+            )
+            device_sampling.sample(
+                session, block, points, self._order, self._constant(), self._has_quads, place
+            )
+            del block
+        return out
+
+    def _block_on(
+        self, session: Session, piece: Piece, box: Region, read: Iterator[DeviceArray], run: Run
+    ) -> DeviceArray:
+        whole, parts = self._reads(piece, box)
+        if parts == [whole]:
+            values = next(read)
+        else:
+            values = session.empty(shape_of(whole), self.inputs[0].dtype)
+            copying.fill(session, values, 0)
+            for part in parts:
+                place: Any = tuple(places_in(whole, part))
+                copying.assign(session, values[place], next(read))
+        if self._is_as_read(box, whole):
+            return values
+        return self._continued.fill_on(session, box, [values], run)
+
     def _sample(
         self,
         region: Region,
@@ -282,18 +350,13 @@ class Sampled(Node):
         ends_in_frames = block.ndim - 1 in self._source_frames and out.ndim - 1 in self._frames
         is_dense = block.strides[-1] == block.itemsize
         has_run = ends_in_frames and is_dense and out.shape[-1] >= _SHORTEST_RUN
-        has_quads = self._order > 1 and block.ndim - 1 in self._source_axes[1:]
         lead = len(self._frames) - has_run
         block = block.transpose(
             *self._source_frames[:lead], *self._source_axes, *self._source_frames[lead:]
         )
         out = out.transpose(*self._frames[:lead], *self._axes, *self._frames[lead:])
-        corners = [box[axis].first for axis in self._source_axes]
-        constant = constant_in(self._cval, self.dtype if self._is_exact else _FLOAT)
-        constant = constant.view(f"u{constant.itemsize}") if self._is_exact else constant
-        axes = np.column_stack([self._foldings, corners]).astype(float)
-        way = "runs" if has_run else "quads" if has_quads else "gather"
-        sampler = sampling.Sampler(block, axes, self._order, constant, way)
+        way = "runs" if has_run else "quads" if self._has_quads else "gather"
+        sampler = sampling.Sampler(block, self._folds(box), self._order, self._constant(), way)
         is_stored = self._is_exact or out.dtype.char in sampling.STORED_TYPES
         frames = out.shape[:lead] + out.shape[out.ndim - has_run :]
         size = min(_TILE_SIZE, 4 * run.tile_size)

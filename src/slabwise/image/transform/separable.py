@@ -23,9 +23,11 @@ from slabwise.geometry.sampling import Sampling, Steps, Table
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image.transform.separable_tiles import ENLARGED_TILE_SIZE, Work, constant_in
 from slabwise.kernels.cpu import jit
+from slabwise.kernels.devices import copying
 from slabwise.kernels.devices.device import Device
-from slabwise.kernels.devices.lines import Line, can_compute_with, real_type, run_passes
-from slabwise.runtime.buffers import allocate, contiguous, item_bytes, staged
+from slabwise.kernels.devices.lines import Line, run_passes
+from slabwise.kernels.devices.session import DeviceArray, Session
+from slabwise.runtime.buffers import allocate, item_bytes
 
 _FLOAT = np.dtype(np.float64)
 _WORK_PER_TERM = 8
@@ -100,14 +102,14 @@ class Separable(Node):
         if not self.samplings:
             return False
         if self._is_exact:
-            return not self.dtype.hasobject and self.dtype.itemsize in (1, 2, 4, 8)
+            return copying.can_copy(self.dtype)
         # A mask must not depend on rounding errors.
         is_safe = device.has_float64 or self.dtype != bool
-        return is_safe and all(can_compute_with(device, n.dtype) for n in (self, *self.inputs))
+        return is_safe and all(device.can_compute_with(n.dtype) for n in (self, *self.inputs))
 
     def device_bytes(self, region: Region) -> int:
         shape = list(shape_of(self._input_region(region)))
-        total = math.prod(shape) * self.inputs[0].dtype.itemsize
+        total = 0
         itemsize = self.dtype.itemsize if self._is_exact else _FLOAT.itemsize
         rest = [axis for axis in self.samplings if axis not in self._shrinking]
         for axis in (*self._shrinking, *rest):
@@ -126,25 +128,28 @@ class Separable(Node):
             total += math.prod(shape) * (self.dtype.itemsize if axis == rest[0] else itemsize)
         return total
 
-    def fill(
-        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
-    ) -> Values:
-        if out is None:
-            out = allocate(shape_of(region), self.dtype)
+    def _passes(
+        self, region: Region
+    ) -> tuple[list[tuple[int, Steps]], dict[int, Table], dict[int, Any]]:
+        """What shrinks or filters, what then enlarges, and which positions lie outside."""
         steps = {axis: sampling.steps(region[axis]) for axis, sampling in self.samplings.items()}
         passes = [(axis, steps[axis]) for axis in self._shrinking]
         rest = [(axis, own) for axis, own in steps.items() if axis not in self._shrinking]
         # The last axis is the slowest to filter, so it waits until the other halos are gone.
         passes += [(i, own._replace(table=None)) for i, own in rest if own.extension is not None]
         tables = {axis: own.table for axis, own in reversed(rest) if own.table is not None}
-        if device := self.device_for(run):
-            passes += [(axis, Steps(None, None, table, None)) for axis, table in tables.items()]
-            self._fill_on(device, inputs[0], passes, out)
-        else:
-            self._fill_here(inputs[0], passes, tables, out, run)
-        for axis, own in steps.items():
-            if own.outside is not None:
-                np.moveaxis(out, axis, 0)[own.outside] = constant_in(self.cval, self.dtype)
+        outside = {axis: own.outside for axis, own in steps.items() if own.outside is not None}
+        return passes, tables, outside
+
+    def fill(
+        self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
+    ) -> Values:
+        if out is None:
+            out = allocate(shape_of(region), self.dtype)
+        passes, tables, outside = self._passes(region)
+        self._fill_here(inputs[0], passes, tables, out, run)
+        for axis, positions in outside.items():
+            np.moveaxis(out, axis, 0)[positions] = constant_in(self.cval, self.dtype)
         return out
 
     def _fill_here(
@@ -164,14 +169,16 @@ class Separable(Node):
         if block is not out:
             work.enlarge(block, tables, out)
 
-    def _fill_on(
-        self, device: Device, block: Values, passes: list[tuple[int, Steps]], out: Values
-    ) -> None:
-        work, result = real_type(device), self.dtype
+    def fill_on(
+        self, session: Session, region: Region, inputs: Sequence[DeviceArray], run: Run
+    ) -> DeviceArray:
+        (block,), (passes, tables, outside) = inputs, self._passes(region)
+        passes += [(axis, Steps(None, None, table, None)) for axis, table in tables.items()]
+        work, result = session.real, self.dtype
         with np.errstate(over="ignore"):
             constant = constant_in(self.cval, result if self._is_exact else work)
         if self._is_exact:
-            work = result = np.dtype(f"u{result.itemsize}")
+            work = result = copying.bits_of(result)
             block, constant = block.view(work), constant.view(work)
         lines = []
         for axis, (extension, kernel, table, _) in passes:
@@ -186,5 +193,13 @@ class Separable(Node):
             elif extension is not None:
                 lines.append(Line("COPY", axis, extension, 1, work))
         lines[-1] = lines[-1]._replace(result=result, rounds=True)
-        with staged(out) as stage:
-            run_passes(device, lines, contiguous(block), constant, stage)
+        values = run_passes(session, lines, block, constant).view(self.dtype)
+        for axis, positions in outside.items():
+            is_outside = np.zeros(values.shape[axis], bool)
+            is_outside[positions] = True
+            ends = np.flatnonzero(np.diff(is_outside, prepend=False, append=False)).tolist()
+            box = [slice(None)] * len(region)
+            for start, stop in zip(ends[::2], ends[1::2]):
+                box[axis] = slice(start, stop)
+                copying.fill(session, values[tuple(box)], constant_in(self.cval, self.dtype))
+        return values

@@ -22,7 +22,7 @@ _ROW_BYTES = 1536
 """Long enough to hide a step's overhead, and short enough for the rows to stay in the cache."""
 _NUMPY_ROW_BYTES = 2**15
 _MARGIN_BYTES = 64
-_MINIMUM, _MAXIMUM, _BOTH = range(3)
+MINIMUM, MAXIMUM, BOTH = range(3)
 """The last is a minimum whose next step is the maximum of the same wires."""
 
 Wire = tuple[int, int]
@@ -87,7 +87,7 @@ def network(window: tuple[tuple[bool, ...], ...], rank: int) -> Network:
         (a, a_shift), (b, b_shift) = pairs[(made - lines) // 2]
         places[made] = free.pop() if free else rows
         rows = max(rows, places[made] + 1)
-        kind = _MAXIMUM if (made - lines) % 2 else _BOTH if made + 1 in last_use else _MINIMUM
+        kind = MAXIMUM if (made - lines) % 2 else BOTH if made + 1 in last_use else MINIMUM
         steps.append((kind, places[made], places[a], a_shift, places[b], b_shift))
         free += (places[used] for used in {a, b} if last_use[used] == made)
     table = np.array(steps, np.int64).reshape(-1, 6)
@@ -109,12 +109,12 @@ def _select(
             to = np.uint64(steps[k, 1] * stride)
             a = np.uint64(steps[k, 2] * stride + steps[k, 3])
             b = np.uint64(steps[k, 4] * stride + steps[k, 5])
-            if steps[k, 0] == _BOTH:
+            if steps[k, 0] == BOTH:
                 other, k = np.uint64(steps[k + 1, 1] * stride), k + 1
                 for n in range(np.uint64(length)):
                     x, y = work[a + n], work[b + n]
                     work[to + n], work[other + n] = x if x < y else y, x if x > y else y
-            elif steps[k, 0] == _MAXIMUM:
+            elif steps[k, 0] == MAXIMUM:
                 for n in range(np.uint64(length)):
                     x, y = work[a + n], work[b + n]
                     work[to + n] = x if x > y else y
@@ -157,7 +157,7 @@ def select(line: Flat, offsets: Flat, net: Network, out: Flat, compiles: bool) -
     rows = work.reshape(-1, stride)
     steps = [
         (
-            np.maximum if kind == _MAXIMUM else np.minimum,
+            np.maximum if kind == MAXIMUM else np.minimum,
             rows[a, i:][:length],
             rows[b, j:][:length],
             to,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 
 from slabwise.geometry.indices import ranges
 from slabwise.kernels.cpu.balls import Floats, Shapes
-from slabwise.kernels.devices.device import Device, groups_for, type_name
+from slabwise.kernels.devices.device import type_name
+from slabwise.kernels.devices.session import GROUP_SIZE, DeviceArray, Session
 
 _GROUPS_PER_BIN = 4
 _BYTES_PER_ENTRY = 32
@@ -25,38 +27,42 @@ def _entries(shape: tuple[int, ...]) -> int:
 
 
 def bytes_needed(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    per_voxel = dtype.itemsize + 8 * (dtype.kind != "b")
-    return per_voxel * shape[0] * shape[1] * shape[2] + _BYTES_PER_ENTRY * _entries(shape)
+    """For a shape of frames, z, y and x."""
+    per_voxel = shape[0] * dtype.itemsize + 8 * (dtype.kind != "b")
+    return per_voxel * math.prod(shape[1:]) + _BYTES_PER_ENTRY * _entries(shape[1:])
 
 
 def draw(
-    device: Device,
+    session: Session,
     positions: list[Floats],
     steps: Floats,
-    batches: Iterable[Shapes],
-    out: NDArray[Any],
+    frames: Sequence[Iterable[Shapes]],
+    dtype: np.dtype[Any],
     check: Callable[[], None],
-) -> None:
-    """Does what `cpu.balls.draw` does, but writes all of `out`, which must be contiguous."""
-    has_ids, is_flat = out.dtype != bool, len(out) == 1
-    edges = np.array([1, 16, 16] if is_flat else [4, 4, 16])
-    program = device.program("balls.c", OUT=type_name(out.dtype), HAS_IDS=has_ids)
-    with device.session() as session:
-        result, nearest = session.empty(out.nbytes), session.empty(8 * out.size * has_ids)
-        session.launch(program, "clear", groups_for(out.size), result, out.size)
-        for shapes in (part for batch in batches for part in _split(batch, edges, out.shape)):
+) -> DeviceArray:
+    """Does what `cpu.balls.draw` does, for each frame's batches of balls."""
+    shape, has_ids = tuple(map(len, positions)), dtype.kind != "b"
+    edges = np.array([1, 16, 16] if (is_flat := shape[0] == 1) else [4, 4, 16])
+    program = session.program("balls.c", OUT=type_name(dtype), HAS_IDS=has_ids)
+    result = session.empty((len(frames), *shape), dtype)
+    nearest = session.empty(shape if has_ids else (0,), np.uint64)
+    session.launch(program, "clear", result.size, result, result.size)
+    for frame, batches in enumerate(frames):
+        for shapes in (part for batch in batches for part in _split(batch, edges, shape)):
             check()
-            bins, members = _binned(shapes.boxes, edges, out.shape)
+            bins, members = _binned(shapes.boxes, edges, shape)
             boxes, scaled, plain = _distances(shapes, positions, steps)
-            session.release(keep=2)
-            tables = (
+            # The host then holds the tables of only one batch.
+            session.finish()
+            tables = [
                 *(session.upload(table, np.int32) for table in (bins, members, boxes)),
                 *map(session.upload, (scaled, plain[: len(plain) * has_ids], shapes.limits)),
-                session.upload(shapes.ids, out.dtype),
-            )
-            groups = _GROUPS_PER_BIN * len(bins)
-            session.launch(program, "draw", groups, *tables, nearest, result, *out.shape, is_flat)
-        session.download(result, out)
+                session.upload(shapes.ids, dtype),
+            ]
+            items = GROUP_SIZE * _GROUPS_PER_BIN * len(bins)
+            session.launch(program, "draw", items, *tables, nearest, result, *shape, is_flat, frame)
+            del tables
+    return result
 
 
 def _bins_of(boxes: NDArray[np.int64], edges: NDArray[np.int64]) -> tuple[Any, Any]:

@@ -19,11 +19,12 @@ BACK_ENDS = ("opencl", "cuda")
 
 _found: dict[tuple[str, bool], list[Device]] = {}
 _inherited: set[str] = set()
-_lock = ProcessLocal(threading.Lock)
+_lock, _choosing_lock = ProcessLocal(threading.Lock), ProcessLocal(threading.Lock)
 
 
 def _note_inherited_drivers() -> None:
     _warn_of_fork.cache_clear()
+    _best_device.cache_clear()
     _inherited.update(back_end for back_end, _ in _found)
     if "pyopencl" in sys.modules:
         _inherited.add("opencl")
@@ -49,6 +50,9 @@ def devices_of(back_end: str, allows_float64: bool = True) -> list[Device]:
 
 def device_named(name: str) -> Device | None:
     """The device with this name. None means the CPU."""
+    if name == "auto":
+        with _choosing_lock.get():
+            return _best_device()
     if name == "cpu" or is_inherited(name):
         return None
     match = DEVICE_NAME.fullmatch(name)
@@ -60,6 +64,24 @@ def device_named(name: str) -> Device | None:
             return device
     listing = "; ".join(f"{device.name} is {device.model}" for device in devices)
     raise ValueError(f"there is no device {name}: {listing}")
+
+
+@functools.cache
+def _best_device() -> Device | None:
+    """The first GPU that gives the CPU's results. One without float64 would not."""
+    from slabwise.kernels.devices.checks import faults_of
+
+    for back_end in ("cuda", "opencl"):
+        try:
+            devices = [] if is_inherited(back_end) else devices_of(back_end)
+        except (ImportError, OSError):
+            continue
+        for device in (own for own in devices if own.is_gpu and own.has_float64):
+            faults = (f"{name}: {fault}" for name, fault in faults_of(device) if fault)
+            if not (fault := next(faults, None)):
+                return device
+            warn(f"{device.name} ({device.model}) is left out, as it fails the check of {fault}")
+    return None
 
 
 def device_in_force() -> Device | None:

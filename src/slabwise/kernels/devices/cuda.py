@@ -1,13 +1,26 @@
-"""CUDA, through CuPy."""
+"""CUDA, through CuPy.
+
+Only CuPy's compiler, its streams and its thin wrappers of the runtime are used. Its arrays and its
+`with Device(n)` blocks would select device 0 on a thread that had none, and open a context there.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
-from slabwise.kernels.devices.device import GROUP_SIZE, Device, Queue
+import numpy as np
+
+from slabwise.kernels.devices.device import Device
+from slabwise.kernels.devices.session import GROUP_SIZE, Queue
 from slabwise.runtime.extras import require
+from slabwise.runtime.threads import for_each
 
 OPTIONS = ("--fmad=false",)
+_OUT_OF_MEMORY = 2
+"""The status in both the runtime's and the driver's errors."""
 
 
 def find() -> list[Device]:
@@ -24,9 +37,11 @@ def find() -> list[Device]:
 
 
 class _Device(Device):
+    is_gpu = True
+
     def __init__(self, cupy: Any, number: int) -> None:
         super().__init__()
-        self._cupy, self._number = cupy, number
+        self.cupy, self._number = cupy, number
         facts = cupy.cuda.runtime.getDeviceProperties(number)
         self.name, self.model = f"cuda:{number}", facts["name"].decode(errors="replace")
         self.has_float64 = True
@@ -38,46 +53,81 @@ class _Device(Device):
             cupy.cuda.compiler.CompileException,
         )
 
+    def is_out_of_memory(self, error: Any) -> bool:
+        return getattr(error, "status", None) == _OUT_OF_MEMORY
+
+    @functools.cached_property
+    def _context(self) -> int:
+        """The device's primary context, which PyTorch and CuPy use too."""
+        cuda, found = self.cupy.cuda, list[int]()
+
+        def select(number: int) -> None:
+            cuda.runtime.setDevice(number)
+            # Before CUDA 12, only the first call that needed a context made it current.
+            cuda.runtime.free(0)
+            found.append(cuda.driver.ctxGetCurrent())
+
+        # On a thread of its own, since a thread's choice of a device cannot be taken back.
+        for_each(select, [self._number], 1, waiting=lambda: None)
+        return found[0]
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """The runtime and CuPy follow the driver's current context. A thread gets its own back."""
+        driver = self.cupy.cuda.driver
+        context, before = self._context, driver.ctxGetCurrent()
+        driver.ctxSetCurrent(context)
+        try:
+            yield
+        finally:
+            driver.ctxSetCurrent(before)
+
     def build(self, source: str) -> Any:
-        with self._cupy.cuda.Device(self._number):
-            module = self._cupy.RawModule(code=source, options=OPTIONS)
+        with self.selected():
+            module = self.cupy.RawModule(code=source, options=OPTIONS)
             module.compile()
         return module
 
     def new_queue(self) -> Queue:
-        return _Queue(self._cupy, self._number)
+        return _Queue(self)
 
 
 class _Queue(Queue):
-    """A CUDA stream. Each call selects its device and stream, since any thread may make it."""
+    """A CUDA stream. Each call selects its device, since any thread may make it."""
 
-    def __init__(self, cupy: Any, number: int) -> None:
-        self._cupy, self._device = cupy, cupy.cuda.Device(number)
+    def __init__(self, device: _Device) -> None:
+        self._selected, self._runtime = device.selected, device.cupy.cuda.runtime
         self._kernels: dict[tuple[int, str], Any] = {}
-        with self._device:
-            self._stream = cupy.cuda.Stream(non_blocking=True)
+        with self._selected():
+            self._stream = device.cupy.cuda.Stream(non_blocking=True)
 
-    def allocate(self, size_bytes: int) -> Any:
-        # Not from CuPy's pool, which would keep what the session gives back.
-        with self._device:
-            memory = self._cupy.cuda.MemoryPointer(self._cupy.cuda.Memory(size_bytes), 0)
-            return self._cupy.ndarray((size_bytes,), "uint8", memory)
+    def allocate(self, size_bytes: int) -> np.uint64:
+        """CuPy passes a NumPy scalar to a kernel by its bits, so this serves as the pointer."""
+        with self._selected():
+            return np.uint64(self._runtime.malloc(size_bytes))
 
-    def upload(self, data: Any, memory: Any) -> None:
-        with self._device:
-            memory[: len(data)].set(data, self._stream)
+    def free(self, memory: np.uint64) -> None:
+        with self._selected():
+            self._stream.synchronize()
+            self._runtime.free(int(memory))
 
-    def download(self, memory: Any, data: Any) -> None:
-        with self._device:
-            memory[: len(data)].get(self._stream, out=data)
+    def upload(self, data: Any, memory: np.uint64) -> None:
+        self._copy(int(memory), data.ctypes.data, len(data), self._runtime.memcpyHostToDevice)
+
+    def download(self, memory: np.uint64, data: Any) -> None:
+        self._copy(data.ctypes.data, int(memory), len(data), self._runtime.memcpyDeviceToHost)
         self.finish()
 
+    def _copy(self, target: int, source: int, size_bytes: int, kind: int) -> None:
+        with self._selected():
+            self._runtime.memcpyAsync(target, source, size_bytes, kind, self._stream.ptr)
+
     def launch(self, program: Any, name: str, groups: int, arguments: list[Any]) -> None:
-        with self._device, self._stream:
+        with self._selected(), self._stream:
             if (key := (id(program), name)) not in self._kernels:
                 self._kernels[key] = program.get_function(name)
             self._kernels[key]((groups,), (GROUP_SIZE,), tuple(arguments))
 
     def finish(self) -> None:
-        with self._device:
+        with self._selected():
             self._stream.synchronize()

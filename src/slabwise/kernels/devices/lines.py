@@ -1,4 +1,4 @@
-"""Runs passes along one axis after another, keeping what lies between them on the device."""
+"""Runs passes along one axis after another: filters, resampling, and picking by lists."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.kernels.cpu.moving import limits_of
-from slabwise.kernels.devices.device import GROUP_SIZE, Device, groups_for, type_name
+from slabwise.geometry.regions import resized
+from slabwise.kernels.devices.copying import bits_of, dense
+from slabwise.kernels.devices.device import storing, type_name
+from slabwise.kernels.devices.session import GROUP_SIZE, DeviceArray, Session, groups_for
 
 
 class Line(NamedTuple):
@@ -32,51 +34,41 @@ class Line(NamedTuple):
         return len(self.rows) - (self.taps - 1) * (self.rows.ndim == 1)
 
 
-def real_type(device: Device) -> np.dtype[Any]:
-    return np.dtype(np.float64 if device.has_float64 else np.float32)
-
-
-def can_compute_with(device: Device, dtype: np.dtype[Any]) -> bool:
-    """Whether a device can compute with `dtype`. Without float64, float32 must hold it exactly."""
-    is_number = dtype.kind in "biuf" and dtype.char not in "eg"
-    return is_number and (device.has_float64 or np.can_cast(dtype, np.float32))
-
-
 def run_passes(
-    device: Device,
-    passes: Sequence[Line],
-    block: NDArray[Any],
-    constant: NDArray[Any],
-    out: NDArray[Any],
-) -> None:
-    """Runs `passes` on `block` into `out`, which must both be contiguous.
+    session: Session, passes: Sequence[Line], values: DeviceArray, constant: NDArray[Any]
+) -> DeviceArray:
+    """`constant` is the border's value, and its dtype is the one to compute in."""
+    values, work = dense(session, values), constant.dtype
+    for own in passes:
+        shape, settings = values.shape, storing(work, own.result, own.rounds)
+        outer, inner = math.prod(shape[: own.axis]), math.prod(shape[own.axis + 1 :])
+        program = session.program(
+            "lines.c", IN=type_name(values.dtype), OPERATION=own.operation, **settings
+        )
+        constants = [constant, own.sign] if work.kind == "f" else [constant]
+        tables = [session.upload(own.rows, np.int32)]
+        tables += [session.upload(table, work) for table in (own.weights, constants)]
+        result = session.empty(resized(shape, own.axis, own.length), own.result)
+        is_narrow = inner < GROUP_SIZE
+        per_line = groups_for(inner * own.length if is_narrow else inner)
+        items = GROUP_SIZE * per_line * outer * (1 if is_narrow else own.length)
+        sizes = shape[own.axis], own.length, inner, own.taps, own.taps if own.rows.ndim > 1 else 1
+        session.launch(
+            program, "along", items, values, result, *tables, *sizes, per_line, is_narrow
+        )
+        values = result
+    return values
 
-    `constant` is the border's value, and its dtype is the one to compute in.
-    """
-    shape, dtype, work = list(block.shape), block.dtype, constant.dtype
-    with device.session() as session:
-        values = session.upload(block)
-        for own in passes:
-            size, outer = shape[own.axis], math.prod(shape[: own.axis])
-            inner, shape[own.axis] = math.prod(shape[own.axis + 1 :]), own.length
-            converts, is_narrow = work.kind == "f" != own.result.kind, inner < GROUP_SIZE
-            program = device.program(
-                "lines.c",
-                IN=type_name(dtype),
-                OUT=type_name(own.result),
-                WORK=type_name(work),
-                OPERATION=own.operation,
-                ROUNDS=converts and own.rounds,
-                TRUNCATES=converts and not own.rounds,
-            )
-            more = [own.sign, *np.floor(limits_of(own.result)[1:])] if work.kind == "f" else []
-            tables = [session.upload(own.rows, np.int32)]
-            tables += [session.upload(table, work) for table in (own.weights, [constant, *more])]
-            result = session.empty(math.prod(shape) * own.result.itemsize)
-            per_line = groups_for(inner * own.length if is_narrow else inner)
-            groups = per_line * outer * (1 if is_narrow else own.length)
-            sizes = size, own.length, inner, own.taps, own.taps if own.rows.ndim > 1 else 1
-            arguments = values, result, *tables, *sizes, per_line, is_narrow
-            session.launch(program, "along", groups, *arguments)
-            values, dtype = result, own.result
-        session.download(values, out)
+
+def select(
+    session: Session, values: DeviceArray, index: Sequence[slice | NDArray[np.int64]]
+) -> DeviceArray:
+    """Outer indexing: a view if `index` holds only slices, else a copy."""
+    values = values[tuple(own if isinstance(own, slice) else slice(None) for own in index)]
+    bits = bits_of(values.dtype)
+    lists = [
+        Line("COPY", i, own, 1, bits) for i, own in enumerate(index) if not isinstance(own, slice)
+    ]
+    if not lists:
+        return values
+    return run_passes(session, lists, values.view(bits), np.zeros((), bits)).view(values.dtype)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from slabwise.kernels.devices.device import GROUP_SIZE, Device, Queue
+from slabwise.kernels.devices.device import SESSIONS, Device
+from slabwise.kernels.devices.session import GROUP_SIZE, Queue
 from slabwise.runtime.extras import require
 
 NO_DRIVER = (
@@ -66,13 +67,21 @@ def _shares_memory(device: Any) -> bool:
 
 class _Device(Device):
     def __init__(self, cl: Any, number: int, device: Any) -> None:
-        super().__init__()
+        # That simulator crashes if two threads use it at once.
+        super().__init__(1 if device.platform.name == "Oclgrind" else SESSIONS)
         self.cl, self._device, self.errors = cl, device, (cl.Error,)
         self.name, self.model = f"opencl:{number}", f"{device.name.strip()}, {device.platform.name}"
         self.has_float64 = "cl_khr_fp64" in device.extensions.split()
+        self.is_gpu = bool(device.type & cl.device_type.GPU)
         self.shares_memory = _shares_memory(device)
         self.memory_bytes = device.global_mem_size
         self.largest_buffer_bytes = device.max_mem_alloc_size
+
+    def is_out_of_memory(self, error: Any) -> bool:
+        """NVIDIA's driver allocates at a buffer's first use, and may report "out of resources"."""
+        codes = self.cl.status_code
+        full = codes.MEM_OBJECT_ALLOCATION_FAILURE, codes.OUT_OF_RESOURCES, codes.OUT_OF_HOST_MEMORY
+        return getattr(error, "code", None) in full
 
     @functools.cached_property
     def context(self) -> Any:
@@ -96,6 +105,9 @@ class _Queue(Queue):
 
     def allocate(self, size_bytes: int) -> Any:
         return self._cl.Buffer(self._context, self._cl.mem_flags.READ_WRITE, size_bytes)
+
+    def free(self, memory: Any) -> None:
+        memory.release()
 
     def upload(self, data: Any, memory: Any) -> None:
         self._copies.append(self._cl.enqueue_copy(self._queue, memory, data, is_blocking=False))

@@ -39,7 +39,7 @@ KERNEL draw(
     GLOBAL const int *bins, GLOBAL const int *members, GLOBAL const int *boxes,
     GLOBAL const u64 *scaled, GLOBAL const u64 *plain, GLOBAL const u64 *limits,
     GLOBAL const OUT *ids, GLOBAL u64 *nearest, GLOBAL OUT *out,
-    int depth, int height, int width, int is_flat
+    int depth, int height, int width, int is_flat, int frame
 ) {
     GLOBAL const int *bin = bins + 5 * (GROUP_ID / 4);
     const int z = bin[0] + (is_flat ? 0 : GROUP_ID % 4);
@@ -47,9 +47,10 @@ KERNEL draw(
     const int x = bin[2] + LOCAL_ID % 16;
     if (z >= depth || y >= height || x >= width) return;
     const int voxel = (z * height + y) * width + x;
+    out += frame * depth * height * width;
     OUT found = out[voxel];
 #if HAS_IDS
-    u64 best = nearest[voxel];
+    u64 best = found ? nearest[voxel] : 0;
 #endif
     for (int member = bin[3]; member < bin[4] && (HAS_IDS || !found); member++) {
         const int ball = members[member];

@@ -1,8 +1,10 @@
-/* All that differs between OpenCL C and CUDA. Neither may fuse a multiplication with an addition,
-   or the bits would differ from the CPU's; CUDA is told so by a compiler option. */
+/* All that differs between OpenCL C and CUDA. Neither may fuse a multiplication with an addition
+   unasked, or the bits would differ from the CPU's; CUDA is told so by a compiler option. */
 
 #ifdef __OPENCL_VERSION__
 #pragma OPENCL FP_CONTRACT OFF
+/* Some compilers remark on conditions that a kernel's types make constant, in spite of -w. */
+#pragma clang diagnostic ignored "-Weverything"
 #if HAS_FLOAT64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
@@ -30,6 +32,7 @@ typedef unsigned long long u64;
 #endif
 
 #define GLOBAL_ID (GROUP_ID * GROUP_SIZE + LOCAL_ID)
+#define RAISE_FLAG(flag) COMPARE_AND_SWAP(flag, 0, 1)
 
 /* A dtype's kind and bits. NumPy's own names would be OpenCL's vectors. */
 typedef signed char i8;
@@ -43,4 +46,25 @@ typedef float f32;
 typedef double f64;
 #else
 #define double this_device_has_no_float64
+#endif
+
+/* A kernel that computes in WORK and gives OUT converts as CONVERSION says. Rounding saturates at
+   -LOWEST and HIGHEST. */
+#ifdef CONVERSION
+#define CASTS 0
+#define TRUNCATES 1
+#define ROUNDS 2
+HELPER OUT stored(WORK value) {
+#if CONVERSION == ROUNDS
+    const WORK low = -(WORK)LOWEST, high = (WORK)HIGHEST;
+    value = value != value ? (WORK)0 : value + (value < 0 ? (WORK)-0.5f : (WORK)0.5f);
+    return (OUT)(value < low ? low : value > high ? high : value);
+#elif CONVERSION == TRUNCATES
+    /* What no int holds gives what an x86 processor makes of it. */
+    const WORK end = (WORK)2147483648.0f;
+    return (OUT)(value > -end && value < end ? (int)value : -2147483647 - 1);
+#else
+    return (OUT)value;
+#endif
+}
 #endif

@@ -3,8 +3,7 @@
    Neighbouring work items write neighbouring values, and read ones that are as close, whichever
    the axis. Terms are added in the CPU's order.
 
-   IN, OUT and WORK are types. OPERATION is one of those below. ROUNDS or TRUNCATES is 1 for an
-   integer result. */
+   IN, OUT and WORK are types. OPERATION is one of those below. */
 
 #define COPY 0
 #define TABLE 1
@@ -14,7 +13,7 @@
 #define MAXIMUM 5
 
 /* Output i uses `taps` of `rows`, from i * `row_step` on; -1 stands for the border's constant.
-   `constants` are that, the sign of a pair's second term, and the range to saturate at.
+   `constants` are that, and the sign of a pair's second term.
    `is_narrow` is 1 where `inner` is too short to occupy a group. */
 KERNEL along(
     GLOBAL const IN *block, GLOBAL OUT *out, GLOBAL const int *rows, GLOBAL const WORK *weights,
@@ -54,16 +53,5 @@ KERNEL along(
     }
 #endif
 
-    GLOBAL OUT *result = out + ((outer * length + i) * inner + j);
-#if ROUNDS
-    total = total != total ? (WORK)0 : total + (total < 0 ? (WORK)-0.5f : (WORK)0.5f);
-    const WORK low = constants[2], high = constants[3];
-    *result = (OUT)(total < low ? low : total > high ? high : total);
-#elif TRUNCATES
-    /* What no int holds gives what an x86 processor makes of it. */
-    const WORK end = (WORK)2147483648.0f;
-    *result = (OUT)(total > -end && total < end ? (int)total : -2147483647 - 1);
-#else
-    *result = (OUT)total;
-#endif
+    out[(outer * length + i) * inner + j] = stored(total);
 }

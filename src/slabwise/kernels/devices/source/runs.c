@@ -65,3 +65,29 @@ KERNEL unite(
 KERNEL finish(volatile GLOBAL int *parents, GLOBAL int *roots, int count) {
     if (GLOBAL_ID < count) roots[GLOBAL_ID] = root_of(parents, GLOBAL_ID);
 }
+
+/* The kernels below find the runs of a contiguous block of type IN, a work item for each row. Without
+   `is_joined`, each voxel is a run of its own. */
+#ifdef IN
+KERNEL count_runs(GLOBAL const IN *block, GLOBAL int *counts, int rows, int width, int is_joined) {
+    if (GLOBAL_ID >= rows) return;
+    block += GLOBAL_ID * width;
+    int count = block[0] != 0;
+    for (int x = 1; x < width; x++) count += (block[x] != 0) & !(is_joined & (block[x - 1] != 0));
+    counts[GLOBAL_ID] = count;
+}
+
+KERNEL list_runs(
+    GLOBAL const IN *block, GLOBAL const int *starts, GLOBAL int *firsts, GLOBAL int *lasts,
+    int rows, int width, int is_joined
+) {
+    if (GLOBAL_ID >= rows) return;
+    block += GLOBAL_ID * width;
+    for (int run = starts[GLOBAL_ID], x = 0; run < starts[GLOBAL_ID + 1]; run++, x++) {
+        while (block[x] == 0) x++;
+        firsts[run] = x;
+        while (is_joined && x + 1 < width && block[x + 1] != 0) x++;
+        lasts[run] = x;
+    }
+}
+#endif
