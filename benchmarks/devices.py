@@ -1,4 +1,4 @@
-"""Balls, labels, zoom and a Gaussian on a device, beside the peers that can use it.
+"""Each kernel and a chain of them on a device, beside the peers that can use it.
 
 Every contestant starts from the host's memory and ends there. Labels join by corners, since
 pyclesperanto 0.25 does so whichever connectivity it is given.
@@ -16,6 +16,15 @@ import numpy as np
 from benchmarks.harness import arguments, compare, near
 
 SHAPE, RADIUS = (20, 1024, 1024), 5
+ON_MASKS = ("label", "distances")
+WEIGHTS = np.random.default_rng(0).random((3, 3, 3)) / 27
+WEIGHTS += np.flip(WEIGHTS)
+TURN = np.array([[0.6, 0.8, 0, -50.3], [-0.64, 0.48, 0.6, 70.1], [0.48, -0.36, 0.8, 10.2]])
+PEERS_JOBS = {
+    "pyclesperanto": ("label", "zoom", "gaussian", "chain", "median", "correlate"),
+    "cuCIM": ("label", "gaussian", "chain", "median", "distances"),
+}
+"""CuPy has all of them. pyclesperanto has no exact distances, and another rule for a border."""
 EVERY_POINT = """
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #pragma OPENCL FP_CONTRACT OFF
@@ -41,6 +50,10 @@ def loaded(path, dtype):
     return sw.open(path).astype(dtype).compute()
 
 
+def level_for(path):
+    return float(np.percentile(loaded(path, "f4"), 80))
+
+
 def with_slabwise(job, given, device):
     import slabwise as sw
 
@@ -48,12 +61,19 @@ def with_slabwise(job, given, device):
     if job == "balls":
         points = points_of(given)
         return lambda: sw.balls(points, SHAPE, RADIUS).compute()
-    values = loaded(given, bool if job == "label" else "f4")
-    if job == "label":
-        return lambda: sw.label(values, 3).compute()
-    if job == "zoom":
-        return lambda: sw.zoom(values, 2, order=1, mode="nearest", grid_mode=True).compute()
-    return lambda: sw.gaussian_filter(values, 2, mode="nearest").compute()
+    values = loaded(given, bool if job in ON_MASKS else "f4")
+    level = level_for(given) if job == "chain" else None
+    work = {
+        "label": lambda: sw.label(values, 3),
+        "zoom": lambda: sw.zoom(values, 2, order=1, mode="nearest", grid_mode=True),
+        "gaussian": lambda: sw.gaussian_filter(values, 2, mode="nearest"),
+        "chain": lambda: sw.label(sw.gaussian_filter(values, 2, mode="nearest") > level, 3),
+        "median": lambda: sw.median_filter(values, 3, mode="nearest"),
+        "correlate": lambda: sw.correlate(values, WEIGHTS, mode="nearest"),
+        "affine": lambda: sw.affine_transform(values, TURN, order=1),
+        "distances": lambda: sw.distance_transform_edt(values, dtype="f4"),
+    }[job]
+    return lambda: work().compute()
 
 
 def with_every_point(job, count, device):
@@ -91,7 +111,19 @@ def with_clesperanto(job, path, device):
     from slabwise.kernels.devices.choosing import device_named
 
     cle.select_device(device_named(device).model.split(",")[0])
-    values = loaded(path, "u1" if job == "label" else "f4")
+    values = loaded(path, "u1" if job in ON_MASKS else "f4")
+    if job == "chain":
+        level = level_for(path)
+
+        def chain():
+            mask = cle.greater_constant(cle.gaussian_blur(values, None, 2, 2, 2), None, level)
+            return cle.pull(cle.connected_component_labeling(mask, connectivity="box"))
+
+        return chain
+    if job == "median":
+        return lambda: cle.pull(cle.median(values, None, 1, 1, 1, "box"))
+    if job == "correlate":
+        return lambda: cle.pull(cle.convolve(values, WEIGHTS.astype("f4")))
     if job == "label":
         return lambda: cle.pull(cle.connected_component_labeling(values, connectivity="box"))
     if job == "zoom":
@@ -101,20 +133,36 @@ def with_clesperanto(job, path, device):
     return lambda: cle.pull(cle.gaussian_blur(values, None, 2, 2, 2))
 
 
-def with_cupy(job, path, device):
+def with_cupy(job, path, device, uses_cucim=False):
     import cupy
     from cupyx.scipy import ndimage
 
     from slabwise.kernels.devices.choosing import device_named
 
     cupy.cuda.Device(int(device_named(device).name.split(":")[1].split(",")[0])).use()
-    values = loaded(path, bool if job == "label" else "f4")
+    values = loaded(path, bool if job in ON_MASKS else "f4")
+    level = level_for(path) if job == "chain" else None
     work = {
         "label": lambda there: ndimage.label(there, cupy.ones((3, 3, 3)))[0],
         "zoom": lambda there: ndimage.zoom(there, 2, order=1, mode="nearest", grid_mode=True),
         "gaussian": lambda there: ndimage.gaussian_filter(there, 2, mode="nearest"),
-    }[job]
-    return lambda: work(cupy.asarray(values)).get()
+        "chain": lambda there: work["label"](work["gaussian"](there) > level),
+        "median": lambda there: ndimage.median_filter(there, 3, mode="nearest"),
+        "correlate": lambda there: ndimage.correlate(there, cupy.array(WEIGHTS), mode="nearest"),
+        "affine": lambda there: ndimage.affine_transform(there, cupy.array(TURN), order=1),
+        "distances": lambda there: ndimage.distance_transform_edt(there, float64_distances=False),
+    }
+    if uses_cucim:
+        from cucim.core.operations.morphology import distance_transform_edt
+        from cucim.skimage import filters, measure
+
+        work |= {
+            "label": lambda there: measure.label(there, connectivity=3),
+            "gaussian": lambda there: filters.gaussian(there, sigma=2, preserve_range=True),
+            "median": lambda there: filters.median(there, cupy.ones((3, 3, 3), bool)),
+            "distances": distance_transform_edt,
+        }
+    return lambda: work[job](cupy.asarray(values)).get()
 
 
 def in_c_order(labels):
@@ -124,6 +172,14 @@ def in_c_order(labels):
     table = np.zeros(numbers[-1] + 1, "f4")
     table[numbers[np.argsort(firsts)]] = np.arange(1, len(numbers) + 1)
     return table[labels]
+
+
+def foreground(labels):
+    """Each plane's share of it, and the number of objects in millions.
+
+    A float32 Gaussian puts a few voxels on the other side of the threshold.
+    """
+    return np.append((labels > 0).mean(axis=(1, 2)), labels.max() / 1e6).astype("f4")
 
 
 def inside(values):
@@ -139,7 +195,8 @@ def main():
         f"slabwise on {name}": functools.partial(with_slabwise, device=name)
         for name in (given.device, f"{given.device},float32", "cpu")
     }
-    peer = {"CuPy": with_cupy} if is_cuda else {"pyclesperanto": with_clesperanto}
+    on_cuda = {"CuPy": with_cupy, "cuCIM": functools.partial(with_cupy, uses_cucim=True)}
+    peer = on_cuda if is_cuda else {"pyclesperanto": with_clesperanto}
     peer = {
         name: functools.partial(function, device=given.device)
         for name, function in peer.items()
@@ -159,10 +216,16 @@ def main():
         ("label", mask, 0, in_c_order),
         ("zoom", volume, 0.1, inside),
         ("gaussian", volume, 0.1, inside),
+        ("chain", volume, 0.001, foreground),
+        ("median", volume, 0, inside),
+        ("correlate", volume, 0.1, inside),
+        ("affine", volume, 0.1, inside),
+        ("distances", mask, 0.001, inside),
     ):
         if given.only in ("", job):
             check = near(given.folder, tolerance, pick)
-            compare(f"{job.title()}, 256³ voxels", ours | peer, (job, path), given.runs, check)
+            able = {name: own for name, own in peer.items() if job in PEERS_JOBS.get(name, [job])}
+            compare(f"{job.title()}, 256³ voxels", ours | able, (job, path), given.runs, check)
 
 
 if __name__ == "__main__":

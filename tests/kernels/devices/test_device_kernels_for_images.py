@@ -65,7 +65,9 @@ def test_morphology_with_any_footprint(on, many_filter_tiles):
             on.check(getattr(sw, name)(chunked(values), footprint=footprint, **border), True)
         settings = {"iterations": 1 + seed % 3, "border_value": seed % 2}
         found = on(sw.binary_closing(chunked(values > 0), footprint, **settings), "over_footprint")
-        assert_same(found, ndimage.binary_closing(values > 0, footprint, **settings))
+        # SciPy's faster way writes beyond its buffers if the structure is larger than the array.
+        expected = ndimage.binary_closing(values > 0, footprint, brute_force=True, **settings)
+        assert_same(found, expected)
 
 
 @pytest.mark.parametrize(("order", "rank", "dtype"), [(0, 2, "i8"), (1, 3, "u2"), (3, 3, "f8")])
