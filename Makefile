@@ -5,7 +5,7 @@ GPU ?= cuda
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-free-threaded test-oclgrind scipy-tests lint manual benchmarks gpu clean
+.PHONY: demo test test-free-threaded test-oclgrind test-hosts test-windows scipy-tests lint manual benchmarks gpu clean
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
@@ -30,6 +30,16 @@ test-oclgrind: $(VENV)/.has-$(EXTRA)
 		OCLGRIND_LOG=$(CURDIR)/build/oclgrind/log OCLGRIND_DATA_RACES=1 \
 		OCLGRIND_MAX_ERRORS=1000000 $(BIN)/pytest -q --require-device=opencl:oclgrind \
 		tests/kernels/devices -k 'not (test_cuda or test_device_choice)' -m 'not large' $(TESTS)
+
+# It needs root, iproute2 and unionfs-fuse. All that it sets up lies in namespaces that end with it.
+test-hosts: $(VENV)/.has-$(EXTRA)
+	@command -v ip >/dev/null && command -v unionfs >/dev/null || { echo "install iproute2 and unionfs-fuse"; exit 1; }
+	unshare --net --mount $(BIN)/pytest -q tests/hosts/test_hosts.py $(TESTS)
+
+test-windows:
+	.ci/windows -m slabwise demo 'C:\démo 資料'
+	.ci/windows -m pytest -q --numprocesses=2 --dist=worksteal \
+		tests/engine tests/formats tests/storage tests/cache $(TESTS)
 
 scipy-tests: $(VENV)/.has-$(EXTRA)
 	$(BIN)/python tests/scipy_suite/run.py $(TESTS)

@@ -1,7 +1,6 @@
 """The cache's folder: its size, damaged files, a full disk, and processes that share it."""
 
 import os
-import resource
 import signal
 import stat
 import subprocess
@@ -64,6 +63,7 @@ def test_what_is_larger_than_the_cache_comes_from_the_source_with_one_warning():
 @pytest.mark.parametrize("compress", [False, True])
 def test_a_disk_that_refuses_writes_costs_one_warning(room, compress):
     cache, paths = sw.Cache("c", compress=compress), [nifti("a.nii.gz"), nifti("b.nii")]
+    resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.warns(UserWarning, match="cannot take .*File too large") as caught:  # noqa: PT031
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import re
-import resource
 import signal
 from pathlib import Path
 
@@ -257,6 +256,7 @@ def test_a_failed_save_leaves_the_old_target_and_no_draft_opens(target, small_ch
 @each_target
 @pytest.mark.parametrize("limit", [100, 300_000])
 def test_a_full_disk_is_named_and_loses_nothing(target, limit):
+    resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
     sw.asarray(VALUES).save(target)
     before, limits = snapshot(), resource.getrlimit(resource.RLIMIT_FSIZE)
     values, handler = noise((8, 300, 300)), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -16,7 +16,7 @@ from slabwise.formats.bases.store_reader import StoreReader
 from slabwise.formats.states import Survey
 from slabwise.graph.node import Node
 from slabwise.graph.sources import readers_of
-from slabwise.storage.stamps import Stamp
+from slabwise.storage.stamps import Stamp, Version
 from slabwise.storage.stores import FolderStore
 
 Listing = dict[str, tuple[int, int | str]]
@@ -79,6 +79,5 @@ def all_unchanged(stores: Sequence[StoreFiles]) -> Iterator[None]:
 def _as_listed(stamp: Stamp | None) -> tuple[Any, Any] | None:
     if stamp is None:
         return None
-    tag: Any = stamp.tag
-    _, modified_ns = tag
-    return stamp.size, modified_ns
+    assert isinstance(stamp.tag, Version)
+    return stamp.size, stamp.tag.modified_ns

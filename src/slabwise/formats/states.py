@@ -14,8 +14,9 @@ from slabwise.storage.locations import existing_part, is_url
 from slabwise.storage.remote.connection import Connection, shown
 from slabwise.storage.remote.store import RemoteStore
 from slabwise.storage.searching import FileState, below
+from slabwise.storage.stamps import await_tick
 
-_DOCUMENTS = ("zarr.json", ".zarray", ".zattrs", ".zgroup", "attributes.json")
+DOCUMENTS = ("zarr.json", ".zarray", ".zattrs", ".zgroup", "attributes.json")
 
 
 class Survey:
@@ -29,7 +30,7 @@ class Survey:
         found = set()
         for path in paths:
             if path not in self._known:
-                states = _remote(path, request) if is_url(path) else _local(path)
+                states = _remote(path, request) if is_url(path) else _settled(path)
                 self._known[path] = list(states)
             found.update(self._known[path])
         return sorted(found)
@@ -42,6 +43,12 @@ def documents_above(path: str) -> list[str]:
     parent = os.path.dirname(path)
     places = itertools.product((parent, os.path.dirname(parent)), ("zarr.json", ".zattrs"))
     return list(filter(os.path.isfile, itertools.starmap(os.path.join, places)))
+
+
+def _settled(path: str) -> list[FileState]:
+    """Where times are whole seconds, files that were written just now could change unnoticed."""
+    states = list(_local(path))
+    return list(_local(path)) if await_tick(int(own.version) for own in states) else states
 
 
 def _local(path: str) -> Iterator[FileState]:
@@ -74,7 +81,7 @@ def _remote(name: str, request: Request | None) -> Iterator[FileState]:
     elif store.can_list:
         statuses = store.statuses("")
     else:
-        statuses = _statuses(store, _DOCUMENTS) or _statuses(store, [""])
+        statuses = _statuses(store, DOCUMENTS) or _statuses(store, [""])
     if not statuses:
         raise FileNotFoundError(f"{shown(url)} does not exist")
     return (FileState(store.locate(key), *status) for key, status in statuses.items())

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.process_local import after_fork
+from slabwise.storage.stamps import Version
 
 Bytes = NDArray[np.uint8]
 
@@ -101,7 +102,7 @@ class File:
     def _open(self) -> io.RawIOBase:
         file = open(self.path, "rb", buffering=0)  # noqa: SIM115
         try:
-            self._compare(_stamp(os.fstat(file.fileno())))
+            self._compare(Version.of(os.fstat(file.fileno())))
         except OSError:
             file.close()
             raise
@@ -171,13 +172,9 @@ def require_local(file: File, format: str) -> None:
 def stamp_of(path: str) -> Hashable:
     """A value that changes when the file is rewritten or replaced, or None if there is no file."""
     try:
-        return _stamp(os.stat(path))
+        return Version.of(os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
-
-
-def _stamp(status: os.stat_result) -> Hashable:
-    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def read_exactly(file: io.RawIOBase, start: int, length: int) -> Bytes:

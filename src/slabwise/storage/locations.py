@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,11 @@ PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+_EXTENDED = "\\\\?\\"
+_LONGEST_PLAIN_PATH = 247
+"""Of a folder on Windows."""
+_ROOM_BELOW = 120
+"""For what slabwise adds to a user's path: a draft's name, a key, and a chunk's folders."""
 
 
 def as_text(path: Any) -> str:
@@ -37,7 +43,24 @@ def named_path(path: Any) -> str:
 
         text = url2pathname(text.removeprefix("file://"))
     folder, name = os.path.split(os.path.expanduser(text).rstrip("/" + os.sep) or text)
-    return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+    path = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+    return extended(path, _ROOM_BELOW)
+
+
+def extended(path: str, room: int = 0) -> str:
+    """An absolute path as Windows needs it if it is long, or will be with `room` more characters.
+
+    Without the prefix, Windows reports that a file of over 259 characters does not exist.
+    """
+    if sys.platform != "win32" or len(path) + room <= _LONGEST_PLAIN_PATH or "?" in path[:3]:
+        return path
+    path = os.path.normpath(path)
+    return f"{_EXTENDED}UNC{path[1:]}" if path.startswith("\\\\") else _EXTENDED + path
+
+
+def plain(path: str) -> str:
+    """The same path without the prefix that `extended` adds, for comparing it with others."""
+    return path.replace(f"{_EXTENDED}UNC", "\\", 1).removeprefix(_EXTENDED)
 
 
 def local_path(path: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import reprlib
+import sys
 
 from slabwise.geometry.warning import warn
 
@@ -21,6 +22,11 @@ _RESERVED_IN_ZARR = re.compile(
     r"(zarr\.json|\.z(array|group|attrs|metadata)|\.slabwise-.*|\..+\.(partial|lock))?[. ]*",
     re.IGNORECASE,
 )
+# Windows takes these for devices, for a stream within a file, or for another name.
+_RESERVED_IN_WINDOWS = re.compile(
+    r'(con|prn|aux|nul|(com|lpt)[1-9¹²³]|con(in|out)\$) *(\..*)?|.*[<>:"|?*\x01-\x1f].*|.*[. ]',
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def check_path(path: str) -> None:
@@ -32,8 +38,8 @@ def check_path(path: str) -> None:
         )
     while not os.path.lexists(path) and path != os.path.dirname(path):
         path, name = os.path.split(path)
-        _check_length(name)
         refuse_pattern(name)
+        _check_name(name)
 
 
 def refuse_pattern(name: str) -> None:
@@ -44,7 +50,12 @@ def refuse_pattern(name: str) -> None:
         )
 
 
-def _check_length(name: str) -> None:
+def _check_name(name: str) -> None:
+    if sys.platform == "win32" and _RESERVED_IN_WINDOWS.fullmatch(name):
+        raise ValueError(
+            f"Windows cannot store a file or a folder named {name!r}; choose a name that is no "
+            'device such as NUL, has none of <>:"|?*, and does not end in a dot or a space'
+        )
     if (length := len(os.fsencode(name))) > MAX_NAME_BYTES:
         raise ValueError(
             f"the name {reprlib.repr(name)} has {length:,} bytes, and the limit is "
@@ -75,12 +86,12 @@ def check_zarr_key(key: str) -> None:
     check_key(key)
     names = key.split("/") if key else []
     for name in names:
-        _check_length(name)
         if _RESERVED_IN_ZARR.fullmatch(name) or "\\" in name:
             raise ValueError(
                 f"the key {key!r} cannot be stored, because {name!r} is a reserved name in a Zarr "
                 "group; choose another key"
             )
+        _check_name(name)
     if any(name.startswith(".") for name in names):
         warn(
             f"the key {key!r} is hidden by its leading dot, so its group will not list it; "

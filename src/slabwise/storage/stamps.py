@@ -6,18 +6,82 @@ import hashlib
 import itertools
 import os
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from slabwise.runtime.threads import for_each
 
 WATCHED_FILES = 256
 DIGITS = 32
+_FINE_TICK_NS, _COARSE_TICK_NS = 2 * 10**7, 2 * 10**9
 
 
 def digest(*values: Any) -> str:
     """A name for plain values that holds in any process."""
     return hashlib.sha256(repr(values).encode(errors="backslashreplace")).hexdigest()[:DIGITS]
+
+
+def tick_ns(time_ns: int) -> int:
+    """How long later writes may get this same time. Some file systems keep only even seconds."""
+    return _FINE_TICK_NS if time_ns % 10**9 else _COARSE_TICK_NS
+
+
+class Version:
+    """Of a local file. Two are equal unless the file was rewritten or replaced in between.
+
+    A copy can be given the size and the modification time of its original, but it gets another
+    inode and another `st_ctime`. Neither proves a change alone, since a network file system may
+    renumber inodes, and a `chmod` sets the other. Only while the clock has not yet ticked does the
+    inode have to decide, and only in the process that saw it.
+    """
+
+    __slots__ = ("_changed_ns", "_is_own", "_is_recent", "inode", "modified_ns", "size")
+
+    def __init__(
+        self, size: int, modified_ns: int, inode: int, changed_ns: int, is_own: bool = True
+    ) -> None:
+        self.size, self.modified_ns = size, modified_ns
+        self.inode, self._changed_ns, self._is_own = inode, changed_ns, is_own
+        self._is_recent = abs(time.time_ns() - changed_ns) < tick_ns(changed_ns)
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Version:
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Version, (self.size, self.modified_ns, self.inode, self._changed_ns, False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Version):
+            return False
+        if (self.size, self.modified_ns) != (other.size, other.modified_ns):
+            return False
+        if self.inode == other.inode:
+            return True
+        # A replacement within that tick can be noticed long afterwards.
+        is_doubtful = self._is_own and other._is_own and (self._is_recent or other._is_recent)
+        return self._changed_ns == other._changed_ns and not is_doubtful
+
+    def __hash__(self) -> int:
+        return hash((self.size, self.modified_ns))
+
+    def __repr__(self) -> str:
+        return f"Version({self.size}, {self.modified_ns})"
+
+
+def await_tick(modified_ns: Iterable[int]) -> bool:
+    """Waits until a write could no longer get one of these times, and says whether it had to.
+
+    Whatever is to be found again by a file's time must read the file only after that.
+    """
+    now_ns = time.time_ns()
+    coarse = (own for own in modified_ns if tick_ns(own) == _COARSE_TICK_NS)
+    waits = [
+        own + _COARSE_TICK_NS - now_ns for own in coarse if abs(own - now_ns) < _COARSE_TICK_NS
+    ]
+    if waits:
+        time.sleep(max(waits) / 10**9)
+    return bool(waits)
 
 
 class Stamp(NamedTuple):
@@ -30,8 +94,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> Stamp:
-        # A copy can be given the modification time of its original, but not its `st_ctime`.
-        return cls(status.st_size, (status.st_ino, status.st_mtime_ns), status.st_ctime_ns)
+        return cls(status.st_size, Version.of(status), status.st_ctime_ns)
 
 
 def local_stamp(path: str) -> Stamp | None:

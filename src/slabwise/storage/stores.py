@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from slabwise.storage.files import Bytes, Damaged, read_exactly
-from slabwise.storage.locations import existing_part, is_from_macos
+from slabwise.storage.locations import existing_part, extended, is_from_macos
 from slabwise.storage.staging import rename
 from slabwise.storage.stamps import Stamp, local_stamp
 
@@ -96,8 +97,12 @@ def span(size: int, limit: int, start: int | None) -> tuple[int, int]:
 class FolderStore(Store):
     """A store in a local folder, with one file for each key."""
 
+    def _file(self, key: str) -> str:
+        """As `locate`, which takes several times as long."""
+        return extended(self.locate(key)) if sys.platform == "win32" else f"{self.path}/{key}"
+
     def read_stamped(self, key: str, limit: int, start: int | None) -> tuple[Bytes, Stamp] | None:
-        path = f"{self.path}/{key}"
+        path = self._file(key)
         try:
             file = open(path, "rb", buffering=0)  # noqa: SIM115
         except FileNotFoundError:
@@ -112,10 +117,10 @@ class FolderStore(Store):
             return sorted(entry.name for entry in entries if entry.is_dir())
 
     def stamp(self, key: str, since: float = 0) -> Stamp | None:
-        return local_stamp(f"{self.path}/{key}")
+        return local_stamp(self._file(key))
 
     def last_removal_ns(self, key: str) -> int | None:
-        folder = local_stamp(existing_part(f"{self.path}/{key}".rpartition("/")[0]))
+        folder = local_stamp(existing_part(os.path.dirname(self._file(key))))
         return folder.written_ns if folder else None
 
     def _files(self, key: str) -> Iterator[tuple[str, int]]:

@@ -30,6 +30,8 @@ _NOT_VALUES = (
     "warned_of",
     "is_on_stage",
     "cropped",
+    "_window_shape",
+    "_whole_footprint",
 )
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Axis": {"is_space": None, "is_chosen": False, "is_colour": False, "acquired": ()},

@@ -15,13 +15,13 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
+from slabwise.engine.run.sights import Sight, first_problem, sights_of
 from slabwise.geometry.remedies import spelled, spelling, spellings_in_force
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Node
-from slabwise.graph.sources import readers_of
 from slabwise.runtime.extras import require
 from slabwise.runtime.options import (
     DEFAULT_BYTES_PER_CORE,
@@ -34,7 +34,7 @@ from slabwise.runtime.progress import quietly
 
 TASKS_PER_THREAD = 3
 _INLINE_BYTES = 2**16
-_CHECKED_PATHS = 20
+_ANSWER_S = 5
 _CONNECT_S = 10
 _SURVEY_S = 2.0
 _TICK_S = 0.1
@@ -67,36 +67,76 @@ class Cluster:
     """The workers of a Dask client, as one job sees them."""
 
     def __init__(self, client: Any) -> None:
-        self._client, self._surveyed, self._has_said_so = client, time.monotonic(), False
-        self.threads = max(sum(client.nthreads().values()), 1)
-        workers = list(client.scheduler_info()["workers"].values())
-        sharers = max((worker["nthreads"] for worker in workers), default=1)
-        # Dask pauses and restarts a worker that comes near its limit.
-        limits = [worker["memory_limit"] // 2 for worker in workers if worker["memory_limit"]]
-        memory = setting("memory")
-        if limits and not is_chosen("memory"):
-            memory = min(*limits, max(DEFAULT_MEMORY_BYTES, DEFAULT_BYTES_PER_CORE * sharers))
+        self._client, self._has_said_so = client, False
+        self._is_memory_chosen = is_chosen("memory")
         self.settings: dict[str, Any] = {
-            "memory": memory // sharers,
-            "sharers": sharers,
             "workers": 1,
+            "cluster": False,
+            "device": setting("device"),
         }
-        self.settings |= {"cluster": False, "device": setting("device")}
         if is_chosen("scratch"):
             self.settings["scratch"] = setting("scratch")
+        self._share_memory(self._survey(), setting("memory"))
+
+    def _survey(self) -> dict[str, Any]:
+        """The workers that are there now, by their addresses."""
+        workers = dict(self._client.scheduler_info(n_workers=-1)["workers"])
+        self.threads = max(sum(worker["nthreads"] for worker in workers.values()), 1)
+        self._surveyed = time.monotonic()
+        return workers
+
+    def _share_memory(self, workers: Mapping[str, Any], memory: int) -> None:
+        """`memory` is the budget of a worker that has no limit of Dask's."""
+        sharers = max((worker["nthreads"] for worker in workers.values()), default=1)
+        # Dask pauses and restarts a worker that comes near its limit.
+        limits = [own["memory_limit"] // 2 for own in workers.values() if own["memory_limit"]]
+        if limits and not self._is_memory_chosen:
+            memory = min(*limits, max(DEFAULT_MEMORY_BYTES, DEFAULT_BYTES_PER_CORE * sharers))
+        self.settings |= {"memory": memory // sharers, "sharers": sharers}
+
+    def prepare(
+        self, nodes: Sequence[Node], target: str | None, waiting: Callable[[], None]
+    ) -> None:
+        """Before a job is planned: waits for a worker, and raises if one cannot see the files."""
+        while not (workers := self._survey()):
+            self._say_waiting()
+            # A cluster that adapts to its load starts a worker only once there is a task.
+            first = self._client.submit(int, key=f"slabwise-waiting-{os.urandom(8).hex()}")
+            while not _is_done(first):
+                waiting()
+        sights = sights_of(nodes, target)
+        answers = self._ask(workers, _look, sights)
+        for name, (problem, _) in answers.items():
+            if problem:
+                raise FileNotFoundError(f"the worker {name} {problem}. {_shared_paths()}")
+        own = [] if self._is_memory_chosen else [memory for _, memory in answers.values()]
+        self._share_memory(
+            workers, min(own, default=self.settings["memory"] * self.settings["sharers"])
+        )
+
+    def _ask(self, workers: Iterable[str], *call: Any) -> dict[str, Any]:
+        """What each worker answers. One that is busy or cut off is not waited for long."""
+        key, deadline = f"slabwise-check-{os.urandom(8).hex()}", time.monotonic() + _ANSWER_S
+        futures = {
+            name: self._client.submit(*call, key=(key, name), workers=[name], priority=1)
+            for name in workers
+        }
+        while not all(map(_is_done, futures.values())) and time.monotonic() < deadline:
+            pass
+        return {name: own.result() for name, own in futures.items() if own.status == "finished"}
 
     def sees(self, folder: str) -> bool:
         """Whether every worker that answers has a folder that was just made here."""
-        return all(self._client.run(os.path.isdir, folder, on_error="ignore").values())
+        return all(self._ask(self._survey(), os.path.isdir, folder).values())
+
+    def _say_waiting(self) -> None:
+        if not self._has_said_so:
+            self._has_said_so = True
+            print("slabwise: waiting for the cluster to get a worker", file=sys.stderr)
 
     def _most_in_flight(self) -> int:
-        if time.monotonic() - self._surveyed > _SURVEY_S:
-            self._surveyed = time.monotonic()
-            threads = sum(self._client.nthreads().values())
-            if not (threads or self._has_said_so):
-                self._has_said_so = True
-                print("slabwise: waiting for the cluster to get a worker", file=sys.stderr)
-            self.threads = max(threads, 1)
+        if time.monotonic() - self._surveyed > _SURVEY_S and not self._survey():
+            self._say_waiting()
         return TASKS_PER_THREAD * self.threads
 
     def results(
@@ -136,8 +176,7 @@ class Cluster:
     def _pickled(self, roots: Sequence[Node], function: Callable[[Any], Any]) -> bytes:
         import cloudpickle
 
-        paths = [path for reader in readers_of(roots) for path in reader.paths[:_CHECKED_PATHS]]
-        facts = sys.modules["slabwise"].__version__, list(filter(os.path.exists, paths))
+        facts = sys.modules["slabwise"].__version__, sights_of(roots, None)
         try:
             return pickle.dumps(
                 (*facts, chunk_cache.generation, self.settings, cloudpickle.dumps(function))
@@ -147,6 +186,17 @@ class Cluster:
                 f"the expression cannot be sent to the cluster ({error}); open its files with "
                 "sw.open, and let its functions hold no open files or locks"
             ) from None
+
+
+def _shared_paths() -> str:
+    return (
+        f"Workers must see the sources, the target and {spelled('scratch')} under the same paths."
+    )
+
+
+def _look(sights: Sequence[Sight]) -> tuple[str | None, int]:
+    """On a worker: what it cannot see, and the budget that suits its machine."""
+    return first_problem(sights), setting("memory")
 
 
 def _is_done(future: Any) -> bool:
@@ -164,12 +214,12 @@ _unpickling = threading.Lock()
 def _unpickle(name: str, common: bytes) -> tuple[dict[str, Any], Callable[[Any], Any]]:
     with _unpickling:
         if name not in _unpickled:
-            version, paths, generation, settings, function = pickle.loads(common)
+            version, sights, generation, settings, function = pickle.loads(common)
             if version != (own := sys.modules["slabwise"].__version__):
                 raise RuntimeError(f"the driver has slabwise {version}, and a worker has {own}")
-            # A store that is not there would read as empty.
-            if missing := [path for path in paths if not os.path.exists(path)]:
-                raise FileNotFoundError(f"a worker cannot see {missing[0]}")
+            # This worker may have come after the job was prepared.
+            if problem := first_problem(sights):
+                raise FileNotFoundError(f"a worker {problem}")
             if generation != chunk_cache.generation:
                 chunk_cache.clear()
                 chunk_cache.generation = generation
@@ -186,8 +236,5 @@ def _task(name: str, common: bytes, item: bytes, spellings: dict[str, str]) -> A
             with overriding(settings), quietly():
                 return function(pickle.loads(item))
         except OSError as error:
-            error.add_note(
-                "This happened on a worker. Workers must see the sources, the target and "
-                f"{spelled('scratch')} under the same paths."
-            )
+            error.add_note(f"This happened on a worker. {_shared_paths()}")
             raise

@@ -58,6 +58,7 @@ class Job:
         return [self._answers[activity] for activity in self._activities.goals]
 
     def _run(self, goals: Sequence[Goal]) -> None:
+        self._runner.prepare([node for goal in goals for node in goal.inputs])
         self._activities = activities = Activities(goals, self._recall)
         self._uses = collections.Counter(r for each in activities.all for r in each.readers)
         self._may_inline = len({goal.inputs[0].shape for goal in goals}) == 1

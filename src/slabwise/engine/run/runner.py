@@ -24,11 +24,12 @@ from slabwise.geometry.text import format_bytes
 from slabwise.geometry.tuning import tuning
 from slabwise.geometry.warning import warn
 from slabwise.graph.barrier import Result
-from slabwise.graph.node import Node
+from slabwise.graph.node import Node, walk
 from slabwise.graph.passes import Constraints, Pass
 from slabwise.graph.reader import Reader
 from slabwise.runtime import budget
 from slabwise.runtime.options import overriding, setting
+from slabwise.runtime.progress import Progress
 from slabwise.storage.scratch import ScratchFolder
 
 _ALARMING_HALO_GROWTH = 20
@@ -93,6 +94,14 @@ class Runner(contextlib.ExitStack):
             count = reader.replacements()
             if self._replacements.setdefault(reader, count) != count:
                 raise OSError(f"{reader.name} was changed while it was being read; try again")
+
+    def prepare(self, nodes: Sequence[Node]) -> None:
+        """Makes sure of the cluster, unless the job is so small that it will run here."""
+        if not self.cluster or self.is_outline:
+            return
+        if any(node.reader or node.nbytes > tuning.smallest_task_bytes for node in walk(nodes)):
+            with Progress(self._label, 0) as progress:
+                self.cluster.prepare(nodes, self._draft, lambda: progress.update(0))
 
     def new_folder(self) -> ScratchFolder:
         """One that every process of the job can use."""

@@ -23,6 +23,7 @@ from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints
 from slabwise.graph.sources import readers_of
 from slabwise.runtime.options import setting
+from slabwise.storage.locations import plain
 
 if TYPE_CHECKING:
     from slabwise.engine.save.checkpoint import Checkpoint
@@ -110,9 +111,9 @@ def _write(
 
 
 def refuse_own_source(nodes: Sequence[Node], target_path: str, can_persist: bool = True) -> None:
-    target = Path(target_path)
+    target = Path(plain(target_path))
     for name in (path for reader in readers_of(nodes) for path in reader.paths):
-        path = Path(name)
+        path = Path(plain(name))
         # `samefile` sees through a file system that ignores case.
         is_same = target.exists() and path.exists() and target.samefile(path)
         if is_same or path.is_relative_to(target) or target.is_relative_to(path):

@@ -19,7 +19,7 @@ from slabwise.runtime.progress import is_wanted
 from slabwise.storage.cache_folder import Folder, Unstorable, default_folder, mark_used
 from slabwise.storage.files import File, require_local
 from slabwise.storage.inflate import GZIP_MAGIC, head_of
-from slabwise.storage.stamps import digest
+from slabwise.storage.stamps import await_tick, digest
 from slabwise.storage.stores import FolderStore, clean_key
 
 CALLS = "call_genotype"
@@ -49,6 +49,7 @@ def open_container(file: File, key: str) -> Container:
 def _converted(file: File) -> FolderStore:
     require_local(file, "VCF")
     folder, name = Folder(default_folder(), None, False), digest("VCF Zarr", file.guarded_path)
+    await_tick([os.stat(file.path).st_mtime_ns])
     with folder.making(path := folder.path(name, digest(file.stamp))):
         if not os.path.isdir(path):
             folder.discard(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ def opened(file: File) -> Iterator[Any]:
 
     with contextlib.ExitStack() as stack:
         try:
-            handle = h5py.File(file.path, "r") if file.concurrency == 1 else None
+            handle = open_local(file.path) if file.concurrency == 1 else None
             if (
                 handle
                 and handle.mode == "r"
@@ -34,6 +35,21 @@ def opened(file: File) -> Iterator[Any]:
             raise unreadable(file.name, error) from None
         with handle:
             yield handle
+
+
+def open_local(path: str) -> Any:
+    """Opens a file for reading, also on a network file system that refuses every lock."""
+    import h5py
+
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        if isinstance(error, BlockingIOError) or "unable to lock file" not in str(error):
+            raise
+        # On Windows a lock can only fail because another program holds it.
+        if sys.platform == "win32":
+            raise BlockingIOError(str(error)) from None
+    return h5py.File(path, "r", locking=False)
 
 
 def unreadable(name: str, error: Exception) -> OSError:

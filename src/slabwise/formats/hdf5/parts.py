@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.hdf5.handles import open_local
 from slabwise.formats.hdf5.links import BrokenLink, follow
 from slabwise.geometry.regions import Box, Shape
 from slabwise.storage.files import changed, removed
@@ -64,10 +65,8 @@ class Parts:
                 self._opened(path).close()
 
     def _opened(self, path: str) -> Any:
-        import h5py
-
         try:
-            return h5py.File(path, "r")
+            return open_local(path)
         except OSError as error:
             raise OSError(f"cannot read {path}, a part of {self._name}: {error}") from None
 

@@ -7,7 +7,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ from slabwise.kernels.cpu.placing import Placement, can_place
 from slabwise.kernels.cpu.reading import CHANGED_NS, FILE_BYTES, READ_BYTES, codecs_for, read_chunks
 from slabwise.runtime.counters import count
 from slabwise.storage.files import Bytes, Damaged, removed
-from slabwise.storage.stamps import Stamp, differ
+from slabwise.storage.stamps import Stamp, Version, differ
 from slabwise.storage.stores import FolderStore, join
 
 _KEPT_INDEX_BYTES = 2**16
@@ -146,7 +146,8 @@ class ZarrReader(StoreReader):
                     index, stamp = found
                     # An absent chunk has the length -1 here, and no such chunk is read.
                     spans[own] = index.view(np.int64)[(*within[own].T,)]
-                    inode, modified_ns = cast(tuple[int, int], stamp.tag)
+                    assert isinstance(stamp.tag, Version)
+                    inode, modified_ns = stamp.tag.inode, stamp.tag.modified_ns
                     versions[own] = stamp.size or 0, _signed(inode), _signed(modified_ns)
                     key = self._key_of(file)
                     for i in own:
@@ -258,4 +259,4 @@ def _signed(number: int) -> int:
 
 def _stamp(row: IntArray) -> Stamp:
     size, inode, modified_ns, changed_ns = row[FILE_BYTES:].tolist()
-    return Stamp(size, (inode % 2**64, modified_ns), changed_ns)
+    return Stamp(size, Version(size, modified_ns, inode % 2**64, changed_ns), changed_ns)

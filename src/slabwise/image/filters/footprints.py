@@ -44,7 +44,12 @@ class _Tiled(Stencil):
     """A stencil that works through its block in small tiles, so that it can be interrupted."""
 
     def __init__(self, name: str, shape: Shape, origins: Shape, mode: str, cval: float) -> None:
-        self.name, self.cval, self.modes, self._shape = name, cval, (mode,) * len(shape), shape
+        self.name, self.cval, self.modes, self._window_shape = (
+            name,
+            cval,
+            (mode,) * len(shape),
+            shape,
+        )
         self.befores = tuple(length // 2 + origin for length, origin in zip(shape, origins))
         self.halos = tuple(max(b, length - 1 - b) for b, length in zip(self.befores, shape))
 
@@ -77,7 +82,7 @@ class _Tiled(Stencil):
         rows = [
             Border(length, mode).fold(np.arange(part.start, part.stop + edge - 1) - before)
             for length, mode, part, edge, before in zip(
-                block.shape, self.modes, box, self._shape, self.befores
+                block.shape, self.modes, box, self._window_shape, self.befores
             )
         ]
         is_kept = holding(block.dtype, self.cval, self.modes) == block.dtype
@@ -87,7 +92,7 @@ class _Tiled(Stencil):
 
     def device_bytes(self, block: Shape, source: np.dtype[Any], result: np.dtype[Any]) -> int:
         padded = self.padded_size(block) * holding(source, self.cval, self.modes).itemsize
-        tables = 12 * math.prod(self._shape) + 8 * (max(block) + 2 * max(self.halos))
+        tables = 12 * math.prod(self._window_shape) + 8 * (max(block) + 2 * max(self.halos))
         return padded + max(padded, math.prod(block) * result.itemsize) + tables
 
 
@@ -102,7 +107,7 @@ class FlatExtreme(_Tiled):
         self, name: str, footprint: Values, origins: Shape, mode: str, cval: float, pick: np.ufunc
     ) -> None:
         super().__init__(name, footprint.shape, origins, mode, cval)
-        self._pick, self._footprint = pick, footprint
+        self._pick, self._whole_footprint = pick, footprint
         changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
         lengths = changes[1::2, -1] - changes[::2, -1]
         order = np.argsort(lengths, kind="stable")
@@ -139,7 +144,7 @@ class FlatExtreme(_Tiled):
         self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]
     ) -> DeviceArray:
         padded = self.padded_on(session, block, box)
-        return on_device.extreme(session, padded, self._footprint, self._pick)
+        return on_device.extreme(session, padded, self._whole_footprint, self._pick)
 
 
 class Repeated(Stencil):

@@ -120,7 +120,6 @@ class Sampled(Node):
         kept = source.dtype if self._is_exact or is_plain else _FLOAT
         self._continued = Separable(name, blank(source.shape, source.dtype), samplings, kept, cval)
         self._wraps = mode == "grid-wrap"
-        self._has_quads = order > 1 and len(source.shape) - 1 in source_axes[1:]
         self.effort = 2 + count // 4
 
     def describe(self) -> str:
@@ -272,6 +271,11 @@ class Sampled(Node):
                     slab[axis] = Stride(int(firsts[meets].min()), int(lasts[meets].max()) + 1)
             slabs.append(tuple(slab))
         return slabs
+
+    @property
+    def _has_quads(self) -> bool:
+        """Whether the kernel adds up neighbours that are adjacent in memory side by side."""
+        return self._order > 1 and len(self.inputs[0].shape) - 1 in self._source_axes[1:]
 
     def _folds(self, box: Region) -> Floats:
         corners = [box[axis].first for axis in self._source_axes]
