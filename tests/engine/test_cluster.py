@@ -251,6 +251,49 @@ def test_a_store_that_a_worker_cannot_see_is_no_empty_array(movie, remotely, mon
         remotely(movie.compute)
 
 
+@pytest.mark.parametrize("name", ["a.zarr", "a.h5", "a.npy"])
+def test_another_source_at_the_same_path_is_refused(name, remotely, monkeypatch):
+    source = sw.asarray(VALUES).save(f"here/{name}")
+    sw.asarray(VALUES[::-1]).save(f"there/{name}")
+
+    def then_mount(*arguments, sights_of=cluster.sights_of):
+        sights = sights_of(*arguments)
+        os.rename("here", "elsewhere")
+        os.rename("there", "here")
+        return sights
+
+    monkeypatch.setattr(cluster, "sights_of", then_mount)
+    with pytest.raises(OSError, match=rf"the worker .* sees another .*{name}, whose size or time"):
+        remotely(lambda: source.save("b.zarr"))
+    assert sorted(os.listdir()) == ["elsewhere", "here"]
+
+
+def test_a_job_waits_for_a_worker_and_takes_the_memory_of_the_smallest(movie, tmp_path, capsys):
+    import distributed
+
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    settings |= {"threads_per_worker": 1, "processes": False, "local_directory": str(tmp_path)}
+    with (
+        distributed.LocalCluster(n_workers=0, protocol="tcp", **settings) as local,
+        distributed.Client(local, set_as_default=False) as client,
+        sw.options(cluster=client),
+    ):
+        assert "cluster" in (movie + 1).explain()
+        local.adapt(minimum=0, maximum=1, interval="50ms", wait_count=10**6)
+        assert_same((movie + 1).compute(), VALUES + 1)
+        assert capsys.readouterr().err.count("waiting for the cluster") == 1
+
+    class Crowded:
+        """Dask lists only five workers, unless it is asked for all."""
+
+        def scheduler_info(self, n_workers=5):
+            limits = [*[10**9] * 6, 10**8][: None if n_workers < 0 else n_workers]
+            workers = ({"nthreads": 2, "memory_limit": limit} for limit in limits)
+            return {"workers": dict(enumerate(workers))}
+
+    assert cluster.Cluster(Crowded()).settings["memory"] == 10**8 // 2 // 2
+
+
 def test_what_does_not_pickle_is_named(movie, remotely):
     lock = threading.Lock()
     with pytest.raises(TypeError, match=r"cannot be sent to the cluster .*lock"):

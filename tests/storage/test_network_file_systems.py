@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -14,6 +15,8 @@ import pytest
 from support import assert_same, noise, reads_of, require_program, run_python
 
 import slabwise as sw
+from slabwise.formats.zarr.staged_writes import RenamingWrite
+from slabwise.storage.stamps import Stamp, Watch
 
 VALUES = noise((6, 20, 30))
 WITHOUT_LOCKS = """
@@ -73,6 +76,7 @@ def renumber(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.tif", "a.h5", "a.zarr", "a.zarr.zip"])
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no time of a file's last change")
 def test_other_inodes_change_nothing(name, renumber):
     fresh = pickle.dumps(sw.asarray(VALUES).save(name))
     time.sleep(0.05)
@@ -111,3 +115,23 @@ def test_coarse_times_leave_no_entry_stale():
         np.save("a.npy", values)
         os.utime("a.npy", (int(time.time()),) * 2)
         assert_same(cache("a.npy"), values)
+
+
+def test_a_chunk_whose_coarse_time_lies_before_the_job_may_still_be_new(monkeypatch):
+    monkeypatch.setattr(time, "time_ns", lambda: 1001 * 10**9 + 500)
+    stamps = {key: Stamp(1, "old", 10**9) for key in "abc"}
+    watch = Watch(lambda key, since: stamps[key])
+    for key in "ab":
+        watch.note(key, stamps[key])
+    stamps["b"] = stamps["c"] = Stamp(1, "new", 1001 * 10**9)
+    watch.note("c", stamps["c"])
+    assert watch.has_changed()
+
+
+def test_a_late_task_leaves_the_file_that_another_has_finished():
+    os.makedirs("draft/run")
+    first, late = (RenamingWrite("a.zarr", "draft", "draft/run", False) for _ in range(2))
+    for staged, text in (first, "first"), (late, "late"):
+        Path(staged.path_of("0")).write_text(text)
+        staged.put("0")
+    assert Path("draft/0").read_text() == "first"

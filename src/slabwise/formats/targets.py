@@ -25,7 +25,7 @@ from slabwise.storage.locations import (
     local_path,
     refuse_options,
 )
-from slabwise.storage.names import check_path, check_zarr_key, refuse_pattern
+from slabwise.storage.names import check_local_names, check_path, check_zarr_key, refuse_pattern
 from slabwise.storage.remote.store import RemoteStore, remote_store
 from slabwise.storage.stores import FolderStore, Store, clean_key, join
 
@@ -139,6 +139,8 @@ def _located(
         )
     check_zarr_key(inner := join(outer, inner).rstrip("/"))
     if not is_url(target):
+        # Joined to a path, a key such as "c:x" would be taken for a drive.
+        check_local_names(inner)
         check_path(store.locate(inner))
     return store, inner
 

@@ -28,7 +28,7 @@ from slabwise.geometry.warning import warn
 from slabwise.graph.reader import GENERATION
 from slabwise.runtime.options import setting
 from slabwise.storage.searching import below
-from slabwise.storage.stamps import digest
+from slabwise.storage.stamps import await_tick, digest
 
 FORMAT_VERSION = 1
 MARK = f"-{GENERATION}"
@@ -135,6 +135,7 @@ class Folder:
             os.makedirs(folder := os.path.join(self._root, "refreshed"), exist_ok=True)
             pathlib.Path(folder, name).touch()
             mark_used(os.path.join(folder, name))
+            await_tick([os.stat(os.path.join(folder, name)).st_mtime_ns])
 
     def renewed(self, name: str, version: str) -> str:
         try:
@@ -175,10 +176,15 @@ class Folder:
 
     @contextlib.contextmanager
     def _accounting(self) -> Iterator[None]:
-        with storing():
+        with storing(), contextlib.ExitStack() as held:
             os.makedirs(self._work, exist_ok=True)
-            with self._lock("usage").acquire(poll_interval=_POLL_S / 10):
-                yield
+            try:
+                held.enter_context(self._lock("usage").acquire(poll_interval=_POLL_S / 10))
+            except OSError as error:
+                # Without locks the count may drift, until the next eviction counts again.
+                if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+            yield
 
     @contextlib.contextmanager
     def adding(self, path: str, size: int) -> Iterator[str]:
@@ -238,8 +244,6 @@ class Folder:
 
     def _sweep(self, own_tag: str = "") -> int:
         """Removes the drafts of killed processes, and returns the bytes promised to the others."""
-        import filelock
-
         promised = 0
         for name in _names(self._work):
             if name.endswith(_DRAFT_SUFFIX):
@@ -249,7 +253,7 @@ class Folder:
                     with lock:
                         shutil.rmtree(os.path.join(self._work, name), ignore_errors=True)
                         _remove(self._usage_path)
-                except (filelock.Timeout, RuntimeError):
+                except (OSError, RuntimeError):
                     promised += int(size)
         return promised
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -73,6 +74,11 @@ def existing_part(path: str) -> str:
     while not os.path.lexists(path) and (parent := os.path.dirname(path)) != path:
         path = parent
     return path
+
+
+def quoted_for_shell(path: str) -> str:
+    """The path as it must be typed in a command. The shell of Windows knows no single quotes."""
+    return f'"{plain(path)}"' if sys.platform == "win32" else shlex.quote(path)
 
 
 def is_from_macos(name: str) -> bool:

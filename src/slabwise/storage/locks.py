@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import warn
+from slabwise.storage.locations import quoted_for_shell
 from slabwise.storage.staging import HIDDEN, RESUMABLE, WHOLE, naming_failures, stems
 
 
@@ -34,7 +34,7 @@ def write_lock(target: str, resumes: bool = False) -> Iterator[None]:
             if was_killed or (not resumes and os.path.exists(f"{stem}.{RESUMABLE}")):
                 left += _drafts(stem)
         if left := [path for path in left if not (resumes and path.endswith(RESUMABLE))]:
-            remedy = f"remove it with: slabwise clean {shlex.quote(target)}"
+            remedy = f"remove it with: slabwise clean {quoted_for_shell(target)}"
             if left[-1].endswith(RESUMABLE):
                 remedy = f"pass {spelled('resume')} to go on with it, or {remedy} --resumable"
             warn(f"an unfinished save left {left[-1]}; {remedy}")

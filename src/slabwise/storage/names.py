@@ -38,8 +38,9 @@ def check_path(path: str) -> None:
         )
     while not os.path.lexists(path) and path != os.path.dirname(path):
         path, name = os.path.split(path)
+        _check_length(name)
         refuse_pattern(name)
-        _check_name(name)
+        check_local_names(name)
 
 
 def refuse_pattern(name: str) -> None:
@@ -50,12 +51,17 @@ def refuse_pattern(name: str) -> None:
         )
 
 
-def _check_name(name: str) -> None:
-    if sys.platform == "win32" and _RESERVED_IN_WINDOWS.fullmatch(name):
-        raise ValueError(
-            f"Windows cannot store a file or a folder named {name!r}; choose a name that is no "
-            'device such as NUL, has none of <>:"|?*, and does not end in a dot or a space'
-        )
+def check_local_names(*keys: str) -> None:
+    """Checks keys whose names become files or folders on this machine."""
+    for name in (name for key in keys for name in key.split("/")):
+        if sys.platform == "win32" and _RESERVED_IN_WINDOWS.fullmatch(name):
+            raise ValueError(
+                f"Windows cannot store a file or a folder named {name!r}; choose a name that is no "
+                'device such as NUL, has none of <>:"|?*, and does not end in a dot or a space'
+            )
+
+
+def _check_length(name: str) -> None:
     if (length := len(os.fsencode(name))) > MAX_NAME_BYTES:
         raise ValueError(
             f"the name {reprlib.repr(name)} has {length:,} bytes, and the limit is "
@@ -86,12 +92,12 @@ def check_zarr_key(key: str) -> None:
     check_key(key)
     names = key.split("/") if key else []
     for name in names:
+        _check_length(name)
         if _RESERVED_IN_ZARR.fullmatch(name) or "\\" in name:
             raise ValueError(
                 f"the key {key!r} cannot be stored, because {name!r} is a reserved name in a Zarr "
                 "group; choose another key"
             )
-        _check_name(name)
     if any(name.startswith(".") for name in names):
         warn(
             f"the key {key!r} is hidden by its leading dot, so its group will not list it; "

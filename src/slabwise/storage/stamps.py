@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -60,6 +61,8 @@ class Version:
             return True
         # A replacement within that tick can be noticed long afterwards.
         is_doubtful = self._is_own and other._is_own and (self._is_recent or other._is_recent)
+        # Windows gives the time of creation, which a new file inherits from the one it replaces.
+        is_doubtful |= self._is_own and other._is_own and sys.platform == "win32"
         return self._changed_ns == other._changed_ns and not is_doubtful
 
     def __hash__(self) -> int:
@@ -126,7 +129,7 @@ class Watch:
     def __init__(self, stamp_of: Callable[[str, float], Stamp | None], threads: int = 1) -> None:
         """`stamp_of` takes the arguments of `Store.stamp`."""
         self._stamp_of, self._threads = stamp_of, threads
-        self.name = os.urandom(8)
+        self.name, self._is_local = os.urandom(8), threads == 1
         self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -179,6 +182,9 @@ class Watch:
 
     def note_time(self, written_ns: int | None) -> None:
         """Records when a file that was read, or the folder that lacked one, was last written."""
+        if written_ns and self._is_local and tick_ns(written_ns) == _COARSE_TICK_NS:
+            # It may have been written at any moment of that tick.
+            written_ns += _COARSE_TICK_NS
         if written_ns and written_ns > self._newest_ns:
             self._newest_ns = written_ns
 
@@ -192,11 +198,13 @@ class Watch:
             timeless = [(key, stamp) for key, stamp in seen if stamp and not stamp.written_ns]
             suspects |= timeless[:: -max(len(timeless) // count, 1)]
         self._verified_reads = self._reads
+        # Until a coarse tick has ended, further writes get that same time.
+        verified_ns = min(newest_ns, time.time_ns()) if self._is_local else newest_ns
 
         def verify(key: str) -> None:
             if self.saw_change or differ(suspects[key], self._stamp_of(key, self._last_read_at)):
                 self.saw_change = True
 
         for_each(verify, suspects, min(self._threads, len(suspects)))
-        self._verified_ns = newest_ns
+        self._verified_ns = verified_ns
         return self.saw_change

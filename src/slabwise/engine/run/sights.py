@@ -19,7 +19,7 @@ _CHECKED_PATHS = 20
 
 
 class Sight(NamedTuple):
-    """A path, and the size and the time in seconds of each file that tells what it holds."""
+    """A path, and the size and the time of each file that tells what it holds."""
 
     path: str
     marks: list[tuple[int, int]] | None
@@ -41,7 +41,7 @@ def _marks(path: str) -> list[tuple[int, int]]:
         # Unlike `stat`, opening a file makes a network file system ask its server.
         with open(file, "rb") as opened:
             status = os.fstat(opened.fileno())
-        marks.append((status.st_size, int(status.st_mtime)))
+        marks.append((status.st_size, status.st_mtime_ns))
     return marks
 
 

@@ -7,7 +7,6 @@ its files stand in the draft, and counts on resuming only if they still do.
 from __future__ import annotations
 
 import json
-import shlex
 import sys
 import time
 from typing import Any
@@ -21,6 +20,7 @@ from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node
 from slabwise.graph.reader import GENERATION
 from slabwise.graph.sources import readers_of
+from slabwise.storage.locations import quoted_for_shell
 from slabwise.storage.staging import naming_failures
 from slabwise.storage.stamps import digest
 
@@ -94,7 +94,7 @@ class Checkpoint:
     ) -> ValueError:
         return kind(
             f"cannot resume {self._path}, because {cause}; {remedy}to start afresh, run: "
-            f"slabwise clean --resumable {shlex.quote(self._path)}"
+            f"slabwise clean --resumable {quoted_for_shell(self._path)}"
         )
 
     def journal(self, folder: str) -> Journal:

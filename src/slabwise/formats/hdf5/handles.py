@@ -44,10 +44,12 @@ def open_local(path: str) -> Any:
     try:
         return h5py.File(path, "r")
     except OSError as error:
-        if isinstance(error, BlockingIOError) or "unable to lock file" not in str(error):
+        # HDF5 also refuses a lock on a file that this process has open without one.
+        is_about_locks = "unable to lock" in str(error) or "file locking" in str(error)
+        if isinstance(error, BlockingIOError | PermissionError) or not is_about_locks:
             raise
         # On Windows a lock can only fail because another program holds it.
-        if sys.platform == "win32":
+        if sys.platform == "win32" and "unable to lock" in str(error):
             raise BlockingIOError(str(error)) from None
     return h5py.File(path, "r", locking=False)
 

@@ -15,7 +15,8 @@ from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
 from slabwise.formats.zarr.documents import Entry, check_documents, group_documents, write_group
 from slabwise.formats.zarr.transactions import MemberTransaction, Transaction
 from slabwise.formats.zarr.writer import ZarrWriter
-from slabwise.storage.names import check_zarr_key
+from slabwise.storage.locations import is_url
+from slabwise.storage.names import check_local_names, check_zarr_key
 from slabwise.storage.staging import naming_failures
 from slabwise.storage.stores import Store, join
 
@@ -57,6 +58,8 @@ class GroupWriter:
         self.path, self.zarr_format = transaction.path, transaction.zarr_format
         for key in [*keys, *groups]:
             check_zarr_key(key)
+        if not is_url(self.path):
+            check_local_names(*keys, *groups)
         # The keys of an npz file may hold slashes, although it has no groups.
         parents = {str(parent) for key in keys for parent in PurePosixPath(key).parents[:-1]}
         if both := sorted({"", *parents}.intersection(keys)):

@@ -56,6 +56,11 @@ class RenamingWrite(StagedWrite):
     def put(self, key: str) -> None:
         path = self.path_of(key)
         with naming_failures(self._target):
+            # A worker that was cut off may finish a batch long after another has. Replacing the
+            # file would look like a change to the pass that reads it for a pyramid's next level.
+            if os.path.exists(self.draft.locate(key)):
+                os.remove(path)
+                return
             if self._flushes:
                 flush(path)
             try:
