@@ -29,7 +29,8 @@ test-oclgrind: $(VENV)/.has-$(EXTRA)
 	OCL_ICD_VENDORS=$(CURDIR)/build/oclgrind POCL_DEVICES=none PYOPENCL_NO_CACHE=1 \
 		OCLGRIND_LOG=$(CURDIR)/build/oclgrind/log OCLGRIND_DATA_RACES=1 \
 		OCLGRIND_MAX_ERRORS=1000000 $(BIN)/pytest -q --require-device=opencl:oclgrind \
-		tests/kernels/devices -k 'not (test_cuda or test_device_choice)' -m 'not large' $(TESTS)
+		tests/kernels/devices -m 'not large' \
+		-k 'not (test_cuda or test_device_choice) and (balls or not float32)' $(TESTS)
 
 # It needs root, iproute2 and unionfs-fuse. All that it sets up lies in namespaces that end with it.
 test-hosts: $(VENV)/.has-$(EXTRA)

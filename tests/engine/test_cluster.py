@@ -210,14 +210,16 @@ def test_tasks_are_named_and_few_at_a_time_and_progress_is_shown(
 
     keys, untaken, counts, fractions = [], set(), [], []
 
-    def submitting(*arguments, key, submit=client.submit):
+    def submitting(*arguments, key, submit=client.submit, **placement):
+        if key[0].startswith("slabwise-check"):
+            return submit(*arguments, key=key, **placement)
         keys.append(key)
         untaken.add(key)
         counts.append(len(untaken))
         return submit(*arguments, key=key)
 
     def taking(future, result=Future.result):
-        untaken.remove(future.key)
+        untaken.discard(future.key)
         return result(future)
 
     monkeypatch.setattr(client, "submit", submitting)

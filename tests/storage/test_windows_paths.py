@@ -14,6 +14,7 @@ NAMES = ["a.zarr", "a.ome.zarr", "a.h5", "a.tif", "a.nii.gz", "a.npy", "a.zarr.z
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="only Windows has such paths")
 
 
+@pytest.mark.filterwarnings("ignore:taking the axes")
 @pytest.mark.parametrize("name", NAMES)
 def test_spaces_and_other_scripts(name):
     path = Path("My Données 資料", "папка (2)", name)

@@ -28,6 +28,7 @@ from slabwise.geometry.warning import warn
 from slabwise.graph.reader import GENERATION
 from slabwise.runtime.options import setting
 from slabwise.storage.searching import below
+from slabwise.storage.staging import rename
 from slabwise.storage.stamps import await_tick, digest
 
 FORMAT_VERSION = 1
@@ -210,7 +211,7 @@ class Folder:
         change = _size_of(content) - reserved - self._discard(path)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         mark_used(content)
-        os.rename(content, path)
+        rename(content, path)
         os.rmdir(os.path.dirname(content))
         # Drafts cannot be evicted, so too many at once may have overfilled the cache.
         self._make_room(change, None)

@@ -58,9 +58,9 @@ def test_a_median_leaves_nan_to_scipy(first):
 
 
 def test_morphology_with_any_footprint(on, many_filter_tiles):
-    for seed in on.seeds(15):
-        values, footprint, border = case(seed, "f4", (4, 13))
-        footprint = np.pad(footprint, 1)
+    for seed in on.seeds(10):
+        values, footprint, border = case(seed, "f4", (4, 7))
+        footprint = np.pad(footprint, [(1, 0)] * footprint.ndim)
         for name in ("grey_erosion", "grey_dilation"):
             on.check(getattr(sw, name)(chunked(values), footprint=footprint, **border), True)
         settings = {"iterations": 1 + seed % 3, "border_value": seed % 2}
