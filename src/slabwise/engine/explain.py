@@ -138,7 +138,7 @@ def _bus_rows(plan: Plan) -> list[tuple[str, str]]:
                 s.node.result_bytes(s.region) for s in chain.results if s not in staying
             )
     to, back = (format_bytes(size * cell_count(grid) / len(cells)) for size in (sent, returned))
-    runs = ", beside the objects' runs" if any(plan.resident) else ""
+    runs = ", beside the objects' runs" if plan.resident else ""
     return [("moves", f"{to} to the device and {back} from it{runs}")]
 
 

@@ -40,7 +40,7 @@ class Constraints:
     inner_axes: Shape = ()
     """These must vary fastest, so that each part of a fold is finished before the next."""
     device_per_value: int = 0
-    """What it holds on the device, in bytes, if it uses one. It then takes a `DeviceArray` too."""
+    """What it holds on the device, in bytes, if it uses one."""
     keeps_chunks: bool = False
     """True if another pass will read the same chunks."""
     no_cache_hint: bool = False
@@ -48,7 +48,7 @@ class Constraints:
     placed: tuple[bool, ...] = ()
     """For each input, whether its values go straight to their place. By default none do."""
     resident: tuple[bool, ...] = ()
-    """For each input, whether values that were made on the device may stay there."""
+    """For each input, whether values that are made on a device stay there, as a `DeviceArray`."""
     returned_per_value: int = 0
     """What a task sends back for each value, in bytes."""
     files: Shape | None = None

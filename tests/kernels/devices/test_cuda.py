@@ -193,3 +193,13 @@ def test_cuda_s_error_for_a_full_card_shrinks_the_regions(cupy):
     with sw.options(device="cuda:1", workers=1), sw.counters() as counted:
         assert_same(sw.gaussian_filter(values, 1), ndimage.gaussian_filter(values, 1))
     assert counted.bytes_from_device == values.nbytes
+
+
+def test_auto_leaves_out_a_card_whose_compiler_is_missing(cupy, monkeypatch):
+    def refuse(code, options):
+        raise RuntimeError("CuPy failed to load libnvrtc.so.12")
+
+    monkeypatch.setattr(cupy, "RawModule", refuse)
+    with pytest.warns(UserWarning, match=r"cuda:. .* is left out.*has no compiler .*libnvrtc"):
+        chosen = choosing._best_device.__wrapped__()
+    assert not (chosen and chosen.name.startswith("cuda"))

@@ -355,3 +355,15 @@ def test_explain_says_where_each_step_runs(on):
     assert text.count("greater (fused on tiles), on the CPU\n") == 2
     assert f"label, on {on.name}\n" in text
     assert ", on " not in lazy.explain().split("reads")[0]
+
+
+def test_any_byte_of_a_mask_counts_as_one(first):
+    mask = (noise((9, 20), "?") * np.uint8(255)).view(bool)
+    first.check(sw.gaussian_filter(mask, 1, output="f4"))
+
+
+def test_explain_counts_labelled_values_that_come_back_whole(first):
+    labels = sw.label(there(noise((20, 100), "u2") // 9000), by_value=True)
+    with sw.options(device=first.name):
+        assert "4.0 kB to the device and 4.0 kB from it, beside" in labels.explain()
+        assert "transform, on the CPU" in sw.distance_transform_edt(np.ones(2**16 + 1)).explain()

@@ -167,6 +167,12 @@ def test_filters(on, name, small_regions):
         on.check(lazy[::7], is_extreme)
 
 
+def test_means_of_floats_are_added_up_in_the_cpu_s_order(on_float64):
+    values = np.random.default_rng(1).integers(0, 30, (3, 90)) / 10
+    for size in (2, 21, 32):
+        on_float64.check(sw.uniform_filter1d(values, size))
+
+
 def test_oclgrind_reports_an_access_beyond_a_buffer(first, reports):
     if not first.is_simulated:
         pytest.skip("it would damage a real device's memory")

@@ -293,6 +293,9 @@ def _combined(sinks: Sequence[Sink], is_read_again: bool) -> Constraints:
     each = [sink.constraints for sink in sinks]
     units = [own.unit for own in each if own.unit]
     tiles = [own.tiles for own in each if own.tiles]
+    resident = (
+        r for sink in sinks for r in sink.constraints.resident or [False] * len(sink.inputs)
+    )
     return replace(
         each[0],
         tiles=functools.reduce(_in_common, tiles) if tiles else None,
@@ -307,7 +310,7 @@ def _combined(sinks: Sequence[Sink], is_read_again: bool) -> Constraints:
         keeps_chunks=is_read_again or any(own.keeps_chunks for own in each),
         no_cache_hint=all(own.no_cache_hint for own in each),
         placed=tuple(sink.has_places for sink in sinks for _ in sink.inputs),
-        resident=tuple(bool(s.constraints.device_per_value) for s in sinks for _ in s.inputs),
+        resident=tuple(resident) if any(own.resident for own in each) else (),
         returned_per_value=sum(own.returned_per_value for own in each),
     )
 

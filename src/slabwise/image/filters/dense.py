@@ -71,7 +71,7 @@ class Weighted(_Flat):
         return np.where(np.abs(weights) > np.finfo(FLOAT).eps, weights, 0)
 
     def runs_on(self, device: Device, source: np.dtype[Any], result: np.dtype[Any]) -> bool:
-        return can_weigh_on(device, source, result)
+        return self._terms <= on_device.MOST_WEIGHED and can_weigh_on(device, source, result)
 
     def apply_on(
         self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]

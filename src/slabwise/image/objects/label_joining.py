@@ -74,6 +74,7 @@ def label_runs(
     middle = len(steps) // 2
     earlier, is_along = np.ascontiguousarray(steps[:middle]), bool(steps[middle, -1])
     per_value = (48 if by_value else 8 if is_along else 16) + 32 // source.shape[-1]
+    is_mask = not by_value and source.dtype.kind in "biu"
     tiles = yield Map(
         [source],
         functools.partial(_label_tile, by_value, is_along, earlier),
@@ -81,6 +82,7 @@ def label_runs(
             bytes_per_value=per_value,
             region_bytes=tuning.label_tile_bytes,
             device_per_value=device_runs.bytes_per_value(by_value, is_along, source.shape[-1]),
+            resident=(is_mask and source.shape[-1] <= device_runs.LONGEST_ROW,),
         ),
     )
     joining = _Joining(tiles, joined, steps, int(context.budget_bytes * tuning.held_share) // 4)
@@ -120,15 +122,13 @@ def _components_on(
     session: Session, values: Any, by_value: bool, is_along: bool, earlier: IntArray
 ) -> tuple[runs.Runs, tuple[runs.Ints, runs.Ints] | None]:
     """A tile's runs, and what `runs.connect` gives if there are any."""
-    is_there, row_shape, there = isinstance(values, DeviceArray), values.shape[:-1], None
-    is_mask = not by_value and values.dtype.kind in "biu"
-    if is_there and is_mask and values.shape[-1] <= device_runs.LONGEST_ROW:
+    if isinstance(values, DeviceArray):
         own, there = device_runs.find_runs(session, values, is_along)
     else:
-        own = runs.find_runs(session.download(values) if is_there else values, by_value, is_along)
+        own, there = runs.find_runs(values, by_value, is_along), None
     if not len(own.firsts):
         return own, None
-    return own, device_runs.connect(session, own, row_shape, earlier, there)
+    return own, device_runs.connect(session, own, values.shape[:-1], earlier, there)
 
 
 class _Joining:

@@ -57,8 +57,11 @@ class Search(NamedTuple):
         """How many voxels along an axis can lie within the limit, with one to spare."""
         return self.limit / self.steps[axis] + 1
 
-    def runs_on(self, device: Device) -> bool:
-        return self.wanted == "distance" and device.has_float64
+    def runs_on(self, device: Device, lengths: Sequence[int]) -> bool:
+        """For a pass along axes of these lengths. Its smallest region is whole along them."""
+        fits = 2 * math.prod(lengths) * _DEVICE_BYTES_PER_VALUE <= device.room_bytes
+        is_short = max(lengths) <= device_envelopes.LONGEST_LINE
+        return self.wanted == "distance" and device.has_float64 and fits and is_short
 
 
 class _Pass(Node):
@@ -155,9 +158,7 @@ class _Pass(Node):
         return block
 
     def runs_on(self, device: Device) -> bool:
-        """Its smallest region is whole along its axes, and must fit."""
-        least = math.prod(self.shape[axis] for axis in self._axes) * _DEVICE_BYTES_PER_VALUE
-        return self._search.runs_on(device) and 2 * least <= device.room_bytes
+        return self._search.runs_on(device, [self.shape[axis] for axis in self._axes])
 
     def device_bytes(self, region: Region) -> int:
         return size_of(self._needed(region)) * (_DEVICE_BYTES_PER_VALUE - _FLOAT.itemsize)
@@ -231,7 +232,7 @@ class _Transform(PerFrame):
         self._search = search
 
     def runs_on(self, device: Device) -> bool:
-        return self._search.runs_on(device)
+        return self._search.runs_on(device, [max(self.shape[axis] for axis in self.axes)])
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
         room_bytes = context.budget_bytes * tuning.inline_share

@@ -83,9 +83,17 @@ class _Device(Device):
             driver.ctxSetCurrent(before)
 
     def build(self, source: str) -> Any:
-        with self.selected():
-            module = self.cupy.RawModule(code=source, options=OPTIONS)
-            module.compile()
+        try:
+            with self.selected():
+                module = self.cupy.RawModule(code=source, options=OPTIONS)
+                module.compile()
+        except self.errors:
+            raise
+        except (ImportError, RuntimeError) as error:
+            raise OSError(
+                f"{self.name} has no compiler ({error}); install it with: "
+                "pip install 'slabwise[cuda]'"
+            ) from error
         return module
 
     def new_queue(self) -> Queue:

@@ -12,6 +12,9 @@ from slabwise.kernels.devices.copying import dense
 from slabwise.kernels.devices.device import type_name
 from slabwise.kernels.devices.session import DeviceArray, Session
 
+LONGEST_LINE = 2**16
+"""One work item takes a whole line, which for a longer one the CPU does sooner."""
+
 
 def transform(
     session: Session,

@@ -19,6 +19,8 @@ from slabwise.kernels.devices.session import DeviceArray, Session, c_strides
 
 MOST_RANKED = 125
 """A work item holds a whole window, and a larger one would not fit in a GPU's registers."""
+MOST_WEIGHED = 2**12
+"""A card that drives a screen is reset if one kernel runs for more than about two seconds."""
 
 
 def padded(

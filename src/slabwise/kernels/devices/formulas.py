@@ -81,10 +81,7 @@ class Formula:
         self._device, self._lines, self._constants = device, list[str](), list[bytes]()
         self._may_upset = False
         self._parameters = [f"GLOBAL const {type_name(d)} *in{i}" for i, d in enumerate(dtypes)]
-        self.inputs = [
-            self._define(f"in{i}[i] != 0" if dtype == _BOOL else f"in{i}[i]", dtype)
-            for i, dtype in enumerate(dtypes)
-        ]
+        self.inputs = [self._define(f"in{i}[i]", dtype) for i, dtype in enumerate(dtypes)]
 
     def _define(self, text: str, dtype: np.dtype[Any]) -> Variable:
         if not self._device.can_hold(dtype) or ("f64" in text and not self._device.has_float64):

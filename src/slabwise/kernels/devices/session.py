@@ -155,6 +155,9 @@ class Session:
         """Values that are broadcast cross only once, and stay so."""
         values = np.asarray(values, dtype)
         own = crop(values, tuple(slice(None if step else 1) for step in values.strides))
+        if own.dtype.kind == "b" and own.view(np.uint8).max(initial=0) > 1:
+            # Pillow's masks hold 255 for true, and the kernels would weigh that byte.
+            own = own.view(np.uint8).astype(bool)
         array, data = self.empty(own.shape, own.dtype), contiguous(own).reshape(-1).view(np.uint8)
         if len(data):
             self._sent.append(data)

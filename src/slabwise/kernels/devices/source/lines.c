@@ -42,8 +42,18 @@ KERNEL along(
         total += weights[k] * (AT(radius - k) + constants[1] * AT(radius + k));
     }
 #elif OPERATION == MEAN
-    WORK total = AT(0);
-    for (int k = 1; k < taps; k++) total += AT(k);
+    /* Each bit of `taps` stands for a stretch, which is added up in pairs, and pairs of pairs. */
+    WORK total = 0, waiting[24];
+    for (int bit = 0, k = 0; taps >> bit; bit++) {
+        if (!(taps >> bit & 1)) continue;
+        for (int n = 0; n < 1 << bit; n++, k++) {
+            WORK sum = AT(k);
+            int level = 0;
+            for (; n >> level & 1; level++) sum = waiting[level] + sum;
+            waiting[level] = sum;
+        }
+        total = k == 1 << bit ? waiting[bit] : total + waiting[bit];
+    }
     total /= (WORK)taps;
 #else
     WORK total = AT(0);
