@@ -12,7 +12,7 @@ import slabwise as sw
 from slabwise.geometry.tuning import tuning
 from slabwise.kernels.cpu import jit
 
-pytest_plugins = ["servers", "screens", "clusters", "served"]
+pytest_plugins = ["servers", "screens", "clusters", "served", "windows"]
 
 # A package with a reader lies there as pip would leave it, for this process and those it starts.
 _INSTALLED = os.path.join(os.path.dirname(__file__), "tests", "helpers", "installed")

@@ -17,6 +17,7 @@ from servers import Handler
 from support import assert_same, noise, reads_of, snapshot, stored
 
 import slabwise as sw
+from slabwise.cache.blocks import mappings
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -144,6 +145,8 @@ def test_the_command():
     assert slabwise("cache", "info", "--folder", "c").startswith("2 entries")
     assert "does not exist" in slabwise("cache", "warm", "c.nii", "--folder", "c", status=1)
     assert "no folder" in slabwise("cache", "clear", "--folder", "d", status=1)
+    # Windows would not let the command remove a file that this process has mapped.
+    mappings.drop()
     assert slabwise("cache", "clear", "--folder", "c").startswith("Removed 2 entries")
     assert [path for path, data in snapshot("c").items() if data] == ["c/mine.txt"]
 

@@ -1,7 +1,6 @@
 """The cache's folder: its size, damaged files, a full disk, and processes that share it."""
 
 import os
-import signal
 import stat
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from cached import VALUES, blocks, bytes_in, nifti
-from support import assert_same, noise, reads_of, stored
+from support import assert_same, noise, only_posix, reads_of, stored
 
 import slabwise as sw
 
@@ -122,11 +121,12 @@ def test_a_killed_filler_blocks_nobody_and_leaves_nothing():
         assert victim.stdout.readline() == "filling\n"
         assert list(Path("c").rglob("*.partial"))
         let_lock(waiter)
-        victim.send_signal(signal.SIGKILL)
+        victim.kill()
         assert waiter.communicate("\n" * 9)[0].split()[-1] == "90000"
     assert not list(Path("c").rglob("*.partial"))
 
 
+@only_posix("Windows has no such modes")
 def test_the_default_folder_is_private():
     folder = sw.Cache().folder
     assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700

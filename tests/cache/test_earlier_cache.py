@@ -93,6 +93,7 @@ def as_read_earlier(source, values, **settings):
     (block,) = Path("c").glob("*/entries/*/[0-9a-f]*")
     earlier = str(block).removesuffix(folder.MARK)
     blocks.write_block(earlier, to_expression(values).node, bool(settings))
+    blocks.mappings.drop()
     block.unlink(), block.with_name(folder.RECORD).unlink()
     return block.parent
 

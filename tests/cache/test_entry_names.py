@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -103,7 +102,7 @@ def test_a_rewritten_source_replaces_its_entry(name, as_array):
         os.mkdir("new"), os.chdir("new")
         path = MAKERS[name](values)
         os.chdir("..")
-        subprocess.run("rm -rf data; mv new data", shell=True, check=True)
+        shutil.rmtree("data", ignore_errors=True), os.rename("new", "data")
         assert_same(cache(sw.open(f"data/{path}") if as_array else f"data/{path}"), values)
     assert len(blocks()) == 1
 

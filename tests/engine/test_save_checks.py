@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from support import Chunked, assert_same, noise, snapshot
+from support import Chunked, assert_same, noise, only_posix, snapshot
 
 import slabwise as sw
 from slabwise.formats.metadata import documents
@@ -160,6 +160,7 @@ def test_a_bad_name_is_refused_before_any_read(target, key, message):
     assert (snapshot(), source.asked) == (before, [])
 
 
+@only_posix("Windows refuses some of them")
 def test_unusual_names_that_work_are_allowed():
     os.mkdir("{run}")
     for key in (

@@ -115,7 +115,7 @@ def test_a_mount_that_is_back_before_we_look_for_the_metadata(monkeypatch):
     store, plain_open, missed = Stored("v3", monkeypatch), open, []
 
     def blinking(path, *arguments, **more):
-        if str(path).endswith("c/5/0/0") and not missed:
+        if str(path).replace(os.sep, "/").endswith("c/5/0/0") and not missed:
             missed.append(path)
             raise FileNotFoundError(path)
         return plain_open(path, *arguments, **more)
@@ -139,7 +139,7 @@ def test_a_wrapped_zarr_array_whose_store_was_emptied():
 def test_a_wrapped_tensorstore_whose_folder_is_gone(driver):
     import tensorstore
 
-    spec = {"driver": driver, "kvstore": f"file://{os.getcwd()}/a/"}
+    spec = {"driver": driver, "kvstore": {"driver": "file", "path": f"{Path.cwd().as_posix()}/a/"}}
     layout = tensorstore.ChunkLayout(chunk_shape=FRAME)
     opened = tensorstore.open(
         spec, create=True, shape=MOVIE.shape, dtype="uint16", chunk_layout=layout

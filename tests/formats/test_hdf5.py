@@ -180,7 +180,7 @@ def test_a_kill_leaves_the_other_datasets_and_the_next_save_works(libver):
         sw.options(memory="16MB", workers=1)
         sw.asarray(Dying()).save("a.h5", "raw", overwrite=True, access="slices")
     """
-    assert subprocess.run([sys.executable, "-c", textwrap.dedent(code)]).returncode == -9
+    assert subprocess.run([sys.executable, "-c", textwrap.dedent(code)]).returncode in (-9, 9)
     assert os.path.getsize("a.h5") > size + 10**6
     assert contents() == before
     sw.asarray(RAW).save("a.h5", "again")

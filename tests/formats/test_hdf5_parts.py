@@ -7,7 +7,7 @@ import sys
 import h5py
 import numpy as np
 import pytest
-from support import assert_same, noise
+from support import assert_same, noise, only_posix
 
 import slabwise as sw
 
@@ -71,6 +71,7 @@ def test_a_file_that_goes_away_raises_until_it_is_back(behind):
     assert_same(a, VALUES)
 
 
+@only_posix("Windows cannot remove a file that HDF5 has open")
 def test_a_wrapped_virtual_dataset_needs_its_parts_too():
     write("part.h5", data=VALUES), write_virtual("whole.h5", "part.h5")
     with h5py.File("whole.h5") as file:

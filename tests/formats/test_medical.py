@@ -34,8 +34,10 @@ def test_an_oblique_scan_lies_where_itk_puts_it_also_as_nifti(suffix, has_channe
     values = np.stack([VALUES, -VALUES], -1) if has_channels else VALUES
     image = SimpleITK.GetImageFromArray(values, isVector=has_channels)
     image.SetSpacing((0.5, 1, 3)), image.SetOrigin((4, 5, 6)), image.SetDirection(TURN.ravel())
-    SimpleITK.WriteImage(image, f"ä b.{suffix}")
-    assert_same(a := sw.open(f"ä b.{suffix}"), values)
+    # On Windows, ITK takes a name to be in the old code page.
+    name = f"{'a' if os.name == 'nt' else 'ä'} b.{suffix}"
+    SimpleITK.WriteImage(image, name)
+    assert_same(a := sw.open(name), values)
     assert a.axes == tuple("zyxc"[: values.ndim])
     assert a.spacing[:3] == pytest.approx((3, 1, 0.5))
     np.testing.assert_allclose(a.affine, itk_affine(image), atol=1e-9)

@@ -21,7 +21,7 @@ from makers import MAKERS, write_n5
 from microscope_files import write_imaris, write_lif
 from PIL import Image
 from pylibCZIrw import czi
-from support import CORPUS, assert_same, noise, require_corpus
+from support import CORPUS, assert_same, noise, only_posix, require_corpus
 
 import slabwise as sw
 
@@ -94,6 +94,7 @@ def test_a_missing_extra_is_named(name, module, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["CZI plain", "LIF", "MRC plain"])
+@only_posix("Wine does not count the bytes that a process reads")
 def test_one_plane_reads_one_plane_s_bytes(name):
     import psutil
 
@@ -398,7 +399,7 @@ def test_stacks_of_pictures_as_micro_ct_scanners_write_them(suffix, mode):
             expected.append(np.array(picture))
     assert_same(sw.open("scan"), np.stack(expected))
     os.truncate(names[1], os.path.getsize(names[1]) * 3 // 4)
-    with pytest.raises(OSError, match=f"{names[1]} is damaged"):
+    with pytest.raises(OSError, match=f"{os.path.basename(names[1])} is damaged"):
         sw.open("scan").compute()
 
 

@@ -10,7 +10,7 @@ import pytest
 import tifffile
 from makers import write_ome_files
 from PIL import Image
-from support import assert_same, noise
+from support import assert_same, noise, only_posix
 
 import slabwise as sw
 
@@ -27,7 +27,7 @@ def write(path, plane):
     ["{}", "{}/", "~/{}", "{}/*.TIF", "{}/*.tif", "{}/Z[0-9]*", "**/Z?*.tif", "{}/Z{{z}}.TIF"],
 )
 def test_a_folder_as_people_leave_it(form, monkeypatch):
-    monkeypatch.setenv("HOME", os.getcwd())
+    monkeypatch.setenv("HOME", os.getcwd()), monkeypatch.setenv("USERPROFILE", os.getcwd())
     folder = "séance [2] (día 1)"
     for z, plane in enumerate(VALUES, 1):
         write(f"{folder}/Z{z}.{'tif' if z == 5 else 'TIF'}", plane)
@@ -40,6 +40,7 @@ def test_a_folder_as_people_leave_it(form, monkeypatch):
     assert a.axes == ("z" if "z}" in form else None, "y", "x")
 
 
+@only_posix("no name on Windows has a star")
 def test_brackets_and_braces_in_a_name_are_text():
     for z in range(3):
         write(f"img[1] {z}.tif", VALUES[z])
@@ -75,7 +76,7 @@ def test_a_gap_in_a_pattern_names_the_file(removed, named):
         write(f"t{t:02}_c{c}.tif", VALUES[0])
     for path in Path().glob(f"{removed}.tif"):
         path.unlink()
-    with pytest.raises(FileNotFoundError, match=f"gap .*/{named}.tif is missing"):
+    with pytest.raises(FileNotFoundError, match=rf"gap .*[/\\]{named}.tif is missing"):
         sw.open("t{t}_c{c}.tif")
 
 
@@ -97,7 +98,7 @@ def test_other_faults_of_a_pattern():
 def test_a_slice_that_differs_is_named(odd, count):
     for z in range(count):
         write(f"z/{z}.tif", odd if z == count - 2 else VALUES[0])
-    with pytest.raises(ValueError, match=rf"z/{count - 2}\.tif holds .*, but .*z/0\.tif holds"):
+    with pytest.raises(ValueError, match=rf"z.{count - 2}\.tif holds .*, but .*z.0\.tif holds"):
         sw.open("z").compute()
 
 

@@ -101,7 +101,10 @@ def test_tensorstores_shards():
 
     values = noise((20, 30), "f4")
     layout = tensorstore.ChunkLayout(read_chunk_shape=(4, 5), write_chunk_shape=(8, 20))
-    spec = {"driver": "zarr3", "kvstore": f"file://{os.getcwd()}/a.zarr"}
+    spec = {
+        "driver": "zarr3",
+        "kvstore": {"driver": "file", "path": Path("a.zarr").absolute().as_posix()},
+    }
     written = tensorstore.open(
         spec, create=True, shape=(20, 30), dtype="float32", chunk_layout=layout
     )
@@ -126,7 +129,7 @@ def test_fill_values_keep_their_bits(fill, bits):
 def test_keys_and_paths(monkeypatch):
     values = noise(5)
     write_zarr("é [1].zarr", values, (2,), name="a/b", dimension_names=["n"], attributes={"k": 1})
-    monkeypatch.setenv("HOME", os.getcwd())
+    monkeypatch.setenv("HOME", os.getcwd()), monkeypatch.setenv("USERPROFILE", os.getcwd())
     ways = [("é [1].zarr",), ("~/é [1].zarr/", "/a/b"), (Path("é [1].zarr/a"), "b")]
     ways += [("é [1].zarr/a/b/zarr.json",), (Path("é [1].zarr/a/b").resolve().as_uri(),)]
     ways += [(shutil.make_archive("in", "zip", "é [1].zarr"), "a/b")]

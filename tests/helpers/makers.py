@@ -188,7 +188,8 @@ def write_dicom(values, path, heights=None, **settings):
 )
 def write_n5(values, path, **compression):
     metadata = {"blockSize": [20, 16, 2], "compression": compression}
-    spec = {"driver": "n5", "kvstore": f"file://{os.path.abspath(path)}/raw/", "metadata": metadata}
+    folder = {"driver": "file", "path": os.path.abspath(path).replace(os.sep, "/") + "/raw/"}
+    spec = {"driver": "n5", "kvstore": folder, "metadata": metadata}
     settings = {"shape": values.shape[::-1], "dtype": values.dtype, "delete_existing": True}
     tensorstore.open(spec, create=True, **settings).result().write(values.T).result()
     Path(path, "attributes.json").write_text(json.dumps({"n5": "2.0.0"}))

@@ -29,6 +29,10 @@ def require_program(name):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {name}")
 
 
+def only_posix(reason):
+    return pytest.mark.skipif(sys.platform == "win32", reason=reason)
+
+
 def noise(shape, dtype="u2", seed=0):
     rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
     if dtype.kind in "iu":
@@ -82,7 +86,7 @@ def reads_of(work):
 
 def snapshot(folder="."):
     """Every file and folder below `folder`, with the files' contents."""
-    return {str(p): p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}
+    return {p.as_posix(): p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}
 
 
 def run_python(code, *arguments, **settings):

@@ -37,7 +37,7 @@ from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints
 from slabwise.runtime.buffers import contiguous, copy_rows
 from slabwise.storage import compressors
-from slabwise.storage.cache_folder import FORMAT_VERSION, mark_used, storing
+from slabwise.storage.cache_folder import FORMAT_VERSION, before_removal, mark_used, storing
 
 SIGNATURE = b"slabwise"
 _FOOTER_BYTES = 2**10
@@ -184,8 +184,12 @@ class _Mappings:
         for path in doomed:
             self._blocks.pop(path, None)
 
+    def forget(self, path: str) -> None:
+        self._blocks.pop(path, None)
+
     def drop(self) -> None:
         self._blocks = {}
 
 
 mappings = _Mappings()
+before_removal.append(mappings.forget)

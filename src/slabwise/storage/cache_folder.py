@@ -20,7 +20,7 @@ import pathlib
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from slabwise.geometry.text import format_bytes
@@ -44,6 +44,9 @@ _RECORDS_PART = 16
 """Records outlast their values, until they take up one part in this many of the cache."""
 _EVICTED_AHEAD_PART = 256
 """Evicting one in this many items more than is needed keeps scans of a large cache rare."""
+
+before_removal: list[Callable[[str], object]] = []
+"""Each is told the path of an item that is about to be removed."""
 
 
 class Unstorable(Exception):
@@ -227,7 +230,9 @@ class Folder:
             self._make_room(-sum(map(self._discard, paths)), None)
 
     def _discard(self, path: str) -> int:
-        """The bytes that were freed. Windows refuses while a file is mapped."""
+        """The bytes that were freed. Windows refuses while any process has the file mapped."""
+        for unmap in before_removal:
+            unmap(path)
         try:
             size = _size_of(path)
             if os.path.isdir(path):

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from slabwise.storage.names import WINDOWS_DEVICE, check_local_names
+
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
@@ -44,6 +46,9 @@ def named_path(path: Any) -> str:
 
         text = url2pathname(text.removeprefix("file://"))
     folder, name = os.path.split(os.path.expanduser(text).rstrip("/" + os.sep) or text)
+    if WINDOWS_DEVICE.fullmatch(name):
+        # Windows would resolve it to the device.
+        check_local_names(name)
     path = os.path.normpath(os.path.join(os.path.realpath(folder), name))
     return extended(path, _ROOM_BELOW)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import warn
 from slabwise.storage.locations import quoted_for_shell
 from slabwise.storage.staging import HIDDEN, RESUMABLE, WHOLE, naming_failures, stems
+
+_READ_AND_WRITE, _SHARE_READING, _OPEN_EXISTING, _SHARING_VIOLATION = 0xC0000000, 1, 3, 32
 
 
 class WriteLockError(OSError):
@@ -95,3 +98,32 @@ def try_lock(descriptor: int) -> bool:
     except OSError as error:
         return not isinstance(error, BlockingIOError | PermissionError)
     return True
+
+
+def open_as_only_writer(path: str) -> io.FileIO:
+    """Opens a file to change it, and keeps HDF5's writers out as a reader would.
+
+    Raises `BlockingIOError` if one has it open already.
+    """
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        create = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+        create.restype = ctypes.c_ssize_t
+        handle = create(path, _READ_AND_WRITE, _SHARE_READING, None, _OPEN_EXISTING, 0, None)
+        if handle == -1:
+            number = ctypes.get_last_error()
+            raise BlockingIOError if number == _SHARING_VIOLATION else ctypes.WinError(number)
+        return io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDWR), "r+")
+    import fcntl
+
+    file = io.FileIO(path, "r+")
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise
+    except OSError:
+        pass  # some network file systems have no locks
+    return file

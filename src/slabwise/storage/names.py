@@ -23,8 +23,9 @@ _RESERVED_IN_ZARR = re.compile(
     re.IGNORECASE,
 )
 # Windows takes these for devices, for a stream within a file, or for another name.
+WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|(com|lpt)[1-9¹²³]|con(in|out)\$) *(\..*)?", re.I)
 _RESERVED_IN_WINDOWS = re.compile(
-    r'(con|prn|aux|nul|(com|lpt)[1-9¹²³]|con(in|out)\$) *(\..*)?|.*[<>:"|?*\x01-\x1f].*|.*[. ]',
+    rf'{WINDOWS_DEVICE.pattern}|.*[<>:"|?*\x01-\x1f].*|.*[. ]',
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -41,6 +42,8 @@ def check_path(path: str) -> None:
         _check_length(name)
         refuse_pattern(name)
         check_local_names(name)
+    if not os.path.lexists(path):
+        raise FileNotFoundError(f"cannot save to {path}, since there is no such drive or share")
 
 
 def refuse_pattern(name: str) -> None:

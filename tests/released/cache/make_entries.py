@@ -81,7 +81,8 @@ def placeholders(source, paths):
 def plant(source, cache):
     """Puts the entry of a source in the working folder into a cache, and returns its folder."""
     record = (HERE / source / "source.json").read_text()
-    paths = json.loads(record.replace("FOLDER", os.getcwd()))["array"]["paths"]
+    record = record.replace("FOLDER/", json.dumps(os.path.join(os.getcwd(), ""))[1:-1])
+    paths = list(map(os.path.normpath, json.loads(record)["array"]["paths"]))
     own = placeholders(source, paths)
     entry = Path(cache, "slabwise-cache-1", "entries", own["NAME"])
     entry.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,6 @@ import contextlib
 import io
 import math
 import os
-import sys
 import threading
 from typing import Any
 
@@ -30,7 +29,7 @@ from slabwise.runtime.buffers import allocate, contiguous, is_all, item_bytes
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import DEFLATE_LEVEL, check_chunk, deflate
 from slabwise.storage.files import File
-from slabwise.storage.locks import write_lock
+from slabwise.storage.locks import open_as_only_writer, write_lock
 from slabwise.storage.names import check_key
 from slabwise.storage.staging import StagedFile, already_there, naming_failures
 
@@ -148,17 +147,10 @@ class Hdf5Writer(Writer):
         return Overlay(self._output, PAGE_BYTES)
 
     def _existing_file(self) -> Overlay:
-        self._output = file = self._cleanup.enter_context(io.FileIO(self._file_path, "r+"))
-        if sys.platform != "win32":
-            import fcntl
-
-            # As a reader's lock does, this keeps HDF5's writers out.
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OSError("the file is open for writing; close it first") from None
-            except OSError:
-                pass  # some network file systems have no locks
+        try:
+            self._output = file = self._cleanup.enter_context(open_as_only_writer(self._file_path))
+        except BlockingIOError:
+            raise OSError("the file is open for writing; close it first") from None
         size = os.fstat(file.fileno()).st_size
         self._cleanup.callback(lambda: self._is_committed or file.truncate(size))
         return Overlay(file, size)
