@@ -63,7 +63,18 @@ def test_a_reserved_name_is_refused_as_a_target(name):
 
 
 LONG = """
-import os, sys, numpy as np, slabwise as sw
+import ntpath, os, sys, numpy as np, slabwise as sw
+
+def final_name(path, usual=ntpath._getfinalpathname):
+    try:
+        return usual(path)
+    except OSError as error:
+        # Wine's buffer is too short for a long path, where Windows gives it.
+        if error.winerror != 234:
+            raise
+        return path
+
+ntpath._getfinalpathname = final_name
 
 def as_windows_does(event, arguments):
     # Wine takes paths of any length.
