@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK
 import tifffile
-from support import assert_same, noise
+from support import assert_same, noise, only_posix
 
 import slabwise as sw
 
@@ -133,6 +133,7 @@ def test_what_metaimage_states_in_vain_is_said(line):
     assert_same(a, VALUES[0])
 
 
+@only_posix("SimpleITK crashes under Wine when it writes this header")
 def test_a_scale_that_itk_has_applied_is_not_asked_for_again():
     image = nibabel.Nifti1Image(VALUES[0], np.eye(4))
     image.header.set_slope_inter(2, 5)
