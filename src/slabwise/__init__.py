@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from slabwise.array.core import Array
+    from slabwise.array.following import follow
     from slabwise.array.genetics.alleles import count_alleles
     from slabwise.array.group import Group, open_group
-    from slabwise.array.opening import apply_gufunc, asarray, compute, open
+    from slabwise.array.opening import apply_gufunc, asarray, compute, open, zeros
     from slabwise.array.plates import open_plate
+    from slabwise.array.recording import record
     from slabwise.array.statistics.counting import histogram
     from slabwise.array.statistics.percentiles import percentile
     from slabwise.cache.core import Cache
@@ -92,6 +94,7 @@ if TYPE_CHECKING:
     from slabwise.image.tiled.frames import map_frames
     from slabwise.image.tiled.mapping import map_overlap
     from slabwise.image.tiled.predict import predict
+    from slabwise.image.tiled.tiles import map_tiles, tile_grid
     from slabwise.image.transform.affine import (
         affine_transform,
         rotate,
@@ -157,6 +160,7 @@ __all__ = [
     "find_objects",
     "find_shifts",
     "find_spots",
+    "follow",
     "from_monai",
     "from_torchio",
     "fuse",
@@ -178,6 +182,7 @@ __all__ = [
     "map_coordinates",
     "map_frames",
     "map_overlap",
+    "map_tiles",
     "maximum_filter",
     "maximum_filter1d",
     "measure",
@@ -197,6 +202,7 @@ __all__ = [
     "prewitt",
     "rank_filter",
     "read_points",
+    "record",
     "relabel",
     "reorient",
     "resample",
@@ -213,6 +219,7 @@ __all__ = [
     "standard_deviation",
     "sum_labels",
     "threshold_otsu",
+    "tile_grid",
     "uniform_filter",
     "uniform_filter1d",
     "variance",
@@ -220,6 +227,7 @@ __all__ = [
     "watershed",
     "white_tophat",
     "window",
+    "zeros",
     "zoom",
 ]
 
@@ -326,6 +334,11 @@ _MODULES = {
     "map_frames": "image.tiled.frames",
     "map_overlap": "image.tiled.mapping",
     "predict": "image.tiled.predict",
+    "zeros": "array.opening",
+    "record": "array.recording",
+    "follow": "array.following",
+    "tile_grid": "image.tiled.tiles",
+    "map_tiles": "image.tiled.tiles",
     "serve": "server.serving",
     "save_movie": "viewer.movie",
     "snapshot": "viewer.snapshot",

@@ -2,6 +2,8 @@
 
 import io
 import re
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -213,3 +215,30 @@ def test_another_origin_shows_the_page_inline_and_reads_a_range(serve, page):
     assert page.evaluate(read, f"{server.urls['0']}/0/c/0/0") == [206, "bytes"]
     page.evaluate("(html) => (document.body.innerHTML = html)", server._repr_html_())
     expect(page.frame_locator("iframe").locator("h2")).to_have_text("0 image")
+
+
+def test_a_followed_movie_grows_in_neuroglancer_and_for_zarr_clients(page):
+    def frames(start, stop):
+        values = np.tile(np.arange(start, stop, dtype="u1")[:, None, None] * 20 + 130, (1, 40, 60))
+        values[:, :, :4], values[:, :, -4:] = 0, 255
+        return sw.asarray(values, axes="tyx")
+
+    command = [sys.executable, "-m", "slabwise", "serve", "live.ome.zarr", "--follow"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as server:
+        try:
+            assert "Waiting for the first frame" in server.stderr.readline()
+            frames(0, 2).save("live.ome.zarr", append="t", levels=2)
+            url = server.stdout.readline().split()[-1]
+            page.goto(f"{url}?show=live")
+            inner = page.wait_for_selector("iframe").content_frame()
+            inner.wait_for_function("window.viewer?.position.value[0] >= 1")
+            frames(2, 5).save("live.ome.zarr", append="t")
+            inner.wait_for_function(
+                "viewer.coordinateSpace.value.bounds.upperBounds[0] > 4 "
+                "&& viewer.position.value[0] >= 4"
+            )
+            wait_until(lambda: abs(View(page).colours([(20, 30)])[0, 0] - 210) < 2)
+            assert np.array_equal(sw.open(f"{url}zarr3/live.ome.zarr"), frames(0, 5))
+        finally:
+            server.kill()

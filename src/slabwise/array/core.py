@@ -284,20 +284,29 @@ class Array(Protocols):
         levels: int | None = None,
         ome_version: str | None = None,
         storage_options: StorageOptions = None,
+        append: str | int | None = None,
+        region: Any = None,
+        quality: int | None = None,
     ) -> Array:
         """Streams the values to the format that the name says, and returns the saved array, opened.
 
         The name ends in .zarr or .ome.zarr (which may be S3 URLs), .ozx, .h5, .tif, .ij.tif (for
         ImageJ), .nii, .nii.gz, .mrc, .npy or .png, as in "frames/t{t}.png". `key` puts the array in
         a Zarr group or an HDF5 file, or as "labels/NAME" beside an OME-Zarr image. `levels` is the
-        size of an OME-Zarr pyramid, and `ome_version` may be "0.6". `access` says how the array
-        will be read, and so shapes the chunks: "slices", "blocks", "series" or "auto". `chunks`
-        and `shards` override that choice, and `shards=False` gives each chunk a file.
-        `compression` is "auto", "gzip", None, or for Zarr "zstd" or "lz4". The target appears, or
-        with `overwrite` is replaced, only once it is complete.
+        size of a pyramid in OME-Zarr or TIFF, and `ome_version` may be "0.6". `access` says how the
+        array will be read, and so shapes the chunks: "slices", "blocks", "series" or "auto".
+        `chunks` and `shards` override that choice, and `shards=False` gives each chunk a file.
+        `compression` is "auto", "gzip" or None; for Zarr also "zstd" or "lz4", and for TIFF "jpeg",
+        with a `quality` from 1 to 100. The target appears, or with `overwrite` is replaced, only
+        once it is complete.
 
         With `resume`, a save to Zarr records what it has finished, and goes on from an earlier
         record. It refuses if the expression or its files have changed, unless it is "anyway".
+
+        `append="t"` adds the array at the end of that axis, and makes the store if there is none.
+        `region=np.s_[4:8]` replaces that part of a stored array. Both work on local Zarr, OME-Zarr
+        and HDF5, and return the whole stored array. An append shows all its frames or none. A
+        region is replaced file by file, so after a kill, repeat the call.
 
         >>> import numpy as np, slabwise as sw
         >>> movie = sw.asarray(np.ones((3, 4, 500, 500), "u2"), axes="tzyx")
@@ -318,6 +327,9 @@ class Array(Protocols):
             levels=levels,
             ome_version=ome_version,
             storage_options=storage_options,
+            append=append,
+            region=region,
+            quality=quality,
         )
         return Array(saved)
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.gufuncs import gufunc_outputs
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.wrapping import from_reader, to_expression
+from slabwise.array.wrapping import from_node, from_reader, to_expression
 from slabwise.engine.computing import compute_nodes
 from slabwise.formats.paths import Sources, key_for_labels, open_path
 from slabwise.geometry.adopting import adopted
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import overriding, warn
+from slabwise.graph.sources import blank
 from slabwise.storage.locations import StorageOptions
 
 
@@ -110,6 +113,22 @@ def asarray(
         named = _described(expression, **_given(axes=stated.pop("axes", None)))
         expression = placed_like(to_expression(named), to_expression(like))
     return _described(expression, **stated)
+
+
+def zeros(shape: Any, dtype: DTypeLike = float, **meta: Any) -> Array:
+    """A lazy array of zeros, with the metadata that `with_meta` takes.
+
+    Saving it to Zarr or HDF5 writes no chunk, and gives the store that `save(region=)` fills.
+
+    >>> import numpy as np, slabwise as sw
+    >>> _ = sw.zeros((4, 2), "u1", axes="tx").save("empty.zarr")
+    >>> sw.asarray(np.ones((1, 2), "u1")).save("empty.zarr", region=np.s_[2:3])[:, 0].tolist()
+    [0, 0, 1, 0]
+    """
+    lengths = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"the shape {lengths} has a negative length")
+    return Array(from_node(blank(lengths, np.dtype(dtype)))).with_meta(**meta)
 
 
 def placed_like(array: Expression, like: Expression) -> Expression:

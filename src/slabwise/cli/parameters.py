@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 from typing import Annotated, Any
 
 import typer
@@ -54,10 +55,13 @@ Access = Annotated[
 ]
 Chunks = Annotated[str | None, typer.Option(help="A chunk shape of your own, such as 1,64,64,64.")]
 Shards = Annotated[str | None, typer.Option(help="A shard shape of your own, or none.")]
-Compression = Annotated[str, typer.Option(help="auto, zstd, lz4, gzip or none.")]
+Compression = Annotated[str, typer.Option(help="auto, zstd, lz4, gzip, none, or for TIFF jpeg.")]
 ZarrFormat = Annotated[int | None, typer.Option(help="3 (the default) or 2.")]
 OmeVersion = Annotated[str | None, typer.Option(help="Of OME-Zarr: 0.5 (the default) or 0.6.")]
-Levels = Annotated[int | None, typer.Option(help="How many levels an .ome.zarr pyramid has.")]
+Levels = Annotated[int | None, typer.Option(help="How many levels an .ome.zarr or a .tif has.")]
+Quality = Annotated[int | None, typer.Option(help="Of JPEG, from 1 to 100; by default 90.")]
+Append = Annotated[str | None, typer.Option(help="Add to the target's end along this axis.")]
+Region = Annotated[str | None, typer.Option(help="Replace this part of it, such as 4:8,:,0:512.")]
 Explain = Annotated[bool, typer.Option("--explain", help="Show the plan, and write nothing.")]
 Memory = Annotated[str | None, typer.Option(help="The memory budget, such as 512MB.")]
 Workers = Annotated[int | None, typer.Option(help="The most threads to use.")]
@@ -147,3 +151,13 @@ def parse_axes(text: str | None) -> Any:
         return None
     axes = [parse_axis(part) for part in text.split(",")]
     return axes[0] if len(axes) == 1 else axes
+
+
+def parse_region(text: str) -> tuple[int | slice, ...]:
+    try:
+        ends = [
+            [int(end) if end.strip() else None for end in own.split(":")] for own in text.split(",")
+        ]
+        return tuple(slice(*own) if len(own) > 1 else operator.index(own[0]) for own in ends)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise ValueError(f"--into-region takes a part such as 4:8,:,0:512, not {text!r}") from None

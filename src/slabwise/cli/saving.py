@@ -45,6 +45,9 @@ def _open_change_save(
     zarr_format: p.ZarrFormat = None,
     levels: p.Levels = None,
     ome_version: p.OmeVersion = None,
+    quality: p.Quality = None,
+    append: p.Append = None,
+    into_region: p.Region = None,
     storage_option: p.StorageOption = None,
     explain: p.Explain = False,
 ) -> None:
@@ -58,10 +61,14 @@ def _open_change_save(
         "zarr_format": zarr_format,
         "levels": levels,
         "ome_version": ome_version,
+        "quality": quality,
+        "append": int(append) if append and append.isdecimal() else append,
+        "region": None if into_region is None else p.parse_region(into_region),
         "storage_options": p.parse_storage_options(storage_option, target),
     }
     options = p.parse_storage_options(storage_option, source, target)
     started = time.perf_counter()
+    is_update = append is not None or into_region is not None
     if takes == "path":
         result = change(source)
     elif (
@@ -69,7 +76,7 @@ def _open_change_save(
         and target.rstrip("/\\").endswith(".vcz")
         and _holds_fields(source, key, options)
     ):
-        if explain or any(change.keywords.values()):
+        if explain or is_update or any(change.keywords.values()):
             raise ValueError(f"{source} is copied as a group; for one array, give --key")
         result = sw.open_group(source, storage_options=options)
         settings = {name: settings[name] for name in _FOR_GROUPS}
@@ -82,6 +89,8 @@ def _open_change_save(
                 "--chunks and --shards are for one array, and the source is a group; choose an "
                 "array with --key"
             )
+        if is_update:
+            raise ValueError("a group cannot be changed in place; choose an array with --key")
         if settings["resume"]:
             raise ValueError("a group cannot be resumed; save its large arrays with --key")
         result = change(sw.open_group(source, key, storage_options=options))

@@ -1,6 +1,9 @@
 """`slabwise view`, `slabwise serve`, `slabwise snapshot` and `slabwise movie`."""
 
+import contextlib
 import itertools
+import math
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +19,9 @@ Projection = Annotated[
     bool, typer.Option("--projection", help="Maximum projections instead of slices.")
 ]
 Limits = Annotated[str | None, typer.Option(help="Black and white, such as 100,900.")]
+Follow = Annotated[
+    bool, typer.Option("--follow", help="Show the frames of a recording as they arrive.")
+]
 Size = Annotated[int, typer.Option(help="The longest side, in pixels.")]
 
 
@@ -35,6 +41,49 @@ def _opened(
         return source
     stated = {"level": level, "axes": axes, "spatial": p.parse_axes(spatial)}
     return sw.open(source, key, storage_options=storage_options, **stated)
+
+
+def _live(
+    source: str, key: str | None, level: int, options: list[str] | None, **stated: Any
+) -> Any:
+    """The frames so far, once there is one. None for what is no movie, or cannot grow."""
+    from slabwise.array.following import LiveMovie, wait_for_more
+    from slabwise.formats.following.arrivals import Arrivals
+    from slabwise.formats.following.stores import CannotFollow
+    from slabwise.viewer.inputs import is_table_path
+
+    if is_table_path(source):
+        return None
+    arrivals = Arrivals(source, key, p.parse_storage_options(options, source))
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            wait_for_more(arrivals, 0)
+        if not arrivals.count:
+            print(printable(f"Waiting for the first frame of {source}"), file=sys.stderr)
+            wait_for_more(arrivals, math.inf)
+    except CannotFollow:
+        return None
+    movie = LiveMovie(arrivals, level, {name: value for name, value in stated.items() if value})
+    return movie if movie.array.ndim > 2 else None
+
+
+def _followed(
+    sources: list[str],
+    labels: str | None,
+    key: str | None,
+    level: int,
+    axes: str | None,
+    spatial: str | None,
+    options: list[str] | None,
+) -> dict[str, Any]:
+    """Those of the sources and the labels that can grow. The others are shown as they are."""
+    stated = {"axes": axes, "spatial": p.parse_axes(spatial)}
+    found = {source: _live(source, key, level, options, **stated) for source in sources}
+    if not any(found.values()):
+        raise ValueError(
+            "--follow needs a movie in a Zarr store, an HDF5 file, or a folder of TIFF files"
+        )
+    return found | ({labels: _live(labels, None, 0, options, kind="labels")} if labels else {})
 
 
 def _labels(source: str, options: list[str] | None) -> Any:
@@ -64,13 +113,17 @@ def view(
     axes: p.Axes = None,
     spatial: p.Spatial = None,
     storage_option: p.StorageOption = None,
+    follow: Follow = False,
 ) -> None:
     """Open images in napari. Only what is on the screen is read.
 
     Example: slabwise view movie.zarr spots.csv --labels nuclei.zarr
     """
-    shown = [_opened(source, key, level, axes, spatial, storage_option) for source in sources]
-    sw.view(*shown, *([_labels(labels, storage_option)] if labels else []), block=True)
+    how = key, level, axes, spatial, storage_option
+    live = _followed(sources, labels, *how) if follow else {}
+    shown = [live.get(source) or _opened(source, *how) for source in sources]
+    overlay = [live.get(labels) or _labels(labels, storage_option)] if labels else []
+    sw.view(*shown, *overlay, block=True)
 
 
 @with_settings
@@ -88,6 +141,7 @@ def serve(
     axes: p.Axes = None,
     spatial: p.Spatial = None,
     storage_option: p.StorageOption = None,
+    follow: Follow = False,
 ) -> None:
     """Show images, genotypes and tables in a browser. It prints the link, and needs no display.
 
@@ -98,6 +152,8 @@ def serve(
     from slabwise.viewer.inputs import is_table_path, stem
 
     named: dict[str, Any] = {}
+    how = key, level, axes, spatial, storage_option
+    live = _followed(sources, labels, *how) if follow else {}
 
     def add(source: str, value: Any) -> None:
         choices = (f"{stem(source)} {number}" for number in itertools.count(2))
@@ -105,12 +161,14 @@ def serve(
 
     for source in sources:
         options = p.parse_storage_options(storage_option, source)
-        if not is_table_path(source) and is_group(source, key, options):
+        if live.get(source):
+            add(source, live[source])
+        elif not is_table_path(source) and is_group(source, key, options):
             add(source, sw.open_group(source, key, storage_options=options))
         else:
-            add(source, _opened(source, key, level, axes, spatial, storage_option))
+            add(source, _opened(source, *how))
     if labels:
-        add(labels, _labels(labels, storage_option))
+        add(labels, live.get(labels) or _labels(labels, storage_option))
     serve_all((), named, host, port, True)
 
 

@@ -25,6 +25,7 @@ BIOFORMATS2RAW = "convert it to OME-Zarr with Bio-Formats, as in `bioformats2raw
 _APPLE_DOUBLE = b"\0\5\26\7"
 _HEAD_BYTES = 2**10 + 8
 _OTHER_SUFFIXES = (".zarr", ".n5", ".img", ".img.gz")
+_IMAGEJ_SUFFIXES = (".ij.tif", ".ij.tiff")
 _TIFF_SIGNATURE = rb"II[*+]\0|MM\0[*+]"
 _HDF5_SIGNATURE = rb"(.{512}){0,2}\x89HDF\r\n\x1a\n"
 _REMEDIES = {
@@ -161,7 +162,7 @@ KINDS = (
 )
 WRITERS = {
     HDF5.suffixes: ".hdf5.writer:Hdf5Writer",
-    (".ij.tif", ".ij.tiff"): ".tiff.imagej_writer:ImageJWriter",
+    _IMAGEJ_SUFFIXES: ".tiff.imagej_writer:ImageJWriter",
     TIFF.suffixes: ".tiff.writer:TiffWriter",
     (".nii", ".nii.gz"): ".nifti.writer:NiftiWriter",
     (".npy",): ".npy:NpyWriter",
@@ -174,6 +175,11 @@ WRITERS = {
 def writer_by_name(name: str) -> Any:
     places = (place for suffixes, place in WRITERS.items() if name.lower().endswith(suffixes))
     return next((Kind(name, place).load() for place in places), None)
+
+
+def is_ome_tiff(name: str) -> bool:
+    """Whether a target of this name is written as OME-TIFF."""
+    return name.lower().endswith(TIFF.suffixes) and not name.lower().endswith(_IMAGEJ_SUFFIXES)
 
 
 def kind_by_name(name: str) -> Kind | None:

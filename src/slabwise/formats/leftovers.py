@@ -53,6 +53,8 @@ def clean(
     if is_url(path):
         return list(_in_bucket(*remote_store(as_text(path), storage_options), dry_run, resumable))
     found = list(_in_scratch(local_path(path), dry_run))
+    if os.path.exists(local_path(path)):
+        found += _in_scratch(os.path.dirname(local_path(path)), dry_run, only_drafts=True)
     for stem, paths in _local_drafts(local_path(path)).items():
         with locked(f"{stem}.lock") as is_free:
             for draft in filter(os.path.lexists, paths):
@@ -64,8 +66,11 @@ def clean(
     return found
 
 
-def _in_scratch(folder: str, dry_run: bool) -> Iterator[Leftover]:
+def _in_scratch(folder: str, dry_run: bool, only_drafts: bool = False) -> Iterator[Leftover]:
+    """The drafts of appends and of regions are hidden scratch folders."""
     for path in abandoned(folder):
+        if only_drafts and not os.path.basename(path).startswith("."):
+            continue
         yield Leftover(path, _size_on_disk(path), False)
         if not dry_run:
             shutil.rmtree(path, ignore_errors=True)

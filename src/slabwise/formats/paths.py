@@ -309,6 +309,11 @@ def file_at(path: str, options: StorageOptions) -> File:
     return RemoteStore(path, Connection(path, options)).as_file() if is_url(path) else File(path)
 
 
+def open_member(path: str, key: Key) -> Opened:
+    """One file of a stack, without the others that its metadata may name."""
+    return _member(key, 0, None, path)
+
+
 def _member(key: Key, level: int, options: StorageOptions, path: str) -> Opened:
     found = find(path, key, options)
     if isinstance(found, InFiles):

@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 
 from slabwise.formats import kinds
+from slabwise.formats.updating import Updatable
 from slabwise.formats.writer import SaveRequest, Writer, check_flag
 from slabwise.formats.zarr import labels, vcf
 from slabwise.formats.zarr.documents import split_at_root
@@ -46,13 +47,13 @@ def writer_for(
     target: PathLike, key: str | None, request: SaveRequest, options: StorageOptions
 ) -> Writer:
     """A writer that has checked the request, and has not yet changed anything."""
-    inside = not is_url(target) and _INSIDE_HDF5.fullmatch(as_text(target))
-    if inside and not os.path.isdir(inside[1]):
-        target, key = inside[1], f"{inside[2]}/{key or ''}"
+    target, key = _outside_hdf5(target, key)
     name = base_name(target)
+    if not kinds.is_ome_tiff(name):
+        request.refuse(name, "quality")
     if (make := kinds.writer_by_name(name)) is None:
         return _zarr_writer(target, key, request, options)
-    request.refuse(name, "levels", "ome_version")
+    request.refuse(name, "ome_version", *([] if kinds.is_ome_tiff(name) else ["levels"]))
     if request.resume:
         raise ValueError(f"only .zarr and .ome.zarr can resume, and not {name}")
     if is_url(target):
@@ -66,6 +67,38 @@ def writer_for(
     else:
         raise ValueError(f"{path} holds one array, and takes no key")
     return writer
+
+
+def _outside_hdf5(target: PathLike, key: str | None) -> tuple[PathLike, str | None]:
+    """Splits a path that leads into an HDF5 file, as "scan.h5/raw" does."""
+    inside = not is_url(target) and _INSIDE_HDF5.fullmatch(as_text(target))
+    if inside and not os.path.isdir(inside[1]):
+        return inside[1], f"{inside[2]}/{key or ''}"
+    return target, key
+
+
+def updatable(target: PathLike, key: str | None, options: StorageOptions) -> Updatable:
+    """The place of an array that is to be appended to, or to have a region replaced."""
+    target, key = _outside_hdf5(target, key)
+    name = base_name(target)
+    is_hdf5 = kinds.kind_by_name(name) is kinds.HDF5
+    if (
+        is_url(target)
+        or name.lower().endswith(_ZIPPED)
+        or (kinds.writer_by_name(name) and not is_hdf5)
+    ):
+        raise ValueError(
+            "only a local .zarr, .ome.zarr or .h5 can be appended to or written in regions, and "
+            f"not {'a URL' if is_url(target) else name}; fill one of those, and then save a copy"
+        )
+    if is_hdf5:
+        from slabwise.formats.hdf5.updates import Hdf5Place
+
+        refuse_options(target, options)
+        return Hdf5Place(local_path(target), "" if key is None else clean_key(key))
+    from slabwise.formats.zarr.updates import ZarrPlace
+
+    return ZarrPlace(Target(*_located(target, key, options, ".zarr, .ome.zarr or .h5"), None))
 
 
 def _zarr_writer(

@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid
+from slabwise.geometry.layouts import choose_chunks, growing_chunks
 from slabwise.geometry.regions import Box, Shape
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.reader import Reader
+from slabwise.runtime.buffers import item_bytes
 from slabwise.storage.stores import Store
 
 ANYWAY = "anyway"
@@ -56,6 +58,9 @@ class SaveRequest:
     resume: bool | str = False
     has_first_layout: bool = False
     """Whether to choose chunks as release 0.1.0 did, to finish a draft that it began."""
+    growing_axis: int | None = None
+    """The axis along which the array is going to be appended to."""
+    quality: int | None = None
 
     def __post_init__(self) -> None:
         check_flag("overwrite", self.overwrite)
@@ -84,6 +89,13 @@ class SaveRequest:
         is_picture = self.dtype == np.uint8 and meta.kind == "image" and not meta.channel_names
         return last if may_be_colour and is_picture and self.shape[last] in (3, 4) else None
 
+    def usual_chunks(self, chunk_bytes: int, meta: Meta | None = None) -> Shape:
+        """Our choice of chunks, for when the user makes none."""
+        settings = item_bytes(self.dtype), meta or self.meta, self.access, chunk_bytes
+        if self.growing_axis is None:
+            return choose_chunks(self.shape, *settings, self.source_grid)
+        return growing_chunks(self.shape, *settings, self.growing_axis)
+
     def refuse(self, format: str, *names: str) -> None:
         """Raises if the user gave any of these options, which mean nothing to `format`."""
         for name in names:
@@ -93,11 +105,12 @@ class SaveRequest:
             ):
                 raise ValueError(f"{spelled(name)} does not apply to {format}; leave it out")
 
-    def compresses(self, format: str) -> bool:
-        """For the formats whose every reader knows deflate, and not much else."""
+    def compresses(self, format: str, *others: str) -> bool:
+        """For the formats whose every reader knows deflate, and at most some `others`."""
         if self.compression not in ("auto", "gzip", "none", None):
+            known = ", ".join(["auto", "gzip", *others])
             raise ValueError(
-                f"for {format}, compression must be auto, gzip or none, not {self.compression!r}"
+                f"for {format}, compression must be {known} or none, not {self.compression!r}"
             )
         return self.compression in ("auto", "gzip")
 
@@ -191,6 +204,11 @@ class Writer(ABC):
     def bytes_per_value(self) -> int:
         """What `write` holds in addition, for each value that it is given."""
         return 0
+
+    @property
+    def leaves_out_zeros(self) -> bool:
+        """Whether an array of zeros is saved whole without any call of `write`."""
+        return False
 
     @abstractmethod
     def stored_bytes(self, chunk: Values) -> int:

@@ -94,10 +94,15 @@ def with_origin_of_affine(meta: Meta) -> Meta:
     return replace(meta, axes=tuple(axes))
 
 
+def names_of(axes: Any) -> list[Any]:
+    """The names in "tyx", in "well, y, x" or in a list."""
+    if isinstance(axes, str):
+        return [name.strip() for name in axes.split(",")] if "," in axes else list(axes.lower())
+    return list(axes)
+
+
 def _set_names(meta: Meta, shape: Shape, value: Any) -> Meta:
-    if isinstance(value, str):
-        value = [name.strip() for name in value.split(",")] if "," in value else value.lower()
-    names = [None] * len(shape) if value is None else list(value)
+    names = [None] * len(shape) if value is None else names_of(value)
     if len(names) != len(shape):
         raise ValueError(f"axes={value!r} names {len(names)} axes, but the shape is {shape}")
     stated = [name for name in names if name is not None]
@@ -263,3 +268,4 @@ _SETTERS: dict[str, Callable[[Meta, Shape, Any], Meta]] = {
     "channel_names": _set_channel_names,
     "attrs": _set_attrs,
 }
+FIELDS = tuple(_SETTERS)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Stride
-from slabwise.geometry.regions import Shape, even_edge, slab_shape
+from slabwise.geometry.regions import Shape, even_edge, resized, slab_shape
 from slabwise.geometry.space import Axis, Meta
 
 ACCESS_PATTERNS = ("auto", "slices", "blocks", "series")
@@ -23,6 +23,8 @@ SHARD_BYTES = 2**28
 CHUNKS_PER_SHARD = 2**14
 _PICTURE_EDGE = 32
 _SLAB_DEPTH = 16
+_DEEPEST_GROWING_EDGE = 64
+_SMALLEST_GROWING_BYTES = 2**15
 
 
 def choose_chunks(
@@ -63,6 +65,21 @@ def choose_chunks(
         if math.prod(chunks) * 8 <= size and chunks[axis] == 1:
             spread([axis], size // (4 * math.prod(chunks)))
     return tuple(chunks)
+
+
+def growing_chunks(
+    shape: Shape, itemsize: int, meta: Meta, access: str, chunk_bytes: int, axis: int
+) -> Shape:
+    """As `choose_chunks`, for an array that grows along `axis`.
+
+    An append rewrites the chunks that it shares with earlier frames, so only small frames share
+    any, unless `access` asks for that.
+    """
+    free, is_deep = (None,) * len(shape), access in ("blocks", "series")
+    shape = resized(shape, axis, _DEEPEST_GROWING_EDGE if is_deep else 1)
+    chunks = choose_chunks(shape, itemsize, meta, access, chunk_bytes, free)
+    frames = _SMALLEST_GROWING_BYTES // max(math.prod(chunks) * itemsize, 1)
+    return resized(chunks, axis, chunks[axis] * max(frames, 1))
 
 
 def as_first_read(meta: Meta) -> Meta:

@@ -42,6 +42,7 @@ _REMEDIES = {
     "or transpose": ("; to reorder them, leave it out and transpose", ", and reorders nothing"),
     "overwrite": ("overwrite=True", "--overwrite"),
     "port": ("port=", "--port"),
+    "quality": ("quality", "--quality"),
     "register": ("register=True", "--register"),
     "resume": ("resume=True", "--resume"),
     "resume anyway": ('resume="anyway"', "--resume-anyway"),

@@ -127,6 +127,14 @@ class Tuning:
     """The pause before an HTTP request is repeated, which grows fourfold with each failure."""
     remote_stamp_life_s: float = 2.0
     """How long small reads trust the last check that a remote file is unchanged."""
+    follow_pause_s: float = 0.05
+    """The longest pause between two looks at a source that is being followed."""
+    live_view_pause_s: float = 0.25
+    """The pause between two looks for new frames, by a viewer or a server that follows a movie."""
+    follow_settling_s: float = 1.0
+    """A frame that may still be written to counts as whole after this long without a change."""
+    follow_patience_s: float = 5.0
+    """A followed source may be unreadable for this long, as it is while its metadata is written."""
 
     # The cache on disk, and training.
 
@@ -143,6 +151,12 @@ class Tuning:
 
     held_file_share: float = 1 / 16
     """While `Cache` fetches a source, it may hold a file of up to this share in memory."""
+    recorded_share: float = 1 / 4
+    """The frames that wait to be written by `record` take up to this share."""
+    most_recorded_bytes: int = 2**30
+    """However large the budget is, they take no more than this."""
+    waiting_tile_share: float = 1 / 8
+    """The parts of a TIFF pyramid's tiles that wait for their neighbours take up to this share."""
     viewed_level_share: float = 1 / 8
     """The viewer adds coarser levels to an image until one fits in this share."""
     prefetched_plane_share: float = 1 / 32

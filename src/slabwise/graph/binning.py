@@ -12,7 +12,10 @@ import numpy as np
 from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import Indices, Stride, is_contiguous, listed
 from slabwise.geometry.regions import Box, Region, Shape, crop, shape_of, size_of, slab_shape, tiles
+from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Run, Values
+from slabwise.kernels.cpu import jit
+from slabwise.kernels.cpu.halving import halved
 from slabwise.runtime.buffers import allocate
 
 METHODS = ("mean", "mode", "max", "min", "sum")
@@ -49,6 +52,15 @@ class Binned(Node):
         block = math.prod(self._factors)
         return 32 * max(min(size_of(region) * block, run.tile_size, _TILE_SIZE), block)
 
+    def _halved_axis(self, region: Region, run: Run) -> int | None:
+        """The axis of rows, if compiled code should average their pixels two by two."""
+        ones = itertools.takewhile(lambda factor: factor == 1, self._factors)
+        axis = len(list(ones))
+        is_plain = self._factors[axis:] in ((2, 2), (2, 2, 1)) and self.dtype in ("u1", "u2")
+        is_plain = is_plain and all(map(is_contiguous, region[axis:]))
+        is_large = run.size >= tuning.smallest_bulk_size and jit.is_worth_starting(4 * run.size)
+        return axis if is_plain and is_large else None
+
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
     ) -> Values:
@@ -67,6 +79,12 @@ class Binned(Node):
                 tile = np.pad(tile, missing, "constant" if self._method == "sum" else "edge")
             if self._method == "mode":
                 place[...] = _mode(tile, factors)
+            elif self._method == "mean" and (axis := self._halved_axis(region, run)) is not None:
+                planes = math.prod(tile.shape[:axis])
+                corners = (*box[:axis], *(slice(b.start, b.start + 1) for b in box[axis:]))
+                parities = _chequered(region, corners).reshape(planes)
+                pixels = tile.reshape(planes, *tile.shape[axis : axis + 2], -1)
+                place[...] = halved(pixels, parities).reshape(place.shape)
             elif self._method == "mean":
                 place[...] = _mean(tile, factors, _chequered(region, box))
             elif self._method == "sum":

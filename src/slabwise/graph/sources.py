@@ -150,6 +150,13 @@ def blank(shape: Shape, dtype: np.dtype[Any]) -> Node:
     return InMemory(np.broadcast_to(np.zeros((), dtype), shape))
 
 
+def is_blank(node: Node) -> bool:
+    """Whether it is such zeros, which can be told without looking at each."""
+    if not isinstance(node, InMemory) or any(node.values.strides) or node.dtype.hasobject:
+        return False
+    return not any(node.values.flat[:1].tobytes())
+
+
 def from_cached_chunk(node: Node) -> Values | None:
     """A few values of one chunk in the cache need no job, which would take ten times as long."""
     if not (isinstance(node, View) and 0 < node.nbytes <= _FEW_BYTES):

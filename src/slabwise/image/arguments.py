@@ -11,6 +11,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.wrapping import is_lazy
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.sampling import MODES
+from slabwise.geometry.space import Meta
 from slabwise.geometry.splines import MAX_ORDER, Floats
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import native
@@ -52,6 +53,12 @@ def mixed_axes(array: Expression, axes: Any = None) -> tuple[int, ...]:
         )
     array.meta.warn_of_mixing(axis for axis in spatial if array.shape[axis] > 1)
     return spatial
+
+
+def channel_axes(meta: Meta) -> list[int]:
+    """The axes that a user's function gets whole: the channels, and then the colours."""
+    named = [i for i, name in enumerate(meta.usual_names) if name == "c"]
+    return named + [i for i, axis in enumerate(meta.axes) if axis.is_colour and i not in named]
 
 
 def as_dtype(output: Any, usual: np.dtype[Any]) -> np.dtype[Any]:

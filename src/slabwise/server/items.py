@@ -12,7 +12,9 @@ from typing import Any
 from slabwise.array import display
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.array.following import LiveMovie
 from slabwise.array.group import Group, open_group
+from slabwise.array.wrapping import to_expression
 from slabwise.engine.explain import steps_of
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.paths import is_group
@@ -106,6 +108,20 @@ class ArrayItem(Stored):
         return super().listing() | {"facts": _stated(facts), "python": python}
 
 
+class LiveItem(ArrayItem):
+    """A movie that is being recorded. Its stores get longer as frames arrive."""
+
+    def __init__(self, name: str, slug: str, title: str, movie: LiveMovie) -> None:
+        super().__init__(name, slug, title, to_expression(movie.array))
+        self.movie = movie
+
+    def grow(self) -> None:
+        array = to_expression(self.movie.array)
+        self._image = images.as_image(array)
+        self.store = functools.cache(self._store)
+        self.array = array
+
+
 class GroupItem(Stored):
     def __init__(self, name: str, slug: str, title: str, group: Group) -> None:
         super().__init__(name, slug, title)
@@ -190,6 +206,9 @@ def _sorted_out(name: str, value: Any) -> Iterator[tuple[str, str, Any, Any]]:
         value = open_group(value)
     if isinstance(value, Group):
         yield name, stem(value._source.name), GroupItem, value
+        return
+    if isinstance(value, LiveMovie):
+        yield name, "", LiveItem, value
         return
     if isinstance(value, Mapping):
         raise TypeError(f"{name} is a mapping; to serve each of its values, pass it with **")

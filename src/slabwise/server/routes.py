@@ -32,7 +32,7 @@ from starlette.types import ASGIApp
 from slabwise.graph.cache import chunk_cache
 from slabwise.server import responses
 from slabwise.server.guard import Guard, refusal_response
-from slabwise.server.items import ArrayItem, GroupItem, Item, Stored, TableItem
+from slabwise.server.items import ArrayItem, GroupItem, Item, LiveItem, Stored, TableItem
 from slabwise.server.scenes import LAYOUTS, Scene, scene_of
 from slabwise.server.stores import Chunk, ServedStore
 from slabwise.server.thumbnails import thumbnail
@@ -112,7 +112,15 @@ class _Site:
 
     def __init__(self, items: dict[str, Item], workers: Workers) -> None:
         self._items, self._workers = items, workers
-        self._scene = functools.cache(functools.partial(scene_of, items=items))
+        self._live = [item for item in items.values() if isinstance(item, LiveItem)]
+        self._scenes: dict[str, tuple[list[int], Scene]] = {}
+
+    def _scene(self, key: str) -> Scene:
+        """What follows a "~" in the key only makes Neuroglancer ask for the shapes again."""
+        key, lengths = key.partition("~")[0], [item.array.shape[0] for item in self._live]
+        if key not in self._scenes or self._scenes[key][0] != lengths:
+            self._scenes[key] = lengths, scene_of(key, self._items)
+        return self._scenes[key][1]
 
     def _item(self, request: Request, kind: type[Kind]) -> Kind:
         item = self._items.get(slug := request.path_params["slug"])
@@ -155,7 +163,15 @@ class _Site:
         return JSONResponse([await self._quickly(item.name, item.listing) for item in items])
 
     async def status(self, request: Request) -> Response:
-        return JSONResponse(self._workers.status())
+        status = self._workers.status()
+        if self._live:
+            status["frames"] = [item.array.shape[0] for item in self._live]
+            status["failures"] += [
+                {"name": f"Following {item.name}", "reason": str(item.movie.error), "count": 1}
+                for item in self._live
+                if item.movie.error
+            ]
+        return JSONResponse(status)
 
     async def zarr(self, request: Request) -> Response:
         zarr_format, store = request.path_params["format"], request.path_params["store"]

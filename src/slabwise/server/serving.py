@@ -87,7 +87,7 @@ class Server:
         import uvicorn
 
         from slabwise.server.guard import is_loopback
-        from slabwise.server.items import Stored
+        from slabwise.server.items import LiveItem, Stored
         from slabwise.server.routes import application
         from slabwise.server.work import Workers
 
@@ -118,6 +118,9 @@ class Server:
         self.urls = {item.name: self.url + item.path for item in items.values()}
         stores = (item for item in items.values() if isinstance(item, Stored))
         self.zarr2_urls = {item.name: self.url + item.zarr2_path for item in stores}
+        self._live = [item for item in items.values() if isinstance(item, LiveItem)]
+        for item in self._live:
+            item.movie.watch(item.grow)
         self._is_closing, self._has_ended = threading.Event(), threading.Event()
         run = contextvars.Context().run
         threading.Thread(target=run, args=[self._run], name="slabwise", daemon=True).start()
@@ -152,6 +155,8 @@ class Server:
 
     def close(self) -> None:
         """Stops the server and its computations, and frees the port. It may be called again."""
+        for item in self._live:
+            item.movie.close()
         self._is_closing.set()
         self._wait()
 

@@ -6,7 +6,9 @@ import contextlib
 import io
 import os
 import sys
+import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import warn
@@ -14,6 +16,9 @@ from slabwise.storage.locations import quoted_for_shell
 from slabwise.storage.staging import HIDDEN, RESUMABLE, WHOLE, naming_failures, stems
 
 _READ_AND_WRITE, _SHARE_READING, _OPEN_EXISTING, _SHARING_VIOLATION = 0xC0000000, 1, 3, 32
+_TURN_PAUSE_S = 0.002
+
+_shared: ContextVar[str | None] = ContextVar("shared_lock", default=None)
 
 
 class WriteLockError(OSError):
@@ -23,6 +28,9 @@ class WriteLockError(OSError):
 @contextlib.contextmanager
 def write_lock(target: str, resumes: bool = False) -> Iterator[None]:
     """Holds the target's lock for the block, and warns of what earlier saves have left."""
+    if _shared.get() == target:
+        yield
+        return
     with contextlib.ExitStack() as held:
         left = []
         for number, stem in enumerate(stems(target)):
@@ -42,6 +50,45 @@ def write_lock(target: str, resumes: bool = False) -> Iterator[None]:
                 remedy = f"pass {spelled('resume')} to go on with it, or {remedy} --resumable"
             warn(f"an unfinished save left {left[-1]}; {remedy}")
         yield
+
+
+@contextlib.contextmanager
+def sharing_lock(target: str) -> Iterator[None]:
+    """Lets the saves within the block use a write lock that the caller holds already."""
+    token = _shared.set(target)
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def _turn_path(target: str) -> str:
+    return f"{next(stems(target + '.turn'))}.lock"
+
+
+@contextlib.contextmanager
+def taking_turns(target: str) -> Iterator[None]:
+    """Waits until no other update is changing the target, and makes the others wait."""
+    path, pause_s = _turn_path(target), _TURN_PAUSE_S
+    with contextlib.ExitStack() as held:
+        while True:
+            with naming_failures(target):
+                if held.enter_context(locked(path)):
+                    break
+            held.close()
+            time.sleep(pause_s := min(2 * pause_s, 50 * _TURN_PAUSE_S))
+        yield
+
+
+def await_turn(target: str) -> None:
+    """Returns at a moment when no update is changing the target. It needs no right to write."""
+    path = _turn_path(target)
+    with contextlib.suppress(OSError):
+        while True:
+            with open(path, "r+b") as file:
+                if try_lock(file.fileno()):
+                    return
+            time.sleep(_TURN_PAUSE_S)
 
 
 def _drafts(stem: str) -> list[str]:

@@ -32,10 +32,12 @@ def _prefix() -> str:
 
 def abandoned(parent: str) -> Iterator[str]:
     """The scratch folders in `parent` whose processes ran on this machine, and are gone."""
-    for path in glob.glob(os.path.join(glob.escape(parent), f"{_prefix()}[0-9]*-*")):
+    for path in glob.glob(
+        os.path.join(glob.escape(parent), f"*{_prefix()}[0-9]*-*"), include_hidden=True
+    ):
         import psutil
 
-        number = os.path.basename(path).removeprefix(_prefix()).partition("-")[0]
+        number = os.path.basename(path).lstrip(".").removeprefix(_prefix()).partition("-")[0]
         if os.path.islink(path) or not number.isdecimal() or psutil.pid_exists(int(number)):
             continue
         # A forked child, or a process in another container, shows only in the lock.
@@ -47,11 +49,12 @@ def abandoned(parent: str) -> Iterator[str]:
 
 
 class _ProcessFolder:
-    def __init__(self, parent: str) -> None:
+    def __init__(self, parent: str, is_hidden: bool) -> None:
         os.makedirs(parent, exist_ok=True)
         for path in abandoned(parent):
             shutil.rmtree(path, ignore_errors=True)
-        self.path = tempfile.mkdtemp(prefix=f"{_prefix()}{os.getpid()}-", dir=parent)
+        dot = "." if is_hidden else ""
+        self.path = tempfile.mkdtemp(prefix=f"{dot}{_prefix()}{os.getpid()}-", dir=parent)
         lock = open(os.path.join(self.path, _LOCK), "xb")  # noqa: SIM115
         try_lock(lock.fileno())
         weakref.finalize(self, _remove, self.path, os.getpid(), lock)
@@ -63,12 +66,13 @@ _process_folders = ProcessLocal(weakref.WeakValueDictionary[str, _ProcessFolder]
 class ScratchFolder:
     """Removed by `remove`, when the last reference dies, or at exit; only by its own process."""
 
-    def __init__(self, parent: str | None = None) -> None:
+    def __init__(self, parent: str | None = None, is_hidden: bool = False) -> None:
+        """One that `is_hidden` is the draft of an update, and lies beside the user's data."""
         parent, known = parent or setting("scratch"), _process_folders.get()
-        with naming_scratch_failures():
+        with contextlib.nullcontext() if is_hidden else naming_scratch_failures():
             outer = known.get(parent)
             if outer is None or not os.path.isdir(outer.path):
-                outer = known[parent] = _ProcessFolder(parent)
+                outer = known[parent] = _ProcessFolder(parent, is_hidden)
             self.path = tempfile.mkdtemp(dir=outer.path)
         self.remove = weakref.finalize(self, _remove, self.path, os.getpid(), None, outer)
 

@@ -186,8 +186,10 @@ def flush(path: str) -> None:
         os.fsync(file.fileno())
 
 
-def naming_failures(target: str) -> AbstractContextManager[None]:
-    return _explaining_failures(f"cannot save {target}", "nothing was changed there")
+def naming_failures(
+    target: str, outcome: str = "nothing was changed there"
+) -> AbstractContextManager[None]:
+    return _explaining_failures(f"cannot save {target}", outcome)
 
 
 def naming_late_failures(target: str) -> AbstractContextManager[None]:

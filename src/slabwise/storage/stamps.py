@@ -126,14 +126,19 @@ class Watch:
     checked again for every two that were read.
     """
 
-    def __init__(self, stamp_of: Callable[[str, float], Stamp | None], threads: int = 1) -> None:
-        """`stamp_of` takes the arguments of `Store.stamp`."""
-        self._stamp_of, self._threads = stamp_of, threads
+    def __init__(
+        self,
+        stamp_of: Callable[[str, float], Stamp | None],
+        threads: int = 1,
+        is_harmless: Callable[[str], bool] | None = None,
+    ) -> None:
+        """`stamp_of` takes the arguments of `Store.stamp`. `is_harmless` gets a changed file."""
+        self._stamp_of, self._threads, self._is_harmless = stamp_of, threads, is_harmless
         self.name, self._is_local = os.urandom(8), threads == 1
         self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Watch, (self._stamp_of, self._threads)
+        return Watch, (self._stamp_of, self._threads, self._is_harmless)
 
     def reset(self) -> None:
         self._stamps: dict[str, Stamp | None] = {}
@@ -152,7 +157,7 @@ class Watch:
             self.note_time(stamp.written_ns)
         if key in (stamps := self._stamps):
             if stamps[key] != stamp and differ(stamps[key], stamp):
-                self.saw_change = True
+                self.note_change(key)
             return
         if self._reads % self._step == 0:
             self._stamps[key] = stamp
@@ -160,6 +165,12 @@ class Watch:
                 self._stamps = dict(list(self._stamps.copy().items())[::2])
                 self._step *= 2
         self._reads += 1
+
+    def note_change(self, key: str) -> bool:
+        """Records that a file has changed, and says whether that matters."""
+        if matters := not (self._is_harmless and self._is_harmless(key)):
+            self.saw_change = True
+        return matters
 
     def note_many(
         self, keys: Sequence[str], stamp_at: Callable[[int], Stamp], newest_ns: int
@@ -202,8 +213,9 @@ class Watch:
         verified_ns = min(newest_ns, time.time_ns()) if self._is_local else newest_ns
 
         def verify(key: str) -> None:
-            if self.saw_change or differ(suspects[key], self._stamp_of(key, self._last_read_at)):
-                self.saw_change = True
+            since = self._last_read_at
+            if not self.saw_change and differ(suspects[key], self._stamp_of(key, since)):
+                self.note_change(key)
 
         for_each(verify, suspects, min(self._threads, len(suspects)))
         self._verified_ns = verified_ns

@@ -8,7 +8,7 @@ from slabwise.geometry.regions import Shape
 from slabwise.runtime.progress import quietly
 from slabwise.training.images import Subject
 from slabwise.training.items import per_spatial_axis
-from slabwise.training.samplers import LabelSampler, WeightedSampler
+from slabwise.training.samplers import LabelSampler, WeightedSampler, map_of
 from slabwise.training.sanity_checks import SanityChecks
 from slabwise.training.subjects import Subjects, naming
 
@@ -41,7 +41,8 @@ class Fetcher:
     def open(self, number: int) -> Subject:
         if (subject := self._opened.get(number)) is None:
             with quietly():
-                subject = Subject(number, self._subjects.open(number), self._rank, self._subjects)
+                opened, sampled = self._subjects.open(number), map_of(self._sampler)
+                subject = Subject(number, opened, self._rank, self._subjects, sampled)
             self._checks.check(subject, per_spatial_axis(self._size, subject))
             if len(self._opened) >= _KEPT_OPEN:
                 self._opened = {}

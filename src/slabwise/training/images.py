@@ -6,30 +6,35 @@ import functools
 import itertools
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.array.indexing import getitem
 from slabwise.array.rearranging import transpose
 from slabwise.cache.entry import Entry, entry_behind
 from slabwise.cache.torchio_layout import check_signed, tensor_dtype
 from slabwise.engine.prepared import Prepared
 from slabwise.geometry.aligning import misplacement_mm
 from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Box, Shape, box_shape, crop, region_of
 from slabwise.geometry.space import Meta
 from slabwise.geometry.units import millimetres_in
 from slabwise.graph.node import Values
-from slabwise.graph.sources import InMemory
+from slabwise.graph.sources import InMemory, blank
+from slabwise.image.masks import overlay
 from slabwise.runtime.buffers import allocate, copy_rows
 from slabwise.runtime.progress import quietly
 from slabwise.training.subjects import Opened, Subjects, file_of, naming
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 LARGEST_MATRIX = 16
+_LEAST_THUMBNAIL_FACTOR = 1.9
+_ROUNDING = 1
 Pad = str | int | float
 """A constant, or one of the other modes."""
 
@@ -179,6 +184,30 @@ class Image:
         check_signed(node.dtype, out)
 
 
+class Thumbnail(NamedTuple):
+    """A sampler's map that is coarser than the images."""
+
+    image: Image
+    edges: list[IntArray]
+    """Along each axis, the images' first voxel in each of its own, and then the end."""
+
+
+def _is_coarser(small: Image, large: Image) -> bool:
+    """By a factor of about 2 at least, since a smaller difference is more likely a mistake.
+
+    A map that says nothing of its place must also have the image's proportions.
+    """
+    ratios = np.divide(large.shape, small.shape)
+    if small.channels > 1 or ratios.min() < 1 or ratios.max() < _LEAST_THUMBNAIL_FACTOR:
+        return False
+    if not np.isnan(small.spacing()).all():
+        return True
+    return bool(
+        np.abs(np.divide(large.shape, ratios.max()) - small.shape).max()
+        <= _ROUNDING + 0.02 * max(small.shape)
+    )
+
+
 class Subject(dict[str, Any]):
     """What a sampler gets: the plain values, and the images as lazy arrays.
 
@@ -186,9 +215,17 @@ class Subject(dict[str, Any]):
     """
 
     def __init__(
-        self, number: int, opened: Opened, rank: int | None, owner: Subjects | None = None
+        self,
+        number: int,
+        opened: Opened,
+        rank: int | None,
+        owner: Subjects | None = None,
+        sampled: str | None = None,
     ) -> None:
-        """`rank` is the number of spatial axes, if the patch size says it."""
+        """`rank` is the number of spatial axes, if the patch size says it.
+
+        `sampled` names the sampler's map, which alone may be a thumbnail's.
+        """
         arrays = {name: value for name, value in opened.items() if isinstance(value, Expression)}
         is_guessed = rank is None
         if rank is None:
@@ -207,6 +244,11 @@ class Subject(dict[str, Any]):
             names = names if any(names) else image.names
             with naming(number, name, image.file):
                 _check(image, rank, is_guessed)
+        self._thumbnails: dict[str, Thumbnail] = {}
+        others = [image for image in self._images.values() if image.name != sampled]
+        if sampled in self._images and others and _is_coarser(self._images[sampled], others[0]):
+            with naming(number, sampled, self._images[sampled].file):
+                self._enlarge(self._images[sampled], others[0])
         # An image without a place agrees with any, so it cannot stand for the others.
         for first, image in itertools.combinations(self._images.values(), 2):
             if problem := _difference(first, image):
@@ -225,6 +267,23 @@ class Subject(dict[str, Any]):
         self.shape, self._owner = self._first.shape, owner
         super().__init__(opened)
         self.update({name: Array(image.arranged()) for name, image in self._images.items()})
+
+    def _enlarge(self, coarse: Image, like: Image) -> None:
+        """Patches of the map are cut from it as it lies on the image. Draws use it as it is."""
+        grid = Expression(blank(like.shape, coarse.array.dtype), like.grid())
+        placed = overlay(coarse.arranged(), grid)
+        inside = [np.flatnonzero(np.diff(edges)) for edges in placed.edges]
+        box = tuple(slice(own[0], own[-1] + 1) if own.size else slice(0, 1) for own in inside)
+        edges = [own[part.start : part.stop + 1] for own, part in zip(placed.edges, box)]
+        large = placed.on_grid().broadcast_to(like.shape).node
+        arrays = (
+            getitem(placed.values, box),
+            Expression(large, replace(grid.meta, kind=coarse.array.meta.kind)),
+        )
+        small, self._images[coarse.name] = (
+            Image(coarse.number, coarse.name, own, len(like.shape), like.names) for own in arrays
+        )
+        self._thumbnails[coarse.name] = Thumbnail(small, edges)
 
     def _entry_for(self, image: Image) -> Entry | None:
         """The entry that an uncached image would have, which names what is made from it."""

@@ -98,13 +98,13 @@ class LabelSampler:
         return _Index.of(subject, self._key, tuple(self._shares))
 
     def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
-        subject, size = _placed(subject, size)
+        subject, size = _placed(subject, size, self._key)
         index, shares = self._index(subject), list(self._shares.values())
         if lacking := np.flatnonzero(index.totals()[:, -1] == 0).tolist():
             self._tell(subject, [n for n in lacking if shares[n] and self._told.is_first(n)])
         if _NON_ZERO in self._shares:
             shares = [float(self._foreground > rng.random())]
-        return index.corner(shares, size, rng) or UniformSampler()(subject, size, rng)
+        return index.corner(subject, shares, size, rng) or UniformSampler()(subject, size, rng)
 
     def _tell(self, subject: Subject, lacking: list[int]) -> None:
         if not lacking:
@@ -138,8 +138,15 @@ class WeightedSampler:
         return _Index.of(subject, self._key, (_WEIGHTS,))
 
     def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
-        subject, size = _placed(subject, size)
-        return self._index(subject).corner([1], size, rng) or UniformSampler()(subject, size, rng)
+        subject, size = _placed(subject, size, self._key)
+        return self._index(subject).corner(subject, [1], size, rng) or UniformSampler()(
+            subject, size, rng
+        )
+
+
+def map_of(sampler: Any) -> str | None:
+    """The name of the image by which one of our samplers draws."""
+    return sampler._key if isinstance(sampler, LabelSampler | WeightedSampler) else None
 
 
 def _whole(label: Any) -> int:
@@ -148,7 +155,7 @@ def _whole(label: Any) -> int:
     return int(label)
 
 
-def _placed(subject: Mapping[str, Any], size: Any) -> tuple[Subject, Shape]:
+def _placed(subject: Mapping[str, Any], size: Any, key: str | None = None) -> tuple[Subject, Shape]:
     """A sampler of the user's may call ours with a dict of its own."""
     if not isinstance(subject, Subject):
         rank = len(size) if np.ndim(size) else None
@@ -157,7 +164,7 @@ def _placed(subject: Mapping[str, Any], size: Any) -> tuple[Subject, Shape]:
             for name, value in subject.items()
             if is_lazy(value) or (isinstance(value, np.ndarray) and value.ndim >= (rank or 2))
         }
-        subject = Subject(0, arrays, rank)
+        subject = Subject(0, arrays, rank, sampled=key)
     return subject, tuple(size) if np.ndim(size) else (size,) * len(subject.shape)
 
 
@@ -234,7 +241,9 @@ class _Index(NamedTuple):
                 f"subject {subject._number} has no image {key!r}; it has {list(subject._images)}"
             )
         if (key, rules) not in subject._indexes:
-            subject._indexes[key, rules] = cls._new(subject, subject._images[key], rules)
+            thumbnail = subject._thumbnails.get(key)
+            image = thumbnail.image if thumbnail else subject._images[key]
+            subject._indexes[key, rules] = cls._new(subject, image, rules)
         index: _Index = subject._indexes[key, rules]
         return index
 
@@ -265,7 +274,7 @@ class _Index(NamedTuple):
             return self.load_totals()
 
     def corner(
-        self, shares: Sequence[float], size: Shape, rng: np.random.Generator
+        self, subject: Subject, shares: Sequence[float], size: Shape, rng: np.random.Generator
     ) -> Shape | None:
         """None if no rule with a share has any weight."""
         image, cell, totals = self.image, self.cell, self.totals()
@@ -280,8 +289,11 @@ class _Index(NamedTuple):
         weights = _weights(values, self.rules[rule], len(shape))
         voxel = np.unravel_index(_drawn(np.cumsum(weights, dtype=float), rng), shape)
         drawn = tuple(first + int(i) for first, i in zip(start, voxel))
+        if thumbnail := subject._thumbnails.get(image.name):
+            spans = ((own[i], own[i + 1]) for own, i in zip(thumbnail.edges, drawn))
+            drawn = tuple(int(rng.integers(low, max(high, low + 1))) for low, high in spans)
         corner = Corner(
-            max(min(at - edge // 2, n - edge), 0) for at, edge, n in zip(drawn, size, image.shape)
+            max(min(at - edge // 2, n - edge), 0) for at, edge, n in zip(drawn, size, subject.shape)
         )
         corner.voxel = drawn
         return corner

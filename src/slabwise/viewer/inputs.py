@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.array.expression import Expression
+from slabwise.array.following import LiveMovie
 from slabwise.array.group import Group
 from slabwise.array.wrapping import from_reader, to_expression
 from slabwise.formats.kinds import BDV, is_image_path
@@ -35,6 +36,8 @@ class Inputs(NamedTuple):
 
     arrays: list[tuple[str, Expression]]
     tables: list[tuple[str, Any]]
+    live: dict[int, LiveMovie]
+    """The arrays that grow, by their place among `arrays`."""
 
 
 def is_table_path(value: Any) -> bool:
@@ -56,8 +59,10 @@ def setting_among(keywords: Mapping[str, Any]) -> str | None:
 
 
 def sort_out(items: Iterable[tuple[str | None, Any]]) -> Inputs:
-    found = Inputs([], [])
+    found = Inputs([], [], {})
     for name, value in items:
+        if isinstance(value, LiveMovie):
+            found.live[len(found.arrays)], value = value, value.array
         if is_table_path(value):
             found.tables.append((name or stem(value), value))
         elif library_of(value) == "pandas" and hasattr(value, "columns"):

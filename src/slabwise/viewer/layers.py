@@ -139,6 +139,10 @@ def _data(picture: Picture, change: Callable[[Expression], Expression]) -> Plane
     return planes if len(planes) > 1 else planes[0]
 
 
+def level_count(picture: Picture) -> int:
+    return len(picture.levels) + len(lazy_levels(picture.levels[-1]))
+
+
 def show_changed(layer: Any, picture: Picture, change: Callable[[Expression], Expression]) -> None:
     """Gives a layer that was made for `picture` a value-by-value function of it to show."""
     is_visible, layer.visible = layer.visible, False

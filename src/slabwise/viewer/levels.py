@@ -92,7 +92,8 @@ def _readers_above(reader: Reader) -> Iterator[Reader]:
 
 
 def _scaled(selection: Selection, length: int, coarse: int) -> Selection | None:
-    if coarse == length:
+    # A movie that is being recorded may have grown since its first level was opened.
+    if coarse >= length:
         return selection
     if (steps := selection.as_range()) is None:
         return None

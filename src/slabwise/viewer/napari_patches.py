@@ -120,3 +120,14 @@ def choose_thread(viewer: Any, event: object) -> None:
     from qtpy.QtCore import QThread
 
     viewer._layer_slicer._force_sync = not QThread.currentThread().loopLevel()
+
+
+def renew_extent(layer: Any) -> None:
+    """napari keeps the extent of a hidden layer that gets longer data, and its sliders with it."""
+    layer._clear_extent()
+    layer.events.data(value=layer.data)
+
+
+def window_of(viewer: Any) -> Any:
+    """The Qt window, whose children end with it."""
+    return viewer.window._qt_window

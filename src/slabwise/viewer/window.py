@@ -55,6 +55,10 @@ def _opened(napari: Any, inputs: Inputs) -> Any:
         layer.visible = is_visible
     for layer, _ in layers:
         follow_display(viewer, layer)
+    if inputs.live:
+        from slabwise.viewer.live import LiveLayers
+
+        LiveLayers(viewer, inputs)
     return viewer
 
 

@@ -37,6 +37,7 @@ _ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Axis": {"is_space": None, "is_chosen": False, "is_colour": False, "acquired": ()},
     "Unflattened": {"_axis": 0},
     "Sampling": {"tolerance": EDGE_TOLERANCE},
+    "_Predicted": {"_choice": None},
     "_Model": {"_autocasts": (), "_mirrored": ()},
 }
 """Fields that 0.1.0 lacked. With these values they are left out, so that its records still fit."""

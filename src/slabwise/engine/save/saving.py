@@ -21,7 +21,7 @@ from slabwise.geometry.regions import Region, box_of, whole
 from slabwise.geometry.remedies import spelled
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints
-from slabwise.graph.sources import readers_of
+from slabwise.graph.sources import is_blank, readers_of
 from slabwise.runtime.options import setting
 from slabwise.storage.locations import plain
 
@@ -61,10 +61,13 @@ def save_node(
             from slabwise.engine.save.checkpoint import Checkpoint
 
             checkpoint = Checkpoint(node, writer, resume)
-        _write(node, writer, label, checkpoint, "0")
+        has_chunks = not (is_blank(node) and writer.leaves_out_zeros)
+        if has_chunks:
+            _write(node, writer, label, checkpoint, "0")
         for number, level in enumerate(writer.pyramid_levels(), 1):
             level.writer.begin()
-            _write(level.node, level.writer, f"{label}, {level.name}", checkpoint, str(number))
+            if has_chunks:
+                _write(level.node, level.writer, f"{label}, {level.name}", checkpoint, str(number))
             level.writer.commit()
         writer.commit()
     finally:

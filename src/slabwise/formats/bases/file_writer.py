@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from slabwise.formats.writer import SaveRequest, Writer
-from slabwise.geometry.grids import cell_box, cell_count, overlaps, regular_grid
+from slabwise.geometry.grids import Grid, cell_box, cell_count, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, crop, region_of, slab_shape
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
@@ -70,20 +70,22 @@ class FileWriter(Writer):
         with naming_failures(self.path):
             open(self._draft, "xb").close()
 
-    def _new_pieces(self) -> Pieces:
+    def _new_pieces(self, grid: Grid | None = None) -> Pieces:
         with naming_failures(self.path):
             file = tempfile.TemporaryFile(dir=os.path.dirname(self._draft), buffering=0)  # noqa: SIM115
-        return Pieces(self._cleanup.enter_context(file), cell_count(self._grid))
+        return Pieces(self._cleanup.enter_context(file), cell_count(grid or self._grid))
 
     def write(self, box: Box, values: Values, run: Run) -> None:
         region = region_of(tuple(box[axis] for axis in self._order))
         values = contiguous(values.transpose(self._order)) if self._transposes else values
         for cell, in_region, _ in overlaps(self._grid, region):
             run.check()
-            number = int(np.ravel_multi_index(cell, tuple(map(len, self._grid)))) if cell else 0
             with naming_failures(self.path):
-                self._write_chunk(number, cell, contiguous(crop(values, in_region), self._dtype))
+                self._take(cell, contiguous(crop(values, in_region), self._dtype), run)
             count(chunks_written=1)
+
+    def _take(self, cell: Shape, chunk: Values, run: Run) -> None:
+        self._write_chunk(number_of(cell, self._grid), cell, chunk)
 
     @property
     def _transposes(self) -> bool:
@@ -104,8 +106,9 @@ class FileWriter(Writer):
             file.seek(start)
             count(bytes_written=file.write(data))
 
-    @abstractmethod
-    def _write_chunk(self, number: int, cell: Shape, chunk: Values) -> None: ...
+    def _write_chunk(self, number: int, cell: Shape, chunk: Values) -> None:
+        """A subclass gives this, or else its own `_take`."""
+        raise NotImplementedError
 
     @abstractmethod
     def _finish(self) -> None:
@@ -123,6 +126,11 @@ class FileWriter(Writer):
 
     def _saved_file(self) -> File:
         return File(self.path)
+
+
+def number_of(cell: Shape, grid: Grid) -> int:
+    """Its place in C order."""
+    return int(np.ravel_multi_index(cell, tuple(map(len, grid)))) if cell else 0
 
 
 def bytes_of(chunk: Values) -> memoryview:

@@ -23,13 +23,20 @@ class StoreReader(Reader):
     _may_lack_document = False
 
     def __init__(
-        self, store: Store, key: str, document_key: str, dtype: np.dtype[Any], grid: Grid
+        self,
+        store: Store,
+        key: str,
+        document_key: str,
+        dtype: np.dtype[Any],
+        grid: Grid,
+        is_harmless: Callable[[str], bool] | None = None,
     ) -> None:
+        """`is_harmless` says whether a file with this key may change, and no value with it."""
         self.store, self.key, self._document_key = store, key, document_key
         self._stamp = store.stamp(document_key, time.monotonic())
         if self._stamp is None and not self._may_lack_document:
             raise removed(store.locate(key))
-        self._watch = Watch(store.stamp, store.concurrency)
+        self._watch = Watch(store.stamp, store.concurrency, is_harmless)
         self._notes: dict[bytes, dict[str, Stamp | None]] = {}
         super().__init__(store.locate(key), dtype, grid)
         self.concurrency, self.paths = store.concurrency, (store.guarded_path(key),)
@@ -61,8 +68,11 @@ class StoreReader(Reader):
         finally:
             del self._notes[mine]
 
-    def _accept_new_document(self) -> None:
-        """Raises, unless the metadata that is stored now describes the same array."""
+    def _accept_new_document(self) -> bool:
+        """Raises, unless the metadata that is stored now describes the same array.
+
+        Returns whether the array has only grown, so that what was read of it still holds.
+        """
         raise changed(self.name)
 
     def _check_document(self, since: float) -> None:
@@ -72,12 +82,14 @@ class StoreReader(Reader):
         try:
             if stamp is None:
                 raise removed(self.name)
-            self._accept_new_document()
+            has_only_grown = self._accept_new_document()
         except OSError:
             # Other threads may be about to cache chunks that they did not find.
             self.renew_identity()
             raise
-        self._stamp, self._watch.saw_change = stamp, True
+        self._stamp = stamp
+        if not has_only_grown:
+            self._watch.saw_change = True
 
     def _fetch(self, key: str, limit: int, start: int | None = None) -> tuple[Bytes, Stamp] | None:
         """As `Store.read_stamped`, but None only if the array is there and the file is not."""

@@ -18,6 +18,7 @@ from slabwise.formats.metadata.record import (
     with_record,
 )
 from slabwise.formats.metadata.unapplied import warn_of_voxel_size
+from slabwise.formats.updating import UpdateLog
 from slabwise.geometry.attributes import gives_voxel_size
 from slabwise.geometry.placing import placed, stated_axis
 from slabwise.geometry.regions import Shape
@@ -26,9 +27,10 @@ from slabwise.geometry.units import millimetres_in
 from slabwise.geometry.warning import warn
 
 _LABELS, _VOXEL_SIZE = "DIMENSION_LABELS", "element_size_um"
+UPDATE_LOG = "slabwise_updates"
 _STRUCTURE = {
     *(_LABELS, _VOXEL_SIZE, "axistags", "dimorder", "DIMENSION_LIST", "REFERENCE_LIST"),
-    *("_Netcdf4Coordinates", "_Netcdf4Dimid"),
+    *("_Netcdf4Coordinates", "_Netcdf4Dimid", UPDATE_LOG),
 }
 _MINC_AXES = {"xspace": "x", "yspace": "y", "zspace": "z", "time": "t", "vector_dimension": "c"}
 _MAX_NAME_BYTES = 2**10
@@ -43,6 +45,26 @@ def plain_attributes(item: Any) -> Json:
         with contextlib.suppress(OSError, TypeError, ValueError):
             attrs[name] = as_json(name, item.attrs[name])
     return attrs
+
+
+def read_log(dataset: Any) -> UpdateLog | None:
+    return UpdateLog.decode(dataset.attrs.get(UPDATE_LOG))
+
+
+def is_saved_whole(dataset: Any) -> bool:
+    """Whether it looks like the result of a save of ours, with values. Few others have no limit."""
+    is_ours = not any(dataset.maxshape) and not dataset.file.swmr_mode
+    return bool((is_ours or not dataset.chunks) and dataset.id.get_storage_size())
+
+
+def write_log(dataset: Any, log: UpdateLog) -> None:
+    """Its text is padded, so that it is mostly rewritten where it lies."""
+    text = log.encode()
+    if len(text) > _MAX_ATTRIBUTE_BYTES:
+        text = log._replace(boxes=log.boxes[:1]).encode()
+    value = np.bytes_(text.ljust(1 << max(len(text) - 1, 255).bit_length()))
+    fits = len(dataset.attrs.get(UPDATE_LOG, b"")) == len(value)
+    (dataset.attrs.modify if fits else dataset.attrs.create)(UPDATE_LOG, value)
 
 
 def read_meta(dataset: Any, shape: Shape, path: str) -> Meta:

@@ -50,6 +50,10 @@ class Overlay(io.RawIOBase):
         self.size = self._position if size is None else size
         return self.size
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self._pages) * PAGE_BYTES
+
     def check(self) -> None:
         """Raises what went wrong in a write. HDF5 cannot close a file after hearing of it."""
         if self._error:

@@ -11,9 +11,9 @@ import functools
 import math
 import os
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,12 +28,18 @@ from slabwise.formats.container import (
     not_a_group,
     only_key,
 )
-from slabwise.formats.hdf5.attributes import plain_attributes, read_meta, warn_of_groups_above
+from slabwise.formats.hdf5.attributes import (
+    plain_attributes,
+    read_log,
+    read_meta,
+    warn_of_groups_above,
+)
 from slabwise.formats.hdf5.handles import opened, opened_dataset, unreadable
 from slabwise.formats.hdf5.links import BrokenLink, follow
 from slabwise.formats.hdf5.parts import Parts
+from slabwise.geometry.coverage import whole_box
 from slabwise.geometry.grids import cell_box, regular_grid
-from slabwise.geometry.regions import Box, Shape, check_shape, slab_shape
+from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
 from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import allocate, item_bytes
@@ -43,6 +49,8 @@ from slabwise.storage import compressors
 from slabwise.storage.files import Bytes, Damaged, File, removed
 from slabwise.storage.names import MAX_GROUP_DEPTH
 from slabwise.storage.stores import clean_key, join
+
+T = TypeVar("T")
 
 _SHUFFLE = 2
 _FLETCHER32 = 3
@@ -54,6 +62,7 @@ _MATLAB_COMPLEX: dict[np.dtype[Any], np.dtype[Any]] = {
 _PIECE_BYTES = 2**22
 _BIGDATAVIEWER_CELLS = re.compile(r"t\d+/(s\d+)/\d+/cells")
 _SAMPLES = 4
+_MOST_ATTEMPTS = 100
 _H5PY_ERRORS = (OSError, RuntimeError, KeyError)
 
 
@@ -190,25 +199,48 @@ class Hdf5Reader(Reader):
         self.chunks, self._rank = chunks, len(dataset.shape)
         self._file, self._shared = file, Shared(functools.partial(opened_dataset, file, key))
         self._stamp, self._identity = file.stamp, self._identity_of(dataset)
+        self.key, self.log = key, read_log(dataset)
+        self._replaced_ns = self.log.replaced_ns if self.log else 0
         self._parts = Parts(file.path, dataset, name)
         self.paths = (f"{file.guarded_path}/{key}", *self._parts.paths)
         self._samples: list[tuple[Shape, Box | None, int | None]] = []
         """The first reads, and their checksums."""
-        self._filters = _own_filters(dataset, name)
+        self.filters = _own_filters(dataset, name)
         names = ", ".join(_filter_names(dataset)) or "uncompressed"
         self.format = f"HDF5, {'virtual' if dataset.is_virtual else names}"
         if dtype.kind in "biufc" and not inner:
             self.fill_value = self._in_own_type(np.asarray(dataset.fillvalue))
 
     def _identity_of(self, dataset: Any) -> Hashable:
-        """Stays the same while other datasets of the file come and go."""
+        """Stays the same while other datasets of the file come and go, and while this one grows."""
         import h5py
 
         if not isinstance(dataset, h5py.Dataset):
             return None
+        if any(now < own for now, own in zip(dataset.shape or (), self.shape)):
+            return None
         inode = os.stat(self._file.path).st_ino if self._file.concurrency == 1 else self._file.stamp
         address = h5py.h5o.get_info(dataset.id).addr
-        return inode, address, dataset.shape, dataset.chunks, str(dataset.dtype)
+        return inode, address, dataset.maxshape, dataset.chunks, str(dataset.dtype)
+
+    def is_as_opened(self, dataset: Any) -> bool:
+        return self._identity_of(dataset) == self._identity and dataset.shape == self.shape
+
+    def with_dataset(self, function: Callable[[Any], T]) -> T:
+        """Calls `function` with the dataset, and again if the file was edited meanwhile."""
+        handle: Any = self._shared.using()
+        for _ in range(_MOST_ATTEMPTS):
+            with handle as own, self._file.holding_a_lock():
+                try:
+                    result = function(own.dataset)
+                except (Damaged, *_H5PY_ERRORS):
+                    if not own.is_outdated():
+                        raise
+                else:
+                    if not own.is_outdated():
+                        return result
+            handle = opened_dataset(self._file, self.key, is_private=True)
+        raise OSError(f"{self.name} was changed while it was being read; try again")
 
     def has_changed(self) -> bool:
         if (stamp := self._file.current_stamp()) is None:
@@ -217,24 +249,27 @@ class Hdf5Reader(Reader):
             self._file.check()
         has = self._parts.have_changed()
         if has or stamp != self._stamp:
-            with self._shared.using() as dataset, self._file.holding_a_lock():
-                if self._identity_of(dataset) != self._identity:
-                    raise OSError(f"{self.name} was replaced after it was opened; open it again")
-                self._parts = Parts(self._file.path, dataset, self.name)
+            replaced_ns = self.with_dataset(self._look_again)
             # The file also changes when another dataset is added, so only values can tell.
             differences = (_checksum(self._read(c, part)) != crc for c, part, crc in self._samples)
-            if has := has or any(differences):
+            if has := has or replaced_ns != self._replaced_ns or any(differences):
                 self._samples = []
-            self._stamp = stamp
+            self._stamp, self._replaced_ns = stamp, replaced_ns
             self.renew_identity()
         return has
+
+    def _look_again(self, dataset: Any) -> int:
+        """Raises if it is another dataset, and returns when a region of it was last replaced."""
+        if self._identity_of(dataset) != self._identity:
+            raise OSError(f"{self.name} was replaced after it was opened; open it again")
+        self._parts = Parts(self._file.path, dataset, self.name)
+        return log.replaced_ns if (log := read_log(dataset)) else 0
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
         return self._shared.using()
 
     def usage(self) -> tuple[int, int]:
-        with self._shared.using() as dataset, self._file.holding_a_lock():
-            return 1, dataset.id.get_storage_size()
+        return 1, self.with_dataset(lambda dataset: dataset.id.get_storage_size())
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any] | None:
         values = self._read(chunk, part)
@@ -244,15 +279,19 @@ class Hdf5Reader(Reader):
 
     def _read(self, chunk: Shape, part: Box | None) -> NDArray[Any] | None:
         box = cell_box(self.grid, chunk, part)[: self._rank]
+        corner = tuple(part.start for part in box)
         try:
-            with self._shared.using() as dataset, self._file.holding_a_lock():
-                if self._filters is None:
-                    return self._through_h5py(dataset, box)
-                if (stored := _stored_chunk(dataset, tuple(part.start for part in box))) is None:
-                    return None
+            if self.filters is None:
+                return self.with_dataset(lambda dataset: self._through_h5py(dataset, box))
+            if (
+                stored := self.with_dataset(lambda dataset: _stored_chunk(dataset, corner))
+            ) is None:
+                return None
             skipped, data = stored
             count(chunks_read=1, bytes_read=len(data))
-            return self._decoded(np.frombuffer(data, np.uint8), skipped)
+            # An append may fill the rest of a chunk, which the samples must not notice.
+            values = self._decoded(np.frombuffer(data, np.uint8), skipped)
+            return values[whole_box(box_shape(box))]
         except Damaged as error:
             raise OSError(f"chunk {chunk} of {self.name} is damaged: {error}") from None
 
@@ -277,7 +316,7 @@ class Hdf5Reader(Reader):
 
     def _decoded(self, data: Bytes, skipped: int) -> NDArray[Any]:
         size = self.chunk_bytes
-        for position, code in reversed(list(enumerate(self._filters or ()))):
+        for position, code in reversed(list(enumerate(self.filters or ()))):
             if skipped >> position & 1:
                 continue
             if code == _FLETCHER32:

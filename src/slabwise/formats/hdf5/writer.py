@@ -6,7 +6,6 @@ Chunks are shuffled and deflated on our threads, and h5py only files them.
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 import os
 import threading
@@ -15,21 +14,22 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.container import Opened
-from slabwise.formats.hdf5.attributes import to_attributes
-from slabwise.formats.hdf5.handles import opened, unreadable
-from slabwise.formats.hdf5.overlay import PAGE_BYTES, Overlay
+from slabwise.formats.hdf5.attributes import to_attributes, write_log
+from slabwise.formats.hdf5.editing import Edit
+from slabwise.formats.hdf5.handles import opened
 from slabwise.formats.hdf5.reader import open_file
+from slabwise.formats.updating import UpdateLog
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_box, overlaps, regular_grid
-from slabwise.geometry.regions import Box, crop, region_of
+from slabwise.geometry.regions import Box, Shape, crop, region_of, resized
 from slabwise.geometry.space import Fill
 from slabwise.graph.node import Cancelled, Run, Values
 from slabwise.runtime.buffers import allocate, contiguous, is_all, item_bytes
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import DEFLATE_LEVEL, check_chunk, deflate
 from slabwise.storage.files import File
-from slabwise.storage.locks import open_as_only_writer, write_lock
+from slabwise.storage.locks import write_lock
 from slabwise.storage.names import check_key
 from slabwise.storage.staging import StagedFile, already_there, naming_failures
 
@@ -53,16 +53,15 @@ class Hdf5Writer(Writer):
             stored = h5py.h5t.py_create(self._dtype, logical=True)
         except (TypeError, ValueError):
             raise request.unstorable("HDF5") from None
-        self._is_chunked = bool(shape) and 0 not in shape
+        growing = request.growing_axis
+        self._is_chunked = bool(shape) and (0 not in shape or growing is not None)
         self._is_direct = self._is_chunked and stored.dtype == dtype and not dtype.hasobject
         self._compresses = request.compresses("HDF5") and self._is_direct
-        size = layouts.SHARDED_CHUNK_BYTES
-        self.chunks = layouts.choose_chunks(
-            shape, item_bytes(dtype), request.meta, request.access, size, request.source_grid
-        )
+        self.chunks = request.usual_chunks(layouts.SHARDED_CHUNK_BYTES)
         if request.chunks is not None:
             wanted = edges("chunks", request.chunks, shape)
-            self.chunks = tuple(min(edge, max(n, 1)) for edge, n in zip(wanted, shape))
+            most = shape if growing is None else resized(shape, growing, wanted[growing])
+            self.chunks = tuple(min(edge, max(n, 1)) for edge, n in zip(wanted, most))
         check_chunk(self.chunks, dtype, self.path)
         self.encoding_bytes = 3 * math.prod(self.chunks) * item_bytes(dtype)
         self._grid, self._attrs = regular_grid(shape, self.chunks), to_attributes(request.meta)
@@ -73,7 +72,10 @@ class Hdf5Writer(Writer):
             self._fill[...] = request.meta.fill_value
         self._lock, self._cleanup = threading.Lock(), contextlib.ExitStack()
         self._dataset: Any = None
-        self._is_committed = False
+
+    @property
+    def leaves_out_zeros(self) -> bool:
+        return self._is_direct and not any(self._fill.tobytes())
 
     def stored_bytes(self, chunk: Values) -> int:
         data = self._encoded(chunk) if self._is_direct else chunk
@@ -109,23 +111,20 @@ class Hdf5Writer(Writer):
         return not is_alone
 
     def begin(self) -> None:
-        import h5py
-
         self._cleanup.enter_context(write_lock(self._file_path))
         self._adds = self._adds_to_file()
         self._first_seen = File(self._file_path) if os.path.exists(self._file_path) else None
-        with naming_failures(self.path):
-            self._overlay = self._existing_file() if self._adds else self._new_file()
-        try:
-            self._root = h5py.File(self._overlay, "r+" if self._adds else "w")
-        except OSError as error:
-            raise unreadable(self._file_path, error) from None
-        self._cleanup.callback(self._close)
-        if self._adds:
-            # HDF5 now says where its content ends. Beyond that lies only a killed save's rubbish.
-            self._root.flush()
-            self._overlay.protected_bytes = min(self._overlay.protected_bytes, self._overlay.size)
-        settings: dict[str, Any] = {"chunks": self.chunks} if self._is_chunked else {}
+        if not self._adds:
+            self._cleanup.callback(self._staged.discard)
+        self._edit = self._cleanup.enter_context(Edit())
+        self._edit.start(
+            self._file_path if self._adds else self._staged.path, self.path, not self._adds
+        )
+        self._cleanup.callback(self._end_writing)
+        settings: dict[str, Any] = {}
+        if self._is_chunked:
+            # Without a limit to its shape, it can be appended to.
+            settings = {"chunks": self.chunks, "maxshape": (None,) * len(self.chunks)}
         if self._compresses:
             shuffles = self._dtype.itemsize > 1
             settings |= {
@@ -135,25 +134,12 @@ class Hdf5Writer(Writer):
             }
         if self._dtype.kind in "biuf":
             settings["fillvalue"] = self._fill
-        self._dataset = self._root.create_dataset(
+        self._dataset = self._edit.root.create_dataset(
             None, self._request.shape, self._dtype, **settings
         )
         self._dataset.attrs.update(self._attrs)
-
-    def _new_file(self) -> Overlay:
-        self._cleanup.callback(self._staged.discard)
-        self._output = self._cleanup.enter_context(io.FileIO(self._staged.path, "x+"))
-        # With the superblock held back, the draft is no HDF5 file until it is complete.
-        return Overlay(self._output, PAGE_BYTES)
-
-    def _existing_file(self) -> Overlay:
-        try:
-            self._output = file = self._cleanup.enter_context(open_as_only_writer(self._file_path))
-        except BlockingIOError:
-            raise OSError("the file is open for writing; close it first") from None
-        size = os.fstat(file.fileno()).st_size
-        self._cleanup.callback(lambda: self._is_committed or file.truncate(size))
-        return Overlay(file, size)
+        if self._request.growing_axis is not None:
+            write_log(self._dataset, UpdateLog.of_whole(self._request.shape))
 
     def write(self, box: Box, values: Values, run: Run) -> None:
         for cell, in_region, _ in overlaps(self._grid, region_of(box)):
@@ -168,56 +154,31 @@ class Hdf5Writer(Writer):
                     self._dataset.id.write_direct_chunk([part.start for part in place], data)
                 else:
                     self._dataset[(*place, ...)] = data = chunk.astype(self._dtype)
-                self._overlay.check()
+                self._edit.overlay.check()
             count(chunks_written=1, bytes_written=data.nbytes)
 
     def _encoded(self, chunk: Values) -> Any:
         """None for a chunk that is all fill value."""
-        if chunk.shape != self.chunks:
-            padded = allocate(self.chunks, self._dtype)
-            padded[...] = self._fill
-            crop(padded, tuple(map(slice, chunk.shape)))[...] = chunk
-            chunk = padded
-        values = contiguous(chunk, self._dtype).reshape(-1)
-        if is_all(values, self._fill):
-            return None
-        data = values.view(np.uint8)
-        if not self._compresses:
-            return data
-        planes = allocate((self._dtype.itemsize, len(values)))
-        for byte, plane in enumerate(planes):
-            plane[...] = data[byte :: len(planes)]
-        return memoryview(deflate(planes))
+        chunk = padded_chunk(chunk, self.chunks, self._fill.astype(self._dtype))
+        return None if is_all(chunk, self._fill) else encoded_chunk(chunk, self._compresses)
 
     def commit(self) -> None:
+        root = self._edit.root
         with naming_failures(self.path):
-            if self._root.get(self._key, getlink=True) is not None:
-                del self._root[self._key]
-            self._root[self._key] = self._dataset
-            self._close()
-            runs = self._overlay.prepare(has_old_content=self._adds)
-        if self._adds:
-            if not os.path.samestat(os.fstat(self._output.fileno()), os.stat(self._file_path)):
-                raise OSError(f"{self._file_path} was replaced during the save; try again")
-        elif self._first_seen != (
-            File(self._file_path) if os.path.exists(self._file_path) else None
-        ):
+            if root.get(self._key, getlink=True) is not None:
+                del root[self._key]
+            root[self._key] = self._dataset
+        self._end_writing()
+        now = File(self._file_path) if os.path.exists(self._file_path) else None
+        if not self._adds and self._first_seen != now:
             raise FileExistsError(f"{self._file_path} was written to during the save; try again")
-        self._is_committed = True
-        with naming_failures(self.path):
-            self._overlay.apply(runs)
-            self._output.close()
+        self._edit.apply()
         if not self._adds:
             self._staged.commit()
 
-    def _close(self) -> None:
+    def _end_writing(self) -> None:
         with self._lock:
             self._dataset = None
-            try:
-                self._root.close()
-            except (OSError, RuntimeError):
-                self._overlay.check()
-                raise
 
     def abort(self) -> None:
         with contextlib.suppress(OSError, RuntimeError):
@@ -225,3 +186,23 @@ class Hdf5Writer(Writer):
 
     def reopen(self) -> Opened:
         return open_file(File(self._file_path), self._key, 0)
+
+
+def padded_chunk(values: Values, chunks: Shape, fill_value: Values) -> Values:
+    """A whole chunk in the dtype of `fill_value`, as one row."""
+    if values.shape != chunks:
+        padded = allocate(chunks, fill_value.dtype)
+        padded[...] = fill_value
+        crop(padded, tuple(map(slice, values.shape)))[...] = values
+        values = padded
+    return contiguous(values, fill_value.dtype).reshape(-1)
+
+
+def encoded_chunk(row: Values, compresses: bool) -> Any:
+    data = row.view(np.uint8)
+    if not compresses:
+        return data
+    planes = allocate((row.itemsize, len(row)))
+    for byte, plane in enumerate(planes):
+        plane[...] = data[byte :: len(planes)]
+    return memoryview(deflate(planes))

@@ -17,6 +17,7 @@ from slabwise.formats.tiff.description import DESCENDING, FRAME, Description
 from slabwise.formats.tiff.makers import makers_of
 from slabwise.formats.tiff.values import is_rgb, value_attributes
 from slabwise.geometry.describe import described
+from slabwise.geometry.pyramids import Level
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.units import conversion
@@ -34,15 +35,20 @@ def read_meta(tiff: Any, series: Any, number: int, level: Any, path: str) -> tup
     """The shape too, since our own files keep the axes of length 1 that tifffile drops."""
     descriptions, record = _descriptions(tiff, series, number, path)
     shape, meta = tuple(level.shape), _joined(series, descriptions)
-    if level is not series:
-        for axis, (whole, part) in enumerate(zip(series.shape, shape)):
-            meta = meta.resampled(axis, whole / part, (whole / part - 1) / 2)
     samples = level.axes.find("S")
-    if _still_holds(record, meta, shape):
+    depth = next(i for i, own in enumerate(series.levels) if own is level)
+    is_described = not depth or record.get("halved_levels") == len(series.levels)
+    if is_described and _still_holds(record, meta, tuple(series.shape)):
         shape = tuple(record["shape"])
         meta = with_record(Meta.blank(len(shape)), shape, record, path)
         samples = len(shape) - 1 if samples >= 0 else samples
+        # Our own levels are exact halves, and so may reach a little beyond the first.
+        rows = len(shape) - (3 if samples >= 0 else 2)
+        factors = [2**depth if i in (rows, rows + 1) else 1 for i in range(len(shape))]
+        shape, meta, _ = Level(shape, meta, shape).shrunk(factors)
     else:
+        for axis, (whole, part) in enumerate(zip(series.shape, shape)):
+            meta = meta.resampled(axis, whole / part, (whole / part - 1) / 2)
         _warn_of_positions(path, meta, descriptions)
     if samples >= 0 and is_rgb(level.keyframe):
         axes = list(meta.axes)

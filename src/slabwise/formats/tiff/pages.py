@@ -179,6 +179,11 @@ class PageReader(FileReader):
         self._pages = pages
 
     @property
+    def has_unwritten_page(self) -> bool:
+        """A writer states where the strips or tiles of a page lie only once it has written them."""
+        return not all(page.sizes.any() for page in self._pages)
+
+    @property
     def decoding_bytes(self) -> int:
         """A tile may be larger than the page that it holds."""
         coding = self._pages[0].coding

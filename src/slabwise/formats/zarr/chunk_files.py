@@ -41,20 +41,32 @@ class Layout(NamedTuple):
     chunks: Shape
     shards: Shape | None
     encoding: Encoding
+    key_prefix: tuple[str, ...] | None = None
+    """These four differ from our own choice only in an array that another program has made."""
+    key_separator: str = "/"
+    index_at_start: bool = False
+    index_has_checksum: bool = True
 
     @property
     def file_grid(self) -> Grid:
         return regular_grid(self.shape, self.shards or self.chunks)
 
     def key(self, file: Shape) -> str:
-        return chunk_key(("c",) if self.zarr_format == 3 else (), "/", file)
+        usual = ("c",) if self.zarr_format == 3 else ()
+        prefix = usual if self.key_prefix is None else self.key_prefix
+        return chunk_key(prefix, self.key_separator, file)
 
 
 class _Shard:
-    def __init__(self, counts: Shape, missing: int) -> None:
+    def __init__(self, counts: Shape, missing: int, layout: Layout) -> None:
         self.index = np.full((*counts, 2), ABSENT, "<u8")
-        self.missing = missing
-        self.size = 0
+        self.missing, self._has_checksum = missing, layout.index_has_checksum
+        self.start = sum(map(len, self.encoded_index())) if layout.index_at_start else 0
+        self.size = self.start
+
+    def encoded_index(self) -> list[bytes]:
+        index = self.index.tobytes()
+        return [index, checksum(index)] if self._has_checksum else [index]
 
 
 class ChunkFiles:
@@ -95,7 +107,7 @@ class ChunkFiles:
         with self._lock:
             if file not in self._open_shards:
                 chunks = touched_cells(self._chunk_grid, cell_region(self._layout.file_grid, file))
-                self._open_shards[file] = _Shard(counts, size_of(chunks))
+                self._open_shards[file] = _Shard(counts, size_of(chunks), self._layout)
             shard = self._open_shards[file]
             start = shard.size
             for within, own in encoded.items():
@@ -110,9 +122,8 @@ class ChunkFiles:
             if shard.missing:
                 return
             del self._open_shards[file]
-        if shard.size:
-            index = shard.index.tobytes()
-            self._finish(file, shard.size, [index, checksum(index)])
+        if shard.size > shard.start:
+            self._finish(file, 0 if shard.start else shard.size, shard.encoded_index())
 
     def _finish(self, file: Shape, start: int, last_pieces: list[Any]) -> None:
         self._staged.put(self._write_at(file, start, last_pieces))

@@ -84,15 +84,8 @@ class ForeignDecoder:
         import numcodecs
 
         self._zarr_format, self._chunks, self._outer = zarr_format, chunks, outer
-        document = {**document, "shape": [*(n * self._SLOTS for n in chunks[:1]), *chunks[1:]]}
-        if zarr_format == 2:
-            document |= {"chunks": list(chunks), "dimension_separator": "."}
-        else:
-            document |= {
-                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunks)}},
-                "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "."}},
-            }
-        self._opened = ProcessLocal(functools.partial(_open_in_memory, document))
+        document = row_of_chunks(document, chunks, self._SLOTS)
+        self._opened = ProcessLocal(functools.partial(open_in_memory, document))
         try:
             array = self._opened.get()[0]
             for codec in outer:
@@ -138,7 +131,18 @@ class ForeignDecoder:
                 del stored[key]
 
 
-def _open_in_memory(document: Any) -> tuple[Any, dict[str, Any], Iterator[int]]:
+def row_of_chunks(document: Json, chunks: Shape, count: int) -> Json:
+    """The metadata of an array with the same codecs, and `count` chunks along its first axis."""
+    document = {**document, "shape": [*(n * count for n in chunks[:1]), *chunks[1:]]}
+    if document["zarr_format"] == 2:
+        return document | {"chunks": list(chunks), "dimension_separator": "."}
+    return document | {
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunks)}},
+        "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "."}},
+    }
+
+
+def open_in_memory(document: Any) -> tuple[Any, dict[str, Any], Iterator[int]]:
     """A zarr array with this metadata, the empty dict that is its store, and a count of calls."""
     import zarr
 

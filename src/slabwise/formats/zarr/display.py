@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import math
 import threading
 import zlib
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from slabwise.formats.metadata.record import Json
-from slabwise.geometry.regions import Box, Shape, crop
+from slabwise.formats.zarr.documents import V2_ATTRIBUTES, Entry, read_entry, write_json
+from slabwise.geometry.coverage import common, within
+from slabwise.geometry.regions import Box, Shape, box_shape, crop
 from slabwise.geometry.space import Meta
 from slabwise.graph.node import Values
 from slabwise.graph.reader import ChannelDisplay
+from slabwise.storage.stores import join
 
 _SAMPLES = 2**18
 _PERCENTILES = (0.1, 99.9)
@@ -132,3 +138,53 @@ class DisplayLimits:
             "channels": channels,
             "rdefs": {"model": "greyscale" if self._count == 1 else "color"},
         }
+
+
+class FirstLimits:
+    """Finds the display limits of an image that was saved dark, from an update's values."""
+
+    def __init__(self, image: Entry, meta: Meta, box: Box, dtype: np.dtype[Any]) -> None:
+        self._image, axis = image, meta.find("c")
+        self._first = 0 if axis is None else box[axis].start
+        self._limits = DisplayLimits(box_shape(box), replace(meta, channel_names=None), dtype)
+
+    @classmethod
+    def of(
+        cls, image: Entry | None, meta: Meta, box: Box, dtype: np.dtype[Any]
+    ) -> FirstLimits | None:
+        """None unless the image has a channel without limits of its own."""
+        channels = _channels(image) if image else []
+        return cls(image, meta, box, dtype) if image and any(map(_is_flat, channels)) else None
+
+    def see(self, own: Box, box: Box, values: Values) -> None:
+        """`own` is the part of the written boxes that holds the update's values."""
+        if part := common(own, box):
+            self._limits.see(within(part, own), crop(values, within(part, box)))
+
+    def store(self) -> bool:
+        """Returns whether the image's metadata has changed."""
+        image = read_entry(self._image.store, self._image.key) or self._image
+        pairs = zip(_channels(image)[self._first :], self._limits.omero()["channels"])
+        changed = [(old, new) for old, new in pairs if _is_flat(old) and not _is_flat(new)]
+        for old, new in changed:
+            old["window"] = new["window"]
+        if changed and image.zarr_format == 3:
+            write_json(
+                image.store, image.document_key, image.document | {"attributes": image.attrs}
+            )
+        elif changed:
+            write_json(image.store, join(image.key, V2_ATTRIBUTES), image.attrs)
+        return bool(changed)
+
+
+def _channels(image: Entry) -> list[Json]:
+    with contextlib.suppress(KeyError, TypeError):
+        return [
+            own for own in image.attrs.get("ome", image.attrs)["omero"]["channels"] if own["window"]
+        ]
+    return []
+
+
+def _is_flat(channel: Json) -> bool:
+    """Whether its window is the one that a channel of zeros gets."""
+    return bool(channel["window"] == {"min": 0, "max": 1, "start": 0, "end": 1})

@@ -66,6 +66,10 @@ class Encoding:
             # A missing chunk then has no defined values, so every chunk is written.
             self._type_fields["fill_value"], self._may_skip = None, False
 
+    @property
+    def leaves_out_zeros(self) -> bool:
+        return self.is_empty(np.zeros(1, self.dtype))
+
     def is_empty(self, chunk: Values) -> bool:
         """Whether a contiguous chunk is all fill value."""
         values = chunk.reshape(-1)

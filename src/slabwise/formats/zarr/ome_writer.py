@@ -66,6 +66,8 @@ class OmeWriter(Writer):
         self._limits = None if meta.kind == "labels" else self._new_limits()
         self._writers: list[ZarrWriter] = []
         grid = tuple(request.source_grid[i] for i in order)
+        if request.growing_axis is not None:
+            request = replace(request, growing_axis=order.index(request.growing_axis))
         for number, level in enumerate(self._levels):
             layout: Json = {
                 n: _permuted(n, getattr(request, n), request, order) for n in ("chunks", "shards")
@@ -98,6 +100,10 @@ class OmeWriter(Writer):
     @property
     def bytes_per_value(self) -> int:
         return 1
+
+    @property
+    def leaves_out_zeros(self) -> bool:
+        return self._writers[0].leaves_out_zeros
 
     def stored_bytes(self, chunk: Values) -> int:
         return self._writers[0].stored_bytes(chunk.transpose(self._order))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import os
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -13,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.bases.store_reader import StoreReader
-from slabwise.formats.zarr.attributes import placement
 from slabwise.formats.zarr.decoding import PlainDecoder
 from slabwise.formats.zarr.documents import Entry, read_entry
+from slabwise.formats.zarr.growth import Growth
 from slabwise.formats.zarr.shards import ABSENT, Sharding
 from slabwise.formats.zarr.spec import SEPARATORS, chunk_key, parse_spec
 from slabwise.geometry.grids import regular_grid
@@ -32,6 +33,8 @@ from slabwise.storage.stores import FolderStore, join
 _KEPT_INDEX_BYTES = 2**16
 _MAX_ENCODING_PROBES = 16
 """An array that is really empty must not cost two more requests for each of its chunks."""
+_MAX_SHARD_READS = 100
+"""Each append can replace the last shard between the reads of its index and of a chunk."""
 
 
 class ZarrReader(StoreReader):
@@ -40,10 +43,11 @@ class ZarrReader(StoreReader):
     has_fixed_layout = True
 
     def __init__(self, entry: Entry) -> None:
-        self.zarr_format, self._placement = entry.zarr_format, placement(entry)
+        self.zarr_format = entry.zarr_format
         self.spec = spec = parse_spec(entry)
-        grid = regular_grid(spec.shape, spec.chunks)
-        super().__init__(entry.store, entry.key, entry.document_key, spec.decoder.dtype, grid)
+        grid, self._growth = regular_grid(spec.shape, spec.chunks), Growth(entry, spec)
+        place = entry.store, entry.key, entry.document_key
+        super().__init__(*place, spec.decoder.dtype, grid, self._growth.explains)
         self.chunks, self.shards = spec.chunks, spec.shards
         # It is known once a chunk has been found, or if no key has one.
         has_separator = len(spec.key_prefix) + len(spec.shape) > 1
@@ -65,35 +69,51 @@ class ZarrReader(StoreReader):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest_index": None}
 
-    def _accept_new_document(self) -> None:
+    def has_changed(self) -> bool:
+        has = super().has_changed()
+        if self._growth.has_new_region():
+            self.renew_identity()
+            return True
+        return has
+
+    def _accept_new_document(self) -> bool:
         entry = read_entry(self.store, self.key)
         if entry is None:
             raise removed(self.name)
-        if placement(entry) != self._placement:
-            raise OSError(f"{self.name} was replaced after it was opened; open it again")
+        return self._growth.accept(entry)
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any] | None:
-        spec, within = self.spec, None
-        file = chunk
-        if spec.sharding:
-            per_shard = spec.sharding.counts
-            file = tuple(i // n for i, n in zip(chunk, per_shard))
-            within = tuple(i % n for i, n in zip(chunk, per_shard))
+        if (data := self.encoded(chunk)) is None:
+            return None
+        count(chunks_read=1, bytes_read=len(data))
         try:
-            if spec.sharding and within is not None:
-                data = self._read_from_shard(file, spec.sharding, within)
-            else:
-                found = self._fetch_file(file, spec.decompress.limit)
-                data = found[0] if found else None
-            if data is None:
-                return None
-            count(chunks_read=1, bytes_read=len(data))
-            return spec.decoder.decode(spec.decompress(data))
+            return self.spec.decoder.decode(self.spec.decompress(data))
         except Damaged as error:
-            raise OSError(
-                f"chunk {chunk} in {self.store.locate(self._key_of(file))} is damaged: {error}; "
-                "restore that file, or read around it"
-            ) from None
+            raise self._damaged(chunk, error) from None
+
+    def encoded(self, chunk: Shape) -> Bytes | None:
+        """A chunk's stored bytes, or None if it is absent."""
+        try:
+            if sharding := self.spec.sharding:
+                file, within = zip(*map(divmod, chunk, sharding.counts))
+                return self._read_from_shard(file, sharding, within)
+            found = self._fetch_file(chunk, self.spec.decompress.limit)
+        except Damaged as error:
+            raise self._damaged(chunk, error) from None
+        return found[0] if found else None
+
+    def key_of_chunk(self, chunk: Shape) -> str:
+        """The key of the file that holds it."""
+        sharding = self.spec.sharding
+        return self._key_of(
+            tuple(map(operator.floordiv, chunk, sharding.counts)) if sharding else chunk
+        )
+
+    def _damaged(self, chunk: Shape, error: Damaged) -> OSError:
+        return OSError(
+            f"chunk {chunk} in {self.store.locate(self.key_of_chunk(chunk))} is damaged: {error}; "
+            "restore that file, or read around it"
+        )
 
     def read_many(
         self,
@@ -232,24 +252,27 @@ class ZarrReader(StoreReader):
         return found
 
     def _read_from_shard(self, file: Shape, sharding: Sharding, within: Shape) -> Bytes | None:
-        found = self._index_of(file, sharding)
-        if found is None:
-            return None
-        index, stamp = found
-        start, length = map(int, index[within])
-        if start == length == ABSENT:
-            return None
-        if length > self.spec.decompress.limit:
-            raise Damaged(f"the shard's index gives it {length:,} bytes")
-        key = self._key_of(file)
-        try:
-            if (chunk := self._fetch(key, length, start)) and not differ(chunk[1], stamp):
-                return chunk[0]
-        except Damaged:
-            if not differ(self.store.stamp(key, time.monotonic()), stamp):
-                raise
-        # An old index must not be used on a new shard.
-        self._watch.saw_change = True
+        for _ in range(_MAX_SHARD_READS):
+            found = self._index_of(file, sharding)
+            if found is None:
+                return None
+            index, stamp = found
+            start, length = map(int, index[within])
+            if start == length == ABSENT:
+                return None
+            if length > self.spec.decompress.limit:
+                raise Damaged(f"the shard's index gives it {length:,} bytes")
+            key = self._key_of(file)
+            try:
+                if (chunk := self._fetch(key, length, start)) and not differ(chunk[1], stamp):
+                    return chunk[0]
+            except Damaged:
+                if not differ(self.store.stamp(key, time.monotonic()), stamp):
+                    raise
+            # An old index must not be used on a new shard.
+            if self._watch.note_change(key):
+                break
+            self.identity = os.urandom(16)
         raise OSError(f"{self.store.locate(key)} was changed while it was being read; try again")
 
 

@@ -14,7 +14,7 @@ from slabwise.geometry.remedies import spelled
 from slabwise.storage.staging import HIDDEN, already_there
 from slabwise.storage.stores import Store, join
 
-_LITTER = r"\.slabwise-(unfinished|lease)|\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
+_LITTER = r"\.slabwise-(unfinished|lease|updates)|\.DS_Store|Thumbs\.db|desktop\.ini|\._.*"
 PART_OF_AN_ARRAY = re.compile(rf"zarr\.json|\.z(array|attrs)|c|(c\.)?\d+(\.\d+)*|{_LITTER}")
 PART_OF_A_GROUP = re.compile(rf"zarr\.json|\.z(group|attrs|metadata)|{_LITTER}")
 

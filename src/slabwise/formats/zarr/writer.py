@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from slabwise.formats.metadata.record import Json
+from slabwise.formats.updating import UpdateLog
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.formats.zarr.attributes import to_attributes
 from slabwise.formats.zarr.batches import ZarrBatches
@@ -22,13 +23,14 @@ from slabwise.formats.zarr.documents import (
     write_json,
 )
 from slabwise.formats.zarr.encoding import Encoding
+from slabwise.formats.zarr.growth import LOG
 from slabwise.formats.zarr.opening import open_zarr
 from slabwise.formats.zarr.reader import ZarrReader
 from slabwise.formats.zarr.spec import check_layout
 from slabwise.formats.zarr.transactions import Transaction
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_count
-from slabwise.geometry.regions import Box, Shape
+from slabwise.geometry.regions import Box, Shape, resized
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.space import Meta
 from slabwise.geometry.text import counted
@@ -62,6 +64,10 @@ class ZarrWriter(Writer):
         self.layout = Layout(
             self.path, self._format, request.shape, self.chunks, self.shards, self._encoding
         )
+
+    @property
+    def leaves_out_zeros(self) -> bool:
+        return self._encoding.leaves_out_zeros
 
     def stored_bytes(self, chunk: Values) -> int:
         chunk = contiguous(chunk, self._encoding.dtype)
@@ -100,6 +106,9 @@ class ZarrWriter(Writer):
 
     def commit(self) -> None:
         with naming_failures(self.path):
+            if self._request.growing_axis is not None:
+                log = UpdateLog.of_whole(self._request.shape)
+                self._transaction.documents().put(LOG, log.encode())
             for name, document in self._documents().items():
                 write_json(self._transaction.documents(), name, document)
         self._transaction.commit()
@@ -134,14 +143,15 @@ def _layout(request: SaveRequest, zarr_format: int) -> tuple[Shape, Shape | None
         shards = edges("shards", request.shards, shape)
     chunk_bytes = layouts.SHARDED_CHUNK_BYTES if is_sharded else layouts.FILE_CHUNK_BYTES
     meta = layouts.as_first_read(request.meta) if request.has_first_layout else request.meta
-    chunks = layouts.choose_chunks(
-        shape, itemsize, meta, request.access, chunk_bytes, request.source_grid
-    )
+    chunks = request.usual_chunks(chunk_bytes, meta)
     if request.chunks is not None:
         chunks = edges("chunks", request.chunks, shape)
     elif shards is not None:
         chunks = tuple(map(layouts.dividing_edge, shards, chunks))
     if shards is None and is_sharded:
+        if (axis := request.growing_axis) is not None:
+            # An append would have to copy all that its last shard holds.
+            shape = resized(shape, axis, chunks[axis])
         shards = layouts.choose_shards(shape, chunks, itemsize)
     check_layout(chunks, shards, request.dtype)
     return chunks, shards or None

@@ -11,9 +11,9 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node
 from slabwise.geometry.grids import regular_grid
 from slabwise.image import filter_arguments as read
-from slabwise.image.arguments import per_axis
+from slabwise.image.arguments import channel_axes, per_axis
 from slabwise.image.segmentation.stitching import Segmentation, Tiling
-from slabwise.image.tiled.functions import channel_axes, of_one_shape, operands_of
+from slabwise.image.tiled.functions import of_one_shape, operands_of
 
 
 @explaining_keywords

@@ -19,13 +19,13 @@ from slabwise.geometry.grids import NaturalGrid, Partition, coarsest
 from slabwise.geometry.regions import Region, Shape, box_of, shape_of, whole
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values
+from slabwise.image.arguments import channel_axes
 from slabwise.image.filters.neighbourhood import noting_region
 from slabwise.image.tiled.functions import (
     LARGER_PROBE_EDGE,
     LARGEST_PROBE_SIZE,
     PROBE_EDGE,
     Checked,
-    channel_axes,
     operands_of,
     result_of,
 )

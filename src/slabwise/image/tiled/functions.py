@@ -14,7 +14,6 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.geometry.aligning import aligned
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Meta
 from slabwise.geometry.warning import ignoring_warnings
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import native
@@ -90,12 +89,6 @@ def _loses_nothing(values: Values, dtype: np.dtype[Any]) -> bool:
     is_wide = values.dtype.kind in "iu" and values.itemsize == 8 and dtype.kind in "fc"
     # A mask as numbers would have another inverse.
     return bool(np.can_cast(values.dtype, dtype)) and not is_wide and values.dtype != bool
-
-
-def channel_axes(meta: Meta) -> list[int]:
-    """The axes that a user's function gets whole: the channels, and then the colours."""
-    named = [i for i, name in enumerate(meta.usual_names) if name == "c"]
-    return named + [i for i, axis in enumerate(meta.axes) if axis.is_colour and i not in named]
 
 
 def operands_of(name: str, function: Any, arrays: Sequence[Any]) -> list[Expression]:

@@ -13,14 +13,13 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.geometry.regions import Box, Shape, crop, tiles
 from slabwise.graph.node import Run, Values
 from slabwise.image import filter_arguments as read
-from slabwise.image.arguments import per_axis
+from slabwise.image.arguments import channel_axes, per_axis
 from slabwise.image.filters.neighbourhood import Neighbourhood, Stencil, extended, with_halos
 from slabwise.image.filters.passes import holding
 from slabwise.image.tiled.functions import (
     LARGER_PROBE_EDGE,
     PROBE_EDGE,
     Checked,
-    channel_axes,
     of_one_shape,
     operands_of,
     result_of,

@@ -1,4 +1,4 @@
-"""Calls the user's model for `predict`, and leaves it as it was found."""
+"""Calls the user's model for `predict` and `map_tiles`, and leaves it as it was found."""
 
 from __future__ import annotations
 
@@ -89,8 +89,8 @@ def training_modules(model: Any) -> list[Any]:
     return [module for module in model.modules() if module.training]
 
 
-def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) -> Values:
-    """Takes and gives NumPy batches. A `torch.nn.Module` gets a tensor on its own device."""
+def answer_of(model: Callable[[Any], Any], batch: Values, modes: TorchModes) -> Any:
+    """A `torch.nn.Module` gets a tensor on its own device, and a tensor comes back as NumPy's."""
     torch = sys.modules.get("torch")
     with modes.entered():
         if torch and isinstance(model, torch.nn.Module):
@@ -102,7 +102,13 @@ def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) ->
             with _turns.get().using([getattr(model, "__self__", model)]):
                 result = model(batch)
     if torch and isinstance(result, torch.Tensor):
-        result = result.detach().float().cpu().numpy()
+        return result.detach().float().cpu().numpy()
+    return result
+
+
+def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) -> Values:
+    """Takes and gives NumPy batches, which differ at most in their number of channels."""
+    result = answer_of(model, batch, modes)
     if not hasattr(result, "shape"):
         raise TypeError(f"the model must return one array, not {type(result).__name__}")
     if len(result.shape) != batch.ndim or (len(result), *result.shape[2:]) != (

@@ -11,24 +11,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.array import rearranging
+from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.wrapping import from_node
 from slabwise.engine.computing import check_fit
 from slabwise.geometry.anatomy import DIRECTIONS, nearest_columns
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Indices, IntArray, Stride, listed
 from slabwise.geometry.regions import Box, Region, Shape, select, shape_of, size_of
-from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.space import Axis
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image import filter_arguments as read
-from slabwise.image.arguments import per_axis
 from slabwise.image.filters.neighbourhood import extended, noting_region
+from slabwise.image.masks import overlay
 from slabwise.image.tiled.activations import ACTIVATIONS, activated
-from slabwise.image.tiled.functions import channel_axes
+from slabwise.image.tiled.chosen import Choice, Masked, Spans
 from slabwise.image.tiled.models import ModelThread, call_model, training_modules
 from slabwise.image.tiled.result_cache import result_cache
+from slabwise.image.tiled.windows import Arrangement, window_of
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.torch_modes import TorchModes
 
@@ -117,6 +119,7 @@ class _Predicted(Node):
     def __init__(
         self,
         source: Node,
+        choice: Choice | None,
         model: _Model,
         windows: Sequence[_Windows],
         channels: int,
@@ -128,6 +131,7 @@ class _Predicted(Node):
             (*source.shape[:rank], channels, *source.shape[rank + 1 :]), _FLOAT, [source]
         )
         self._model, self._windows, self._batch_size = model, tuple(windows), batch_size
+        self._choice = choice
         self._size = tuple(own.size for own in windows)
         self._weights = _weights(self._size, blend)
 
@@ -167,6 +171,10 @@ class _Predicted(Node):
             )
         )
         jobs = list(itertools.product(frames, meetings))
+        if self._choice:
+            corners = ([start for start, *_ in own] for own in along)
+            is_chosen = self._choice.has([*(p.to_array() for p in region[:rank]), [0], *corners])
+            jobs = list(itertools.compress(jobs, is_chosen.flat))
         thread, modes = run.shared(_Predicted, ModelThread), TorchModes.of_this_thread()
         if self._model.is_training():
             thread.must_finish = True
@@ -240,6 +248,7 @@ def predict(
     channels: int | None = None,
     mirror: Any = False,
     activation: str | None = None,
+    mask: Any = None,
 ) -> Array:
     """A model's answers on overlapping windows of `size`, blended, lazily and as float32.
 
@@ -249,6 +258,9 @@ def predict(
     or wells, then `c`, and then the window's. `blend` is "gaussian" or "constant". `mirror` takes
     the mean over all flips of each window, along all its axes or the named ones. `activation`,
     "softmax" or "sigmoid", applies last, to the blended answers.
+
+    With a `mask`, which may be coarser, windows without a voxel of it are neither read nor run.
+    The result is the same within the mask, and 0 outside it.
 
     >>> import numpy as np, slabwise as sw
     >>> both = lambda batch: np.concatenate([batch, -batch], axis=1)
@@ -261,7 +273,8 @@ def predict(
         raise ValueError(f"blend must be one of {', '.join(BLENDS)}, not {blend!r}")
     if activation not in ACTIVATIONS:
         raise ValueError(f'activation must be "softmax", "sigmoid" or None, not {activation!r}')
-    array, sizes = _channel_first(given := read.numbers("predict", a), size)
+    arrangement = Arrangement.of(given := read.numbers("predict", a), size)
+    array, sizes = arrangement.applied(given), arrangement.sizes
     rank = array.ndim - len(sizes) - 1
     overlaps = read.spread(array, "overlap", overlap, range(rank + 1, array.ndim))
     windows = [_windows(array.shape[i], own, overlaps[i]) for i, own in enumerate(sizes, rank + 1)]
@@ -270,17 +283,32 @@ def predict(
     check_fit(4 * batch_size * array.shape[rank] * math.prod(sizes), "batch")
     if channels is None:
         channels = _count_channels(_Model(model), (1, array.shape[rank], *sizes))
-    node = _Predicted(
-        array.node, run, windows, read.whole_number("channels", channels, 1), batch_size, blend
+    channels = read.whole_number("channels", channels, 1)
+    make = functools.partial(
+        _Predicted,
+        model=run,
+        windows=windows,
+        channels=channels,
+        batch_size=batch_size,
+        blend=blend,
     )
+    if mask is None or not array.node.size:
+        node = activated(make(array.node, None), rank, activation)
+    else:
+        placed = overlay(mask, given).rearranged(arrangement.order)
+        slid = {
+            i: Spans(w.starts(Stride(0, w.length)), w.size) for i, w in enumerate(windows, rank + 1)
+        }
+        inside = activated(Masked(array.node, make, placed, slid, None), rank, activation)
+        node = elementwise.where(placed.as_mask().on_grid(), from_node(inside), _FLOAT.type(0)).node
     axes = (*array.meta.axes[:rank], Axis("c"), *array.meta.axes[rank + 1 :])
     meta = replace(array.meta.with_new_values(), axes=axes, kind="image", channel_names=None)
-    return Array(Expression(activated(node, rank, activation), meta))
+    return Array(Expression(node, meta))
 
 
 def _mirrored(array: Expression, size: Any, mirror: Any) -> Shape:
     """The axes of a batch that `mirror` names."""
-    slid = sorted(_window_of(array, size))
+    slid = sorted(window_of(array, size))
     if isinstance(mirror, bool | np.bool_ | None):
         return tuple(range(2, 2 + len(slid))) if mirror else ()
     names, meta = mirror if isinstance(mirror, list | tuple) else [mirror], array.meta
@@ -309,41 +337,3 @@ def _windows(length: int, size: int, overlap: float) -> _Windows:
     if not 0 <= overlap < 1:
         raise ValueError(f"overlap must be at least 0 and less than 1, not {overlap}")
     return _Windows(length, size, max(int(size * (1 - overlap)), 1))
-
-
-def _channel_axis(meta: Meta, slid: Sequence[int]) -> int | None:
-    """The axis named `c`, or of colours, or else an unnamed one next to the window's axes."""
-    if channels := channel_axes(meta):
-        return channels[0]
-    spatial = meta.spatial_axes
-    left = [i for i, a in enumerate(meta.axes) if i not in slid and (i in spatial or not a.name)]
-    return left[-1] if left and not meta.axes[left[-1]].name else None
-
-
-def _window_of(array: Expression, size: Any) -> dict[int, Any]:
-    meta, spatial = array.meta, array.meta.spatial_axes
-    if isinstance(size, dict):
-        given = per_axis(array, "size", size)
-    elif np.ndim(size) == 0:
-        given = dict.fromkeys(spatial[-3:], size)
-        meta.warn_of_mixing(axis for axis in given if array.shape[axis] > 1)
-    elif len(size) <= len(spatial):
-        given = per_axis(array, "size", size, spatial[len(spatial) - len(size) :])
-    elif meta.axes_for(len(size)):
-        given = per_axis(array, "size", size)
-    else:
-        raise ValueError(f"size has {len(size)} entries, and the array {len(spatial)} spatial axes")
-    return given
-
-
-def _channel_first(array: Expression, size: Any) -> tuple[Expression, list[int]]:
-    """The array with frames, channels and the windows' axes in that order, and the window."""
-    slid = sorted(given := _window_of(array, size))
-    channel = _channel_axis(array.meta, slid)
-    if not slid or channel in slid:
-        raise ValueError(f"size must give the window along spatial axes, and is {size!r}")
-    frames = [axis for axis in range(array.ndim) if axis != channel and axis not in slid]
-    array = rearranging.transpose(array, [*frames, *[channel] * (channel is not None), *slid])
-    if channel is None:
-        array = rearranging.expand_dims(array, len(frames))
-    return array, [read.whole_number("size", given[axis], 1) for axis in slid]

@@ -36,6 +36,7 @@ export async function watchStatus() {
       const status = await (await fetch(`${base}api/status`)).json();
       running.replaceChildren(...status.running.map(progress));
       showFailures(status.failures.map(({ name, reason }) => `${name} failed: ${reason}`));
+      if (status.frames) dispatchEvent(new CustomEvent("frames", { detail: status.frames }));
       if (longest && !status.running.length) {
         dispatchEvent(new CustomEvent("computed", { detail: longest }));
       }

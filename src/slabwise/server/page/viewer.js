@@ -8,6 +8,23 @@ const BARS_PIXELS = 60;
 
 const fragment = (state) => `#!${encodeURIComponent(JSON.stringify(state))}`;
 
+/** Lets the time slider grow with a recording. On the newest frame, it moves on to the next. */
+function followFrames(frame) {
+  let shown = "";
+  addEventListener("frames", ({ detail: lengths }) => {
+    const { viewer } = frame.contentWindow;
+    if (shown === lengths.join("-") || !viewer?.coordinateSpace.value.valid) return;
+    const { names, bounds } = viewer.coordinateSpace.value;
+    const axis = names.indexOf("t");
+    const isLive = !shown || viewer.position.value[axis] >= bounds.upperBounds[axis] - 1;
+    shown = lengths.join("-");
+    const { layers, position } = viewer.state.toJSON();
+    const renamed = JSON.stringify(layers).replace(/(\/views\/[^/~]+)[^/]*/g, `$1~${shown}`);
+    if (isLive && axis >= 0) position[axis] = Math.max(...lengths) - 1;
+    viewer.state.restoreState({ layers: JSON.parse(renamed), position });
+  });
+}
+
 /** Fills `place`, and gives a function that moves the view to a position. */
 export async function embedViewer(place, scene, layout = "planes", hash = "") {
   place.replaceChildren(note("Loading…"));
@@ -21,6 +38,7 @@ export async function embedViewer(place, scene, layout = "planes", hash = "") {
     if (seconds > GIVES_UP_S) frame.contentWindow.location.reload();
   });
   await new Promise((resolve) => frame.addEventListener("load", resolve));
+  followFrames(frame);
   return {
     frame,
     // A change of the frame's URL could be overwritten by Neuroglancer's own before it is read.

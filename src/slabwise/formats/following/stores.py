@@ -1,0 +1,191 @@
+"""The whole frames of a Zarr array or an HDF5 dataset that is still being written.
+
+Our own writers say what they have written, in their `UpdateLog`. Others may enlarge the array
+first, and leave out chunks of zeros, so their frames are judged by their values:
+
+- A frame with values in each of its chunks, up to its far edges, is whole.
+- Frames are taken to be written in order. So once a frame has any values, the earlier ones are
+  whole, however dark they are. A block of frames is written in any order, so this holds only after
+  a moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import time
+from typing import Any
+
+import numpy as np
+
+from slabwise.formats.container import Opened
+from slabwise.formats.hdf5 import attributes
+from slabwise.formats.hdf5.reader import Hdf5Reader
+from slabwise.formats.paths import Key, open_path
+from slabwise.formats.updating import UpdateLog
+from slabwise.formats.zarr.documents import read_entry
+from slabwise.formats.zarr.growth import read_log
+from slabwise.formats.zarr.progress import is_saved_whole, stored_length
+from slabwise.formats.zarr.reader import ZarrReader
+from slabwise.geometry.coverage import uncovered, whole_box, within
+from slabwise.geometry.grids import cell_box, cells_in
+from slabwise.geometry.regions import Shape, crop, region_of
+from slabwise.geometry.tuning import tuning
+from slabwise.geometry.warning import warn
+from slabwise.graph.node import Values
+from slabwise.graph.reader import Reader
+from slabwise.runtime.buffers import contiguous, is_all
+from slabwise.storage.locations import StorageOptions
+
+_FRAMES_PER_LOOK = 4
+"""So few that the chunks which a look has decoded are still cached when they are wanted."""
+
+
+class CannotFollow(TypeError):
+    """The source is of a kind that does not grow."""
+
+
+class _Filled(enum.Enum):
+    NOTHING = enum.auto()
+    SOME_CHUNKS = enum.auto()
+    EACH_CHUNK = enum.auto()
+    TO_THE_EDGES = enum.auto()
+
+
+class StoredFrames:
+    def __init__(self, source: str, key: Key, options: StorageOptions) -> None:
+        self._source, self._key, self._options = source, key, options
+        self.count = 0
+        self._opened: Opened | None = None
+        self._checked_shape: Shape | None = None
+        self._promised: tuple[int, float] | None = None
+        """How many frames are going to count as whole, and from when."""
+
+    def look(self, is_last: bool) -> None:
+        reader = self._reopen()
+        if self.count == (length := reader.shape[0]):
+            return
+        log = _log_of(reader)
+        if log is None and self._checked_shape != reader.shape:
+            self._checked_shape = reader.shape
+            log = UpdateLog.of_whole(reader.shape) if _is_saved_whole(reader) else None
+        if log:
+            left = uncovered((slice(self.count, length), *whole_box(reader.shape[1:])), log.boxes)
+            self.count = min((box[0].start for box in left), default=length)
+        # Jobs fill their regions in any order.
+        if self.count < length and not (log and log.shape[0] >= length):
+            self._count_earlier_frames(reader, is_last)
+        for number in range(self.count, min(self.count + _FRAMES_PER_LOOK, length)):
+            if _filled(reader, number) is not _Filled.TO_THE_EDGES:
+                break
+            self.count += 1
+
+    def _reopen(self) -> Reader:
+        reader, meta = open_path(self._source, self._key, 0, self._options)
+        if not (isinstance(reader, ZarrReader | Hdf5Reader) and reader.shape):
+            raise CannotFollow(
+                f"{reader.name} cannot be followed; only a Zarr array or an HDF5 dataset with axes "
+                "can, or a folder of TIFF files"
+            )
+        old = self._opened[0] if self._opened else reader
+        if (old.shape[1:], old.dtype) != (reader.shape[1:], reader.dtype) or reader.shape[
+            0
+        ] < self.count:
+            raise OSError(f"{reader.name} was replaced while it was being followed")
+        self._opened = reader, meta
+        return reader
+
+    def _count_earlier_frames(self, reader: Reader, is_last: bool) -> None:
+        now = time.monotonic()
+        if self._promised and now >= self._promised[1]:
+            self.count, self._promised = max(self.count, self._promised[0]), None
+        if self._promised and not is_last:
+            return
+        for number in reversed(range(self.count, _stored_length(reader))):
+            if (filled := _filled(reader, number)) is not _Filled.NOTHING:
+                count = number if filled is _Filled.SOME_CHUNKS else number + 1
+                if is_last:
+                    self.count = count
+                elif count > self.count:
+                    self._promised = count, now + tuning.follow_settling_s
+                return
+
+    def frame(self, number: int) -> tuple[Opened, int]:
+        assert self._opened
+        return self._opened, number
+
+    def all_frames(self, level: int) -> Opened:
+        assert self._opened
+        return open_path(self._source, self._key, level, self._options) if level else self._opened
+
+    def warn_of_rest(self) -> None:
+        if self._opened is None:
+            return
+        reader = self._opened[0]
+        later = reversed(range(self.count, _stored_length(reader)))
+        if any(_filled(reader, number) is not _Filled.NOTHING for number in later):
+            warn(
+                f"{reader.name} is left out from frame {self.count} on, which is partly or wholly "
+                "empty, and so may not be written yet; if it is, read it with sw.open"
+            )
+
+
+def _log_of(reader: Reader) -> UpdateLog | None:
+    if isinstance(reader, ZarrReader):
+        log = read_log(reader.store, reader.key)
+    else:
+        assert isinstance(reader, Hdf5Reader)
+        log = reader.log
+    return log if log and log.shape[1:] == reader.shape[1:] else None
+
+
+def _is_saved_whole(reader: Reader) -> bool:
+    if isinstance(reader, Hdf5Reader):
+        return reader.with_dataset(attributes.is_saved_whole)
+    assert isinstance(reader, ZarrReader)
+    entry = read_entry(reader.store, reader.key)
+    return bool(entry and is_saved_whole(entry, reader))
+
+
+def _stored_length(reader: Reader) -> int:
+    """No frame from this one on has a chunk."""
+    if isinstance(reader, ZarrReader):
+        return stored_length(reader)
+    assert isinstance(reader, Hdf5Reader)
+
+    def length(dataset: Any) -> int:
+        if not (dataset.chunks and (count := dataset.id.get_num_chunks())):
+            return 0
+        return int(dataset.id.get_chunk_info(count - 1).chunk_offset[0] + dataset.chunks[0])
+
+    return min(reader.with_dataset(length), reader.shape[0])
+
+
+def _filled(reader: Reader, number: int) -> _Filled:
+    frame = (slice(number, number + 1), *whole_box(reader.shape[1:]))
+    found, far_edges = set(), set(range(1, len(frame)))
+    for cell in cells_in(reader.grid, region_of(frame)):
+        box, values = cell_box(reader.grid, cell), None
+        # A file that is still being written seems damaged.
+        with contextlib.suppress(OSError):
+            values = reader.cached(cell, keep=True)
+        if values is None:
+            found.add(False)
+            continue
+        values = crop(values, within((frame[0], *box[1:]), box))
+        is_empty = _is_fill(values, reader)
+        # A chunk of one frame was written for that frame, even if it is dark.
+        found.add(not is_empty or reader.chunks[0] == 1)
+        for axis in [axis for axis in far_edges if box[axis].stop == frame[axis].stop]:
+            if not _is_fill(values.take([-1], axis), reader):
+                far_edges.remove(axis)
+    if found != {True}:
+        return _Filled.SOME_CHUNKS if True in found else _Filled.NOTHING
+    return _Filled.EACH_CHUNK if far_edges else _Filled.TO_THE_EDGES
+
+
+def _is_fill(values: Values, reader: Reader) -> bool:
+    fill = np.asarray(reader.fill_value, reader.dtype)
+    if reader.dtype.hasobject:
+        return bool((values == fill).all())
+    return is_all(contiguous(values, reader.dtype).reshape(-1), fill)
