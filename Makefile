@@ -59,6 +59,8 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.small
 	$(BIN)/python -m benchmarks.save
+	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.slides
 	$(BIN)/python -m benchmarks.genotypes
 	$(BIN)/python -m benchmarks.population
 	$(BIN)/python -m benchmarks.instruments

@@ -37,6 +37,8 @@ nav:
       - objects.md
       - segmentation.md
       - tracking.md
+      - recording.md
+      - slides.md
       - genotypes.md
       - population.md
       - training.md
