@@ -171,3 +171,68 @@ def test_what_cannot_be_followed_says_so():
     sw.asarray(MOVIE[:2]).save("a.zarr", overwrite=True)
     with pytest.raises(OSError, match="replaced while"):
         list(frames)
+
+
+@pytest.mark.parametrize("target", ["a.zarr", "a.h5"])
+def test_a_part_of_a_frame_that_looks_like_all_of_it_does_not_arrive(target):
+    sw.zeros((3, 24, 32), "u2").save(target, chunks=(1, 24, 32))
+    sw.asarray(MOVIE[1, 0, 12:]).save(target, region=np.s_[0, 12:])
+    with pytest.warns(UserWarning, match="left out from frame 0 on"):
+        assert len(followed(target)) == 0
+
+
+def test_room_that_h5py_has_made_is_not_taken_for_dark_frames():
+    with h5py.File("theirs.h5", "w") as file:
+        file.create_dataset("data", data=MOVIE[:3], maxshape=(None,) * 4, chunks=(4, 4, 24, 32))
+    sw.asarray(MOVIE[:3]).save("ours.h5")
+    for path in "theirs.h5", "ours.h5":
+        with h5py.File(path, "r+") as file:
+            file["data"].resize(4, 0)
+        assert_same(followed(path), MOVIE[:3])
+
+
+@pytest.mark.parametrize("target", ["a.zarr", "a.ome.zarr", "a.h5"])
+@pytest.mark.parametrize("how", [{}, {"append": "t"}])
+def test_two_recordings_are_never_joined(target, how):
+    sw.asarray(MOVIE[1:3], axes="tzyx").save(target, **how)
+    frames = sw.follow(target, timeout=0)
+    next(frames), next(frames)
+    with sw.record(target, axes="tzyx", overwrite=True) as recording:
+        for frame in MOVIE[5:9]:
+            recording.append(frame)
+    with pytest.raises(OSError, match="replaced while"):
+        next(frames)
+
+
+@pytest.mark.parametrize("writer", ["a.zarr", "a.h5", "zarr"])
+def test_later_frames_of_the_same_chunk_may_be_filled_in_the_middle_of_a_job(writer):
+    target, movie = writer.replace("zarr", "b.zarr"), MOVIE[[1, 2, 5, 7]]
+    sw.zeros(movie.shape, "u2", axes="tzyx").save(target, chunks=(4, 1, 24, 32))
+
+    def fill(number):
+        if writer == "zarr":
+            zarr.open_array(target, mode="r+")[number] = movie[number]
+        else:
+            sw.asarray(movie[number]).save(target, region=number)
+
+    def filling(number, frame):
+        return sw.map_overlap(
+            lambda block: fill(number) or block, frame, halo=0, dtype="u2"
+        ).compute()
+
+    fill(0)
+    frames = sw.follow(target, timeout=0)
+    with sw.options(workers=1):
+        for number in range(3):
+            assert_same(filling(number + 1, frame := next(frames)), movie[number])
+        if writer != "zarr":
+            with pytest.raises(OSError, match="changed while"):
+                filling(2, frame)
+
+
+@pytest.mark.parametrize("target", ["a.ome.zarr", "a.h5"])
+def test_a_store_that_grows_along_another_axis_is_refused(target):
+    for _ in range(2):
+        sw.asarray(MOVIE[1:3], axes="czyx").save(target, append="z")
+        with pytest.raises(TypeError, match="grows along z, which is not its first"):
+            followed(target)

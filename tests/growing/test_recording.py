@@ -196,3 +196,30 @@ def test_a_recording_that_is_killed_at_random_moments_loses_no_confirmed_frame(t
         assert_same(zarr.open_array(f"{target}/1")[...], sw.downscale(whole, 2).compute())
     sw.clean(".")
     assert {name.split("/")[0] for name in snapshot()} == {target}
+
+
+UNCLOSED = """
+import shutil, sys, numpy as np, slabwise as sw
+recording = sw.record(sys.argv[1], axes="tyx")
+for frame in np.load("movie.npy"):
+    recording.append(frame)
+failing = sw.record("gone.zarr", axes="tyx")
+failing.append(frame)
+shutil.rmtree("gone.zarr")
+failing.append(frame)
+"""
+
+
+@pytest.mark.parametrize("target", ["a.ome.zarr", "a.h5"])
+def test_a_recording_that_is_never_closed_is_written_or_else_reported(target):
+    np.save("movie.npy", MOVIE)
+    ended = subprocess.run([sys.executable, "-c", UNCLOSED, target], capture_output=True, text=True)
+    assert_same(sw.open(target), MOVIE)
+    assert "gone.zarr lacks its last frames" in ended.stderr
+    assert "Traceback" not in ended.stderr
+
+
+def test_channels_of_an_ome_zarr_are_refused_at_the_first_frame():
+    with sw.record("a.ome.zarr", axes="cyx") as r, pytest.raises(ValueError, match="cannot grow"):
+        r.append(MOVIE[0])
+    assert not snapshot()

@@ -364,3 +364,29 @@ def test_explain_shows_an_update_and_writes_nothing():
         assert "which has chunks of (4, 4, 5)" in movie().explain("a.zarr", **how)
     assert snapshot() == before
     assert json.loads(before["a.zarr/zarr.json"])["shape"] == [11, 9, 14]
+
+
+@pytest.mark.parametrize(("target", "settings"), LAYOUTS)
+def test_an_open_array_sees_each_region_of_a_store_that_has_not_grown(target, settings):
+    expected = MOVIE.copy()
+    early = movie().save(target, **settings)
+    for number in 9, 5, 10:
+        assert_same(early, expected)
+        expected[number] = 7
+        sw.asarray(expected[number]).save(target, region=number)
+    assert_same(early, expected)
+
+
+@pytest.mark.parametrize("target", ["a.zarr", "a.h5"])
+def test_a_store_without_any_frame_can_grow(target):
+    movie()[:0].save(target)
+    assert_same(movie().save(target, append="t"), MOVIE)
+
+
+def test_a_variable_that_outgrows_its_coordinate_gets_a_warning():
+    times = sw.asarray(np.arange(11.0), axes="t")
+    movie()[:3].save("a.zarr", "v"), times[:3].save("a.zarr", "t")
+    times[3:5].save("a.zarr", "t", append="t")
+    movie()[3:5].save("a.zarr", "v", append="t")
+    with pytest.warns(UserWarning, match="longer than its coordinate"):
+        movie()[5:].save("a.zarr", "v", append="t")

@@ -252,3 +252,16 @@ def test_patches_are_drawn_by_a_thumbnail_and_read_in_place(sampler):
     for wrong in fine[1:], THUMBNAIL[:6]:
         with pytest.raises(ValueError, match="on another grid"):
             sw.Patches([subject | {"tissue": wrong}], 9, sampler=sampler)[0]
+
+
+@pytest.mark.parametrize("name", ["m.ome.zarr", "m.ij.tif", "m.h5"])
+def test_a_spacing_of_one_that_a_format_demands_does_not_shrink_a_thumbnail(name):
+    saved = sw.asarray(THUMBNAIL.astype("u1"), axes="yx").save(name)
+    assert sw.tile_grid(slide(), 8, mask=saved).equals(sw.tile_grid(slide(), 8, mask=THUMBNAIL))
+
+
+@pytest.mark.parametrize("spacing", [1, 1000])
+def test_a_thumbnail_with_a_made_up_resolution_gets_a_warning(spacing):
+    image = sw.asarray(SLIDE, axes="yxc", spacing=0.5, units="um")
+    with pytest.warns(UserWarning, match="times as wide as the array"):
+        sw.tile_grid(image, 8, mask=sw.asarray(THUMBNAIL, axes="yx", spacing=spacing, units="um"))

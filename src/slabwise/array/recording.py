@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,7 @@ from slabwise.geometry.axis_names import usual_name
 from slabwise.geometry.describe import FIELDS, names_of
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.tuning import tuning
+from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
 from slabwise.graph.sources import InMemory
 from slabwise.runtime.budget import Account
@@ -59,7 +61,7 @@ class Recording:
         self._buffers: list[Values] = []
         self._waiting, self._is_writing, self._is_closed = 0, False, False
         self._error: BaseException | None = None
-        self._writer = Prefetcher()
+        self._writer = Prefetcher(is_awaited=True)
         with contextlib.ExitStack() as stack:
             stack.enter_context(write_lock(self._place.locked_path))
             self._length = 0 if overwrites else self._stored_length(resumes)
@@ -146,6 +148,8 @@ class Recording:
             while (batch := self._take_batch()) is not None:
                 self._write(replace(from_node(InMemory(batch)), meta=self._frames_meta))
         except BaseException as error:
+            lost = f"the recording of {self._place.path} lacks its last frames: {error}"
+            self._unreported = weakref.finalize(self, warn, lost)
             with self._changed:
                 self._error, self._is_writing = error, False
                 self._changed.notify_all()
@@ -161,8 +165,11 @@ class Recording:
 
     def _write(self, frames: Expression) -> None:
         with sharing_lock(self._place.locked_path), quietly():
-            storing.append_to(self._place, frames, 0, self._target, self._key, self._settings)
-        self._settings["overwrite"], self._frames_meta = False, frames.meta
+            if self._length:
+                storing.append_to_stored(self._place, frames, 0)
+            else:
+                storing.append_to(self._place, frames, 0, self._target, self._key, self._settings)
+        self._frames_meta = frames.meta
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         """Raises what has stopped the writer.
@@ -174,6 +181,7 @@ class Recording:
             while not (self._error or condition()):
                 self._changed.wait(tuning.tick_s)
         if self._error:
+            self._unreported.detach()
             raise self._error
         if self._is_closed:
             raise ValueError(f"the recording of {self._place.path} is closed")

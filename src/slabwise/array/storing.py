@@ -32,6 +32,7 @@ from slabwise.graph.passes import Constraints, Context, Materialize, Passes
 from slabwise.graph.sources import blank
 from slabwise.runtime.buffers import item_bytes
 from slabwise.runtime.options import setting
+from slabwise.storage.files import removed
 from slabwise.storage.locations import PathLike, StorageOptions
 from slabwise.storage.locks import sharing_lock, write_lock
 
@@ -136,6 +137,13 @@ def append_to(
         return updating.run(*updating.appending(array, place, from_reader(*opened), axis), opened)
     array, number = updating.first_part(array, axis)
     return _save_whole(array, target, key, settings | {"growing_axis": number})
+
+
+def append_to_stored(place: Updatable, array: Expression, axis: Any) -> None:
+    """As `append_to`, but it never begins a store."""
+    if (opened := place.open()) is None:
+        raise removed(place.path)
+    updating.run(*updating.appending(array, place, from_reader(*opened), axis), opened)
 
 
 def _bare(array: Expression) -> Expression:

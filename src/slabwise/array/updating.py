@@ -136,7 +136,7 @@ def _part(item: Any, length: int, shape: Shape, path: str) -> slice:
     if not 0 <= start <= stop <= length:
         raise IndexError(
             f"the region's {start}:{stop} lies beyond {path}, which has the shape {shape}; "
-            "to make it longer, use append="
+            f"to make it longer, use {spelled('append')}"
         )
     return slice(start, stop)
 

@@ -43,20 +43,36 @@ class UpdateLog(NamedTuple):
 
     shape: Shape
     """The array's, once the latest update has ended."""
+    begun_ns: int
+    """When the log was begun, which tells an array from one that has taken its place."""
     boxes: tuple[Box, ...] = ()
     """Parts that are known to be written."""
     replaced_ns: int = 0
     """When a region was last replaced."""
+    rewritten_ns: int = 0
+    """When one was last replaced that was known to be written."""
+    axis: int = 0
+    """The one that was last appended to."""
 
     @classmethod
-    def of_whole(cls, shape: Shape, replaced_ns: int = 0) -> UpdateLog:
-        return cls(shape, (whole_box(shape),), replaced_ns)
+    def begin(cls, shape: Shape, is_written: bool, axis: int = 0) -> UpdateLog:
+        return cls(shape, time.time_ns(), (whole_box(shape),) if is_written else (), axis=axis)
 
     def after(self, box: Box, shape: Shape, appends: bool) -> UpdateLog:
         """An append vouches for all that came before it."""
         if appends:
-            return self.of_whole(shape, self.replaced_ns)
-        return UpdateLog(shape, tuple(joined(self.boxes, box, _MOST_BOXES)), time.time_ns())
+            axis = next((i for i, part in enumerate(box) if part.start), self.axis)
+            return self._replace(shape=shape, boxes=(whole_box(shape),), axis=axis)
+        now, is_again = time.time_ns(), any(common(box, own) for own in self.boxes)
+        return self._replace(
+            shape=shape,
+            boxes=tuple(joined(self.boxes, box, _MOST_BOXES)),
+            replaced_ns=now,
+            rewritten_ns=now if is_again else self.rewritten_ns,
+        )
+
+    def changed_ns(self, only_written: bool) -> int:
+        return self.rewritten_ns if only_written else self.replaced_ns
 
     def encode(self) -> bytes:
         boxes = [[(part.start, part.stop) for part in box] for box in self.boxes]
@@ -68,8 +84,8 @@ class UpdateLog(NamedTuple):
         with contextlib.suppress(TypeError, ValueError, KeyError):
             if (fields := json.loads(data))["version"] == _LOG_VERSION:
                 boxes = (tuple(slice(int(a), int(b)) for a, b in box) for box in fields["boxes"])
-                shape = tuple(map(int, fields["shape"]))
-                return cls(shape, tuple(boxes), int(fields["replaced_ns"]))
+                numbers = {name: int(fields[name]) for name in {*cls._fields} - {"shape", "boxes"}}
+                return cls(tuple(map(int, fields["shape"])), boxes=tuple(boxes), **numbers)
         return None
 
 

@@ -16,6 +16,7 @@ from contextvars import ContextVar
 _REMEDIES = {
     "access": ("access", "--access"),
     "anonymous": ('storage_options={"anon": True}', "--storage-option anon=true"),
+    "append": ("append=", "--append"),
     "axes": (".with_meta(axes=...)", "--axes"),
     "axes on opening": ("axes=", "--axes"),
     "chunks": ("chunks", "--chunks"),

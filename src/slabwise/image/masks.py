@@ -25,6 +25,8 @@ from slabwise.image.arguments import channel_axes
 _STRAIGHT = 1e-4
 _SAME_SHAPE = 0.1
 """How much the proportions of a thumbnail, which are rounded, may differ from its image's."""
+_PLAUSIBLE_SHARES = 0.5, 16
+"""How much of an array a mask may cover, from its corner on and in its proportions."""
 _TIE = 1e-6
 """A centre that lies on the border of two of the mask's voxels belongs to the later one."""
 
@@ -142,13 +144,34 @@ def _places(
         stage = theirs.origin - theirs.cropped if theirs.is_on_stage and not own.origin else 0
         centre = (own.origin * factor + stage - theirs.origin) / theirs.spacing
         places[axis] = centre + 0.5 - step / 2, step
+    lengths = [(mask.shape[own], array.shape[axis]) for axis, own in pairs]
+    _warn_if_out_of_scale([*places.values()], lengths)
     return places
+
+
+def _warn_if_out_of_scale(
+    places: list[tuple[float, float]], lengths: list[tuple[int, int]]
+) -> None:
+    """Programs write a resolution of their own into a thumbnail that has none."""
+    shares = [step * own / max(theirs, 1) for (_, step), (own, theirs) in zip(places, lengths)]
+    is_at_corner = all(abs(start) <= max(step, 1) for start, step in places)
+    if not (len(shares) > 1 and is_at_corner and min(shares) > 0):
+        return
+    is_far_off = not _PLAUSIBLE_SHARES[0] <= shares[0] <= _PLAUSIBLE_SHARES[1]
+    if is_far_off and np.ptp(np.log(shares)) < _SAME_SHAPE and lengths[0][0] < lengths[0][1]:
+        warn(
+            f"by its spacing, the mask is {shares[0]:.3g} times as wide as the array, whose "
+            "proportions it has; if it covers all of the array, pass it as a NumPy array"
+        )
 
 
 def _is_comparable(axes: list[tuple[Axis, Axis]]) -> bool:
     """Whether the array's and the mask's coordinates, in each pair, count the same thing."""
     is_stated = [any(own.unit or own.authority == STATED for own in side) for side in zip(*axes)]
     if not axes or not any(own.has_spacing for _, own in axes):
+        return False
+    # Some formats must state a spacing, and say 1 where they know none.
+    if any(theirs.unit for theirs, _ in axes) and not any(own.is_calibrated for _, own in axes):
         return False
     if is_stated[0] == is_stated[1]:
         return True

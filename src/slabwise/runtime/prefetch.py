@@ -53,7 +53,9 @@ class Prefetcher:
     empty. Keep a prefetcher in a `ProcessLocal`, since a forked child does not get its threads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_awaited: bool = False) -> None:
+        """A program does not end before the requests of one that `is_awaited` are done."""
+        self._is_daemon = not is_awaited
         self._queued: list[_Task] = []
         self._running: set[_Task] = set()
         self._changed, self._threads = threading.Condition(), 0
@@ -74,8 +76,8 @@ class Prefetcher:
 
     def _start_thread(self) -> None:
         # It serves all owners, and free-threaded Python would give it the context of this one.
-        run = contextvars.Context().run
-        threading.Thread(target=run, args=[self._work], name="slabwise", daemon=True).start()
+        run, is_daemon = contextvars.Context().run, self._is_daemon
+        threading.Thread(target=run, args=[self._work], name="slabwise", daemon=is_daemon).start()
 
     def replace(self, owner: object, requests: Sequence[Request], needed: Hashable = None) -> None:
         """As `add`, but first drops the owner's earlier requests.

@@ -40,6 +40,10 @@ def abandoned(parent: str) -> Iterator[str]:
         number = os.path.basename(path).lstrip(".").removeprefix(_prefix()).partition("-")[0]
         if os.path.islink(path) or not number.isdecimal() or psutil.pid_exists(int(number)):
             continue
+        # Its process was killed while it made the folder, or while it removed it.
+        if os.path.isdir(path) and not os.path.exists(os.path.join(path, _LOCK)):
+            yield path
+            continue
         # A forked child, or a process in another container, shows only in the lock.
         with contextlib.suppress(OSError), open(os.path.join(path, _LOCK), "r+b") as lock:
             is_free = try_lock(lock.fileno())

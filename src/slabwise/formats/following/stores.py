@@ -30,6 +30,7 @@ from slabwise.formats.zarr.reader import ZarrReader
 from slabwise.geometry.coverage import uncovered, whole_box, within
 from slabwise.geometry.grids import cell_box, cells_in
 from slabwise.geometry.regions import Shape, crop, region_of
+from slabwise.geometry.space import Meta
 from slabwise.geometry.tuning import tuning
 from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
@@ -37,6 +38,7 @@ from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import contiguous, is_all
 from slabwise.storage.locations import StorageOptions
 
+_Growing = ZarrReader | Hdf5Reader
 _FRAMES_PER_LOOK = 4
 """So few that the chunks which a look has decoded are still cached when they are wanted."""
 
@@ -56,44 +58,60 @@ class StoredFrames:
     def __init__(self, source: str, key: Key, options: StorageOptions) -> None:
         self._source, self._key, self._options = source, key, options
         self.count = 0
-        self._opened: Opened | None = None
+        self._opened: tuple[_Growing, Meta] | None = None
+        self._log: UpdateLog | None = None
         self._checked_shape: Shape | None = None
         self._promised: tuple[int, float] | None = None
         """How many frames are going to count as whole, and from when."""
 
     def look(self, is_last: bool) -> None:
-        reader = self._reopen()
+        reader, log = self._reopen()
         if self.count == (length := reader.shape[0]):
             return
-        log = _log_of(reader)
         if log is None and self._checked_shape != reader.shape:
             self._checked_shape = reader.shape
-            log = UpdateLog.of_whole(reader.shape) if _is_saved_whole(reader) else None
+            log = UpdateLog.begin(reader.shape, True) if _is_saved_whole(reader) else None
         if log:
             left = uncovered((slice(self.count, length), *whole_box(reader.shape[1:])), log.boxes)
             self.count = min((box[0].start for box in left), default=length)
-        # Jobs fill their regions in any order.
-        if self.count < length and not (log and log.shape[0] >= length):
-            self._count_earlier_frames(reader, is_last)
+            # Jobs fill their regions in any order, and a part of a frame may look like all of it.
+            if log.shape[0] >= length:
+                return
+        count = self.count
+        self._count_earlier_frames(reader, is_last)
         for number in range(self.count, min(self.count + _FRAMES_PER_LOOK, length)):
             if _filled(reader, number) is not _Filled.TO_THE_EDGES:
                 break
             self.count += 1
+        # Our first region may have come in the middle of this look.
+        if log is None and _log_of(reader):
+            self.count, self._promised = count, None
 
-    def _reopen(self) -> Reader:
+    def _reopen(self) -> tuple[_Growing, UpdateLog | None]:
         reader, meta = open_path(self._source, self._key, 0, self._options)
-        if not (isinstance(reader, ZarrReader | Hdf5Reader) and reader.shape):
+        if not (isinstance(reader, _Growing) and reader.shape):
             raise CannotFollow(
                 f"{reader.name} cannot be followed; only a Zarr array or an HDF5 dataset with axes "
                 "can, or a folder of TIFF files"
             )
-        old = self._opened[0] if self._opened else reader
-        if (old.shape[1:], old.dtype) != (reader.shape[1:], reader.dtype) or reader.shape[
-            0
-        ] < self.count:
+        if (log := _log_of(reader)) and log.axis:
+            raise CannotFollow(
+                f"{reader.name} cannot be followed, since it grows along "
+                f"{meta.axes[log.axis].name or f'axis {log.axis}'}, which is not its first axis"
+            )
+        if self.count and not self._is_continued(reader, log):
             raise OSError(f"{reader.name} was replaced while it was being followed")
-        self._opened = reader, meta
-        return reader
+        self._opened, self._log = (reader, meta), log
+        return reader, log
+
+    def _is_continued(self, new: _Growing, log: UpdateLog | None) -> bool:
+        assert self._opened
+        old = self._opened[0]
+        if (old.shape[1:], old.dtype) != (new.shape[1:], new.dtype) or new.shape[0] < self.count:
+            return False
+        if self._log:
+            return log is not None and log.begun_ns == self._log.begun_ns
+        return old.origin == new.origin
 
     def _count_earlier_frames(self, reader: Reader, is_last: bool) -> None:
         now = time.monotonic()
@@ -111,12 +129,14 @@ class StoredFrames:
                 return
 
     def frame(self, number: int) -> tuple[Opened, int]:
-        assert self._opened
-        return self._opened, number
+        return self.all_frames(0), number
 
     def all_frames(self, level: int) -> Opened:
         assert self._opened
-        return open_path(self._source, self._key, level, self._options) if level else self._opened
+        opened = open_path(self._source, self._key, level, self._options) if level else self._opened
+        if isinstance(opened[0], _Growing):
+            opened[0].settle(self.count)
+        return opened
 
     def warn_of_rest(self) -> None:
         if self._opened is None:
@@ -136,7 +156,8 @@ def _log_of(reader: Reader) -> UpdateLog | None:
     else:
         assert isinstance(reader, Hdf5Reader)
         log = reader.log
-    return log if log and log.shape[1:] == reader.shape[1:] else None
+    fits = log and (log.shape[1:] == reader.shape[1:] or 0 < log.axis < len(reader.shape))
+    return log if fits else None
 
 
 def _is_saved_whole(reader: Reader) -> bool:

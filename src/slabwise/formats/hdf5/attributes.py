@@ -51,10 +51,19 @@ def read_log(dataset: Any) -> UpdateLog | None:
     return UpdateLog.decode(dataset.attrs.get(UPDATE_LOG))
 
 
+def mark_as_saved_whole(dataset: Any) -> None:
+    """In HDF5's comment, which is no attribute. A dataset without values waits to be filled."""
+    if dataset.id.get_storage_size():
+        dataset.file.id.set_comment(dataset.name.encode(), _saved_comment(dataset))
+
+
 def is_saved_whole(dataset: Any) -> bool:
-    """Whether it looks like the result of a save of ours, with values. Few others have no limit."""
-    is_ours = not any(dataset.maxshape) and not dataset.file.swmr_mode
-    return bool((is_ours or not dataset.chunks) and dataset.id.get_storage_size())
+    """Whether it is the result of a save of ours, and has kept its shape since."""
+    return bool(dataset.file.id.get_comment(dataset.name.encode()) == _saved_comment(dataset))
+
+
+def _saved_comment(dataset: Any) -> bytes:
+    return f"slabwise saved {dataset.shape}".encode()
 
 
 def write_log(dataset: Any, log: UpdateLog) -> None:

@@ -201,6 +201,7 @@ class Hdf5Reader(Reader):
         self._stamp, self._identity = file.stamp, self._identity_of(dataset)
         self.key, self.log = key, read_log(dataset)
         self._replaced_ns = self.log.replaced_ns if self.log else 0
+        self._settled: int | None = None
         self._parts = Parts(file.path, dataset, name)
         self.paths = (f"{file.guarded_path}/{key}", *self._parts.paths)
         self._samples: list[tuple[Shape, Box | None, int | None]] = []
@@ -222,6 +223,17 @@ class Hdf5Reader(Reader):
         inode = os.stat(self._file.path).st_ino if self._file.concurrency == 1 else self._file.stamp
         address = h5py.h5o.get_info(dataset.id).addr
         return inode, address, dataset.maxshape, dataset.chunks, str(dataset.dtype)
+
+    @property
+    def origin(self) -> Hashable:
+        """Tells the dataset from one that has taken its place."""
+        return self._identity
+
+    def settle(self, count: int) -> None:
+        """Only the first `count` frames are going to be read, so later ones may be written."""
+        if self._settled is None:
+            self._replaced_ns, self._samples = self.log.rewritten_ns if self.log else 0, []
+        self._settled = count
 
     def is_as_opened(self, dataset: Any) -> bool:
         return self._identity_of(dataset) == self._identity and dataset.shape == self.shape
@@ -263,7 +275,7 @@ class Hdf5Reader(Reader):
         if self._identity_of(dataset) != self._identity:
             raise OSError(f"{self.name} was replaced after it was opened; open it again")
         self._parts = Parts(self._file.path, dataset, self.name)
-        return log.replaced_ns if (log := read_log(dataset)) else 0
+        return log.changed_ns(self._settled is not None) if (log := read_log(dataset)) else 0
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
         return self._shared.using()
@@ -273,7 +285,8 @@ class Hdf5Reader(Reader):
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any] | None:
         values = self._read(chunk, part)
-        if len(self._samples) < _SAMPLES:
+        may_fill = self._settled is not None and (chunk[0] + 1) * self.chunks[0] > self._settled
+        if len(self._samples) < _SAMPLES and not may_fill:
             self._samples.append((chunk, part, _checksum(values)))
         return values
 

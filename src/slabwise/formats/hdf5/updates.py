@@ -115,17 +115,15 @@ class _Hdf5Update(Update):
                 if not self._reader.is_as_opened(dataset):
                     raise self._changed_meanwhile()
                 with naming_failures(self.path):
-                    log = read_log(dataset) or self._first_log(dataset)
+                    log = read_log(dataset) or UpdateLog.begin(
+                        dataset.shape, is_saved_whole(dataset)
+                    )
                     if self.appends:
                         dataset.resize(self._shape)
                     if is_done := self._copy(pieces, dataset, edit):
                         log = log.after(self._box, self._shape, self.appends)
                     write_log(dataset, log)
                 edit.apply()
-
-    def _first_log(self, dataset: Any) -> UpdateLog:
-        shape = self._old_shape
-        return UpdateLog.of_whole(shape) if is_saved_whole(dataset) else UpdateLog(shape)
 
     def _copy(self, pieces: Any, dataset: Any, edit: Edit) -> bool:
         """Copies as many pieces as one edit may, and says whether those were the last."""

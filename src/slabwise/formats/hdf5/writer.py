@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.container import Opened
-from slabwise.formats.hdf5.attributes import to_attributes, write_log
+from slabwise.formats.hdf5.attributes import mark_as_saved_whole, to_attributes, write_log
 from slabwise.formats.hdf5.editing import Edit
 from slabwise.formats.hdf5.handles import opened
 from slabwise.formats.hdf5.reader import open_file
@@ -54,7 +54,7 @@ class Hdf5Writer(Writer):
         except (TypeError, ValueError):
             raise request.unstorable("HDF5") from None
         growing = request.growing_axis
-        self._is_chunked = bool(shape) and (0 not in shape or growing is not None)
+        self._is_chunked = bool(shape) and (0 not in shape[1:] or growing is not None)
         self._is_direct = self._is_chunked and stored.dtype == dtype and not dtype.hasobject
         self._compresses = request.compresses("HDF5") and self._is_direct
         self.chunks = request.usual_chunks(layouts.SHARDED_CHUNK_BYTES)
@@ -138,8 +138,8 @@ class Hdf5Writer(Writer):
             None, self._request.shape, self._dtype, **settings
         )
         self._dataset.attrs.update(self._attrs)
-        if self._request.growing_axis is not None:
-            write_log(self._dataset, UpdateLog.of_whole(self._request.shape))
+        if (axis := self._request.growing_axis) is not None:
+            write_log(self._dataset, UpdateLog.begin(self._request.shape, True, axis))
 
     def write(self, box: Box, values: Values, run: Run) -> None:
         for cell, in_region, _ in overlaps(self._grid, region_of(box)):
@@ -168,6 +168,7 @@ class Hdf5Writer(Writer):
             if root.get(self._key, getlink=True) is not None:
                 del root[self._key]
             root[self._key] = self._dataset
+            mark_as_saved_whole(root[self._key])
         self._end_writing()
         now = File(self._file_path) if os.path.exists(self._file_path) else None
         if not self._adds and self._first_seen != now:

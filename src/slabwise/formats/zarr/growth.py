@@ -38,13 +38,16 @@ class Growth:
         self._shape = spec.shape
         self._edges = spec.shards or spec.chunks
         first = chunk_key(spec.key_prefix, spec.key_separators[0], (0,) * len(spec.shape))
-        self._first_key, self._folder = join(entry.key, first), self._folder_number()
-        self._opened_ns = self._replaced_ns = time.time_ns()
+        self._first_key, self.folder = join(entry.key, first), self._folder_number()
+        self._opened_ns = time.time_ns()
+        self._replaced_ns: int | None = None
+        self.settled: int | None = None
+        """How many frames are read, if the others may still be written."""
         self._grown_axes: set[int] = set()
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Another machine may give the folder another number."""
-        vars(self).update(state, _folder=None)
+        vars(self).update(state, folder=None)
 
     def _folder_number(self) -> int | None:
         with contextlib.suppress(OSError):
@@ -66,7 +69,7 @@ class Growth:
         return True
 
     def _is_same_store(self) -> bool:
-        if self._folder not in (None, self._folder_number()):
+        if self.folder not in (None, self._folder_number()):
             return False
         if read_log(self._store, self._key):
             return True
@@ -83,6 +86,8 @@ class Growth:
         """Whether this file may have changed only because the array has grown."""
         cell = re.findall(r"\d+", key.removeprefix(self._key))
         ends = [(int(i) + 1) * edge for i, edge in zip(cell, self._edges)]
+        if self.settled is not None and ends and ends[0] > self.settled:
+            return True
         with_room = {axis for axis, end in enumerate(ends) if end > self._shape[axis]}
         # An append announces its shape in the log, before it touches any file.
         if with_room and not with_room & self._grown_axes:
@@ -93,9 +98,10 @@ class Growth:
         return bool(with_room & self._grown_axes)
 
     def has_new_region(self) -> bool:
-        """Whether a region was replaced since the last call, which `explains` could hide."""
-        log = read_log(self._store, self._key) if self._grown_axes else None
-        if not log or log.replaced_ns <= self._replaced_ns:
-            return False
-        self._replaced_ns = log.replaced_ns
-        return True
+        """Whether a region was replaced since the last call, which a look at few files can miss."""
+        is_worth_asking = self._grown_axes or self._store.has_cheap_stamps
+        log = read_log(self._store, self._key) if is_worth_asking else None
+        known, now = self._replaced_ns, log.changed_ns(self.settled is not None) if log else 0
+        self._replaced_ns = now
+        # Another machine's clock may be behind, so ours counts only for the first call.
+        return now > self._opened_ns if known is None else now != known

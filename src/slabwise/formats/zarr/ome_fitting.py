@@ -54,6 +54,11 @@ def fits(meta: Meta, shape: Shape) -> bool:
 
 def for_saving(meta: Meta, request: SaveRequest) -> tuple[list[int], Meta]:
     """As `arranged`, but refuses what does not fit, and warns of the axes that it renames."""
+    if 0 in request.shape:
+        raise ValueError(
+            f"OME-Zarr cannot store an empty image, of {request.shape}; begin a movie with "
+            f"{spelled('append')} and its first frame, or end the name in plain .zarr"
+        )
     if not fits(meta, request.shape):
         raise ValueError(
             "OME-Zarr stores two or three of z, y and x, along at most t and c, and not the shape "

@@ -68,6 +68,11 @@ class OmeWriter(Writer):
         grid = tuple(request.source_grid[i] for i in order)
         if request.growing_axis is not None:
             request = replace(request, growing_axis=order.index(request.growing_axis))
+            if request.growing_axis == meta.find("c"):
+                raise ValueError(
+                    f"the channels of {self.path} would get names and colours, and cannot grow; "
+                    "use a plain .zarr"
+                )
         for number, level in enumerate(self._levels):
             layout: Json = {
                 n: _permuted(n, getattr(request, n), request, order) for n in ("chunks", "shards")

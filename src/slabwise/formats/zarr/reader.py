@@ -76,6 +76,15 @@ class ZarrReader(StoreReader):
             return True
         return has
 
+    @property
+    def origin(self) -> Hashable:
+        """Tells the array from one that has taken its place."""
+        return self._growth.folder
+
+    def settle(self, count: int) -> None:
+        """Only the first `count` frames are going to be read, so later ones may be written."""
+        self._growth.settled = count
+
     def _accept_new_document(self) -> bool:
         entry = read_entry(self.store, self.key)
         if entry is None:

@@ -37,6 +37,7 @@ from slabwise.geometry.coverage import common, whole_box, within
 from slabwise.geometry.grids import cell_box, cell_region, cells_in
 from slabwise.geometry.regions import Box, Shape, crop, region_of
 from slabwise.geometry.remedies import spelled
+from slabwise.geometry.warning import warn
 from slabwise.graph.binning import Binned
 from slabwise.graph.node import Run, Values
 from slabwise.graph.sources import Source
@@ -150,7 +151,12 @@ class _LevelUpdate(Update):
             entry = self._new_entry()
             attrs = {"attributes": entry.attrs} if entry.zarr_format == 3 else {}
             self._staged.draft.put("document", encode_json(entry.document | attrs, self.path))
-        self._staged.draft.put(LOG, self._new_log(appends).encode())
+        entry = self._entry
+        if (log := read_log(entry.store, entry.key)) is None:
+            log = UpdateLog.begin(self._old_shape, not appends and is_saved_whole(entry, self._old))
+        if not appends:
+            self._staged.draft.put("before", log.encode())
+        self._staged.draft.put(LOG, log.after(self._box, self._shape, appends).encode())
         for key in map(self._layout.key, self._touched_files()):
             new, old = self._staged.path_of(key), self._stored_path(key)
             if os.path.exists(new):
@@ -159,18 +165,11 @@ class _LevelUpdate(Update):
                 if os.path.exists(old):
                     flush(new)
 
-    def _new_log(self, appends: bool) -> UpdateLog:
-        entry, old = self._entry, self._old_shape
-        log = read_log(entry.store, entry.key)
-        if not (log or appends) and is_saved_whole(entry, self._old):
-            log = UpdateLog.of_whole(old)
-        return (log or UpdateLog(old)).after(self._box, self._shape, appends)
-
     def _stored_path(self, key: str) -> str:
         return self._entry.store.locate(join(self._entry.key, key))
 
-    def put_log(self) -> None:
-        rename(self._staged.path_of(LOG), self._stored_path(LOG))
+    def put_log(self, name: str = LOG) -> None:
+        rename(self._staged.path_of(name), self._stored_path(LOG))
 
     def put_files(self) -> None:
         for key in map(self._layout.key, self._touched_files()):
@@ -234,9 +233,11 @@ class _ZarrUpdate(_LevelUpdate):
         with _naming_partial_failures(self.path, self.appends):
             for level in self._levels:
                 # An open array must hear of an append before it meets a file that has changed.
-                steps = level.put_log, level.put_files
-                for step in steps if self.appends else reversed(steps):
-                    step()
+                # A follower must find a log before it does, or it would judge by the values.
+                level.put_log(LOG if self.appends else "before")
+                level.put_files()
+                if not self.appends:
+                    level.put_log()
             # Once the first level shows the new frames, all the others have them.
             for level in reversed(self._levels):
                 level.put_document()
@@ -245,6 +246,20 @@ class _ZarrUpdate(_LevelUpdate):
             if self.appends or has_limits:
                 parts = self._entry.key.split("/")
                 renew_summaries(self._entry.store, ["/".join(parts[:n]) for n in range(len(parts))])
+            if self.appends and not self._image:
+                self._warn_of_coordinate()
+
+    def _warn_of_coordinate(self) -> None:
+        """xarray opens a group only if its arrays agree on the length of each dimension."""
+        store, (group, _, own) = self._entry.store, self._entry.key.rpartition("/")
+        for name, old, new in zip(self._place.meta.names or (), self._old_shape, self._shape):
+            if own and name and name != own and old != new:
+                entry = read_entry(store, join(group, name))
+                if entry and entry.is_array and entry.document.get("shape") == [old]:
+                    warn(
+                        f"{self.path} is now longer than its coordinate {entry.path}; append to "
+                        f"that first, and to each array along {name!r}, so that the group opens"
+                    )
 
 
 def _naming_partial_failures(path: str, appends: bool) -> contextlib.AbstractContextManager[None]:

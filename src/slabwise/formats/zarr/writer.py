@@ -106,8 +106,8 @@ class ZarrWriter(Writer):
 
     def commit(self) -> None:
         with naming_failures(self.path):
-            if self._request.growing_axis is not None:
-                log = UpdateLog.of_whole(self._request.shape)
+            if (axis := self._request.growing_axis) is not None:
+                log = UpdateLog.begin(self._request.shape, True, axis)
                 self._transaction.documents().put(LOG, log.encode())
             for name, document in self._documents().items():
                 write_json(self._transaction.documents(), name, document)
