@@ -29,7 +29,7 @@ def ratio(page, words, which=0):
 def main():
     from matplotlib.figure import Figure
 
-    page = (DOCS / "benchmarks.md").read_text("utf-8")
+    page = (DOCS / "concepts/benchmarks.md").read_text("utf-8")
     bars = sorted((ratio(page, *where), f"{job}: {peer}") for job, peer, *where in BARS)
     ratios, names = zip(*bars)
     axes = (figure := Figure((8, 4), 100, layout="constrained")).subplots()

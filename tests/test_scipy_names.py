@@ -9,7 +9,7 @@ from scipy import ndimage
 
 import slabwise as sw
 
-PAGE = (Path(__file__).resolve().parents[1] / "docs/departures.md").read_text("utf-8")
+PAGE = (Path(__file__).resolve().parents[1] / "docs/reference/departures.md").read_text("utf-8")
 # Our histogram is NumPy's.
 OURS = {*ndimage.__all__} & {*sw.__all__} - {"histogram"}
 WITH_OTHER_ARGUMENTS = {"label", "zoom", "distance_transform_edt"}

@@ -58,7 +58,7 @@ def test_the_surface_is_the_pinned_one():
 
 
 def test_the_reference_has_every_name_and_each_has_a_docstring():
-    listed = re.findall(r"::: slabwise\.(\w+)\n", (ROOT / "docs/reference.md").read_text())
+    listed = re.findall(r"::: slabwise\.(\w+)\n", (ROOT / "docs/reference/api.md").read_text())
     assert sorted(listed) == sorted(sw.__all__) == [n for n in dir(sw) if n[0] != "_"]
     assert [name for name in listed if not getattr(sw, name).__doc__] == []
 

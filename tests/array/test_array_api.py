@@ -142,7 +142,7 @@ def test_compositions(call, dtype):
 
 
 def test_the_manual_lists_exactly_what_raises():
-    page = (Path(__file__).parents[2] / "docs/missing.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/missing.md").read_text()
     missing = " ".join(row.split("|")[2] for row in page.splitlines() if row.startswith("| "))
     listed = {name for name in re.findall(r"`(\w+)`", missing) if hasattr(np, name)} - {"outer"}
     overridable = get_overridable_numpy_array_functions()

@@ -9,7 +9,7 @@ class Row(NamedTuple):
     error: str
     """A pattern for their error. Any other error in those tests is not accounted for."""
     departure: str
-    """The words of docs/departures.md that give the reason."""
+    """The words of docs/reference/departures.md that give the reason."""
 
 
 ACCOUNTED = [

@@ -16,7 +16,7 @@ import scipy
 import swapping
 from accounted import ACCOUNTED
 
-DEPARTURES = Path(__file__).resolve().parents[2] / "docs/departures.md"
+DEPARTURES = Path(__file__).resolve().parents[2] / "docs/reference/departures.md"
 
 
 class Accounting:

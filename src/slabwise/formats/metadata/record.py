@@ -1,6 +1,6 @@
 """The record in which every format keeps the metadata that it has no field for.
 
-It is JSON, and holds only what differs from the default. docs/formats.md describes it; changing
+It is JSON, and holds only what differs from the default. The manual describes it; changing
 it needs a new version.
 """
 
