@@ -5,7 +5,7 @@ GPU ?= cuda
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-free-threaded test-oclgrind test-hosts test-windows scipy-tests lint manual benchmarks gpu clean
+.PHONY: demo test test-free-threaded test-oclgrind test-hosts test-windows scipy-tests lint manual pictures benchmarks gpu clean
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
@@ -53,6 +53,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 manual: $(VENV)/.has-manual
 	$(BIN)/mkdocs build --strict
+
+pictures: $(VENV)/.has-test
+	$(BIN)/python docs/_pictures.py $(PICTURES)
 
 benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.window

@@ -1,9 +1,8 @@
 """Every example in the README and the manual runs."""
 
 import re
+import runpy
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +12,22 @@ from numpy.testing import assert_allclose
 from support import noise, write_zarr
 
 ROOT = Path(__file__).resolve().parents[1]
+DOCS = ROOT / "docs"
 EXAMPLES = {
-    page.name: examples
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    page.relative_to(ROOT).as_posix().removeprefix("docs/"): examples
+    for page in [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
     if (examples := re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
+
+
+def check_against_simpleitk():
+    import SimpleITK as sitk
+
+    found, scan, seg = (sitk.ReadImage(f"7_{name}.nii.gz") for name in ("found", "t1", "seg"))
+    # Both refuse images that do not occupy the same physical space.
+    sitk.LabelOverlay(scan, found)
+    (overlap := sitk.LabelOverlapMeasuresImageFilter()).Execute(found, seg)
+    assert overlap.GetDiceCoefficient() > 0.8
 
 
 def check_against_scikit_allel(calls, fields, country, frequency, diversity, fst, components, **_):
@@ -55,15 +65,15 @@ def test_the_examples_run(page, request, monkeypatch):
             slabwise(*shlex.split(line, comments=True))
             ran += 1
     assert ran
-    if page == "population.md":
+    if page == "gallery/population.md":
         check_against_scikit_allel(**names)
-    if page == "how-it-works.md":
-        *_, shown = re.findall(r"```text\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    if page == "gallery/unet.md":
+        check_against_simpleitk()
+    if page == "concepts/how-it-works.md":
+        *_, shown = re.findall(r"```text\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
         assert shown in names["plan"]
-
-
-def test_the_picture_of_seams_is_drawn():
-    command = [sys.executable, ROOT / "examples/seams.py", "seams.png"]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert float(said[2]) > 10 > 1e-6 > float(said[-3])
-    assert Path("seams.png").stat().st_size
+    drawing = runpy.run_path(DOCS / "_pictures.py")
+    if page in drawing["DRAWINGS"]:
+        name, function = drawing["DRAWINGS"][page]
+        drawing["draw"](function, names, "drawn.png")
+        assert f"pictures/{name}.png" in (DOCS / page).read_text("utf-8")

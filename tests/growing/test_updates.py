@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 import pytest
 import zarr
+from command import slabwise
 from support import assert_same, noise, only_posix, read_with_tensorstore, snapshot, write_zarr
 
 import slabwise as sw
@@ -390,3 +391,10 @@ def test_a_variable_that_outgrows_its_coordinate_gets_a_warning():
     movie()[3:5].save("a.zarr", "v", append="t")
     with pytest.warns(UserWarning, match="longer than its coordinate"):
         movie()[5:].save("a.zarr", "v", append="t")
+
+
+def test_a_batch_changes_the_stores_that_exist():
+    movie()[:2].save("a.tif")
+    for option in ("--append", "t"), ("--append", "t"), ("--into-region", "1:3"):
+        slabwise("convert", "*.tif", "{name}.zarr", *option)
+    assert_same(sw.open("a.zarr"), MOVIE[[0, 0, 1, 1]])

@@ -275,18 +275,6 @@ def test_warming_a_dataset(web):
         assert_same(item["a"], patch_of(-values[item["subject"]]["t1"], item["corner"], 4))
 
 
-def test_the_example_network_learns_and_its_labels_lie_on_the_scan():
-    import SimpleITK as sitk
-
-    command = [sys.executable, ROOT / "examples/train.py", "out"]
-    subprocess.run(command, capture_output=True, text=True, check=True)
-    found, scan, seg = (sitk.ReadImage(f"out/7_{name}.nii.gz") for name in ("found", "t1", "seg"))
-    # Both refuse images that do not occupy the same physical space.
-    sitk.LabelOverlay(scan, found)
-    (overlap := sitk.LabelOverlapMeasuresImageFilter()).Execute(found, seg)
-    assert overlap.GetDiceCoefficient() > 0.8
-
-
 def test_ranks_with_different_room_still_share_out_every_patch():
     parts = [
         order.shuffled(

@@ -26,6 +26,8 @@ _FIELD = re.compile(r"\{(name|scene)\}")
 _SUFFIXES = re.compile(r"(\.(ome|ij))?\.[A-Za-z]\w*(\.(b?gz|zip))?$", re.IGNORECASE)
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|{}%]|^[. ]+|[. ]+$')
 _LONGEST_NAME = 200
+_NEVER_FINISHED = "overwrite", "target_key", "append", "into_region"
+"""With these options, a target that exists does not show that its job is done."""
 
 
 def target_name(given: dict[str, Any]) -> str | None:
@@ -72,7 +74,7 @@ def _jobs(given: dict[str, Any], target: str, source: str) -> Iterator[dict[str,
 
 def _is_finished(target: str, job: dict[str, Any]) -> bool:
     """A target appears only when it is whole, and a series of pictures together with its folder."""
-    if job.get("overwrite") or job.get("target_key") or is_url(target):
+    if any(map(job.get, _NEVER_FINISHED)) or is_url(target):
         return False
     if listing.has_fields(base_name(target)):
         with contextlib.suppress(FileNotFoundError):
