@@ -136,7 +136,7 @@ def test_a_large_file_is_bigtiff(monkeypatch):
         (np.ones((2,) * 6), {}, ValueError, "planes of y and x"),
         (np.ones((0, 2)), {}, ValueError, "planes of y and x"),
         (np.ones((2, 2)), {"chunks": 1}, ValueError, "chunks does not apply"),
-        (np.ones((2, 2)), {"compression": "lz4"}, ValueError, "auto, gzip or none"),
+        (np.ones((2, 2)), {"compression": "lz4"}, ValueError, "auto, gzip, jpeg or none"),
         (np.ones((2, 2)), {"key": "a"}, ValueError, "takes no key"),
     ],
 )

@@ -9,9 +9,7 @@ import threading
 import time
 import uuid
 
-import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
@@ -111,6 +109,8 @@ def web():
 
 @pytest.fixture(scope="module")
 def s3_endpoint():
+    from moto.server import ThreadedMotoServer
+
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     yield "http://{}:{}".format(*server.get_host_and_port())
@@ -121,6 +121,8 @@ class Bucket:
     def __init__(self, endpoint):
         self.name = uuid.uuid4().hex
         self.url, self.options = f"s3://{self.name}", {"endpoint_url": endpoint}
+        import boto3
+
         self.client = boto3.client("s3", endpoint_url=endpoint)
         self.client.create_bucket(Bucket=self.name)
 

@@ -27,6 +27,6 @@ def pytest_runtest_call():
         try:
             return (yield)
         except ModuleNotFoundError as error:
-            if "bio2zarr" in str(error) or "pysam" in str(error):
-                pytest.skip("the libraries that read VCF have no wheels for Windows")
+            if any(name in str(error) for name in ("bio2zarr", "pysam", "pyvips")):
+                pytest.skip("the libraries for VCF, and pyvips, have no wheels for Windows")
             raise
