@@ -3,15 +3,22 @@ VENV ?= .venv
 EXTRA ?= test
 GPU ?= cuda
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-free-threaded test-oclgrind test-hosts test-windows scipy-tests lint manual pictures benchmarks gpu clean
+.PHONY: demo test test-all test-free-threaded test-oclgrind test-hosts test-windows scipy-tests lint manual pictures benchmarks gpu clean
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
 
-test: $(VENV)/.has-$(EXTRA)
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal $(TESTS)
+# The files in tests/quick.txt need only the light dependencies, and about a minute.
+test: $(VENV)/.has-test-quick
+	$(PYTEST) @tests/quick.txt
+	@echo "This left out most formats, training, the viewers, devices, clusters, the manual and all"
+	@echo "slow tests. To run those too, use: make test-all (it installs several gigabytes)"
+
+test-all: $(VENV)/.has-$(EXTRA)
+	$(PYTEST) $(TESTS)
 
 # PyTorch's free-threaded build on PyPI needs gigabytes of CUDA libraries, so its tests are left out.
 test-free-threaded: $(VENV)/.has-test-engine
@@ -39,8 +46,8 @@ test-hosts: $(VENV)/.has-$(EXTRA)
 
 test-windows:
 	.ci/windows -m slabwise demo 'C:\démo 資料'
-	.ci/windows -m pytest -q --numprocesses=2 --dist=worksteal \
-		tests/engine tests/formats tests/storage tests/cache $(TESTS)
+	.ci/windows -m pytest -q --numprocesses=2 --dist=worksteal -o faulthandler_timeout=300 \
+		tests/engine tests/formats tests/storage tests/cache tests/growing $(TESTS)
 
 scipy-tests: $(VENV)/.has-$(EXTRA)
 	$(BIN)/python tests/scipy_suite/run.py $(TESTS)

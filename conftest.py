@@ -1,8 +1,10 @@
 """Every test and doctest runs in an empty folder, with default settings and an empty cache."""
 
+import collections
 import gc
 import os
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -100,3 +102,17 @@ def pytest_addoption(parser):
     usual = "opencl" if os.environ.get("CI") else None
     parser.addoption("--require-device", default=usual, help="fail if this device is absent")
     parser.addoption("--require-no-gil", action="store_true", help="fail if the GIL is ever on")
+    parser.addoption("--sample-slow", action="store_true", help="run half the cases of slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The half is chosen by a hash, so it is the same each time and follows no one parameter."""
+    if not config.getoption("--sample-slow"):
+        return
+    cases = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        if item.get_closest_marker("slow"):
+            cases[item.function].append(item)
+    left_out = {item for own in cases.values() for item in own[1::2]}
+    config.hook.pytest_deselected(items=[*left_out])
+    items[:] = [item for item in items if item not in left_out]

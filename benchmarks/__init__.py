@@ -1,1 +1,1 @@
-"""One command per job: `python -m benchmarks.window`, and so on. See docs/concepts/benchmarks.md."""
+"""One command per job: `python -m benchmarks.window`, and so on. The manual has the figures."""

@@ -151,6 +151,7 @@ def _query(path, *arguments):
         ("field_type_combos.vcz.zip", "2:150-205"),
     ],
 )
+@pytest.mark.slow
 def test_a_subset_of_real_vcf_zarr_serves_xarray_and_vcztools(name, region):
     require_corpus()
     source = sw.open_group(CORPUS / "vcf_zarr" / name)

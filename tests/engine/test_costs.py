@@ -82,6 +82,7 @@ JOBS = {
     ],
 )
 @pytest.mark.filterwarnings("ignore:an npy file holds only values")
+@pytest.mark.slow
 def test_a_nii_gz_is_inflated_once(job, shape, memory):
     values = noise(shape) // 4096
     sw.asarray(values).save("a.nii.gz")

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and file 
 
 
 @pytest.mark.parametrize("kind", ["zarr", "zarr-resumed", "ome", "ome-resumed", "hdf5", "cache"])
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(kind):
     command = [sys.executable, Path(__file__).parents[1] / "helpers/killer.py", kind, str(KILLS)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120 + 10 * KILLS)

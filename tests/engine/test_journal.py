@@ -68,6 +68,7 @@ def interrupt(journal, after, work):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_finished_tasks_are_replayed(name, journal):
     expected, reads = save(name, "whole.zarr")
     assert_same(save(name, "plain.zarr", resume=False)[0], expected)
@@ -84,6 +85,7 @@ def test_finished_tasks_are_replayed(name, journal):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_it_resumes_with_other_workers_or_another_budget(name, journal):
     expected, _ = save(name, "whole.zarr")
     interrupt(journal, journal.written * 2 // 3, lambda: save(name))
@@ -137,6 +139,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", ["background", "cumsum", "spill"])
+@pytest.mark.slow
 def test_a_damaged_journal_costs_only_time(name, damage, journal):
     expected, _ = save(name, "whole.zarr")
     interrupt(journal, journal.written - 1, lambda: save(name))

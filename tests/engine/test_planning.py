@@ -199,6 +199,7 @@ def test_workers_are_dropped_before_the_budget_is_broken():
         "np.concatenate([a[:40], a[40:].astype('f8')[:, ::-1].astype('u2') + a[:-40]]).persist()",
     ],
 )
+@pytest.mark.slow
 def test_measured_memory_keeps_to_the_budget(work):
     plane = sw.asarray(noise((1000, 1000)) % 1000)
     np.broadcast_to(plane, (150, 1000, 1000)).save("a.zarr", chunks=(1, -1, -1), compression="lz4")

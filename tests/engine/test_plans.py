@@ -72,6 +72,7 @@ def planned_reads(text):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_workers_resuming_and_a_cluster_change_neither_the_answer_nor_much_of_the_cost(
     seed, nearby_cluster, monkeypatch
 ):

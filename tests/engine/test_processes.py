@@ -150,6 +150,7 @@ COMMAND = "runpy.run_module('slabwise', run_name='__main__')"
     ],
     ids=["command", "command terminated", "script", "script with one region"],
 )
+@pytest.mark.slow
 def test_a_signal_stops_the_job_and_the_exit_waits_for_the_compiler(job, number, status, tmp_path):
     os.mkdir("work")
     np.save("work/a.npy", noise((32, 128, 128)))

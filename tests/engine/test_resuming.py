@@ -314,6 +314,7 @@ def test_a_draft_is_found_after_its_group_was_made(disk):
 
 @pytest.mark.parametrize("replaces", [False, True])
 @pytest.mark.parametrize("target", ["a.zarr", "a.ome.zarr"])
+@pytest.mark.slow
 def test_on_s3(target, replaces, disk, bucket):
     url, options = f"{bucket.url}/{target}", {"storage_options": bucket.options}
     settings = LAYOUTS[target] | options | {"overwrite": replaces}

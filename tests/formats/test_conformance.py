@@ -272,6 +272,7 @@ def test_a_full_disk_is_named_and_loses_nothing(target, limit):
 
 
 @each_target
+@pytest.mark.slow
 def test_a_save_streams_within_the_budget(target):
     result = run_python(
         """

@@ -200,6 +200,7 @@ def damaged_forms(data, rng):
 
 
 @each_layout
+@pytest.mark.slow
 def test_a_damaged_chunk_gives_what_it_gives_alone_and_never_a_crash(layout):
     dtype = "u1" if layout == "bits" else "u2"
     write_zarr("a.zarr", VALUES[:4, :32].astype(dtype), CHUNKS, **LAYOUTS[layout])

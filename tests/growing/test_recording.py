@@ -165,6 +165,7 @@ for _ in sys.stdin:
 
 @only_posix("it forks the recorders, which spares each its imports")
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_a_recording_that_is_killed_at_random_moments_loses_no_confirmed_frame(target):
     import psutil
 

@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import threading
@@ -398,3 +399,19 @@ def test_a_batch_changes_the_stores_that_exist():
     for option in ("--append", "t"), ("--append", "t"), ("--into-region", "1:3"):
         slabwise("convert", "*.tif", "{name}.zarr", *option)
     assert_same(sw.open("a.zarr"), MOVIE[[0, 0, 1, 1]])
+
+
+@pytest.mark.parametrize("moment", ["slabwise.formats.kinds.kind_of", "h5py.is_hdf5"])
+def test_a_file_that_is_updated_while_it_is_being_opened_is_opened_again(moment, monkeypatch):
+    movie()[:3].save("a.h5")
+    plain, is_update = pkgutil.resolve_name(moment), moment.startswith("h5py")
+
+    def interrupted(file):
+        monkeypatch.setattr(moment, plain)
+        movie()[3:].save("a.h5", append="t")
+        if is_update:
+            raise OSError("a half-written block was read")
+        return plain(file)
+
+    monkeypatch.setattr(moment, interrupted)
+    assert_same(movie()[:1].save("a.h5", region=np.s_[:1]) if is_update else sw.open("a.h5"), MOVIE)

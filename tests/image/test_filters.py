@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("many_filter_tiles")
 @pytest.mark.parametrize(
     "name", ["gaussian_filter", "gaussian_laplace", "gaussian_gradient_magnitude"]
 )
+@pytest.mark.slow
 def test_gaussians_have_scipy_s_very_bits(name, compiles, monkeypatch):
     monkeypatch.setattr(tuning, "uncompiled_filter_terms", 0)
     monkeypatch.setattr(jit, "is_worth_starting", lambda size: compiles)
@@ -144,6 +145,7 @@ def test_nan_and_infinity_spread_as_they_do_in_scipy():
 
 @pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize("name", ["correlate", "convolve", "median_filter"])
+@pytest.mark.slow
 def test_medians_and_correlations_have_scipy_s_very_bits(name):
     for seed in range(CASES):
         case = Case(seed)

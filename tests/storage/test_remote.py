@@ -142,6 +142,7 @@ def read_with_zarr(bucket, path):
 
 
 @pytest.mark.parametrize("layout", [{"shards": (2, 40, 48)}, {"shards": False}, {"zarr_format": 2}])
+@pytest.mark.slow
 def test_saving_to_s3_and_replacing(layout, bucket):
     url, settings = (
         f"{bucket.url}/a.zarr",

@@ -84,6 +84,7 @@ class Both:
 
 
 @pytest.mark.parametrize("augments", [False, True])
+@pytest.mark.slow
 def test_the_same_batches_whoever_makes_them(augments):
     subjects, _ = cohort(4)
 
@@ -199,6 +200,7 @@ class InTurns(sw.Patches):
 
 
 @pytest.mark.parametrize("count", [12, 48])
+@pytest.mark.slow
 def test_a_cache_of_a_third_fetches_each_subject_once(web, count, fetching_in_line):
     subjects, values = cohort(count, (32, 32, 32))
     fetched = {0: [], 4: []}

@@ -245,6 +245,7 @@ def test_an_instrument_s_files_open_by_drag_and_drop():
 
 @pytest.mark.parametrize("way", ["view", "slices", "plugin"])
 @pytest.mark.parametrize("orientation", ["RAS", "ALS"])
+@pytest.mark.slow
 def test_scans_masks_and_centroids_meet_in_the_patient(way, orientation):
     import napari
 

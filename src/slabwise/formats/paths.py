@@ -40,6 +40,7 @@ from slabwise.storage.locations import (
     named_path,
     refuse_options,
 )
+from slabwise.storage.locks import between_updates
 from slabwise.storage.remote.connection import Connection, shown
 from slabwise.storage.remote.store import RemoteStore, is_store_name, remote_store
 from slabwise.storage.stamps import Stamp, Watch, local_stamp
@@ -245,6 +246,14 @@ def key_for_labels(source: Any) -> Key:
 
 def open_path(source: Sources, key: Key, level: int, options: StorageOptions = None) -> Opened:
     place, key, options = located(source, key, options)
+    if isinstance(place, str | os.PathLike) and not is_url(place):
+        path = named_path(place)
+        if any(kinds.kind_by_name(name) is kinds.HDF5 for name in path.split(os.sep)):
+            return between_updates(existing_part(path), lambda: _open(place, key, level, options))
+    return _open(place, key, level, options)
+
+
+def _open(place: Sources | Store, key: Key, level: int, options: StorageOptions) -> Opened:
     found = find(place, key, options)
     if isinstance(found, InFiles):
         reader, meta = _open_files(found, key, level, options)

@@ -7,16 +7,21 @@ import io
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import TypeVar
 
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.warning import warn
+from slabwise.storage.files import stamp_of
 from slabwise.storage.locations import quoted_for_shell
 from slabwise.storage.staging import HIDDEN, RESUMABLE, WHOLE, naming_failures, stems
 
 _READ_AND_WRITE, _SHARE_READING, _OPEN_EXISTING, _SHARING_VIOLATION = 0xC0000000, 1, 3, 32
 _TURN_PAUSE_S = 0.002
+_MOST_ATTEMPTS = 100
+
+T = TypeVar("T")
 
 _shared: ContextVar[str | None] = ContextVar("shared_lock", default=None)
 
@@ -89,6 +94,20 @@ def await_turn(target: str) -> None:
                 if try_lock(file.fileno()):
                     return
             time.sleep(_TURN_PAUSE_S)
+
+
+def between_updates(target: str, read: Callable[[], T]) -> T:
+    """Calls `read`, and again if it fails while an update changes the file at `target`."""
+    for _ in range(_MOST_ATTEMPTS):
+        await_turn(target)
+        stamp = stamp_of(target)
+        try:
+            return read()
+        except (OSError, ValueError, KeyError, RuntimeError):
+            await_turn(target)
+            if stamp_of(target) == stamp:
+                raise
+    return read()
 
 
 def _drafts(stem: str) -> list[str]:

@@ -26,6 +26,7 @@ def chunked(values):
 
 
 @pytest.mark.parametrize("name", ["correlate", "convolve"])
+@pytest.mark.slow
 def test_correlation(on, name, many_filter_tiles):
     for seed in on.seeds(30):
         values, footprint, border = case(seed, "u1" if seed % 2 and on.device.has_float64 else "f4")
@@ -38,6 +39,7 @@ def test_correlation(on, name, many_filter_tiles):
 
 
 @pytest.mark.parametrize("dtype", ["u2", "f4"])
+@pytest.mark.slow
 def test_medians_and_ranks(on, dtype, many_filter_tiles):
     for seed in on.seeds(15):
         values, _, border = case(seed, dtype, (5, 6, 13))
@@ -57,6 +59,7 @@ def test_a_median_leaves_nan_to_scipy(first):
     assert len(first.declined) == 1
 
 
+@pytest.mark.slow
 def test_morphology_with_any_footprint(on, many_filter_tiles):
     for seed in on.seeds(10):
         values, footprint, border = case(seed, "f4", (4, 7))

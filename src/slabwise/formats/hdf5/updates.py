@@ -27,6 +27,7 @@ from slabwise.graph.node import Run, Values
 from slabwise.runtime.buffers import item_bytes
 from slabwise.runtime.counters import count
 from slabwise.storage.files import File
+from slabwise.storage.locks import between_updates
 from slabwise.storage.staging import naming_failures
 
 _MOST_HELD_BYTES = 2**23
@@ -42,6 +43,9 @@ class Hdf5Place(Updatable):
 
     def open(self) -> Opened | None:
         """Without a key, it is the file's only dataset, or else the one with our usual key."""
+        return between_updates(self.locked_path, self._open)
+
+    def _open(self) -> Opened | None:
         import h5py
 
         if not (os.path.isfile(self.locked_path) and h5py.is_hdf5(self.locked_path)):
@@ -65,14 +69,12 @@ class _Hdf5Update(Update):
         super().__init__(place, box, reader.shape, shape, reader.chunks)
         self.encoding_bytes = 3 * math.prod(self.chunks) * item_bytes(reader.dtype)
         self.copies = 2
-        with reading(File(self._locked_path)) as root:
-            self._check(dataset := root[reader.key])
-            self._dtype = dataset.dtype
+        self._dtype = reader.with_dataset(self._checked_dtype)
         shuffling = [_SHUFFLE] if reader.dtype.itemsize > 1 else []
         self._compresses = reader.filters == (*shuffling, _DEFLATE)
         self._is_direct = self._compresses or reader.filters == ()
 
-    def _check(self, dataset: Any) -> None:
+    def _checked_dtype(self, dataset: Any) -> Any:
         remedy = "copy it with sw.open(...).save(...), and change the copy"
         if dataset.is_virtual or len(self._reader.paths) > 1 or dataset.dtype.shape:
             raise ValueError(f"{self.path} is not a plain dataset of its file; {remedy}")
@@ -81,6 +83,7 @@ class _Hdf5Update(Update):
                 f"{self.path} cannot grow to {self._shape}, since its maxshape is "
                 f"{dataset.maxshape}; {remedy}"
             )
+        return dataset.dtype
 
     def _encoded(self, values: Values) -> bytes:
         fill = np.asarray(self._reader.fill_value, self._dtype)
@@ -139,4 +142,5 @@ class _Hdf5Update(Update):
         return True
 
     def reopen(self) -> Opened:
-        return open_file(File(self._locked_path), self._reader.key, 0)
+        path, key = self._locked_path, self._reader.key
+        return between_updates(path, lambda: open_file(File(path), key, 0))
