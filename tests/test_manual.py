@@ -42,8 +42,10 @@ def check_against_scikit_allel(calls, fields, country, frequency, diversity, fst
         assert_allclose(frequency[:, number].compute(), own.to_frequencies(fill=0)[:, 1])
         assert_allclose(diversity[:, number], allel.windowed_diversity(at, own, **windows)[0])
     assert_allclose(fst, allel.windowed_hudson_fst(at, *counts[:2], **windows)[0])
-    is_useful = (genotypes.count_alleles(1).min(1) > 1) & genotypes.is_called().all(1)
-    expected, _ = allel.pca(genotypes[is_useful].to_n_alt(), 2)
+    is_useful = (genotypes.count_alleles(1).min(1) > 1) & (genotypes.is_called().mean(1) >= 0.9)
+    dosage = np.ma.masked_less(genotypes[is_useful].to_n_alt(fill=-1), 0)
+    assert dosage.mask.any()
+    expected, _ = allel.pca(np.where(dosage.mask, dosage.mean(1)[:, None], dosage), 2)
     # scikit-allel scales in float16, and a component's sign is arbitrary.
     assert_allclose(abs(components), abs(expected), atol=0.05)
 

@@ -200,3 +200,31 @@ def test_the_commands_share_their_options():
         "snapshot",
     ):
         assert reading | working <= options[name], name
+
+
+def test_what_real_files_make_of_the_gallery_s_lines_is_named():
+    import pandas as pd
+
+    stack = sw.asarray(np.ones((4, 2, 5, 6), "u1"), axes="zcyx")
+    stack.save("a.zarr")
+    with pytest.warns(UserWarning, match="makes its channels the axis z"):
+        sw.open("a.zarr", axes="tzyx")
+    with pytest.raises(ValueError, match=r"whose axes are \('z', 'c', 'y', 'x'\)"):
+        sw.open("a.zarr", axes="tyx")
+    with pytest.raises(IndexError, match="slice with a step"):
+        sw.open("a.zarr", level=3)
+    with pytest.raises(ValueError, match="transpose one to the other's order"):
+        sw.measure(stack.transpose("c", "z", "y", "x"), stack)
+    with pytest.warns(UserWarning, match="angle is in degrees"):
+        sw.deskew(stack[:, 0].with_meta(spacing=(2, 1, 1)), np.pi / 6)
+    with pytest.warns(UserWarning, match="names in its index are ignored"):
+        sw.count_alleles(np.zeros((3, 2, 2), "i1"), 2, cohorts=pd.Series({"b": "x", "a": "y"}))
+    scan = stack[:, 0].with_meta(affine=np.diag([-1, 1, 2, 1]))
+    with pytest.warns(UserWarning, match="identity as its affine"):
+        sw.resample(scan.with_meta(affine=np.eye(4)), like=scan)
+    scan.with_meta(affine=None).save("a.ome.zarr")
+    (scan > 0).with_meta(affine=None).save("a.ome.zarr", "labels/a")
+    with pytest.raises(FileExistsError, match="which also removes its labels"):
+        scan.with_meta(affine=None).save("a.ome.zarr")
+    with pytest.raises(AttributeError, match="prepare got it as text"):
+        sw.Patches([{"t1": ".", "seg": scan}], 2, prepare=lambda subject: subject["t1"].mean())[0]

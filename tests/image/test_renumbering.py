@@ -92,3 +92,17 @@ def test_a_table_without_frames_holds_for_all_and_may_list_labels_that_cannot_oc
 def test_a_bad_table_is_refused_before_anything_is_read(table, words):
     with pytest.raises(ValueError, match=words):
         sw.relabel(Untouchable((4, 5), "u2"), table, "id")
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_thin_stack_is_cleared_at_its_sides_only(depth):
+    from skimage.segmentation import clear_border
+
+    mask = np.random.default_rng(0).random((2, depth, 30, 40)) < 0.08
+    padded = np.pad(mask, [(0, 0), (1, 1), (0, 0), (0, 0)])
+    expected = np.array([clear_border(frame)[1:-1] for frame in padded])
+    movie = sw.asarray(mask, axes="tzyx")
+    assert expected.any()
+    assert_same(sw.clear_border(movie, axes="yx"), expected)
+    with pytest.warns(UserWarning, match="z is so short"):
+        assert not sw.clear_border(movie[:, :1]).any()

@@ -36,6 +36,14 @@ def _described(expression: Expression, **stated: Any) -> Array:
             f"the source's axes are {own}, and {spelled('axes on opening')} only renames them, "
             f"to {array.axes}{spelled('or transpose')}"
         )
+    elif (channels := expression.meta.find("c")) in array._expression.meta.spatial_axes and (
+        "axes" in stated and array._expression.meta.usual_names[channels] in ("z", "y", "x")
+    ):
+        warn(
+            f"the source's axes are {own}, and {spelled('axes on opening')} makes its channels "
+            f"the axis {array._expression.meta.usual_names[channels]}; if the source is right, "
+            "leave that out, and if it is wrong, rename them with .with_meta(axes=...)"
+        )
     return array
 
 

@@ -85,6 +85,7 @@ def refuse_key(name: str, key: object) -> None:
 
 def check_level(name: str, level: int, levels: int = 1) -> None:
     if not -levels <= operator.index(level) < levels:
+        remedy = "; for a coarser view, slice with a step, as in a[::8, ::8]" if level > 0 else ""
         raise IndexError(
-            f"pyramid level {level} is out of range: {name} has levels 0 to {levels - 1}"
+            f"pyramid level {level} is out of range: {name} has levels 0 to {levels - 1}{remedy}"
         )

@@ -104,7 +104,8 @@ def names_of(axes: Any) -> list[Any]:
 def _set_names(meta: Meta, shape: Shape, value: Any) -> Meta:
     names = [None] * len(shape) if value is None else names_of(value)
     if len(names) != len(shape):
-        raise ValueError(f"axes={value!r} names {len(names)} axes, but the shape is {shape}")
+        own = f", whose axes are {meta.names}" if meta.names else ""
+        raise ValueError(f"axes={value!r} names {len(names)} axes, but the shape is {shape}{own}")
     stated = [name for name in names if name is not None]
     if not all(isinstance(name, str) and name for name in stated):
         raise TypeError(f"axis names must be non-empty strings, not {value!r}")

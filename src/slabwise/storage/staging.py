@@ -177,8 +177,8 @@ def drafted(target: str) -> Iterator[str]:
         staged.discard()
 
 
-def already_there(target: str) -> FileExistsError:
-    return FileExistsError(f"{target} exists; pass {spelled('overwrite')} to replace it")
+def already_there(target: str, loss: str = "") -> FileExistsError:
+    return FileExistsError(f"{target} exists; pass {spelled('overwrite')} to replace it{loss}")
 
 
 def flush(path: str) -> None:

@@ -264,7 +264,7 @@ class Subjects:
 
     def _prepared(self, number: int, raw: Opened) -> Opened:
         assert self._prepare
-        with noting("prepare", number):
+        with noting("prepare", number), _naming_unopened_paths(raw):
             result = self._prepare(
                 {k: Array(v) if isinstance(v, Expression) else v for k, v in raw.items()}
             )
@@ -353,3 +353,18 @@ def _demote(raw: Opened, prepared: Opened) -> None:
     for name, entry in entries(raw).items():
         if name not in entries(prepared):
             entry.demote()
+
+
+@contextlib.contextmanager
+def _naming_unopened_paths(subject: Mapping[str, Any]) -> Iterator[None]:
+    """`prepare` may open such a path itself, so it is only named when that fails."""
+    try:
+        yield
+    except Exception as error:
+        for name, value in subject.items():
+            if isinstance(value, str) and os.path.exists(value):
+                error.add_note(
+                    f"{name!r} has no image's suffix, so prepare got it as text; if it is an "
+                    "image, put sw.open(path) in the subject"
+                )
+        raise

@@ -19,6 +19,7 @@ from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import IntArray, Stride
 from slabwise.geometry.regions import Region, places_in, select, shape_of, whole
 from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values, deliver, natural_grid
 from slabwise.graph.sources import blank
 from slabwise.kernels.cpu import alleles as kernel
@@ -89,7 +90,14 @@ def _numbered(cohorts: Any, samples: int) -> IntArray:
     import pandas
 
     if isinstance(cohorts, Mapping):
-        raise TypeError("cohorts lists each sample's cohort, and not each cohort's samples")
+        raise TypeError(
+            "cohorts lists each sample's cohort, in the callset's order, and is no dict"
+        )
+    if isinstance(cohorts, pandas.Series) and cohorts.index.inferred_type == "string":
+        warn(
+            "cohorts is taken in its own order, and the names in its index are ignored; put it in "
+            'the order of the callset, with .loc[callset["sample_id"].compute()].to_numpy()'
+        )
     given = np.array(np.asarray(cohorts) if is_lazy(cohorts) else cohorts, object)
     if given.shape != (samples,):
         raise ValueError(

@@ -71,7 +71,8 @@ class Target:
         if problem := self._reason_to_keep(is_file, is_empty):
             raise FileExistsError(f"{self.path} exists and {problem}")
         if not overwrite:
-            raise already_there(self.path)
+            has_labels = not is_empty and read_entry(self.store, join(self.key, "labels"))
+            raise already_there(self.path, ", which also removes its labels" if has_labels else "")
 
     def _reason_to_keep(self, is_file: bool, is_empty: bool) -> str | None:
         never = "so it is never replaced; choose another name"

@@ -12,7 +12,8 @@ from slabwise.array.core import Array
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node
 from slabwise.geometry.indices import Stride
-from slabwise.geometry.regions import Region, whole
+from slabwise.geometry.regions import Region, Shape, whole
+from slabwise.geometry.warning import warn
 from slabwise.graph.barrier import PerFrame
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.passes import Constraints, Context, Fold, Passes
@@ -35,10 +36,15 @@ class _Cleared(PerFrame):
 
     name = "objects at the border"
 
+    def __init__(self, labels: Node, components: Node, axes: Shape, bordered: Shape) -> None:
+        """The objects reach along `axes`, of which only the `bordered` ones have a border."""
+        super().__init__(labels.shape, labels.dtype, [labels, components], axes)
+        self._bordered = bordered
+
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
         values, components = self.parts(scope)
         touching, everything = np.empty(0, components.dtype), whole(components.shape)
-        for axis in self.axes:
+        for axis in self._bordered:
             last = components.shape[axis] - 1
             face = (*everything[:axis], Stride(0, last + 1, max(last, 1)), *everything[axis + 1 :])
             wanted = Constraints(bytes_per_value=12)
@@ -53,11 +59,12 @@ class _Cleared(PerFrame):
 
 
 @explaining_keywords
-def clear_border(labels: Any) -> Array:
+def clear_border(labels: Any, *, axes: Any = None) -> Array:
     """`skimage.segmentation.clear_border`: without the objects that touch the border, lazily.
 
     An object is a connected group of equal values, corners included, in labels or in a mask. Only
     the spatial axes have borders, so the first and last frames keep their inner objects.
+    `axes` names others, as "yx" does for a stack whose objects all reach its top or bottom.
 
     >>> import slabwise as sw
     >>> sw.clear_border([2, 2, 0, 7, 7, 0, 5]).compute()
@@ -66,7 +73,13 @@ def clear_border(labels: Any) -> Array:
     array = read.numbers("clear_border", labels)
     if array.dtype.kind == "f":
         raise TypeError(f"labels must be integers or a mask, not {array.dtype}; use .astype(...)")
-    axes = mixed_axes(array)
-    components = label(array, None, axes=axes, by_value=True)._expression.node
-    node = _Cleared(array.shape, array.dtype, [array.node, components], axes)
+    bordered = mixed_axes(array, axes)
+    if thin := [i for i in bordered if 0 < array.shape[i] <= 2 < max(array.shape)]:
+        warn(
+            f"{array.meta.axes[thin[0]].name or f'axis {thin[0]}'} is so short that every object "
+            'touches the border, and is removed; name the other axes, as in axes="yx"'
+        )
+    joined = sorted({*bordered, *array.meta.spatial_axes})
+    components = label(array, None, axes=joined, by_value=True)._expression.node
+    node = _Cleared(array.node, components, tuple(joined), bordered)
     return Array(read.in_place_of(array, node, None if array.dtype == bool else "labels"))

@@ -202,7 +202,11 @@ def _channels(labels: Expression, image: Expression) -> tuple[list[Expression], 
             list(channel.shape) == sizes == list(labels.shape[labels.ndim - len(sizes) :])
         )
         if channel.shape != labels.shape and not is_one_frame:
-            raise ValueError(f"the labels have shape {labels.shape}, and the image {image.shape}")
+            problem = f"the labels have shape {labels.shape}, and the image {image.shape}"
+            own, theirs = labels.meta.names, image.meta.names
+            if own and theirs and own != theirs:
+                problem += f", with the axes {own} and {theirs}; transpose one to the other's order"
+            raise ValueError(problem)
         aligned([labels.meta, channel.broadcast_to(labels.shape).meta], labels.shape)
     return [channel.broadcast_to(labels.shape) for channel in channels], bool(axes)
 

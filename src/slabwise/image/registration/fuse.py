@@ -114,7 +114,9 @@ def _traits(array: Expression) -> dict[str, Any]:
     return {
         "axes": meta.usual_names,
         "spatial axes": spatial,
-        "frames and channels": [n for axis, n in enumerate(array.shape) if axis not in spatial],
+        "numbers of frames and channels": [
+            n for axis, n in enumerate(array.shape) if axis not in spatial
+        ],
         "channel names": meta.channel_names,
         "kind": meta.kind,
     }
@@ -151,8 +153,8 @@ def _matrices(arrays: Sequence[Expression], rank: int, flip: str, swap_xy: bool)
     found = found[:, :rank, [*range(rank), -1]]
     if len(found) > 1 and np.allclose(found, found[0], 0, 1e-3):
         raise ValueError(
-            f"all {len(found):,} tiles lie at one place, so their files state no stage position; "
-            "give each an origin, or list them in a TileConfiguration.txt"
+            f"all {len(found):,} tiles lie at one place, so their files state no stage position, "
+            "or all the same; give each an origin, or list them in a TileConfiguration.txt"
         )
     if flip or swap_xy:
         steps = found[..., :-1]

@@ -14,6 +14,7 @@ from slabwise.array.wrapping import to_expression
 from slabwise.geometry.remedies import spelled
 from slabwise.geometry.sampling import EDGE_TOLERANCE
 from slabwise.geometry.space import STATED
+from slabwise.geometry.warning import warn
 from slabwise.image.arguments import finite, mixed_axes, spline_order
 from slabwise.image.transform.interpolating import sampled_meta
 from slabwise.image.transform.matrices import transformed
@@ -45,6 +46,8 @@ def deskew(a: Any, angle: float, *, along: str = "y", order: int | None = None) 
     axes = _scan_and_sheet(array, along)
     if (degrees := finite("angle", angle)).ndim or not 0 < degrees < 180:
         raise ValueError(f"angle must be between 0 and 180 degrees, not {angle!r}")
+    if degrees < np.pi:
+        warn(f"angle is in degrees, and {angle!r} is very flat; convert radians with np.degrees")
     scan, sheet = (array.meta.axes[axis] for axis in axes)
     if not (scan.has_spacing and sheet.has_spacing):
         raise ValueError(

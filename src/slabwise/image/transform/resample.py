@@ -169,6 +169,8 @@ def _onto(array: Expression, like: Expression, spline: Spline) -> Expression:
     mine, theirs = grid_axes(array.meta), grid_axes(like.meta)
     shape = tuple(like.shape[axis] for axis in theirs)
     matrix = voxel_map(array, like)
+    if tuple(array.shape[axis] for axis in mine) == shape:
+        _warn_of_placeholder(array.meta.affine, like.meta.affine)
     rank = len(matrix)
     # The spatial axes go last, and a plane becomes a volume of one slice.
     others = [axis for axis in range(array.ndim) if axis not in mine]
@@ -196,6 +198,17 @@ def _onto(array: Expression, like: Expression, spline: Spline) -> Expression:
     return rearranging.moveaxis(result, list(range(len(others))), places)
 
 
+def _warn_of_placeholder(own: Floats | None, wanted: Floats | None) -> None:
+    """Masks are often saved with `np.eye(4)` in place of their scan's affine."""
+    if own is None or wanted is None or np.allclose(own, wanted, 0, _SAME_AFFINE_MM):
+        return
+    if np.array_equal(own, np.eye(4)):
+        warn(
+            "the array has the shape of `like`, and the identity as its affine, so resampling "
+            "moves it; if it is on that grid already, use .with_meta(affine=like.affine) instead"
+        )
+
+
 def snapped_matrix(matrix: Floats, shape: Shape) -> Floats:
     """A matrix from the voxels of `shape`, without the errors that rounding has left in it."""
     return _snapped(matrix, [*np.maximum(np.subtract(shape, 1), 1), 1])
@@ -207,8 +220,9 @@ def voxel_map(array: Expression, like: Expression, trusts_origins: bool = False)
     source, target = array.meta.affine, like.meta.affine
     if (source is None) != (target is None):
         raise ValueError(
-            f"only {'`like`' if source is None else 'the array'} has an affine; give the other "
-            "one, or drop it with .with_meta(affine=None) to go by spacing and origin"
+            f"only {'`like`' if source is None else 'the array'} has an affine; give one to "
+            f"{'the array' if source is None else '`like`'} too, or drop it with "
+            ".with_meta(affine=None) to go by spacing and origin"
         )
     if source is not None and target is not None:
         if max(len(mine), len(theirs)) > 3:
