@@ -1,7 +1,6 @@
 """On a real Dask scheduler with two worker processes, on loopback."""
 
 import os
-import signal
 import threading
 from pathlib import Path
 
@@ -167,7 +166,7 @@ def test_a_worker_is_killed_midway(saves, movie, remotely):
     def deadly(frame):
         if frame[0, 0, 0] == VALUES[7, 0, 0, 0] and not os.path.exists(token):
             os.mkdir(token)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(1)
         return frame + 1
 
     lazy = sw.map_frames(deadly, movie, dtype="u2")

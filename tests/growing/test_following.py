@@ -81,8 +81,9 @@ def test_a_follower_sees_each_frame_whole_while_another_process_writes(target, m
     np.save("movie.npy", MOVIE)
     code = START + textwrap.dedent(WRITERS[target]) + "input()"
     with subprocess.Popen([sys.executable, "-c", code, target], stdin=subprocess.PIPE) as writer:
-        for expected, frame in zip(MOVIE, sw.follow(target)):
-            assert_same(frame, expected)
+        frames = sw.follow(target, timeout=120)
+        for expected in MOVIE:
+            assert_same(next(frames), expected)
         writer.communicate(b"\n")
     assert writer.returncode == 0
 

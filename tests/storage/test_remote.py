@@ -243,9 +243,10 @@ def test_remote_arrays_work_after_a_fork_and_from_the_command_line(web, bucket):
             sw.clear_cache()
             assert all((a == sw.open("a.zarr")).all() for a in arrays)
         check()
-        child = multiprocessing.get_context("fork").Process(target=check)
-        child.start(), check(), child.join()
-        assert child.exitcode == 0
+        if sys.platform != "win32":
+            child = multiprocessing.get_context("fork").Process(target=check)
+            child.start(), check(), child.join()
+            assert child.exitcode == 0
         """,
         *(f"{web.url}/a.zarr", f"{bucket.url}/a.zarr", bucket.options["endpoint_url"]),
     )

@@ -12,7 +12,6 @@ compared.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 from collections.abc import Callable
@@ -59,14 +58,19 @@ class EarlierItems:
                     (reader,) = readers_of([node])
                     is_right = self._is_right(reader, block, box)
                 self._are_right[item] = is_right
-            if block is None or not self._are_right[item]:
+            is_kept = block is not None and self._are_right[item]
+            # Windows neither renames nor removes a file that is mapped.
+            del block
+            mappings.forget(earlier)
+            if not is_kept:
                 folder.discard_items(earlier)
                 return mappings.use(path, box_shape(box), about.dtype)
-            # If the rename is refused, the block is used where it lies.
-            with contextlib.suppress(OSError):
+            try:
                 os.rename(earlier, path)
                 del self._are_right[item]
-            return block
+            except OSError:
+                path = earlier  # the block is used where it lies
+            return mappings.use(path, box_shape(box), about.dtype)
 
     def _is_right(self, reader: Reader, block: Block, box: Box) -> bool:
         wrong: list[Overlap] = []
