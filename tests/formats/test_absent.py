@@ -245,7 +245,7 @@ def test_chunks_that_are_present_cost_no_look_at_their_stamps(monkeypatch):
     movie, stat, asked = sw.open("a.zarr"), os.stat, []
     monkeypatch.setattr(os, "stat", lambda path, **k: asked.append(str(path)) or stat(path, **k))
     assert_same(movie, MOVIE)
-    assert sum("/c/" in path for path in asked) == 1
+    assert sum("/c/" in path.replace(os.sep, "/") for path in asked) == 1
 
 
 @pytest.mark.parametrize(

@@ -117,9 +117,10 @@ def test_every_array_works_in_forked_and_spawned_children():
             for a in arrays:
                 assert np.array_equal(a.compute(), values), a
         check()
-        child = multiprocessing.get_context("fork").Process(target=check)
-        child.start(), check(), child.join()
-        assert child.exitcode == 0
+        if "fork" in multiprocessing.get_all_start_methods():
+            child = multiprocessing.get_context("fork").Process(target=check)
+            child.start(), check(), child.join()
+            assert child.exitcode == 0
     """)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         for values in pool.apply(sw.compute, arrays):
