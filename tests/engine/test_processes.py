@@ -274,6 +274,7 @@ def test_progress_and_the_repr_in_a_real_notebook_kernel(tmp_path, monkeypatch):
     assert any("<table>" in page and "(50, 1000, 1000) uint8" in page for page in pages)
 
 
+@only_posix("Windows cannot fork")
 def test_a_fork_waits_for_a_first_import_on_another_thread():
     program = """
         import os, sys, threading

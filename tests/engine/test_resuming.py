@@ -76,7 +76,7 @@ def interrupt(disk, after, lazy, target, **settings):
 
 def contents(path):
     """Chunks may lie in a shard in any order, so files are compared by size."""
-    files = {str(p.relative_to(path)): p for p in Path(path).rglob("*") if p.is_file()}
+    files = {p.relative_to(path).as_posix(): p for p in Path(path).rglob("*") if p.is_file()}
     is_text = lambda name: name.endswith(("zarr.json", ".zarray", ".zattrs"))  # noqa: E731
     return {name: p.read_text() if is_text(name) else p.stat().st_size for name, p in files.items()}
 

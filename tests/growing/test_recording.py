@@ -39,7 +39,7 @@ def test_a_recording_holds_each_frame_as_it_was_given(target, memory):
 
 
 def test_frames_larger_than_the_buffers_keep_their_own_spacing():
-    movie = sw.asarray(noise((3, 4, 200, 200)), axes="tzyx", spacing=(2, 0.5, 0.5), units="um")
+    movie = sw.asarray(noise((3, 8, 200, 200)), axes="tzyx", spacing=(2, 0.5, 0.5), units="um")
     with sw.options(memory="2MB"), sw.record("a.ome.zarr", axes="tzyx", levels=2) as recording:
         for frame in movie:
             recording.append(frame)
@@ -112,7 +112,7 @@ def test_a_slow_disk_makes_the_camera_wait(monkeypatch):
                 recording.append(frame)
                 taken.append(frame)
 
-    with sw.options(memory=8 * 4 * MOVIE[0].nbytes):
+    with sw.options(memory=4 * 4 * MOVIE[0].nbytes):
         (thread := threading.Thread(target=camera)).start()
         while len(taken) < 5:
             time.sleep(0.01)

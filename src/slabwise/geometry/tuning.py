@@ -151,7 +151,7 @@ class Tuning:
 
     held_file_share: float = 1 / 16
     """While `Cache` fetches a source, it may hold a file of up to this share in memory."""
-    recorded_share: float = 1 / 4
+    recorded_share: float = 1 / 2
     """The frames that wait to be written by `record` take up to this share."""
     most_recorded_bytes: int = 2**30
     """However large the budget is, they take no more than this."""

@@ -221,7 +221,8 @@ class Hdf5Reader(Reader):
         if any(now < own for now, own in zip(dataset.shape or (), self.shape)):
             return None
         inode = os.stat(self._file.path).st_ino if self._file.concurrency == 1 else self._file.stamp
-        address = h5py.h5o.get_info(dataset.id).addr
+        # `h5o.get_info` gives the address too, but first measures the whole index of chunks.
+        address = h5py.h5g.get_objinfo(dataset.id).objno
         return inode, address, dataset.maxshape, dataset.chunks, str(dataset.dtype)
 
     @property

@@ -159,11 +159,9 @@ class _LevelUpdate(Update):
         self._staged.draft.put(LOG, log.after(self._box, self._shape, appends).encode())
         for key in map(self._layout.key, self._touched_files()):
             new, old = self._staged.path_of(key), self._stored_path(key)
-            if os.path.exists(new):
-                os.makedirs(os.path.dirname(old), exist_ok=True)
-                # The old values are about to go, so their copies must outlast a power cut.
-                if os.path.exists(old):
-                    flush(new)
+            # The old values are about to go, so their copies must outlast a power cut.
+            if os.path.exists(old) and os.path.exists(new):
+                flush(new)
 
     def _stored_path(self, key: str) -> str:
         return self._entry.store.locate(join(self._entry.key, key))
@@ -172,9 +170,15 @@ class _LevelUpdate(Update):
         rename(self._staged.path_of(name), self._stored_path(LOG))
 
     def put_files(self) -> None:
+        """A folder that the store lacks is moved whole, which is much faster than making it."""
+        moved = None
         for key in map(self._layout.key, self._touched_files()):
-            if os.path.exists(new := self._staged.path_of(key)):
-                rename(new, self._stored_path(key))
+            if moved and key.startswith(f"{moved}/"):
+                continue
+            if os.path.exists(self._staged.path_of(key)):
+                above = itertools.accumulate(key.split("/")[:-1], join)
+                moved = next((k for k in above if not os.path.isdir(self._stored_path(k))), key)
+                rename(self._staged.path_of(moved), self._stored_path(moved))
             else:
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(self._stored_path(key))
