@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, noise, run_python, snapshot, write_zarr
+from support import assert_same, noise, only_posix, run_python, snapshot, write_zarr
 
 import slabwise as sw
 

@@ -265,3 +265,14 @@ def test_a_thumbnail_with_a_made_up_resolution_gets_a_warning(spacing):
     image = sw.asarray(SLIDE, axes="yxc", spacing=0.5, units="um")
     with pytest.warns(UserWarning, match="times as wide as the array"):
         sw.tile_grid(image, 8, mask=sw.asarray(THUMBNAIL, axes="yx", spacing=spacing, units="um"))
+
+
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[::-1], np.s_[:, ::2], np.s_[..., ::-1]])
+def test_each_tile_of_a_tiled_tiff_reaches_the_function_with_its_colours_apart(part):
+    tifffile.imwrite("a.tif", SLIDE, tile=(32, 48), compression="zlib")
+    weights = noise((3, 20, 20), "u1").astype("f8")
+    for image in sw.open("a.tif"), slide():
+        found = sw.map_tiles(lambda batch: (batch * weights).sum((1, 2, 3)), image[part], 20)
+        values = SLIDE[part][:200, : 20 * found.shape[1]].reshape(10, 20, -1, 20, 3)
+        assert_same(found, np.einsum("aybxc,cyx->ab", values, weights))

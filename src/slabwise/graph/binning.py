@@ -22,6 +22,8 @@ METHODS = ("mean", "mode", "max", "min", "sum")
 _TILE_SIZE = 2**18
 _MOST_COMPARED = 32
 """The mode of a larger block is found by sorting it."""
+_HALVED_GROWTH = 12
+"""The compiled halving needs no wide sums, so it takes larger tiles in the same memory."""
 
 
 class Binned(Node):
@@ -68,6 +70,8 @@ class Binned(Node):
             out = allocate(shape_of(region), self.dtype)
         factors = self._factors
         size = min(run.tile_size, _TILE_SIZE) // math.prod(factors)
+        axis = self._halved_axis(region, run) if self._method == "mean" else None
+        size *= 1 if axis is None else _HALVED_GROWTH
         for box in tiles(out.shape, slab_shape(out.shape, size)):
             run.check()
             place = crop(out, box)
@@ -79,7 +83,7 @@ class Binned(Node):
                 tile = np.pad(tile, missing, "constant" if self._method == "sum" else "edge")
             if self._method == "mode":
                 place[...] = _mode(tile, factors)
-            elif self._method == "mean" and (axis := self._halved_axis(region, run)) is not None:
+            elif axis is not None:
                 planes = math.prod(tile.shape[:axis])
                 corners = (*box[:axis], *(slice(b.start, b.start + 1) for b in box[axis:]))
                 parities = _chequered(region, corners).reshape(planes)

@@ -139,6 +139,8 @@ def copy_rows(values: NDArray[Any], out: NDArray[Any]) -> None:
         and (values.shape, values.dtype) == (out.shape, out.dtype)
         and values.strides[-1] == out.strides[-1] == out.itemsize
         and (row_bytes := out.shape[-1] * out.itemsize) <= _SHORT_ROW_BYTES
+        # NumPy itself joins rows that touch, such as the colours of neighbouring pixels.
+        and not values.strides[-2] == out.strides[-2] == row_bytes
     ):
         values, out = values.view(f"V{row_bytes}"), out.view(f"V{row_bytes}")
     out[...] = values

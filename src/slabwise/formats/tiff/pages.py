@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.bases.file_reader import FileReader
+from slabwise.formats.bases.shared import Shared
 from slabwise.formats.tiff import pictures
 from slabwise.geometry.grids import Grid, cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, even_edge, region_of
@@ -101,6 +104,20 @@ class Page:
                 crop(out, in_box)[...] = values
         return out
 
+    def read_tile(self, cell: Shape, descriptor: int) -> NDArray[Any] | None:
+        """As `read`, for one tile of a file that is open already. None if the tile is absent."""
+        number = 0
+        for i, partition in zip(cell, self.coding.grid):
+            number = number * len(partition) + i
+        start, size = int(self.offsets[number]), int(self.sizes[number])
+        if not (start and size):
+            return None
+        count(bytes_read=size)
+        with naming_damage(self.file.name):
+            if len(data := os.pread(descriptor, size, start)) < size:
+                raise Damaged(f"its strip or tile {number} is truncated")
+            return self.coding.decode(data, number, self.tables)
+
     def _plain_rows(self, box: Box) -> NDArray[Any]:
         shape, dtype = self.coding.shape, self.coding.dtype
         first = np.ravel_multi_index([*(part.start for part in box[:3]), 0, 0], shape)
@@ -177,6 +194,14 @@ class PageReader(FileReader):
         check_chunk(tuple(chunks), coding.dtype, files[0].name)
         super().__init__(files, coding.dtype, regular_grid(shape, tuple(chunks)), format)
         self._pages = pages
+        is_one_local_file = len(self.files) == 1 and self.concurrency == 1 and hasattr(os, "pread")
+        has_tiles = edges[3] < coding.shape[3] and all(own.coding.segment == edges for own in pages)
+        has_tiles = has_tiles and math.prod(self.chunks) == math.prod(edges)
+        # Each call of the system passes the GIL on, and a slide's tiles are small and many.
+        self._open_file = Shared(self.files[0].open) if is_one_local_file and has_tiles else None
+
+    def reading(self) -> contextlib.AbstractContextManager[object]:
+        return self._open_file.using() if self._open_file else contextlib.nullcontext()
 
     @property
     def has_unwritten_page(self) -> bool:
@@ -191,10 +216,16 @@ class PageReader(FileReader):
         return 2 * max(self.chunk_bytes, segment_bytes)
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
-        box, in_page, number = cell_box(self.grid, chunk), [slice(0, 1)] * 5, 0
-        for axis, slot in zip(self._inner, self._slots):
-            in_page[slot] = box[axis]
+        number = 0
         for axis, length in zip(self._counting, self._counts):
             number = number * length + chunk[axis]
+        box, in_page, cell = cell_box(self.grid, chunk), [slice(0, 1)] * 5, [0] * 5
+        for axis, slot in zip(self._inner, self._slots):
+            in_page[slot], cell[slot] = box[axis], chunk[axis]
         count(chunks_read=1)
+        if self._open_file and box_shape(box) == self.chunks:
+            with self._open_file.using() as file:
+                values = self._pages[number].read_tile(tuple(cell), file.fileno())
+            if values is not None and values.shape == self._pages[number].coding.segment:
+                return values.reshape(self.chunks)
         return self._pages[number].read(tuple(in_page)).reshape(box_shape(box))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from slabwise.engine.computing import check_fit
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Indices, IntArray
-from slabwise.geometry.regions import Box, Region, box_of, shape_of, size_of
+from slabwise.geometry.regions import Box, Region, box_of, size_of
 from slabwise.graph.barrier import Barrier
 from slabwise.graph.node import Node, Run, Values, deliver
 from slabwise.graph.passes import Constraints, Context, Fold, Passes
@@ -31,8 +32,9 @@ class Spans(NamedTuple):
 
     def meeting(self, first: int, stop: int) -> slice:
         """The tiles that hold a position from `first` up to `stop`."""
-        low, high = np.searchsorted(self.starts, [first - self.size + 1, stop]).tolist()
-        return slice(low, high)
+        return slice(
+            bisect_left(self.starts, first - self.size + 1), bisect_left(self.starts, stop)
+        )
 
 
 class Choice(NamedTuple):
@@ -40,6 +42,11 @@ class Choice(NamedTuple):
 
     spans: list[Spans]
     is_chosen: Values
+
+    def meets(self, region: Region) -> bool:
+        """Whether a chosen tile may lie in this region of voxels."""
+        parts = (own.meeting(p.first, p.last + 1) for own, p in zip(self.spans, region))
+        return bool(self.is_chosen[tuple(parts)].any())
 
     def has(self, corners: Sequence[Any]) -> Values:
         """For the tiles that begin at each combination of these positions."""
@@ -165,7 +172,11 @@ class _Covered(Node):
         if len(inputs) == 1 and inputs[0].size == size_of(region):
             return deliver(inputs[0], out)
         if out is None:
-            out = allocate(shape_of(region), self.dtype)
+            # In the order of the parts, they are copied in long runs.
+            steps = inputs[0].strides if inputs else [0] * len(region)
+            order = sorted(range(len(region)), key=lambda axis: -abs(steps[axis]))
+            shape = tuple(len(region[axis]) for axis in order)
+            out = allocate(shape, self.dtype).transpose(np.argsort(order))
         for box, values in zip(self._boxes(region), inputs):
             out[box] = values
         return out

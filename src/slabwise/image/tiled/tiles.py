@@ -24,6 +24,7 @@ from slabwise.geometry.space import Axis
 from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.graph.barrier import Stored
 from slabwise.graph.node import Node, Run, Values
+from slabwise.graph.passes import Constraints, Context, Materialize, Passes
 from slabwise.graph.reader import native
 from slabwise.image import filter_arguments as read
 from slabwise.image.filters.neighbourhood import noting_region
@@ -31,10 +32,12 @@ from slabwise.image.masks import overlay
 from slabwise.image.tiled.chosen import Choice, Masked, Spans, choosing, spans_of
 from slabwise.image.tiled.models import ModelThread, answer_of, training_modules
 from slabwise.image.tiled.windows import Arrangement
+from slabwise.kernels.cpu.colour_planes import copy_tile
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.torch_modes import TorchModes
 
 _FLOAT = np.dtype(np.float32)
+_BLOCK_TILES, _REGIONS_IN_BUDGET = 64, 16
 
 
 def _strides(array: Expression, axes: Arrangement, stride: Any, coverage: Any) -> list[int]:
@@ -198,6 +201,8 @@ class _Tiled(Node):
             out = allocate(shape_of(region), self.dtype)
         out[...] = 0
         rank, given = self._rank, self.requests(region)[0][1]
+        if self._choice and not self._choice.meets(given):
+            return out
         starts = [own.to_array() * step for own, step in zip(region[rank + 1 :], self._strides)]
         corners = [*(own.to_array() for own in region[:rank]), np.zeros(1, int), *starts]
         is_chosen = (
@@ -218,13 +223,36 @@ class _Tiled(Node):
                 answers = self._function(batch, modes)[:, region[rank].as_index()]
             np.moveaxis(out, rank, -1)[tuple(np.delete(at, rank, 1).T)] = answers
 
+        most = min(self._batch_size, is_chosen.size)
         for first in range(0, len(places), self._batch_size):
             some = slice(first, first + self._batch_size)
-            batch = allocate((len(places[some]), *shape[rank:]), _FLOAT)
+            # Buffers of one size are used again, where others would have to be mapped anew.
+            batch = allocate((most, *shape[rank:]), _FLOAT)[: len(places[some])]
             for tile, corner in zip(batch, firsts[some].tolist()):
-                tile[...] = inputs[0][tuple(slice(i, i + n) for i, n in zip(corner, shape))]
+                values = inputs[0][tuple(slice(i, i + n) for i, n in zip(corner, shape))]
+                copy_tile(values[(0,) * rank], tile, self.inputs[0].size)
             thread.call(call, batch, places[some])
         return out
+
+
+class _Scores(Stored):
+    """One chunk of the result can take a whole slide, so no consumer may ask for it whole."""
+
+    def __init__(self, scores: Node, axis: int, tile_bytes: int) -> None:
+        super().__init__("map_tiles", scores, (axis,))
+        self._tile_bytes = tile_bytes
+
+    def passes(self, scope: Region, context: Context) -> Passes[Node]:
+        """The planner would take tiny regions to spare reads of tiles that a mask leaves out."""
+        (part,), first = self.parts(scope), self.axes[0] + 1
+        most = max(context.budget_bytes // _REGIONS_IN_BUDGET // self._tile_bytes, 1)
+        counts = part.shape[first:]
+        block = grown(
+            (1,) * len(counts), counts, lambda e: 2 * math.prod(e) > min(most, _BLOCK_TILES)
+        )
+        unit = (*[1] * first, *block)
+        stored: Node = yield Materialize([part], constraints=Constraints(unit))
+        return stored
 
 
 def _voxels(tiles: Indices, size: int, stride: int) -> Indices:
@@ -280,8 +308,8 @@ def map_tiles(
         meta = meta.resampled(axis, step, (edge - 1) / 2)
     answer = (*meta.axes[:rank], Axis("c"), *meta.axes[rank + 1 :])
     meta = replace(meta, axes=answer, kind="image", channel_names=None)
-    # One chunk of the result can take a whole slide, so no consumer may ask for it in one piece.
-    result = Expression(Stored("map_tiles", node, (rank,)) if node.size else node, meta)
+    tile_bytes = array.dtype.itemsize * array.shape[rank] * math.prod(sizes)
+    result = Expression(_Scores(node, rank, tile_bytes) if node.size else node, meta)
     if checked.shape:
         return Array(rearranging.moveaxis(result, rank, 0))
     return Array(getitem(result, (*[slice(None)] * rank, 0)))

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import operator
 import os
 import sys
@@ -58,10 +59,16 @@ def compiled(function: Callable[..., Any], *types: ArrayType | str) -> Kernel:
     return _compiled[key]
 
 
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    """NumPy works the name out anew each time, which takes longer than a small kernel."""
+    return str(dtype.name)
+
+
 def on_arrays(function: Callable[..., Any], given: Sequence[Any], written: Sequence[Any]) -> int:
     """Runs a kernel whose arguments are contiguous arrays, of which the last are written."""
     arrays = [*given, *written]
-    types = ((a.dtype.name, a.ndim, "C", n >= len(given)) for n, a in enumerate(arrays))
+    types = ((_name_of(a.dtype), a.ndim, "C", n >= len(given)) for n, a in enumerate(arrays))
     return compiled(function, *types)(*arrays)
 
 
