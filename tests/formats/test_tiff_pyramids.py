@@ -135,3 +135,14 @@ def test_the_command_saves_pyramids_appends_and_regions():
     slabwise("convert", "a.zarr", "b.zarr", "--into-region=10:")
     slabwise("convert", "a.zarr", "b.zarr", "--append=y")
     assert_same(sw.open("b.zarr")[10:], np.tile(SMOOTH[:40, :40], (2, 1, 1)))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize("samples", [(), (2,), (3,)])
+def test_compiled_halving_has_the_bits_of_numpy_s(dtype, samples, request):
+    values, factors = noise((2, 61, 70, *samples), dtype), (1, 2, 2, *[1] * len(samples))
+    values[0, :20] = np.iinfo(dtype).max
+    expected = sw.downscale(values, factors).compute()
+    request.getfixturevalue("in_bulk")
+    assert_same(sw.downscale(values, factors), expected)
+    assert_same(sw.downscale(values, factors)[1:, 3:, 5:], expected[1:, 3:, 5:])
