@@ -168,6 +168,7 @@ def test_what_was_computed_is_computed_anew():
     cache(sw.asarray(VALUES) + 1)
     (block,) = Path("c").glob("*/entries/*/*")
     wrong = block.read_bytes().replace((VALUES + 1).tobytes(), VALUES.tobytes())
+    blocks.mappings.drop()
     block.with_name(block.name.removesuffix(folder.MARK)).write_bytes(wrong), block.unlink()
     assert_same(cache(sw.asarray(VALUES) + 1), VALUES + 1)
     assert list(Path("c").glob("*/entries/*/*")) == [block]
@@ -190,7 +191,8 @@ def test_what_the_release_adds_later_is_checked_too():
     for _ in range(2):
         entry = plant("lost.zarr", "c")
         assert_same(cache("lost.zarr"), VALUES)
-        shutil.rmtree(entry)
+        blocks.mappings.drop()
+    shutil.rmtree(entry)
     before = (plant("plain.nii.gz", "c") / "source.json").read_bytes()
     cache("plain.nii.gz")
     # That release reads only its own record, which it would fail on if it had our fields.

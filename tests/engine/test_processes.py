@@ -256,6 +256,7 @@ def test_progress_is_silent_in_a_pipe_unless_asked_for():
     assert logged.stderr.startswith("computing: ")
 
 
+@pytest.mark.filterwarnings("ignore:Proactor event loop")
 def test_progress_and_the_repr_in_a_real_notebook_kernel(tmp_path, monkeypatch):
     from jupyter_client.manager import start_new_kernel
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import sys
 import time
 from typing import Any
 
@@ -77,6 +78,11 @@ class StoredFrames:
             # Jobs fill their regions in any order, and a part of a frame may look like all of it.
             if log.shape[0] >= length:
                 return
+        if sys.platform == "win32" and isinstance(reader, ZarrReader) and reader.concurrency == 1:
+            warn(
+                f"on Windows, following {reader.name} can make its writer fail, since a file that "
+                "is being read cannot be replaced; sw.record tries again, and zarr does not"
+            )
         count = self.count
         self._count_earlier_frames(reader, is_last)
         for number in range(self.count, min(self.count + _FRAMES_PER_LOOK, length)):
