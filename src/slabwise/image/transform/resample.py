@@ -170,7 +170,7 @@ def _onto(array: Expression, like: Expression, spline: Spline) -> Expression:
     shape = tuple(like.shape[axis] for axis in theirs)
     matrix = voxel_map(array, like)
     if tuple(array.shape[axis] for axis in mine) == shape:
-        _warn_of_placeholder(array.meta.affine, like.meta.affine)
+        _warn_of_placeholder(array, like.meta.affine)
     rank = len(matrix)
     # The spatial axes go last, and a plane becomes a volume of one slice.
     others = [axis for axis in range(array.ndim) if axis not in mine]
@@ -198,11 +198,13 @@ def _onto(array: Expression, like: Expression, spline: Spline) -> Expression:
     return rearranging.moveaxis(result, list(range(len(others))), places)
 
 
-def _warn_of_placeholder(own: Floats | None, wanted: Floats | None) -> None:
+def _warn_of_placeholder(array: Expression, wanted: Floats | None) -> None:
     """Masks are often saved with `np.eye(4)` in place of their scan's affine."""
+    own = array.meta.affine
     if own is None or wanted is None or np.allclose(own, wanted, 0, _SAME_AFFINE_MM):
         return
-    if np.array_equal(own, np.eye(4)):
+    is_mask = array.dtype.kind in "biu" or array.meta.kind == "labels"
+    if is_mask and np.array_equal(own, np.eye(4)):
         warn(
             "the array has the shape of `like`, and the identity as its affine, so resampling "
             "moves it; if it is on that grid already, use .with_meta(affine=like.affine) instead"
