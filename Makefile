@@ -34,7 +34,7 @@ test-oclgrind: $(VENV)/.has-$(EXTRA)
 	rm -rf build/oclgrind && mkdir -p build/oclgrind
 	echo $(OCLGRIND) > build/oclgrind/oclgrind.icd
 	OCL_ICD_VENDORS=$(CURDIR)/build/oclgrind POCL_DEVICES=none PYOPENCL_NO_CACHE=1 \
-		OCLGRIND_LOG=$(CURDIR)/build/oclgrind/log OCLGRIND_DATA_RACES=1 \
+		OCLGRIND_DATA_RACES=1 \
 		OCLGRIND_MAX_ERRORS=1000000 $(BIN)/pytest -q --require-device=opencl:oclgrind \
 		tests/kernels/devices -m 'not large' \
 		-k 'not (test_cuda or test_device_choice) and (balls or not float32)' $(TESTS)

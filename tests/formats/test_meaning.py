@@ -143,6 +143,7 @@ def test_attributes_of_the_grid_end_when_that_changes():
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
+@pytest.mark.filterwarnings("ignore:.*the identity as its affine")
 def test_large_ids_stay_exact(dtype):
     small = noise((6, 8), "u1") % 4
     ids = np.array([0, LARGE - 1, LARGE, np.iinfo(dtype).max - 1], dtype)

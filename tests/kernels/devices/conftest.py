@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
 from on_device import NAMES, Spy
@@ -31,9 +30,9 @@ def first(monkeypatch):
 
 
 @pytest.fixture
-def reports(monkeypatch):
+def reports(request, monkeypatch):
     """Gives what oclgrind has reported since the last call."""
-    if not (log := os.environ.get("OCLGRIND_LOG")):
+    if "OCLGRIND_DATA_RACES" not in os.environ:
         return list
 
     def exact(own, size_bytes):
@@ -41,14 +40,11 @@ def reports(monkeypatch):
 
     # A buffer that is larger than its array would hide an access beyond the end.
     monkeypatch.setattr(session.Session, "_take", exact)
-    path = Path(log)
-    seen = path.stat().st_size if path.exists() else 0
+    # Each of its contexts would begin a log file anew, so its reports are taken from stderr.
+    captured = request.getfixturevalue("capfd")
 
     def new_ones():
-        nonlocal seen
-        text = path.read_text()[seen:] if path.exists() else ""
-        seen += len(text)
-        found = re.split(r"\n(?=\S)", text)
+        found = re.split(r"\n(?=\S)", captured.readouterr().err)
         return [own for own in found if own.strip() and not _INTENDED.search(own)]
 
     return new_ones
