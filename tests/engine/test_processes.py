@@ -1,5 +1,6 @@
 """Forks, spawned children, Ctrl-C, and progress on terminals and in notebooks."""
 
+import html
 import os
 import signal
 import subprocess
@@ -263,15 +264,15 @@ def test_progress_and_the_repr_in_a_real_notebook_kernel(tmp_path, monkeypatch):
     for name in ("JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
     manager, client = start_new_kernel()
-    messages = []
+    messages, name = [], "a&b" if sys.platform == "win32" else "<b>"
     try:
-        script = paced_script(1, "slow.save('<b>.zarr', access='slices')")
+        script = paced_script(1, f"slow.save('{name}.zarr', access='slices')")
         client.execute_interactive(script, output_hook=messages.append, timeout=60)
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     pages = [m["content"].get("data", {}).get("text/html", "") for m in messages]
-    assert any("saving &lt;b&gt;.zarr <progress" in page and "MB/s" in page for page in pages)
+    assert any(f"saving {html.escape(name)}.zarr <progress" in p and "MB/s" in p for p in pages)
     assert any("<table>" in page and "(50, 1000, 1000) uint8" in page for page in pages)
 
 
