@@ -228,6 +228,8 @@ def _decode_lzma(
 
 
 def checksum(data: Any) -> bytes:
+    # google-crc32c takes no memoryview, which older codecs return.
+    data = np.frombuffer(data, np.uint8) if isinstance(data, memoryview) else data
     return int(crc32c.fastest()(data)).to_bytes(CHECKSUM_BYTES, "little")
 
 
