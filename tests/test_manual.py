@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from command import slabwise
 from numpy.testing import assert_allclose
+from scipy import ndimage
 from support import noise, write_zarr
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -28,6 +29,12 @@ def check_against_simpleitk():
     sitk.LabelOverlay(scan, found)
     (overlap := sitk.LabelOverlapMeasuresImageFilter()).Execute(found, seg)
     assert overlap.GetDiceCoefficient() > 0.8
+
+
+def check_seams(rings, large, **_):
+    whole, starts = ndimage.zoom(rings, 3, mode="mirror"), range(0, 100, 20)
+    apart = [[ndimage.zoom(rings[i : i + 20, j : j + 20], 3) for j in starts] for i in starts]
+    assert abs(np.block(apart) - whole).max() > 10 > 1e-6 > abs(large.compute() - whole).max()
 
 
 def check_against_scikit_allel(calls, fields, country, frequency, diversity, fst, components, **_):
@@ -69,6 +76,8 @@ def test_the_examples_run(page, request, monkeypatch):
     assert ran
     if page == "gallery/population.md":
         check_against_scikit_allel(**names)
+    if page == "how-to/zoom.md":
+        check_seams(**names)
     if page == "gallery/unet.md":
         check_against_simpleitk()
     if page == "concepts/how-it-works.md":

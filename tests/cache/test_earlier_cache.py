@@ -192,7 +192,7 @@ def test_what_the_release_adds_later_is_checked_too():
         entry = plant("lost.zarr", "c")
         assert_same(cache("lost.zarr"), VALUES)
         blocks.mappings.drop()
-    shutil.rmtree(entry)
+        shutil.rmtree(entry)
     before = (plant("plain.nii.gz", "c") / "source.json").read_bytes()
     cache("plain.nii.gz")
     # That release reads only its own record, which it would fail on if it had our fields.

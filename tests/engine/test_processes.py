@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, noise, only_posix, run_python, snapshot, write_zarr
+from support import assert_same, noise, run_python, snapshot, write_zarr
 
 import slabwise as sw
 
@@ -276,7 +276,7 @@ def test_progress_and_the_repr_in_a_real_notebook_kernel(tmp_path, monkeypatch):
     assert any("<table>" in page and "(50, 1000, 1000) uint8" in page for page in pages)
 
 
-@only_posix("Windows cannot fork")
+@posix
 def test_a_fork_waits_for_a_first_import_on_another_thread():
     program = """
         import os, sys, threading
