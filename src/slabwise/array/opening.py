@@ -28,6 +28,15 @@ def _given(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
+def _name_of_channels(source: Expression, renamed: Expression) -> str | None:
+    """The name z, y or x, if the source's channels have become that axis of space."""
+    axis = source.meta.find("c")
+    if axis is None or axis not in renamed.meta.spatial_axes:
+        return None
+    name = renamed.meta.usual_names[axis]
+    return name if name in ("z", "y", "x") else None
+
+
 def _described(expression: Expression, **stated: Any) -> Array:
     array = Array(expression).with_meta(**stated)
     own = expression.meta.names
@@ -36,13 +45,11 @@ def _described(expression: Expression, **stated: Any) -> Array:
             f"the source's axes are {own}, and {spelled('axes on opening')} only renames them, "
             f"to {array.axes}{spelled('or transpose')}"
         )
-    elif (channels := expression.meta.find("c")) in array._expression.meta.spatial_axes and (
-        "axes" in stated and array._expression.meta.usual_names[channels] in ("z", "y", "x")
-    ):
+    elif "axes" in stated and (name := _name_of_channels(expression, array._expression)):
         warn(
             f"the source's axes are {own}, and {spelled('axes on opening')} makes its channels "
-            f"the axis {array._expression.meta.usual_names[channels]}; if the source is right, "
-            "leave that out, and if it is wrong, rename them with .with_meta(axes=...)"
+            f"the axis {name}; if the source is right, leave that out, and if it is wrong, rename "
+            "them with .with_meta(axes=...)"
         )
     return array
 

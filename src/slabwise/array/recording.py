@@ -34,6 +34,7 @@ from slabwise.runtime.budget import Account
 from slabwise.runtime.options import setting
 from slabwise.runtime.prefetch import Prefetcher, Request
 from slabwise.runtime.progress import quietly
+from slabwise.storage.files import removed
 from slabwise.storage.locations import PathLike, local_path
 from slabwise.storage.locks import sharing_lock, write_lock
 
@@ -165,10 +166,13 @@ class Recording:
 
     def _write(self, frames: Expression) -> None:
         with sharing_lock(self._place.locked_path), quietly():
-            if self._length:
-                storing.append_to_stored(self._place, frames, 0)
-            else:
-                storing.append_to(self._place, frames, 0, self._target, self._key, self._settings)
+            begins_anew = self._settings.get("overwrite") and not self._length
+            opened = None if begins_anew else self._place.open()
+            if opened is None and self._length:
+                raise removed(self._place.path)
+            storing.append_to(
+                self._place, opened, frames, 0, self._target, self._key, self._settings
+            )
         self._frames_meta = frames.meta
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:

@@ -32,7 +32,6 @@ from slabwise.graph.passes import Constraints, Context, Materialize, Passes
 from slabwise.graph.sources import blank
 from slabwise.runtime.buffers import item_bytes
 from slabwise.runtime.options import setting
-from slabwise.storage.files import removed
 from slabwise.storage.locations import PathLike, StorageOptions
 from slabwise.storage.locks import sharing_lock, write_lock
 
@@ -77,7 +76,7 @@ def save(
     else:
         place = _place(target, key, append, region, settings)
         with write_lock(place.locked_path), sharing_lock(place.locked_path):
-            reader, meta = append_to(place, array, append, target, key, settings)
+            reader, meta = append_to(place, place.open(), array, append, target, key, settings)
     if reader.format.startswith("Zarr"):
         # A viewer finds the coarser levels through it.
         reader.request = Request.of(target, key, 0, settings.get("storage_options"))
@@ -126,24 +125,18 @@ def _existing(place: Updatable) -> Opened:
 
 def append_to(
     place: Updatable,
+    opened: Opened | None,
     array: Expression,
     axis: Any,
     target: PathLike,
     key: str | None,
     settings: dict[str, Any],
 ) -> Opened:
-    """The caller shares the place's write lock. With `overwrite`, the store begins anew."""
-    if not settings.get("overwrite") and (opened := place.open()):
+    """The caller shares the place's write lock. If nothing is `opened`, a store is begun."""
+    if opened:
         return updating.run(*updating.appending(array, place, from_reader(*opened), axis), opened)
     array, number = updating.first_part(array, axis)
     return _save_whole(array, target, key, settings | {"growing_axis": number})
-
-
-def append_to_stored(place: Updatable, array: Expression, axis: Any) -> None:
-    """As `append_to`, but it never begins a store."""
-    if (opened := place.open()) is None:
-        raise removed(place.path)
-    updating.run(*updating.appending(array, place, from_reader(*opened), axis), opened)
 
 
 def _bare(array: Expression) -> Expression:

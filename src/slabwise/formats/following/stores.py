@@ -117,7 +117,7 @@ class StoredFrames:
             return False
         if self._log:
             return log is not None and log.begun_ns == self._log.begun_ns
-        return old.origin == new.origin
+        return old.stored_identity == new.stored_identity
 
     def _count_earlier_frames(self, reader: Reader, is_last: bool) -> None:
         now = time.monotonic()

@@ -226,7 +226,7 @@ class Hdf5Reader(Reader):
         return inode, address, dataset.maxshape, dataset.chunks, str(dataset.dtype)
 
     @property
-    def origin(self) -> Hashable:
+    def stored_identity(self) -> Hashable:
         """Tells the dataset from one that has taken its place."""
         return self._identity
 

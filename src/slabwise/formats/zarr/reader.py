@@ -77,7 +77,7 @@ class ZarrReader(StoreReader):
         return has
 
     @property
-    def origin(self) -> Hashable:
+    def stored_identity(self) -> Hashable:
         """Tells the array from one that has taken its place."""
         return self._growth.folder
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from slabwise.formats.zarr import ome
+from slabwise.formats.zarr import labels, ome
 from slabwise.formats.zarr.consolidated import renew_summaries
 from slabwise.formats.zarr.documents import Entry, read_entry, write_group
 from slabwise.formats.zarr.opening import descendants
@@ -71,7 +71,7 @@ class Target:
         if problem := self._reason_to_keep(is_file, is_empty):
             raise FileExistsError(f"{self.path} exists and {problem}")
         if not overwrite:
-            has_labels = not is_empty and read_entry(self.store, join(self.key, "labels"))
+            has_labels = not is_empty and read_entry(self.store, join(self.key, labels.FOLDER))
             raise already_there(self.path, ", which also removes its labels" if has_labels else "")
 
     def _reason_to_keep(self, is_file: bool, is_empty: bool) -> str | None:

@@ -43,10 +43,9 @@ class Choice(NamedTuple):
     spans: list[Spans]
     is_chosen: Values
 
-    def meets(self, region: Region) -> bool:
-        """Whether a chosen tile may lie in this region of voxels."""
-        parts = (own.meeting(p.first, p.last + 1) for own, p in zip(self.spans, region))
-        return bool(self.is_chosen[tuple(parts)].any())
+    def meeting(self, region: Region) -> Box:
+        """The tiles, chosen or not, that lie between the ends of a region of voxels."""
+        return tuple(own.meeting(p.first, p.last + 1) for own, p in zip(self.spans, region))
 
     def has(self, corners: Sequence[Any]) -> Values:
         """For the tiles that begin at each combination of these positions."""
@@ -138,9 +137,8 @@ class _Covered(Node):
 
     def _boxes(self, region: Region) -> list[Box]:
         """The covered parts of a region. They never overlap, or the engine would join them."""
-        covered, cuts = self._choice.is_chosen, []
-        meeting = [own.meeting(p.first, p.last + 1) for own, p in zip(self._choice.spans, region)]
-        covered = covered[tuple(meeting)]
+        meeting = self._choice.meeting(region)
+        covered, cuts = self._choice.is_chosen[meeting], []
         if not covered.any():
             return []
         if covered.all():

@@ -201,7 +201,7 @@ class _Tiled(Node):
             out = allocate(shape_of(region), self.dtype)
         out[...] = 0
         rank, given = self._rank, self.requests(region)[0][1]
-        if self._choice and not self._choice.meets(given):
+        if self._choice and not self._choice.is_chosen[self._choice.meeting(given)].any():
             return out
         starts = [own.to_array() * step for own, step in zip(region[rank + 1 :], self._strides)]
         corners = [*(own.to_array() for own in region[:rank]), np.zeros(1, int), *starts]
