@@ -23,7 +23,7 @@ ADAPTERS = {
     "s3fs": "storage/remote/connection.py",
     "zarr": "formats/wrapped.py",
     "multiprocessing": "training/counts.py",
-    "warnings": "geometry/warning.py",
+    "warnings": "geometry/messages/warning.py",
 }
 PRIVATE_NAMES = {
     "napari": "_thumbnail_level _level_materializer _slicing_state _layer_slicer _force_sync "

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from slabwise.array.core import Array
     from slabwise.array.following import follow
     from slabwise.array.genetics.alleles import count_alleles
-    from slabwise.array.group import Group, open_group
+    from slabwise.array.groups.group import Group, open_group
+    from slabwise.array.groups.plates import open_plate
     from slabwise.array.opening import apply_gufunc, asarray, compute, open, zeros
-    from slabwise.array.plates import open_plate
     from slabwise.array.recording import record
     from slabwise.array.statistics.counting import histogram
     from slabwise.array.statistics.percentiles import percentile
@@ -114,8 +114,8 @@ if TYPE_CHECKING:
     from slabwise.training.augmenting.recipe import Augment
     from slabwise.training.patches import Patches
     from slabwise.training.samplers import LabelSampler, UniformSampler, WeightedSampler
-    from slabwise.viewer.movie import save_movie
-    from slabwise.viewer.snapshot import snapshot
+    from slabwise.viewer.pictures.movie import save_movie
+    from slabwise.viewer.pictures.snapshot import snapshot
     from slabwise.viewer.window import view
 
 __version__ = "0.1.0"
@@ -236,14 +236,14 @@ __all__ = [
 _MODULES = {
     "Array": "array.core",
     "histogram": "array.statistics.counting",
-    "Group": "array.group",
-    "open_group": "array.group",
+    "Group": "array.groups.group",
+    "open_group": "array.groups.group",
     "count_alleles": "array.genetics.alleles",
     "apply_gufunc": "array.opening",
     "asarray": "array.opening",
     "compute": "array.opening",
     "open": "array.opening",
-    "open_plate": "array.plates",
+    "open_plate": "array.groups.plates",
     "percentile": "array.statistics.percentiles",
     "options": "engine.options",
     "clear_cache": "graph.cache",
@@ -340,8 +340,8 @@ _MODULES = {
     "tile_grid": "image.tiled.tiles",
     "map_tiles": "image.tiled.tiles",
     "serve": "server.serving",
-    "save_movie": "viewer.movie",
-    "snapshot": "viewer.snapshot",
+    "save_movie": "viewer.pictures.movie",
+    "snapshot": "viewer.pictures.snapshot",
     "view": "viewer.window",
 }
 

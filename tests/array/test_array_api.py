@@ -14,7 +14,7 @@ from numpy.testing.overrides import get_overridable_numpy_array_functions
 from support import Chunked, Untouchable, noise
 
 import slabwise as sw
-from slabwise.array.functions import FUNCTIONS
+from slabwise.array.routines.functions import FUNCTIONS
 
 xps = make_strategies_namespace(np, api_version="2023.12")
 UNARY = """abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor

@@ -5,9 +5,9 @@ import pytest
 from support import Chunked, Untouchable, assert_same, noise
 
 import slabwise as sw
-from slabwise.array import sorting
+from slabwise.array.routines import sorting
 from slabwise.geometry.tuning import tuning
-from slabwise.graph import reshaping
+from slabwise.graph.nodes import reshaping
 
 
 def lazy(values, edge=4):

@@ -14,8 +14,8 @@ from slabwise.formats.states import Survey
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import whole
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.gather import in_any_order
 from slabwise.graph.node import Run
+from slabwise.graph.nodes.gather import in_any_order
 from slabwise.graph.schedule import Schedule
 
 CHUNKS = (16, 32, 32)

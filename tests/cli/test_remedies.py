@@ -12,7 +12,7 @@ from command import slabwise
 
 import slabwise as sw
 from slabwise.cli.main import _flags_of, app
-from slabwise.geometry.remedies import FLAGS, spelled, spelling, spellings_for_command
+from slabwise.geometry.messages.remedies import FLAGS, spelled, spelling, spellings_for_command
 from slabwise.runtime.threads import for_each
 
 SOURCES = sorted(Path(sw.__file__).parent.rglob("*.py"))

@@ -14,7 +14,7 @@ from support import assert_same, noise, spiral, stored
 
 import slabwise as sw
 from slabwise.engine.run import cluster
-from slabwise.geometry.remedies import FLAGS, spelling
+from slabwise.geometry.messages.remedies import FLAGS, spelling
 from slabwise.geometry.tuning import tuning
 from slabwise.runtime import progress
 

@@ -14,7 +14,7 @@ import tifffile
 from support import assert_same, noise
 
 import slabwise as sw
-from slabwise.graph.sources import Source
+from slabwise.graph.nodes.sources import Source
 
 HUGE = (1000, 1000, 1000)
 PLANE_BYTES = 2_000_000

@@ -18,7 +18,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and t
 
 CHILDREN = """
 import multiprocessing, shutil, sys, threading, numpy as np, zarr, slabwise as sw
-from slabwise.graph import table
+from slabwise.graph.programs import table
 
 def chain(a):
     return (np.clip(a, 0, 1000) / 1000 * 255).astype("u1")

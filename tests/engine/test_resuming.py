@@ -20,7 +20,7 @@ import slabwise as sw
 from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.engine.save.checkpoint import Checkpoint
 from slabwise.formats.states import Survey
-from slabwise.formats.zarr.reader import ZarrReader
+from slabwise.formats.zarr.reading.reader import ZarrReader
 from slabwise.geometry.tuning import tuning
 from slabwise.storage import staging
 from slabwise.storage.remote import lease

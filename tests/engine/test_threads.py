@@ -13,8 +13,8 @@ import pytest
 from support import Chunked, assert_same, noise, run_python
 
 import slabwise as sw
+from slabwise.geometry.messages.warning import ignoring_warnings
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import ignoring_warnings
 from slabwise.runtime import options
 from slabwise.runtime.threads import for_each
 

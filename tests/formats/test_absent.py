@@ -20,8 +20,8 @@ from support import assert_same, noise, write_zarr
 
 import slabwise as sw
 from slabwise.formats import states
-from slabwise.formats.zarr import opening
-from slabwise.formats.zarr.spec import UnusualLayout
+from slabwise.formats.zarr.reading import opening
+from slabwise.formats.zarr.reading.spec import UnusualLayout
 from slabwise.storage import locations, stamps, stores
 
 MOVIE = noise((24, 64, 64)) | 1

@@ -11,7 +11,7 @@ from support import assert_same, noise
 import slabwise as sw
 from slabwise.formats.targets import writer_for
 from slabwise.formats.writer import SaveRequest
-from slabwise.geometry.space import Axis, Meta
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.storage.remote.store import RemoteStore
 
 TARGETS = ["a.zarr", "a.ome.zarr"]

@@ -17,7 +17,7 @@ from support import assert_same, noise, run_python, stored, write_zarr
 from zarr import codecs
 
 import slabwise as sw
-from slabwise.formats.zarr.decoding import PlainDecoder
+from slabwise.formats.zarr.reading.decoding import PlainDecoder
 from slabwise.kernels.cpu import jit
 
 with warnings.catch_warnings(action="ignore"):

@@ -11,8 +11,8 @@ from slabwise.geometry.grids import Partition
 from slabwise.geometry.index_map import Selection
 from slabwise.geometry.indices import Stride, listed
 from slabwise.geometry.layouts import ACCESS_PATTERNS, choose_chunks, choose_shards
-from slabwise.geometry.space import Meta
-from slabwise.geometry.text import parse_bytes
+from slabwise.geometry.messages.text import parse_bytes
+from slabwise.geometry.metadata.space import Meta
 
 LENGTH = 60
 

@@ -16,11 +16,11 @@ from support import assert_same, noise, snapshot, stored, write_zarr
 from zarr.codecs import BloscCodec, Crc32cCodec, TransposeCodec, ZstdCodec
 
 import slabwise as sw
-from slabwise.formats.zarr import encoding
-from slabwise.formats.zarr import reader as zarr_reader
+from slabwise.formats.zarr.reading import reader as zarr_reader
+from slabwise.formats.zarr.writing import encoding
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.cache import chunk_cache
-from slabwise.kernels.cpu import reading
+from slabwise.kernels.cpu.chunks import reading
 from slabwise.kernels.cpu.pointers import c_function
 
 pytestmark = pytest.mark.usefixtures("in_bulk", "small_regions")

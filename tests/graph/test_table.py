@@ -5,7 +5,7 @@ import pytest
 from support import Chunked, assert_same, noise
 
 import slabwise as sw
-from slabwise.graph import table
+from slabwise.graph.programs import table
 
 SHAPE = (3, 300, 301)
 
@@ -20,7 +20,7 @@ def lookups(request, monkeypatch):
         served.append(table.fill_from_table(*arguments))
         return served[-1]
 
-    monkeypatch.setattr("slabwise.graph.elementwise.fill_from_table", recording)
+    monkeypatch.setattr("slabwise.graph.nodes.elementwise.fill_from_table", recording)
     with sw.options(workers=1):
         yield served
 

@@ -14,7 +14,7 @@ import zarr
 from support import assert_same, noise, only_posix, snapshot
 
 import slabwise as sw
-from slabwise.formats.zarr import updates
+from slabwise.formats.zarr.writing import updates
 
 MOVIE = noise((40, 30, 50))
 TARGETS = ["a.zarr", "a.ome.zarr", "a.h5"]
@@ -143,7 +143,8 @@ def test_after_a_failed_write_no_frame_is_taken_and_the_store_can_be_continued(m
 
 RECORDER = """
 import os, sys, numpy as np, slabwise as sw
-from slabwise.formats.zarr import ome_writer, updates
+from slabwise.formats.zarr.writing import ome_writer
+from slabwise.formats.zarr.writing import updates
 from slabwise.formats.hdf5 import updates
 import h5py
 sw.record, sw.open

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as hnp
 from support import Chunked, noise
 
 import slabwise as sw
-from slabwise.graph.sources import readers_of
+from slabwise.graph.nodes.sources import readers_of
 
 DTYPES = ["?", "i1", "u1", "i2", "u2", ">u2", "i4", "u4", "i8", "u8", "f2", "f4", ">f4", "f8", "c8"]
 _BINARY = [

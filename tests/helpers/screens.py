@@ -38,7 +38,7 @@ def display(_screen, tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path_factory.getbasetemp() / name))
     yield
     if "napari" in sys.modules:
-        from slabwise.viewer.planes import prefetcher
+        from slabwise.viewer.layers.planes import prefetcher
 
         prefetcher.get().flush()
         sys.modules["napari"].Viewer.close_all()

@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 from support import Chunked, Untouchable, assert_close, assert_same, noise, reads_of, stored
 
 import slabwise as sw
-from slabwise.geometry.sampling import MODES
+from slabwise.geometry.interpolation.sampling import MODES
 
 TURN = Rotation.from_euler("zyx", [20, 30, 40], degrees=True).as_matrix()
 

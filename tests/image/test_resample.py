@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from support import Chunked, Untouchable, assert_close, assert_same, noise
 
 import slabwise as sw
-from slabwise.geometry.sampling import MODES
+from slabwise.geometry.interpolation.sampling import MODES
 
 VALUES = noise((14, 17, 20), "f8")
 

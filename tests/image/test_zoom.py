@@ -12,9 +12,10 @@ from scipy import ndimage
 from support import Chunked, Untouchable, assert_close, assert_same, noise, reads_of, stored
 
 import slabwise as sw
-from slabwise.geometry.sampling import MODES
+from slabwise.geometry.interpolation.sampling import MODES
 from slabwise.geometry.tuning import tuning
-from slabwise.kernels.cpu import enlarging, jit
+from slabwise.kernels.cpu import jit
+from slabwise.kernels.cpu.interpolation import enlarging
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(grid_mode|It is recommended)")
 

@@ -15,7 +15,7 @@ import pytest
 from support import assert_same, noise, reads_of, require_program, run_python
 
 import slabwise as sw
-from slabwise.formats.zarr.staged_writes import RenamingWrite
+from slabwise.formats.zarr.writing.staged_writes import RenamingWrite
 from slabwise.storage.stamps import Stamp, Watch
 
 VALUES = noise((6, 20, 30))

@@ -21,7 +21,7 @@ from test_patches import cohort, patch_of
 
 import slabwise as sw
 from slabwise.runtime.prefetch import Prefetcher
-from slabwise.training import order
+from slabwise.training.loader import order
 from slabwise.training.patches import prefetcher
 
 ROOT = Path(__file__).resolve().parents[2]

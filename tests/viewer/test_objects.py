@@ -10,7 +10,7 @@ from support import Chunked, assert_same, noise, stored
 
 import slabwise as sw
 from slabwise.viewer import levels
-from slabwise.viewer.planes import prefetcher
+from slabwise.viewer.layers.planes import prefetcher
 
 pytestmark = pytest.mark.usefixtures("display")
 LABELS = np.kron(noise((2, 3, 7, 9)) % 5, np.ones((1, 2, 20, 16), "u2")).astype("u2")
@@ -140,7 +140,7 @@ def test_a_stroke_in_a_huge_array_reads_only_what_is_under_it():
     source = Chunked(np.broadcast_to(np.uint32(3), (500, 40_000, 40_000)), (1, 500, 500))
     with sw.options(memory="64MB"):
         from slabwise.viewer.inputs import sort_out
-        from slabwise.viewer.layers import make_layers
+        from slabwise.viewer.layers.making import make_layers
 
         ((layer, _),) = make_layers(sort_out([("labels", sw.asarray(source, axes="zyx"))]))[1]
         layer.brush_size = 1

@@ -11,8 +11,9 @@ from PIL import Image
 from support import Chunked, Untouchable, assert_same, noise, reads_of, run_python, stored
 
 import slabwise as sw
-from slabwise.viewer import drawing, levels
-from slabwise.viewer.planes import Planes, prefetcher
+from slabwise.viewer import levels
+from slabwise.viewer.layers.planes import Planes, prefetcher
+from slabwise.viewer.pictures import drawing
 
 VALUES = noise((3, 10, 30, 40), "u1")
 GAP = drawing.GAP

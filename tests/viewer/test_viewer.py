@@ -14,7 +14,7 @@ from support import CORPUS, Chunked, assert_same, noise, require_corpus, run_pyt
 import slabwise as sw
 from slabwise.geometry.tuning import tuning
 from slabwise.viewer import levels
-from slabwise.viewer.planes import prefetcher
+from slabwise.viewer.layers.planes import prefetcher
 
 pytestmark = pytest.mark.usefixtures("display")
 SHAPE = (5, 12, 40, 60)

@@ -10,24 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from slabwise.array import (
-    compositions,
-    display,
-    elementwise,
-    handover,
-    indexing,
-    rearranging,
-    storing,
-)
+from slabwise.array import display, elementwise, handover
 from slabwise.array import migration_hints as habits
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.protocols import Protocols
+from slabwise.array.routines import compositions, indexing, rearranging
+from slabwise.array.saving import storing
 from slabwise.engine.computing import compute_nodes
-from slabwise.geometry.describe import restated
+from slabwise.geometry.metadata.describe import restated
 from slabwise.geometry.regions import Shape
 from slabwise.graph.node import natural_grid
-from slabwise.graph.sources import Source
+from slabwise.graph.nodes.sources import Source
 from slabwise.storage.locations import PathLike, StorageOptions
 
 

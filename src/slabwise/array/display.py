@@ -5,9 +5,9 @@ from __future__ import annotations
 import html
 
 from slabwise.array.expression import Expression
+from slabwise.geometry.messages.text import format_bytes, printable
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.text import format_bytes, printable
-from slabwise.graph.sources import Source, readers_of
+from slabwise.graph.nodes.sources import Source, readers_of
 
 _NAMES_SHOWN = 8
 

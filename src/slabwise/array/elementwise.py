@@ -12,11 +12,11 @@ import numpy as np
 
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import is_lazy, to_expression, to_operand
-from slabwise.geometry.aligning import aligned
-from slabwise.geometry.space import Meta
-from slabwise.graph.elementwise import elementwise
+from slabwise.geometry.metadata.aligning import aligned
+from slabwise.geometry.metadata.space import Meta
 from slabwise.graph.node import Values
-from slabwise.graph.program import Operation
+from slabwise.graph.nodes.elementwise import elementwise
+from slabwise.graph.programs.program import Operation
 from slabwise.graph.reader import native
 
 _DEFAULT_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Meta
-from slabwise.graph.barrier import Stored
+from slabwise.graph.barriers.barrier import Stored
 from slabwise.graph.node import Node, walk
-from slabwise.graph.view import view
+from slabwise.graph.nodes.view import view
 
 _COSTLY = 4
 

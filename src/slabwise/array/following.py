@@ -11,7 +11,7 @@ from typing import Any
 from slabwise.array.core import Array
 from slabwise.array.wrapping import from_reader
 from slabwise.formats.following.arrivals import Arrivals
-from slabwise.geometry.axis_names import usual_name
+from slabwise.geometry.metadata.axis_names import usual_name
 from slabwise.geometry.tuning import tuning
 from slabwise.runtime.prefetch import Prefetcher, Request
 from slabwise.storage.locations import PathLike, StorageOptions

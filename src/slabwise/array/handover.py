@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
+from slabwise.array.routines.indexing import getitem
 from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.grids import bounded_grid
 from slabwise.graph.node import Values, natural_grid

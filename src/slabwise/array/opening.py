@@ -12,15 +12,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.gufuncs import gufunc_outputs
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines.gufuncs import gufunc_outputs
 from slabwise.array.wrapping import from_node, from_reader, to_expression
 from slabwise.engine.computing import compute_nodes
 from slabwise.formats.paths import Sources, key_for_labels, open_path
-from slabwise.geometry.adopting import adopted
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.warning import overriding, warn
-from slabwise.graph.sources import blank
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import overriding, warn
+from slabwise.geometry.metadata.adopting import adopted
+from slabwise.graph.nodes.sources import blank
 from slabwise.storage.locations import StorageOptions
 
 

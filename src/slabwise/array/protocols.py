@@ -7,15 +7,15 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from slabwise.array.compositions import vecdot
-from slabwise.array.cumulative import accumulate
 from slabwise.array.elementwise import IMMUTABLE, apply_operator, apply_ufunc
 from slabwise.array.expression import Expression
-from slabwise.array.functions import FUNCTIONS, unsupported
-from slabwise.array.products import matmul
-from slabwise.array.reductions import REDUCTIONS, UFUNC_REDUCTIONS
-from slabwise.array.reshaping import reshape
-from slabwise.array.segments import reduceat
+from slabwise.array.routines.compositions import vecdot
+from slabwise.array.routines.cumulative import accumulate
+from slabwise.array.routines.functions import FUNCTIONS, unsupported
+from slabwise.array.routines.products import matmul
+from slabwise.array.routines.reductions import REDUCTIONS, UFUNC_REDUCTIONS
+from slabwise.array.routines.reshaping import reshape
+from slabwise.array.routines.segments import reduceat
 
 _Self = TypeVar("_Self", bound="Protocols")
 _PRODUCTS: dict[Any, Callable[..., Expression]] = {np.matmul: matmul, np.vecdot: vecdot}

@@ -17,19 +17,20 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import rearranging, storing, updating
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
+from slabwise.array.routines import rearranging
+from slabwise.array.saving import storing, updating
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.formats.targets import updatable
 from slabwise.formats.writer import check_flag
-from slabwise.geometry.axis_names import usual_name
-from slabwise.geometry.describe import FIELDS, names_of
-from slabwise.geometry.remedies import spelled
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.axis_names import usual_name
+from slabwise.geometry.metadata.describe import FIELDS, names_of
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
-from slabwise.graph.sources import InMemory
+from slabwise.graph.nodes.sources import InMemory
 from slabwise.runtime.budget import Account
 from slabwise.runtime.options import setting
 from slabwise.runtime.prefetch import Prefetcher, Request

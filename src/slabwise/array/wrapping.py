@@ -11,11 +11,11 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.formats.paths import open_path
 from slabwise.formats.wrapped import WrappedReader, library_of
-from slabwise.geometry import acquired
-from slabwise.geometry.space import STATED, UNPLACED, Axis, Meta
+from slabwise.geometry.metadata import acquired
+from slabwise.geometry.metadata.space import STATED, UNPLACED, Axis, Meta
 from slabwise.graph.node import Node
+from slabwise.graph.nodes.sources import InMemory, Source
 from slabwise.graph.reader import Reader
-from slabwise.graph.sources import InMemory, Source
 
 MAX_COPIED_BYTES = 2**26
 

@@ -22,6 +22,7 @@ import numpy as np
 from slabwise.engine.computing import stream
 from slabwise.geometry.grids import cell_region, overlaps, regular_grid
 from slabwise.geometry.layouts import choose_chunks
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import (
     Box,
     Region,
@@ -32,9 +33,8 @@ from slabwise.geometry.regions import (
     shape_of,
     slab_shape,
 )
-from slabwise.geometry.space import Meta
+from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints
 from slabwise.runtime.buffers import contiguous, copy_rows
 from slabwise.storage import compressors
 from slabwise.storage.cache_folder import FORMAT_VERSION, before_removal, mark_used, storing

@@ -26,9 +26,9 @@ from slabwise.cache.torchio_layout import as_torchio_reads, uses_torchio_2
 from slabwise.cache.warming import Fetch, run_fetches
 from slabwise.formats.kinds import is_image_path
 from slabwise.formats.paths import Request
-from slabwise.geometry.text import format_bytes, parse_bytes
+from slabwise.geometry.messages.text import format_bytes, parse_bytes
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import warn
 from slabwise.runtime.threads import for_each
 from slabwise.storage.cache_folder import Folder, default_folder
 from slabwise.storage.locations import PathLike, local_path

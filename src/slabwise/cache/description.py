@@ -12,11 +12,11 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.formats.metadata.record import Json, as_json
 from slabwise.geometry.grids import bounded_grid, largest_shape
+from slabwise.geometry.metadata.space import Axis, Fill, Meta
 from slabwise.geometry.regions import Shape, grown
-from slabwise.geometry.space import Axis, Fill, Meta
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import natural_grid
-from slabwise.graph.sources import Source, readers_of
+from slabwise.graph.nodes.sources import Source, readers_of
 
 _LARGEST_PIECE_BYTES = 2**26
 _FREE_PIECE_SIZE = 2**21

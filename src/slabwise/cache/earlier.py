@@ -25,8 +25,8 @@ from slabwise.cache.description import Description
 from slabwise.geometry.grids import Overlap, overlaps
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, region_of
 from slabwise.graph.node import Node, Values
+from slabwise.graph.nodes.sources import readers_of
 from slabwise.graph.reader import Reader
-from slabwise.graph.sources import readers_of
 from slabwise.runtime.threads import for_each
 from slabwise.storage.cache_folder import MARK, Folder
 from slabwise.storage.files import Damaged

@@ -27,9 +27,9 @@ from slabwise.geometry.regions import (
 )
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Values
+from slabwise.graph.nodes.sources import Source, readers_of
+from slabwise.graph.nodes.view import part_of
 from slabwise.graph.reader import Reader
-from slabwise.graph.sources import Source, readers_of
-from slabwise.graph.view import part_of
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.options import setting
 from slabwise.runtime.progress import quietly

@@ -30,7 +30,7 @@ from slabwise.formats import kinds
 from slabwise.formats.paths import Request, file_at, open_file, open_path
 from slabwise.formats.states import Survey, documents_above
 from slabwise.graph.node import Node, substituted, walk
-from slabwise.graph.sources import InMemory, Source, readers_of
+from slabwise.graph.nodes.sources import InMemory, Source, readers_of
 from slabwise.storage.cache_folder import (
     FORMAT_VERSION,
     RECORD,

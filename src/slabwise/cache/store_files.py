@@ -15,7 +15,7 @@ from slabwise.engine.fingerprints.fingerprint import version_of
 from slabwise.formats.bases.store_reader import StoreReader
 from slabwise.formats.states import Survey
 from slabwise.graph.node import Node
-from slabwise.graph.sources import readers_of
+from slabwise.graph.nodes.sources import readers_of
 from slabwise.storage.stamps import Stamp, Version
 from slabwise.storage.stores import FolderStore
 

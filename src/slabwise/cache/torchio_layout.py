@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.cache.entry import Entry
-from slabwise.geometry.placing import LPS_TO_RAS
+from slabwise.geometry.metadata.placing import LPS_TO_RAS
 from slabwise.geometry.regions import box_of, whole
 
 _WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "int64"}

@@ -18,8 +18,8 @@ from slabwise.cli import parameters as p
 from slabwise.cli.failures import EXPECTED, message_of
 from slabwise.formats.paths import keys_to_choose
 from slabwise.formats.stacks import listing
-from slabwise.geometry.remedies import spelling
-from slabwise.geometry.text import printable
+from slabwise.geometry.messages.remedies import spelling
+from slabwise.geometry.messages.text import printable
 from slabwise.storage.locations import base_name, is_url, named_path
 
 _FIELD = re.compile(r"\{(name|scene)\}")

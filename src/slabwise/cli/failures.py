@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slabwise.geometry.text import printable
+from slabwise.geometry.messages.text import printable
 
 EXPECTED = (OSError, ValueError, TypeError, LookupError, MemoryError, ArithmeticError, ImportError)
 

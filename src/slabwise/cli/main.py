@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import slabwise
-from slabwise.cli import (
+from slabwise.cli.commands import (
     cache,
     clean,
     demo,
@@ -31,7 +31,7 @@ from slabwise.cli import (
     zoom,
 )
 from slabwise.cli.failures import EXPECTED, message_of
-from slabwise.geometry.remedies import spelling, spellings_for_command
+from slabwise.geometry.messages.remedies import spelling, spellings_for_command
 
 _ALLOCATIONS_PER_COLLECTION = 50_000
 _signals: list[int] = []

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import slabwise as sw
-from slabwise.geometry.remedies import spelling
+from slabwise.geometry.messages.remedies import spelling
 from slabwise.storage.locations import StorageOptions, is_url
 
 _DTYPES = (

@@ -14,7 +14,7 @@ import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.cli.settings import declared, with_settings
 from slabwise.formats.paths import InFile, find, is_group
-from slabwise.geometry.text import counted, format_bytes, printable
+from slabwise.geometry.messages.text import counted, format_bytes, printable
 from slabwise.runtime.options import setting
 from slabwise.storage.locations import StorageOptions
 

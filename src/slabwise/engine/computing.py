@@ -13,14 +13,14 @@ from slabwise.engine.run.runner import Runner
 from slabwise.engine.run.sinks import IntoArray, Output, Reducer, Sink, Streamed
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.regions import Region, box_of
 from slabwise.geometry.shuffles import sorting
-from slabwise.geometry.text import format_bytes
 from slabwise.geometry.tuning import tuning
+from slabwise.graph.barriers.passes import Constraints, Context, Passes
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Passes
-from slabwise.graph.sources import from_cached_chunk
-from slabwise.graph.view import view
+from slabwise.graph.nodes.sources import from_cached_chunk
+from slabwise.graph.nodes.view import view
 from slabwise.runtime import machine
 
 _SURELY_FITS_BYTES = 2**25

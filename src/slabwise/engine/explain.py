@@ -13,8 +13,8 @@ from slabwise.engine.run.jobs import Job
 from slabwise.engine.run.runner import Outlined, Runner
 from slabwise.geometry.grids import cell_count, cell_region, largest_shape, sample_cells
 from slabwise.geometry.indices import union
+from slabwise.geometry.messages.text import counted, format_bytes, printable
 from slabwise.geometry.regions import Region
-from slabwise.geometry.text import counted, format_bytes, printable
 from slabwise.graph.device_chains import placed_on
 from slabwise.graph.node import Node, walk
 from slabwise.graph.reader import Reader

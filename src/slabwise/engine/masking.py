@@ -10,8 +10,8 @@ from slabwise.engine.computing import check_fit, stream
 from slabwise.geometry import masks
 from slabwise.geometry.indices import Indices
 from slabwise.geometry.regions import Region, box_of, slab_shape, tiles
+from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints
 
 _REPACKED_BYTES = 2**17
 

@@ -20,10 +20,10 @@ from slabwise.engine.run.jobs import Job
 from slabwise.engine.run.runner import Runner
 from slabwise.geometry.index_map import IndexMap
 from slabwise.geometry.regions import Region, whole
-from slabwise.graph.barrier import Barrier, Results, lasting, upstream
+from slabwise.graph.barriers.barrier import Barrier, Results, lasting, upstream
+from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.node import Node, Values, natural_grid
-from slabwise.graph.passes import Constraints
-from slabwise.graph.view import view
+from slabwise.graph.nodes.view import view
 from slabwise.runtime.options import setting
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.runtime.progress import Progress

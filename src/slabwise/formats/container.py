@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import Meta
 from slabwise.graph.reader import Reader
 
 MAX_KEYS_SHOWN = 100

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from slabwise.formats.bases import images
 from slabwise.formats.container import Container, Opened, not_a_group
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.storage.files import Damaged, File
 from slabwise.storage.inflate import GZIP_MAGIC, head_of
 from slabwise.storage.locations import as_text, is_url

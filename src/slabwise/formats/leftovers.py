@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from slabwise.formats.zarr.documents import ARRAY_DOCUMENT, read_entry
-from slabwise.formats.zarr.uploading import ASIDE, clear
+from slabwise.formats.zarr.writing.uploading import ASIDE, clear
 from slabwise.storage.locations import PathLike, StorageOptions, as_text, is_url, local_path
 from slabwise.storage.locks import locked
 from slabwise.storage.remote.lease import LEASE, Lease, holder
 from slabwise.storage.remote.store import RemoteStore, remote_store
-from slabwise.storage.scratch import abandoned
+from slabwise.storage.scratch.folders import abandoned
 from slabwise.storage.staging import HIDDEN, MARKER, RESUMABLE, WHOLE, remove_draft, stems
 from slabwise.storage.stores import join
 

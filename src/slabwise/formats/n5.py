@@ -27,10 +27,10 @@ from slabwise.formats.container import (
 from slabwise.formats.metadata.documents import read_json
 from slabwise.formats.metadata.record import Json, broken
 from slabwise.geometry.grids import cell_box, regular_grid
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, crop
-from slabwise.geometry.space import Meta
-from slabwise.geometry.warning import warn
 from slabwise.runtime.counters import count
 from slabwise.storage import compressors
 from slabwise.storage.files import Bytes, Damaged

@@ -22,10 +22,10 @@ from slabwise.formats.container import (
     refuse_key,
 )
 from slabwise.formats.writer import SaveRequest
-from slabwise.geometry import attributes
+from slabwise.geometry.messages.warning import ignoring_warnings, warn
+from slabwise.geometry.metadata import attributes
+from slabwise.geometry.metadata.space import STATED, Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import STATED, Meta
-from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.graph.node import Values
 from slabwise.graph.reader import Reader
 from slabwise.storage import zips

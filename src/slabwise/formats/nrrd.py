@@ -13,12 +13,12 @@ from slabwise.formats.bases.raw import RawReader, StreamReader
 from slabwise.formats.container import Opened, check_level, refuse_key
 from slabwise.formats.metadata.headers import TextReader, data_file, header_lines
 from slabwise.formats.metadata.record import broken
-from slabwise.geometry.axis_names import NOT_SPACE, SPACE, usual_name
-from slabwise.geometry.placing import affine_of, placed, stated_axis
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.axis_names import NOT_SPACE, SPACE, usual_name
+from slabwise.geometry.metadata.placing import affine_of, placed, stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
+from slabwise.geometry.metadata.units import millimetres_in, seconds_in
 from slabwise.geometry.regions import MAX_RANK, Shape
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.units import millimetres_in, seconds_in
-from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
 from slabwise.storage.files import Damaged, File, naming_damage
 

@@ -25,9 +25,9 @@ from slabwise.formats.zarr.documents import (
     split_at_root,
 )
 from slabwise.formats.zarr.groups import ZarrGroup
-from slabwise.formats.zarr.objects import located
-from slabwise.formats.zarr.opening import find_entry, items, open_zarr
-from slabwise.geometry.warning import ignoring_warnings, warn
+from slabwise.formats.zarr.reading.objects import located
+from slabwise.formats.zarr.reading.opening import find_entry, items, open_zarr
+from slabwise.geometry.messages.warning import ignoring_warnings, warn
 from slabwise.storage import zips
 from slabwise.storage.files import File
 from slabwise.storage.locations import (

@@ -14,9 +14,9 @@ from PIL.BmpImagePlugin import BmpImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from slabwise.formats.metadata.unapplied import warn_of_orientation
+from slabwise.geometry.messages.warning import ignoring_warnings, warn
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Box
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.storage.files import Damaged, File
 
 

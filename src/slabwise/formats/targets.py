@@ -9,14 +9,18 @@ from dataclasses import replace
 from slabwise.formats import kinds
 from slabwise.formats.updating import Updatable
 from slabwise.formats.writer import SaveRequest, Writer, check_flag
-from slabwise.formats.zarr import labels, vcf
 from slabwise.formats.zarr.documents import split_at_root
-from slabwise.formats.zarr.target import Target
-from slabwise.formats.zarr.transactions import FolderTransaction, Transaction, ZipTransaction
-from slabwise.formats.zarr.writer import ZarrWriter
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import Fill
-from slabwise.geometry.warning import warn
+from slabwise.formats.zarr.writing import labels, vcf
+from slabwise.formats.zarr.writing.target import Target
+from slabwise.formats.zarr.writing.transactions import (
+    FolderTransaction,
+    Transaction,
+    ZipTransaction,
+)
+from slabwise.formats.zarr.writing.writer import ZarrWriter
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import Fill
 from slabwise.storage.locations import (
     PathLike,
     StorageOptions,
@@ -96,7 +100,7 @@ def updatable(target: PathLike, key: str | None, options: StorageOptions) -> Upd
 
         refuse_options(target, options)
         return Hdf5Place(local_path(target), "" if key is None else clean_key(key))
-    from slabwise.formats.zarr.updates import ZarrPlace
+    from slabwise.formats.zarr.writing.updates import ZarrPlace
 
     return ZarrPlace(Target(*_located(target, key, options, ".zarr, .ome.zarr or .h5"), None))
 
@@ -123,7 +127,7 @@ def _zarr_writer(
         store, inner, formats, holds, request.overwrite, bool(request.resume)
     )
     if is_ome:
-        from slabwise.formats.zarr.ome_writer import OmeWriter
+        from slabwise.formats.zarr.writing.ome_writer import OmeWriter
 
         return OmeWriter(transaction, request, image)
     request.refuse("plain Zarr (a pyramid's name ends in .ome.zarr)", "levels", "ome_version")
@@ -189,7 +193,7 @@ def _transaction(
     if formats[0] not in (None, 2, 3):
         raise ValueError(f"{spelled('zarr_format')} must be 2 or 3, not {formats[0]!r}")
     if isinstance(store, RemoteStore):
-        from slabwise.formats.zarr.uploading import RemoteTarget, RemoteTransaction
+        from slabwise.formats.zarr.writing.uploading import RemoteTarget, RemoteTransaction
 
         return RemoteTransaction(
             RemoteTarget(store, key, *formats, holds=holds), overwrite, resumes

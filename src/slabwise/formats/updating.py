@@ -23,11 +23,11 @@ from slabwise.formats.writer import Writer
 from slabwise.geometry.coverage import common, joined, whole_box, within
 from slabwise.geometry.grids import cell_box, cells_in, regular_grid
 from slabwise.geometry.regions import Box, Shape, crop, region_of, resized
-from slabwise.graph.concatenate import concatenate
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.sources import blank
+from slabwise.graph.nodes.concatenate import concatenate
+from slabwise.graph.nodes.sources import blank
 from slabwise.storage.locks import taking_turns, write_lock
-from slabwise.storage.scratch import ScratchFolder
+from slabwise.storage.scratch.folders import ScratchFolder
 from slabwise.storage.staging import naming_failures
 
 _MOST_BOXES = 256

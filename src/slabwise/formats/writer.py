@@ -17,9 +17,9 @@ import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.layouts import choose_chunks, growing_chunks
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Box, Shape
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import Meta
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import item_bytes

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Stride
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Shape, even_edge, resized, slab_shape
-from slabwise.geometry.space import Axis, Meta
 
 ACCESS_PATTERNS = ("auto", "slices", "blocks", "series")
 SHARDED_CHUNK_BYTES = 2**19

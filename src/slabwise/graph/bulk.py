@@ -17,7 +17,7 @@ from slabwise.graph.cache import Busy, chunk_cache
 from slabwise.graph.node import Run, Values
 from slabwise.graph.reader import Reader
 from slabwise.kernels.cpu import jit
-from slabwise.kernels.cpu.placing import Placement
+from slabwise.kernels.cpu.chunks.placing import Placement
 from slabwise.runtime.buffers import allocate
 
 _MOST_CELLS = 2**10

@@ -17,17 +17,17 @@ from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.index_map import IndexMap
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, Shape, shape_of
-from slabwise.graph.barrier import along_whole
+from slabwise.graph.barriers.barrier import along_whole
+from slabwise.graph.barriers.reducers import ByUfunc
+from slabwise.graph.barriers.reduction import ShortReduction
 from slabwise.graph.bulk import fill_in_bulk, suits_bulk
 from slabwise.graph.device_chains import placed_on
-from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node, Run, Values, natural_grid, substituted, walk
+from slabwise.graph.nodes.elementwise import Elementwise
+from slabwise.graph.nodes.view import View
+from slabwise.graph.programs.table import whole_table
 from slabwise.graph.reader import Reader
-from slabwise.graph.reducers import ByUfunc
-from slabwise.graph.reduction import ShortReduction
-from slabwise.graph.table import whole_table
-from slabwise.graph.view import View
-from slabwise.kernels.cpu.placing import COMBINED
+from slabwise.kernels.cpu.chunks.placing import COMBINED
 from slabwise.kernels.devices.choosing import device_in_force
 from slabwise.runtime.buffers import allocate
 

@@ -17,7 +17,7 @@ from slabwise.geometry.grids import Grid, largest_shape
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Box, Region, Shape
 from slabwise.graph.cache import chunk_cache
-from slabwise.kernels.cpu.placing import Placement
+from slabwise.kernels.cpu.chunks.placing import Placement
 from slabwise.runtime.buffers import item_bytes
 
 GENERATION = 2

@@ -9,11 +9,11 @@ import numpy as np
 
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import is_lazy
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.sampling import MODES
-from slabwise.geometry.space import Meta
-from slabwise.geometry.splines import MAX_ORDER, Floats
-from slabwise.geometry.warning import warn
+from slabwise.geometry.interpolation.sampling import MODES
+from slabwise.geometry.interpolation.splines import MAX_ORDER, Floats
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import Meta
 from slabwise.graph.reader import native
 
 MAX_COORDINATE = 1e15

@@ -12,8 +12,8 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.halos import MAX_HALO
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Values
 from slabwise.image.arguments import as_dtype, mixed_axes, per_axis
 

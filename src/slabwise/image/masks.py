@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.array import elementwise, rearranging
+from slabwise.array import elementwise
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem, oindex
-from slabwise.array.joining import pad
+from slabwise.array.routines import rearranging
+from slabwise.array.routines.indexing import getitem, oindex
+from slabwise.array.routines.joining import pad
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import STATED, Axis
+from slabwise.geometry.metadata.units import conversion
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import STATED, Axis
-from slabwise.geometry.units import conversion
-from slabwise.geometry.warning import warn
 from slabwise.image.arguments import channel_axes
 
 _STRAIGHT = 1e-4

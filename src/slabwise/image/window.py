@@ -13,21 +13,21 @@ from numpy.typing import DTypeLike
 from slabwise.array.core import Array
 from slabwise.array.elementwise import apply, apply_ufunc, astype
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.reductions import REDUCTIONS
+from slabwise.array.routines.indexing import getitem
+from slabwise.array.routines.reductions import REDUCTIONS
 from slabwise.array.statistics.counting import fits_counters
 from slabwise.array.statistics.percentiles import check_percentiles, frame_axes, percentiles_along
 from slabwise.array.wrapping import to_expression
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Region, Shape, crop, shape_of
-from slabwise.geometry.space import Meta
-from slabwise.graph.barrier import PerFrame
-from slabwise.graph.gather import in_any_order
+from slabwise.graph.barriers.barrier import PerFrame
+from slabwise.graph.barriers.passes import Context, Passes
+from slabwise.graph.barriers.reduction import reduced_shape
 from slabwise.graph.node import Node, Values
-from slabwise.graph.passes import Context, Passes
+from slabwise.graph.nodes.gather import in_any_order
+from slabwise.graph.nodes.sources import InMemory, blank
 from slabwise.graph.reader import native
-from slabwise.graph.reduction import reduced_shape
-from slabwise.graph.sources import InMemory, blank
 
 
 @explaining_keywords

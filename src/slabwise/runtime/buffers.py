@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.geometry.remedies import spelled
+from slabwise.geometry.messages.remedies import spelled
 from slabwise.geometry.tuning import tuning
 from slabwise.runtime.process_local import after_fork
 

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from slabwise.geometry.text import format_bytes, parse_bytes
+from slabwise.geometry.messages.text import format_bytes, parse_bytes
 from slabwise.runtime import machine
 from slabwise.runtime.process_local import after_fork
 

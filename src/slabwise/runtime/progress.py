@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from slabwise.geometry.text import format_bytes, printable
+from slabwise.geometry.messages.text import format_bytes, printable
 from slabwise.runtime.options import setting
 
 DELAY_S = 0.5

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array.group import Group
-from slabwise.array.names import names_in
+from slabwise.array.groups.group import Group
 from slabwise.array.opening import compute
+from slabwise.array.routines.names import names_in
 from slabwise.formats.metadata.record import Json
-from slabwise.formats.zarr.vcf import INDEXED, POSITIONS
+from slabwise.formats.zarr.writing.vcf import INDEXED, POSITIONS
 from slabwise.server.work import Refusal
 
 CALLS = "call_genotype"

@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from slabwise.array import rearranging
-from slabwise.array.colours import with_colour_axis
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
-from slabwise.array.storing import request_for
+from slabwise.array.routines import rearranging
+from slabwise.array.routines.indexing import getitem
+from slabwise.array.saving.colours import with_colour_axis
+from slabwise.array.saving.storing import request_for
 from slabwise.formats.metadata.record import Json
-from slabwise.formats.zarr import ome_fitting, ome_metadata
+from slabwise.formats.zarr.writing import ome_fitting, ome_metadata
 from slabwise.geometry.layouts import FILE_CHUNK_BYTES, choose_chunks
-from slabwise.geometry.pyramids import COARSEST_EDGE, pyramid
+from slabwise.geometry.messages.warning import ignoring_warnings
+from slabwise.geometry.metadata.pyramids import COARSEST_EDGE, pyramid
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import ignoring_warnings
 from slabwise.graph.node import natural_grid
 from slabwise.runtime.buffers import item_bytes
 from slabwise.server.stores import ServedArray, ServedStore, strict_json

@@ -13,14 +13,14 @@ from slabwise.array import display
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.following import LiveMovie
-from slabwise.array.group import Group, open_group
+from slabwise.array.groups.group import Group, open_group
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.explain import steps_of
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.paths import is_group
 from slabwise.formats.zarr.missing import for_version
-from slabwise.geometry.text import counted, format_bytes
-from slabwise.geometry.units import symbol
+from slabwise.geometry.messages.text import counted, format_bytes
+from slabwise.geometry.metadata.units import symbol
 from slabwise.server import images
 from slabwise.server.genotypes import CALLS, Genotypes
 from slabwise.server.stores import ServedArray, ServedStore, strict_json

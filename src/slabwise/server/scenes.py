@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.elementwise import astype
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
+from slabwise.array.routines import rearranging
+from slabwise.array.routines.indexing import getitem
 from slabwise.formats.metadata.record import Json
-from slabwise.formats.zarr.ome_fitting import allowed_unit
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.units import millimetres_in, seconds_in, unit_name
+from slabwise.formats.zarr.writing.ome_fitting import allowed_unit
+from slabwise.geometry.metadata.space import Axis, Meta
+from slabwise.geometry.metadata.units import millimetres_in, seconds_in, unit_name
 from slabwise.server import images
 from slabwise.server.items import ArrayItem, Item, TableItem
 from slabwise.server.points import Points, object_in

@@ -14,9 +14,9 @@ import socket
 import threading
 from typing import TYPE_CHECKING, Any, Self
 
-from slabwise.geometry.remedies import spelled
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import warn
 from slabwise.runtime.extras import require_installed
 from slabwise.viewer.inputs import setting_among
 from slabwise.viewer.window import should_wait

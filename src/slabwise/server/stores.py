@@ -19,8 +19,8 @@ from slabwise.formats.metadata.record import Json, as_json
 from slabwise.formats.zarr.attributes import to_attributes
 from slabwise.formats.zarr.consolidated import summary_of
 from slabwise.formats.zarr.documents import array_documents, group_documents
-from slabwise.formats.zarr.encoding import Encoding
-from slabwise.formats.zarr.spec import chunk_key
+from slabwise.formats.zarr.reading.spec import chunk_key
+from slabwise.formats.zarr.writing.encoding import Encoding
 from slabwise.geometry.grids import cell_region, regular_grid
 from slabwise.geometry.index_map import IndexMap
 from slabwise.geometry.regions import Shape, crop

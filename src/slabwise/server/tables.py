@@ -10,10 +10,10 @@ import numpy as np
 
 from slabwise.formats.metadata.record import Json
 from slabwise.geometry.indices import IntArray
-from slabwise.geometry.text import counted
+from slabwise.geometry.messages.text import counted
 from slabwise.server.work import Refusal
 from slabwise.tables.csv_writer import to_csv
-from slabwise.viewer.rows import cell_text
+from slabwise.viewer.layers.rows import cell_text
 
 MAX_PAGE_CELLS = 100_000
 _LONGEST_CELL = 1000

@@ -9,7 +9,7 @@ from PIL import Image
 
 from slabwise.array.expression import Expression
 from slabwise.server.scenes import FIRST_VIEW_EDGE
-from slabwise.viewer import drawing
+from slabwise.viewer.pictures import drawing
 from slabwise.viewer.scene import compose, first_point, limits_of
 
 EDGE = 256

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from slabwise.engine.prepared import LABEL
-from slabwise.geometry.text import printable
+from slabwise.geometry.messages.text import printable
 from slabwise.runtime.options import setting
 from slabwise.runtime.prefetch import Prefetcher, Request
 from slabwise.runtime.progress import DELAY_S, observed

@@ -23,8 +23,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from slabwise.geometry.text import format_bytes
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.text import format_bytes
+from slabwise.geometry.messages.warning import warn
 from slabwise.graph.reader import GENERATION
 from slabwise.runtime.options import setting
 from slabwise.storage.searching import below

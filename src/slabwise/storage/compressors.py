@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.text import format_bytes
 from slabwise.kernels.cpu import jit
+from slabwise.kernels.cpu.chunks.reading import BLOSC_HEADER_BYTES
+from slabwise.kernels.cpu.chunks.unshuffling import BYTE_SHUFFLE, SHUFFLES, has_planes, unshuffle
 from slabwise.kernels.cpu.pointers import address_of, c_function
-from slabwise.kernels.cpu.reading import BLOSC_HEADER_BYTES
-from slabwise.kernels.cpu.unshuffling import BYTE_SHUFFLE, SHUFFLES, has_planes, unshuffle
 from slabwise.runtime.buffers import allocate, contiguous
 from slabwise.storage import crc32c
 from slabwise.storage.files import Bytes, Damaged

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from slabwise.geometry.warning import ignoring_warnings, warn
+from slabwise.geometry.messages.warning import ignoring_warnings, warn
 
 Crc32c = Callable[[Any], int]
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
 from slabwise.storage.files import stamp_of
 from slabwise.storage.locations import quoted_for_shell
 from slabwise.storage.staging import HIDDEN, RESUMABLE, WHOLE, naming_failures, stems

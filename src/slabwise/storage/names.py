@@ -7,7 +7,7 @@ import re
 import reprlib
 import sys
 
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 
 MAX_GROUP_DEPTH = 32
 MAX_NAME_BYTES = 255

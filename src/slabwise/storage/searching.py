@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import MAX_RANK
-from slabwise.geometry.warning import warn
 from slabwise.storage.locations import is_from_macos
 from slabwise.storage.names import MAX_GROUP_DEPTH
 from slabwise.storage.stores import FolderStore, Store

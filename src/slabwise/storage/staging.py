@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from slabwise.geometry.remedies import spelled
+from slabwise.geometry.messages.remedies import spelled
 from slabwise.storage.names import check_path
 
 _AT_CURRENT_FOLDER = -100

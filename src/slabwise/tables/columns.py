@@ -7,9 +7,9 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from slabwise.geometry.axis_names import SPACE, usual_name
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.units import millimetres_in, unit_name
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.metadata.axis_names import SPACE, usual_name
+from slabwise.geometry.metadata.units import millimetres_in, unit_name
 
 ROLES = ("z", "y", "x", "frame")
 _COORDINATES = (

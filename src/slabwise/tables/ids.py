@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.geometry.remedies import spelled
+from slabwise.geometry.messages.remedies import spelled
 from slabwise.tables.columns import column_named
 from slabwise.tables.numbers import whole_number
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.units import symbol
+from slabwise.geometry.metadata.units import symbol
 from slabwise.tables.columns import ROLES, column_for_axis, plain_name, unused_name
 from slabwise.tables.ids import label_ids
 from slabwise.tables.stated import CENTROID_UNIT, COORDINATE_SYSTEM, UNIT

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from slabwise.geometry.units import UNKNOWN_UNIT, millimetres_in
+from slabwise.geometry.metadata.units import UNKNOWN_UNIT, millimetres_in
 from slabwise.tables.columns import ANATOMICAL, length_unit, plain_name
 
 UNIT = "unit"

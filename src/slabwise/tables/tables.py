@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from slabwise.geometry.axis_names import usual_name
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.units import millimetres_in
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.metadata.axis_names import usual_name
+from slabwise.geometry.metadata.units import millimetres_in
 from slabwise.storage.files import File
 from slabwise.storage.locations import PathLike, named_path
 from slabwise.tables import columns as naming

@@ -9,8 +9,8 @@ import zipfile
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.warning import ignoring_warnings
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import ignoring_warnings
 from slabwise.tables.columns import listed
 from slabwise.tables.rows import (
     HEADER_WITHIN_ROWS,

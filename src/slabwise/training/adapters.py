@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.cache.torchio_layout import uses_torchio_2
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.training.counts import SharedCounts
 from slabwise.training.ids import exceeds

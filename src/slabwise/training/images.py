@@ -13,19 +13,19 @@ from numpy.typing import NDArray
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
-from slabwise.array.rearranging import transpose
+from slabwise.array.routines.indexing import getitem
+from slabwise.array.routines.rearranging import transpose
 from slabwise.cache.entry import Entry, entry_behind
 from slabwise.cache.torchio_layout import check_signed, tensor_dtype
 from slabwise.engine.prepared import Prepared
-from slabwise.geometry.aligning import misplacement_mm
 from slabwise.geometry.index_map import IndexMap
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.metadata.aligning import misplacement_mm
+from slabwise.geometry.metadata.space import Meta
+from slabwise.geometry.metadata.units import millimetres_in
 from slabwise.geometry.regions import Box, Shape, box_shape, crop, region_of
-from slabwise.geometry.space import Meta
-from slabwise.geometry.units import millimetres_in
 from slabwise.graph.node import Values
-from slabwise.graph.sources import InMemory, blank
+from slabwise.graph.nodes.sources import InMemory, blank
 from slabwise.image.masks import overlay
 from slabwise.runtime.buffers import allocate, copy_rows
 from slabwise.runtime.progress import quietly

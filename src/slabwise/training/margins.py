@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import warn
 from slabwise.training.images import LARGEST_MATRIX
 
 _SHRINKINGS = (1, 2, 3, 4, 8, 16, 32)

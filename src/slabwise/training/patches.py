@@ -23,8 +23,8 @@ from slabwise.training.cutting import Padding, augmented, in_levels
 from slabwise.training.epochs import Epochs
 from slabwise.training.fetching import Fetcher
 from slabwise.training.items import Corner, Draw, Item, bare_item, current_draw, per_spatial_axis
+from slabwise.training.loader.order import Ticket
 from slabwise.training.margins import Margin
-from slabwise.training.order import Ticket
 from slabwise.training.samplers import LabelSampler, UniformSampler
 from slabwise.training.sanity_checks import Repeats, SanityChecks, check_plain_values
 from slabwise.training.subjects import Subjects, noting
@@ -167,7 +167,7 @@ class Patches:
         background, and keeps a subject's patches near each other if the cache is too small.
         """
         require("torch", "torch", "a loader")
-        from slabwise.training.loading import Loader, Tickets
+        from slabwise.training.loader.loading import Loader, Tickets
 
         tickets = Tickets(self, self._epochs, self._fetcher, self._per_subject, shuffle, settings)
         return Loader.of(self, batch_size, tickets, settings)
@@ -242,7 +242,7 @@ class Patches:
         threads = getattr(indices[0], "threads", 0) if len(indices) else 0
         is_plain = not (self._transform or self._augment) and self._label_levels == 1
         if threads and is_plain and type(self).__getitem__ is Patches.__getitem__:
-            from slabwise.training.batches import filled
+            from slabwise.training.loader.batches import filled
 
             return filled([self._draw(index) for index in indices], self._padding, threads)
         return [self[index] for index in indices]

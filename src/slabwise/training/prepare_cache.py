@@ -21,9 +21,9 @@ from slabwise.cache.sources import SeenPath
 from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.engine.fingerprints.hashing import Hasher
 from slabwise.formats.states import Survey
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.storage.cache_folder import RECORD, Folder, Unstorable, storing
-from slabwise.storage.scratch import ScratchFolder
+from slabwise.storage.scratch.folders import ScratchFolder
 from slabwise.storage.stamps import digest
 from slabwise.storage.stores import FolderStore
 

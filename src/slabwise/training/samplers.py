@@ -21,13 +21,13 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.cache.entry import LARGE_BYTES, Entry
 from slabwise.engine.computing import stream
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Region, Shape, box_of, grown, whole
-from slabwise.geometry.space import Meta
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import warn
+from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints
-from slabwise.graph.sources import InMemory
+from slabwise.graph.nodes.sources import InMemory
 from slabwise.runtime.progress import quietly
 from slabwise.storage.stamps import digest
 from slabwise.training.counts import SharedCounts

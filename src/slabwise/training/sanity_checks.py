@@ -13,8 +13,8 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.formats.kinds import kind_by_content
 from slabwise.formats.stacks.listing import visible
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, walk
 from slabwise.image.transform.sampled import Sampled
 from slabwise.image.transform.separable import Separable

@@ -24,9 +24,9 @@ from slabwise.cache.entry import LARGE_BYTES, Entry, entry_behind
 from slabwise.cache.sources import KeyRequired, SeenPath, entry_of_expression
 from slabwise.formats.paths import Request, key_for_labels
 from slabwise.formats.wrapped import library_of
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.graph.node import Node, walk
-from slabwise.graph.sources import InMemory, readers_of
+from slabwise.graph.nodes.sources import InMemory, readers_of
 from slabwise.runtime.threads import for_each
 from slabwise.storage.cache_folder import Folder
 from slabwise.training.prepare_cache import UNKNOWN_SUBJECT, PrepareCache

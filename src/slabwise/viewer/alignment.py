@@ -13,13 +13,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.expression import Expression
+from slabwise.array.routines import rearranging
 from slabwise.array.wrapping import to_expression
-from slabwise.geometry.placing import image_roles, placed
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import STATED, Axis, Meta
-from slabwise.geometry.units import conversion
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.metadata.placing import image_roles, placed
+from slabwise.geometry.metadata.space import STATED, Axis, Meta
+from slabwise.geometry.metadata.units import conversion
 
 _ORDER = ("c", "t", "z", "y", "x")
 _PARALLEL = 1e-5

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.array.expression import Expression
-from slabwise.geometry.space import STATED, Axis, Meta
-from slabwise.geometry.units import UNKNOWN_UNIT, unit_name
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import STATED, Axis, Meta
+from slabwise.geometry.metadata.units import UNKNOWN_UNIT, unit_name
 from slabwise.graph.node import Values
-from slabwise.graph.sources import InMemory
+from slabwise.graph.nodes.sources import InMemory
 from slabwise.tables.columns import column_for_axis
 from slabwise.tables.stated import COORDINATE_SYSTEM
 from slabwise.viewer.alignment import Frame

@@ -12,14 +12,15 @@ import numpy as np
 
 from slabwise.array.expression import Expression
 from slabwise.array.following import LiveMovie
-from slabwise.array.group import Group
+from slabwise.array.groups.group import Group
 from slabwise.array.wrapping import from_reader, to_expression
 from slabwise.formats.kinds import BDV, is_image_path
 from slabwise.formats.paths import InStore, find, open_path
 from slabwise.formats.wrapped import library_of
-from slabwise.formats.zarr import labels, ome
+from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.documents import read_entry
-from slabwise.graph.sources import readers_of
+from slabwise.formats.zarr.writing import labels
+from slabwise.graph.nodes.sources import readers_of
 from slabwise.storage.files import File
 from slabwise.storage.locations import as_text
 from slabwise.storage.stores import join

@@ -12,16 +12,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
+from slabwise.array.routines.indexing import getitem
 from slabwise.formats.paths import open_path
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.regions import Shape
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.elementwise import Elementwise
 from slabwise.graph.node import Node
+from slabwise.graph.nodes.elementwise import Elementwise
+from slabwise.graph.nodes.sources import Source
+from slabwise.graph.nodes.view import View, view
 from slabwise.graph.reader import Reader
-from slabwise.graph.sources import Source
-from slabwise.graph.view import View, view
 from slabwise.runtime.options import setting
 
 TEXTURE_EDGE = 2048

@@ -10,11 +10,11 @@ from qtpy.QtCore import QTimer
 
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
-from slabwise.geometry.axis_names import usual_name
+from slabwise.geometry.metadata.axis_names import usual_name
 from slabwise.geometry.tuning import tuning
 from slabwise.viewer import napari_patches as patches
 from slabwise.viewer.inputs import Inputs
-from slabwise.viewer.layers import KEY, follow_display, layer_of, level_count, show_changed
+from slabwise.viewer.layers.making import KEY, follow_display, layer_of, level_count, show_changed
 from slabwise.viewer.scene import Picture, compose
 
 _KEPT_SETTINGS = ("opacity", "blending", "contrast_limits", "colormap", "gamma", "visible")

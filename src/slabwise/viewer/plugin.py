@@ -9,7 +9,7 @@ from slabwise.array import opening
 from slabwise.array.core import Array
 from slabwise.formats.container import KeyNeeded
 from slabwise.formats.paths import InFile, find
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs, sort_out
 from slabwise.viewer.window import arrange
@@ -25,7 +25,7 @@ def _read(path: str | list[str]) -> list[Any]:
     """Several files are one stack."""
     import napari
 
-    from slabwise.viewer.layers import follow_display, make_layers
+    from slabwise.viewer.layers.making import follow_display, make_layers
 
     source = path[0] if isinstance(path, list) and len(path) == 1 else path
     viewer = napari.current_viewer()
@@ -75,7 +75,7 @@ def _is_displaced(layer: Any, frame: Frame) -> bool:
 
 def write_labels(path: str, data: Any, state: dict[str, Any]) -> list[str]:
     """Saves a labels layer with its edits. As napari's writers do, it replaces an earlier file."""
-    from slabwise.viewer.labels import with_edits
+    from slabwise.viewer.layers.labels import with_edits
 
     try:
         Array(with_edits(data, state)).with_meta(kind="labels").save(path, overwrite=True)

@@ -11,18 +11,18 @@ import numpy as np
 
 from slabwise.array.elementwise import apply, astype
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
-from slabwise.array.joining import stack
+from slabwise.array.routines.indexing import getitem
+from slabwise.array.routines.joining import stack
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.prepared import Prepared
-from slabwise.formats.zarr.display import default_display, usual_limits
+from slabwise.formats.zarr.writing.display import default_display, usual_limits
 from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.metadata.space import Axis
 from slabwise.geometry.regions import Shape, region_in
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import Axis
 from slabwise.graph.node import Node, Values
+from slabwise.graph.nodes.sources import Source
 from slabwise.graph.reader import ChannelDisplay
-from slabwise.graph.sources import Source
 from slabwise.viewer.alignment import Frame, unaligned, with_names
 from slabwise.viewer.levels import operands, origin_of, stored_levels
 

@@ -24,11 +24,11 @@ from slabwise.graph.reader import ChannelDisplay
 from slabwise.image.window import window
 from slabwise.runtime.progress import observed
 from slabwise.runtime.threads import Cancelled
-from slabwise.viewer import layers
 from slabwise.viewer.histogram import Histogram
+from slabwise.viewer.layers import making as layers
+from slabwise.viewer.layers.planes import Planes
+from slabwise.viewer.layers.points import placed_as
 from slabwise.viewer.napari_patches import unwrapped
-from slabwise.viewer.planes import Planes
-from slabwise.viewer.points import placed_as
 from slabwise.viewer.scene import Picture
 
 _SETTLE_MS = 30

@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from slabwise.geometry.remedies import spelled
+from slabwise.geometry.messages.remedies import spelled
 from slabwise.viewer.alignment import Frame
 from slabwise.viewer.inputs import Inputs, setting_among, sort_out
 from slabwise.viewer.scene import first_point
@@ -40,7 +40,7 @@ def view(*arrays: Any, block: bool | None = None, **named_arrays: Any) -> Any:
 def _opened(napari: Any, inputs: Inputs) -> Any:
     from qtpy.QtWidgets import QApplication
 
-    from slabwise.viewer.layers import follow_display, make_layers
+    from slabwise.viewer.layers.making import follow_display, make_layers
 
     frame, layers = make_layers(inputs)
     viewer = napari.Viewer(title="slabwise")

@@ -35,7 +35,7 @@ class Backend(BackendEntrypoint):
         group: str | None = None,
         storage_options: Any = None,
     ) -> Any:
-        from slabwise.array.group import open_group
+        from slabwise.array.groups.group import open_group
 
         found = open_group(filename_or_obj, group, storage_options=storage_options)
         dropped = [drop_variables] if isinstance(drop_variables, str) else [*(drop_variables or ())]

@@ -18,7 +18,7 @@ _STORED_BYTES = 2**26
 
 
 def _blocked(data: Any, blocks: Any = None) -> Any:
-    from slabwise.array.blocked import Blocked
+    from slabwise.array.groups.blocked import Blocked
 
     return Blocked(sw.asarray(data)._expression, blocks)
 
@@ -44,7 +44,7 @@ class Manager(ChunkManagerEntrypoint[Any]):
         previous_chunks: Any = None,
     ) -> Any:
         """An axis keeps its blocks unless it is given a length, -1, or a tuple of lengths."""
-        from slabwise.array.blocked import blocks_of
+        from slabwise.array.groups.blocked import blocks_of
 
         if not isinstance(chunks, dict):
             chunks = dict(

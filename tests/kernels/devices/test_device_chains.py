@@ -13,7 +13,7 @@ from scipy import ndimage
 from support import Chunked, assert_same, noise, stored
 
 import slabwise as sw
-from slabwise.geometry.text import parse_bytes
+from slabwise.geometry.messages.text import parse_bytes
 from slabwise.kernels.devices import choosing
 from slabwise.kernels.devices.session import DeviceMemoryError, Session
 

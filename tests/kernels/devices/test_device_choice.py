@@ -15,7 +15,7 @@ from scipy import ndimage
 from support import assert_same, noise, run_python
 
 import slabwise as sw
-from slabwise.cli import devices
+from slabwise.cli.commands import devices
 from slabwise.kernels.devices import checks, choosing, cuda, opencl
 from slabwise.kernels.devices import device as base
 

@@ -12,16 +12,16 @@ import numpy as np
 from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.rearranging import expand_dims, squeeze
-from slabwise.array.reductions import REDUCTIONS
+from slabwise.array.routines.rearranging import expand_dims, squeeze
+from slabwise.array.routines.reductions import REDUCTIONS
 from slabwise.array.wrapping import from_node, is_lazy, to_expression
 from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import IntArray, Stride
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Region, places_in, select, shape_of, whole
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values, deliver, natural_grid
-from slabwise.graph.sources import blank
+from slabwise.graph.nodes.sources import blank
 from slabwise.kernels.cpu import alleles as kernel
 from slabwise.runtime.buffers import allocate
 

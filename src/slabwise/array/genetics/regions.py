@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from slabwise.array.core import Array
-from slabwise.array.searching import Unsorted, searchsorted
+from slabwise.array.routines.searching import Unsorted, searchsorted
 from slabwise.engine.computing import compute_nodes
-from slabwise.formats.zarr.vcf import INDEX, INDEXED, POSITIONS
+from slabwise.formats.zarr.writing.vcf import INDEX, INDEXED, POSITIONS
 from slabwise.geometry.indices import IntArray
-from slabwise.graph.concatenate import concatenate
 from slabwise.graph.node import Values
-from slabwise.graph.view import part_of
+from slabwise.graph.nodes.concatenate import concatenate
+from slabwise.graph.nodes.view import part_of
 
 LAST_POSITION = 2**40 - 1
 _NUMBER = r"(\d{1,20}|\d{1,3}(?:,\d{3}){1,6})"

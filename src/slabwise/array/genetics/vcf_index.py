@@ -17,11 +17,11 @@ import numpy as np
 from slabwise.array.core import Array
 from slabwise.array.elementwise import apply
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
+from slabwise.array.routines.indexing import getitem
 from slabwise.engine.computing import compute_nodes
 from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.formats.states import Survey
-from slabwise.formats.zarr.vcf import INDEXED, index_rows
+from slabwise.formats.zarr.writing.vcf import INDEXED, index_rows
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Values

@@ -19,13 +19,13 @@ import numpy as np
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.regions import Box, Region, Shape, crop, region_of, slab_shape, tiles
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.barrier import along_whole
-from slabwise.graph.gather import in_any_order
+from slabwise.graph.barriers.barrier import along_whole
+from slabwise.graph.barriers.passes import Constraints, Context, Fold, Passes
+from slabwise.graph.barriers.reduction import reduced_shape
+from slabwise.graph.barriers.totals import fold_tiles, largest_tile_size
 from slabwise.graph.node import Node, Run, Values, natural_grid
-from slabwise.graph.passes import Constraints, Context, Fold, Passes
-from slabwise.graph.reduction import reduced_shape
-from slabwise.graph.totals import fold_tiles, largest_tile_size
-from slabwise.graph.view import region_view
+from slabwise.graph.nodes.gather import in_any_order
+from slabwise.graph.nodes.view import region_view
 from slabwise.runtime.options import setting
 
 _TILE_BYTES_PER_VALUE = 48

@@ -25,10 +25,10 @@ from slabwise.array.wrapping import is_lazy, to_expression
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Region, Shape
-from slabwise.graph.gather import in_any_order
+from slabwise.graph.barriers.passes import Constraints, Context, Fold, Passes
+from slabwise.graph.barriers.reduction import reduced_shape
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Fold, Passes
-from slabwise.graph.reduction import reduced_shape
+from slabwise.graph.nodes.gather import in_any_order
 
 _LARGEST_STATE_BYTES = 2**22
 _LARGEST_SORTED_BYTES = 2**17

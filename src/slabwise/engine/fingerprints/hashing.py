@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from slabwise.engine.fingerprints import released_names
+from slabwise.geometry.interpolation.sampling import EDGE_TOLERANCE
 from slabwise.geometry.regions import crop, slab_shape, tiles
-from slabwise.geometry.sampling import EDGE_TOLERANCE
 
 _HASHED_AT_ONCE = 2**20
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType)
@@ -111,6 +111,5 @@ def _importable_name(value: Any) -> str | None:
     for home in homes if isinstance(name, str) else ():
         is_known = isinstance(home, str) and home.partition(".")[0] in _KNOWN_PACKAGES
         if is_known and getattr(sys.modules.get(str(home)), str(name), None) is value:
-            released = released_names.MODULES.get(str(home).removeprefix("slabwise."))
-            return f"slabwise.{released}.{name}" if released else f"{home}.{name}"
+            return f"{released_names.module(str(home))}.{name}"
     return None

@@ -17,8 +17,8 @@ from slabwise.geometry.grids import (
 )
 from slabwise.geometry.regions import Shape, size_of, whole
 from slabwise.geometry.tuning import tuning
+from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.node import Node, natural_grid
-from slabwise.graph.passes import Constraints
 
 _SHORT_AXIS = 64
 _PER_WORKER = 4

@@ -28,15 +28,15 @@ from slabwise.geometry.grids import (
     middle_region,
     sample_cells,
 )
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.regions import Shape, shape_of, whole
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.text import format_bytes
 from slabwise.geometry.tuning import tuning
+from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.device_chains import placed_on
 from slabwise.graph.node import Node, Run, walk
-from slabwise.graph.passes import Constraints
+from slabwise.graph.nodes.view import region_view
 from slabwise.graph.schedule import Schedule
-from slabwise.graph.view import region_view
 from slabwise.kernels.devices.choosing import device_in_force
 from slabwise.runtime import budget
 from slabwise.runtime.buffers import item_bytes

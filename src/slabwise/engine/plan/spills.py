@@ -39,15 +39,15 @@ from slabwise.geometry.regions import (
 )
 from slabwise.geometry.shuffles import in_two_steps, sorting
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.barrier import Result
+from slabwise.graph.barriers.barrier import Result
+from slabwise.graph.barriers.passes import Constraints, Materialize, Passes
 from slabwise.graph.fusing import fused
 from slabwise.graph.node import Node, substituted, walk
-from slabwise.graph.passes import Constraints, Materialize, Passes
+from slabwise.graph.nodes.sources import Source, blank
+from slabwise.graph.nodes.view import region_view, view
 from slabwise.graph.schedule import Schedule
-from slabwise.graph.sources import Source, blank
-from slabwise.graph.view import region_view, view
 from slabwise.runtime.buffers import item_bytes
-from slabwise.storage.scratch_array import ScratchArray
+from slabwise.storage.scratch.arrays import ScratchArray
 
 _FEW_WORKERS = 2
 _SPILL_EFFORT = 4

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from slabwise.geometry.regions import Region, enclosing, size_of, whole
-from slabwise.graph.barrier import Barrier, Result
+from slabwise.graph.barriers.barrier import Barrier, Result
+from slabwise.graph.barriers.passes import Context, Passes
 from slabwise.graph.node import Node, walk
-from slabwise.graph.passes import Context, Passes
 from slabwise.graph.reader import Reader
 from slabwise.graph.schedule import Schedule
 from slabwise.graph.steps import Step

@@ -19,7 +19,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 from slabwise.engine.run.sights import Sight, first_problem, sights_of
-from slabwise.geometry.remedies import spelled, spelling, spellings_in_force
+from slabwise.geometry.messages.remedies import spelled, spelling, spellings_in_force
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Node
 from slabwise.runtime.extras import require

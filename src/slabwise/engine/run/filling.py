@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from slabwise.engine.plan.plan import Plan
 from slabwise.geometry.grids import regions_of
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.regions import Box, Region, box_of, crop, halves, shape_of, size_of
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.text import format_bytes
 from slabwise.graph.node import Run, Values
 from slabwise.graph.schedule import Schedule
 from slabwise.kernels.devices.session import DeviceMemoryError

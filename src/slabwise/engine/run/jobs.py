@@ -14,11 +14,11 @@ from typing import Any
 from slabwise.engine.run.activities import Activities, Activity, Goal
 from slabwise.engine.run.journal import name_of
 from slabwise.engine.run.runner import Loan, Runner
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Region
-from slabwise.geometry.warning import warn
-from slabwise.graph.barrier import Barrier, Result
+from slabwise.graph.barriers.barrier import Barrier, Result
+from slabwise.graph.barriers.passes import Pass, Passes
 from slabwise.graph.node import Node, walk
-from slabwise.graph.passes import Pass, Passes
 
 _MANY_REPEATS = 5
 

@@ -16,15 +16,15 @@ from slabwise.engine.run.sinks import Mapped, Output, Parts, Sink, copy_into, un
 from slabwise.geometry.grids import Grid, Partition, cell_of, cell_region, cells_near, subdivided
 from slabwise.geometry.regions import Region, Shape, region_in
 from slabwise.geometry.tuning import tuning
+from slabwise.graph.barriers.passes import Context, Fold, Map, Materialize, Pass, Ragged, Tile
+from slabwise.graph.barriers.reduction import reduced_shape
+from slabwise.graph.barriers.totals import Folding, Partial, Totals, largest_tile_size
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Context, Fold, Map, Materialize, Pass, Ragged, Tile
-from slabwise.graph.reduction import reduced_shape
-from slabwise.graph.sources import InMemory, Source, blank
-from slabwise.graph.totals import Folding, Partial, Totals, largest_tile_size
+from slabwise.graph.nodes.sources import InMemory, Source, blank
 from slabwise.runtime.buffers import item_bytes
-from slabwise.storage.ragged import RaggedStore, Tiles
-from slabwise.storage.scratch import ScratchFolder
-from slabwise.storage.scratch_array import ScratchArray
+from slabwise.storage.scratch.arrays import ScratchArray
+from slabwise.storage.scratch.folders import ScratchFolder
+from slabwise.storage.scratch.ragged import RaggedStore, Tiles
 
 _BYTES_PER_TILE_VALUE = 48
 """A bound on what filling a fold's tile takes, for each value."""

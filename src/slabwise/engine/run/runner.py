@@ -19,18 +19,18 @@ from slabwise.engine.run.journal import Journal, edges_of, name_of
 from slabwise.engine.run.pass_sinks import sink_for
 from slabwise.engine.run.sinks import Sink, TaskLog
 from slabwise.geometry.grids import NaturalGrid
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.text import format_bytes
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.text import format_bytes
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import warn
-from slabwise.graph.barrier import Result
+from slabwise.graph.barriers.barrier import Result
+from slabwise.graph.barriers.passes import Constraints, Pass
 from slabwise.graph.node import Node, walk
-from slabwise.graph.passes import Constraints, Pass
 from slabwise.graph.reader import Reader
 from slabwise.runtime import budget
 from slabwise.runtime.options import overriding, setting
 from slabwise.runtime.progress import Progress
-from slabwise.storage.scratch import ScratchFolder
+from slabwise.storage.scratch.folders import ScratchFolder
 
 _ALARMING_HALO_GROWTH = 20
 _NOTICEABLE_WORK = 2**28

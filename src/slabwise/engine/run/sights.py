@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from slabwise.formats.states import DOCUMENTS
 from slabwise.graph.node import Node
-from slabwise.graph.sources import readers_of
+from slabwise.graph.nodes.sources import readers_of
 from slabwise.storage.locations import existing_part, is_url
 
 _CHECKED_PATHS = 20

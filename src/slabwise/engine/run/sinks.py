@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 from slabwise.engine.plan.plan import Plan
 from slabwise.geometry.regions import Region, bounds_of, box_of, crop, region_in
+from slabwise.graph.barriers.passes import Constraints, Pass
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Pass
 from slabwise.runtime.buffers import item_bytes
 
 

@@ -14,8 +14,8 @@ from slabwise.formats.writer import BatchWriter, ManifestEntry
 from slabwise.geometry.grids import Partition, regular_grid, touched_cells
 from slabwise.geometry.indices import listed
 from slabwise.geometry.regions import Region, Shape, box_of, crop, region_of
+from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints
 
 
 class InBatches(TaskLog):

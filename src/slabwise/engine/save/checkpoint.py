@@ -15,11 +15,11 @@ from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.engine.run.journal import Journal
 from slabwise.formats.states import Survey
 from slabwise.formats.writer import ANYWAY, BatchWriter, ManifestEntry, OtherLayout, Writer
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
 from slabwise.graph.node import Node
+from slabwise.graph.nodes.sources import readers_of
 from slabwise.graph.reader import GENERATION
-from slabwise.graph.sources import readers_of
 from slabwise.storage.locations import quoted_for_shell
 from slabwise.storage.staging import naming_failures
 from slabwise.storage.stamps import digest

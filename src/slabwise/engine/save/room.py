@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from slabwise.engine.computing import compute_nodes
 from slabwise.formats.writer import Writer
-from slabwise.geometry.text import format_bytes
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.graph.node import Node
-from slabwise.graph.view import part_of
+from slabwise.graph.nodes.view import part_of
 from slabwise.storage.locations import is_url
 from slabwise.storage.staging import resumable_beside
 

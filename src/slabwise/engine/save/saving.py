@@ -17,11 +17,11 @@ from slabwise.engine.save.batches import InBatches
 from slabwise.engine.save.room import check_room
 from slabwise.formats.writer import ManifestEntry, Writer
 from slabwise.geometry.layouts import FILE_CHUNK_BYTES
+from slabwise.geometry.messages.remedies import spelled
 from slabwise.geometry.regions import Region, box_of, whole
-from slabwise.geometry.remedies import spelled
+from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints
-from slabwise.graph.sources import is_blank, readers_of
+from slabwise.graph.nodes.sources import is_blank, readers_of
 from slabwise.runtime.options import setting
 from slabwise.storage.locations import plain
 

@@ -24,10 +24,10 @@ from slabwise.formats.container import (
     only_key,
     refuse_key,
 )
-from slabwise.geometry.describe import restated
 from slabwise.geometry.grids import cell_box, regular_grid
+from slabwise.geometry.metadata.describe import restated
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
-from slabwise.geometry.space import Meta
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.reader import native
 from slabwise.runtime.counters import count

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from slabwise.formats.bases.file_reader import FileReader
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.indices import Indices, IntArray
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
-from slabwise.geometry.text import format_bytes
 from slabwise.geometry.tuning import tuning
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count

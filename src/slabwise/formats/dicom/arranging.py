@@ -13,10 +13,10 @@ import numpy as np
 from slabwise.formats.dicom.fields import Vector
 from slabwise.formats.dicom.frames import Frame
 from slabwise.formats.dicom.marks import AXES, DAY_MS, SETTINGS, Key, time_order
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis
-from slabwise.geometry.warning import warn
 
 MAX_SEGMENTED_SLICES = 2**16
 

@@ -13,7 +13,7 @@ from slabwise.formats.dicom.marks import Marks, advance_of, listed_marks, marks_
 from slabwise.formats.dicom.meaning import Meaning, PixelSize, meaning_of, pixel_size_of
 from slabwise.formats.dicom.pixels import PYDICOM_ERRORS, Pixels, read_header
 from slabwise.formats.dicom.slides import Tiling, tiling_of
-from slabwise.geometry.warning import ignoring_warnings
+from slabwise.geometry.messages.warning import ignoring_warnings
 from slabwise.runtime.extras import require
 from slabwise.storage.files import Damaged, File, naming_damage
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.dicom.codecs import check_frame, decoder_for
+from slabwise.geometry.messages.warning import ignoring_warnings
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import ignoring_warnings
 from slabwise.runtime.counters import count
 from slabwise.storage.files import MAX_HEADER_BYTES, Damaged, File, Handle, naming_damage
 from slabwise.storage.inflate import Stream, head_of

@@ -16,9 +16,9 @@ from slabwise.formats.dicom.fields import Vector
 from slabwise.formats.dicom.frames import Frame, Image, NoImage, read_image
 from slabwise.formats.dicom.meaning import COLOURS
 from slabwise.formats.dicom.reader import DicomReader, TileReader
-from slabwise.geometry.placing import LPS_TO_RAS, affine_of, placed, stated_axis
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import LPS_TO_RAS, affine_of, placed, stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.storage.files import File
 
 _WITHOUT_SLICES = ("CR", "DX", "MG", "IO", "PX", "XA", "RF", "RTIMAGE", "US", "ES", "XC", "OP")

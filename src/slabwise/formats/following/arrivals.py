@@ -13,8 +13,8 @@ from slabwise.formats.following.stores import StoredFrames
 from slabwise.formats.paths import Key
 from slabwise.formats.stacks import listing
 from slabwise.formats.zarr.documents import is_zarr_folder, split_at_root
+from slabwise.geometry.messages.warning import warning_once
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import warning_once
 from slabwise.storage.locations import (
     PathLike,
     StorageOptions,

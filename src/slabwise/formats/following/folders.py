@@ -16,8 +16,8 @@ from slabwise.formats.container import Opened
 from slabwise.formats.paths import Key, open_member, open_path
 from slabwise.formats.stacks import listing
 from slabwise.formats.tiff.pages import PageReader
+from slabwise.geometry.messages.warning import ignoring_warnings, warn
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.graph.reader import Reader
 from slabwise.storage.files import stamp_of
 

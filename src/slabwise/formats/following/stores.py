@@ -25,15 +25,15 @@ from slabwise.formats.hdf5.reader import Hdf5Reader
 from slabwise.formats.paths import Key, open_path
 from slabwise.formats.updating import UpdateLog
 from slabwise.formats.zarr.documents import read_entry
-from slabwise.formats.zarr.growth import read_log
-from slabwise.formats.zarr.progress import is_saved_whole, stored_length
-from slabwise.formats.zarr.reader import ZarrReader
+from slabwise.formats.zarr.reading.growth import read_log
+from slabwise.formats.zarr.reading.reader import ZarrReader
+from slabwise.formats.zarr.writing.progress import is_saved_whole, stored_length
 from slabwise.geometry.coverage import uncovered, whole_box, within
 from slabwise.geometry.grids import cell_box, cells_in
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Shape, crop, region_of
-from slabwise.geometry.space import Meta
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import contiguous, is_all

@@ -28,11 +28,11 @@ from slabwise.formats.container import (
     not_a_group,
 )
 from slabwise.formats.metadata.record import broken
-from slabwise.formats.zarr import vcf
+from slabwise.formats.zarr.writing import vcf
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.indices import Indices
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Box, Region, Shape, box_shape, region_of, select
-from slabwise.geometry.space import Axis, Meta
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import allocate

@@ -11,8 +11,8 @@ import sys
 
 from slabwise.formats.container import Container, Opened
 from slabwise.formats.zarr.groups import ZarrGroup
-from slabwise.formats.zarr.opening import open_zarr
-from slabwise.geometry.warning import warn
+from slabwise.formats.zarr.reading.opening import open_zarr
+from slabwise.geometry.messages.warning import warn
 from slabwise.runtime.extras import require_installed
 from slabwise.runtime.options import setting
 from slabwise.runtime.progress import is_wanted

@@ -19,12 +19,12 @@ from slabwise.formats.metadata.record import (
 )
 from slabwise.formats.metadata.unapplied import warn_of_voxel_size
 from slabwise.formats.updating import UpdateLog
-from slabwise.geometry.attributes import gives_voxel_size
-from slabwise.geometry.placing import placed, stated_axis
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.attributes import gives_voxel_size
+from slabwise.geometry.metadata.placing import placed, stated_axis
+from slabwise.geometry.metadata.space import Meta
+from slabwise.geometry.metadata.units import millimetres_in
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Meta
-from slabwise.geometry.units import millimetres_in
-from slabwise.geometry.warning import warn
 
 _LABELS, _VOXEL_SIZE = "DIMENSION_LABELS", "element_size_um"
 UPDATE_LOG = "slabwise_updates"

@@ -39,8 +39,8 @@ from slabwise.formats.hdf5.links import BrokenLink, follow
 from slabwise.formats.hdf5.parts import Parts
 from slabwise.geometry.coverage import whole_box
 from slabwise.geometry.grids import cell_box, regular_grid
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
-from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import allocate, item_bytes
 from slabwise.runtime.counters import count

@@ -22,8 +22,8 @@ from slabwise.formats.updating import UpdateLog
 from slabwise.formats.writer import SaveRequest, Writer, edges
 from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_box, overlaps, regular_grid
+from slabwise.geometry.metadata.space import Fill
 from slabwise.geometry.regions import Box, Shape, crop, region_of, resized
-from slabwise.geometry.space import Fill
 from slabwise.graph.node import Cancelled, Run, Values
 from slabwise.runtime.buffers import allocate, contiguous, is_all, item_bytes
 from slabwise.runtime.counters import count

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from slabwise.formats.bases.file_reader import FileReader
 from slabwise.geometry.grids import regular_grid
+from slabwise.geometry.messages.warning import ignoring_warnings
 from slabwise.geometry.regions import Box, Shape
-from slabwise.geometry.warning import ignoring_warnings
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import check_chunk
 from slabwise.storage.files import Damaged, File, naming_damage

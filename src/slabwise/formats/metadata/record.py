@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.describe import described, with_affine
+from slabwise.geometry.metadata.describe import described, with_affine
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis, Meta
 
 Json = dict[str, Any]
 

@@ -5,9 +5,15 @@ from __future__ import annotations
 import reprlib
 from typing import Any
 
-from slabwise.geometry.attributes import Attrs, gives_offset, gives_voxel_size, numbers_in, without
-from slabwise.geometry.space import Meta
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.attributes import (
+    Attrs,
+    gives_offset,
+    gives_voxel_size,
+    numbers_in,
+    without,
+)
+from slabwise.geometry.metadata.space import Meta
 
 _TO_MAKE_UPRIGHT = {
     2: "flip x",

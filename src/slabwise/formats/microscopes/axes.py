@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import warn
 from slabwise.storage.files import Damaged
 
 

@@ -19,11 +19,11 @@ from slabwise.formats.hdf5.attributes import plain_attributes
 from slabwise.formats.metadata.documents import read_json
 from slabwise.formats.metadata.xml import naming_malformed, parsed
 from slabwise.formats.microscopes.axes import stage_axis, with_channels
-from slabwise.geometry.placing import affine_of, placed
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import affine_of, placed
+from slabwise.geometry.metadata.space import Axis, Meta
+from slabwise.geometry.metadata.units import millimetres_in
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.units import millimetres_in
-from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
 from slabwise.storage.files import MAX_HEADER_BYTES, File, require_local
 from slabwise.storage.stores import FolderStore

@@ -25,10 +25,10 @@ from slabwise.formats.microscopes.axes import (
     warn_of_early_end,
     with_channels,
 )
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Box
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import warn
 from slabwise.runtime.extras import require
 from slabwise.storage.files import Damaged, File, require_local
 

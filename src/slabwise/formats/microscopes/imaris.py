@@ -16,9 +16,9 @@ from slabwise.formats.hdf5 import reader as hdf5
 from slabwise.formats.hdf5.links import follow
 from slabwise.formats.metadata.xml import naming_malformed
 from slabwise.formats.microscopes.axes import stage_axis, warn_of_early_end, with_channels
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis
 from slabwise.graph.reader import ChannelDisplay, Reader
 from slabwise.storage.files import File, naming_damage
 from slabwise.storage.text import decoded

@@ -20,10 +20,10 @@ from slabwise.formats.metadata.record import broken
 from slabwise.formats.metadata.xml import naming_malformed
 from slabwise.formats.microscopes.axes import colour_axis, warn_of_early_end, with_channels
 from slabwise.geometry.grids import cell_box
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis
+from slabwise.geometry.metadata.units import conversion
 from slabwise.geometry.regions import Box, Shape
-from slabwise.geometry.space import Axis
-from slabwise.geometry.units import conversion
 from slabwise.runtime.extras import require
 from slabwise.storage.files import Damaged, File, naming_damage
 from slabwise.storage.stores import join

@@ -9,9 +9,9 @@ import numpy as np
 
 from slabwise.formats.bases.raw import RawReader, StreamReader
 from slabwise.formats.container import Opened
-from slabwise.geometry.placing import stated_axis
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.runtime.extras import require
 from slabwise.storage.files import Damaged, File
 from slabwise.storage.inflate import GZIP_MAGIC, head_of

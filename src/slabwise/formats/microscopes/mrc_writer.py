@@ -10,10 +10,10 @@ from slabwise.formats.bases.file_writer import FileWriter
 from slabwise.formats.container import Opened
 from slabwise.formats.microscopes.mrc import HEADER_BYTES, open_image
 from slabwise.formats.writer import SaveRequest
-from slabwise.geometry.placing import image_roles
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import image_roles
+from slabwise.geometry.metadata.units import conversion
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.units import conversion
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
 from slabwise.runtime.extras import require
 

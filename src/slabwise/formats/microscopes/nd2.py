@@ -19,10 +19,10 @@ from slabwise.formats.microscopes.axes import (
     with_channels,
 )
 from slabwise.geometry.indices import IntArray
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.messages.warning import ignoring_warnings
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Box
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import ignoring_warnings
 from slabwise.runtime.extras import require
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage.files import Damaged, File, Handle

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.writer import SaveRequest
-from slabwise.geometry import attributes
-from slabwise.geometry.axis_names import SPACE
-from slabwise.geometry.placing import placed, roles_of, stated_axis
+from slabwise.geometry.metadata import attributes
+from slabwise.geometry.metadata.axis_names import SPACE
+from slabwise.geometry.metadata.placing import placed, roles_of, stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
+from slabwise.geometry.metadata.units import millimetres_in, seconds_in, unit_name
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.units import millimetres_in, seconds_in, unit_name
 
 ROLES = "xyztcuv"
 """The format's seven dimensions. The last two have no names in our arrays."""

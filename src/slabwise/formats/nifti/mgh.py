@@ -10,8 +10,8 @@ import numpy as np
 from slabwise.formats.bases.raw import RawReader, StreamReader
 from slabwise.formats.container import Opened
 from slabwise.formats.metadata.record import broken
-from slabwise.geometry.placing import placed, stated_axis
-from slabwise.geometry.space import Meta
+from slabwise.geometry.metadata.placing import placed, stated_axis
+from slabwise.geometry.metadata.space import Meta
 from slabwise.storage.files import Damaged, File
 from slabwise.storage.inflate import GZIP_MAGIC, head_of
 

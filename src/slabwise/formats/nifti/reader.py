@@ -12,7 +12,7 @@ from slabwise.formats.container import Opened, check_level, refuse_key
 from slabwise.formats.metadata.record import broken
 from slabwise.formats.nifti.header import XFORM_CODES, meta_of
 from slabwise.formats.nifti.relatives import CIFTI_INTENTS, analyze_meta, cifti_meta
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.storage.files import Damaged, File, naming_damage
 from slabwise.storage.inflate import GZIP_MAGIC, head_of
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.metadata.xml import naming_malformed, parsed
-from slabwise.geometry.placing import placed, stated_axis
+from slabwise.geometry.metadata.placing import placed, stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis, Meta
 from slabwise.storage.files import MAX_HEADER_BYTES, Damaged, File
 
 CIFTI_INTENTS = range(3000, 3100)

@@ -14,8 +14,8 @@ from slabwise.formats.nifti.header import ROLES, new_header, roles_in_nifti
 from slabwise.formats.nifti.reader import open_file
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.grids import cell_count
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import DEFLATE_LEVEL, isal

@@ -16,10 +16,10 @@ from slabwise.formats.container import Opened, check_level, refuse_key
 from slabwise.formats.metadata.resolution import is_for_printing
 from slabwise.formats.metadata.unapplied import warn_of_orientation
 from slabwise.geometry.grids import regular_grid
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.messages.warning import ignoring_warnings, warn
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Box, Shape
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import check_chunk
 from slabwise.storage.files import Damaged, File, naming_damage

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 
 _NUMBER = re.compile("([0-9]+)")
 _SIGNED_DECIMAL = re.compile(r"((?:(?<!\d)-)?(?:(?<!\d\.)\d+\.\d+(?!\.?\d)|\d+))", re.ASCII)

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from slabwise.formats.container import Opened
 from slabwise.formats.stacks.listing import Listing
-from slabwise.geometry.aligning import misplacement_mm
-from slabwise.geometry.attributes import Attrs, describes_values, scales
 from slabwise.geometry.grids import Partition, cell_box, overlaps
+from slabwise.geometry.messages.warning import warn, warning_once
+from slabwise.geometry.metadata.aligning import misplacement_mm
+from slabwise.geometry.metadata.attributes import Attrs, describes_values, scales
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, check_shape, crop, region_of
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.warning import warn, warning_once
 from slabwise.graph.reader import Reader
 from slabwise.runtime.buffers import allocate
 from slabwise.storage.stamps import Watch

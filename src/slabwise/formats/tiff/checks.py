@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from slabwise.formats.tiff.ome import images_of
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.storage.files import Damaged, File
 
 MAX_ABSENT_PLANES = 2**22

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from slabwise.geometry.placing import stated_axis
-from slabwise.geometry.space import Axis
-from slabwise.geometry.units import conversion
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis
+from slabwise.geometry.metadata.units import conversion
 
 FRAME = "#"
 """Stands among tifffile's letters for an axis of repeated frames, for which it has none."""

@@ -12,12 +12,18 @@ from slabwise.formats.bases.file_writer import FileWriter
 from slabwise.formats.container import Opened
 from slabwise.formats.tiff.opening import open_file
 from slabwise.formats.writer import SaveRequest
-from slabwise.geometry.placing import image_roles
+from slabwise.geometry.messages.warning import ignoring_warnings, warn
+from slabwise.geometry.metadata.placing import image_roles
+from slabwise.geometry.metadata.space import Axis
+from slabwise.geometry.metadata.units import (
+    conversion,
+    millimetres_in,
+    seconds_in,
+    symbol,
+    unit_name,
+)
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.units import conversion, millimetres_in, seconds_in, symbol, unit_name
-from slabwise.geometry.warning import ignoring_warnings, warn
 from slabwise.graph.node import Values
 from slabwise.storage.staging import naming_failures
 

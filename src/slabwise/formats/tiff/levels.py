@@ -13,11 +13,11 @@ import numpy as np
 
 from slabwise.geometry.grids import Grid, cell_region, regular_grid
 from slabwise.geometry.regions import Shape, box_of, shape_of
-from slabwise.graph.binning import Binned
 from slabwise.graph.node import Run, Values
-from slabwise.graph.sources import blank
-from slabwise.storage.ragged import Item, RaggedStore
-from slabwise.storage.scratch import ScratchFolder
+from slabwise.graph.nodes.binning import Binned
+from slabwise.graph.nodes.sources import blank
+from slabwise.storage.scratch.folders import ScratchFolder
+from slabwise.storage.scratch.ragged import Item, RaggedStore
 
 
 class Levels:

@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 from slabwise.formats.metadata.resolution import is_for_printing
 from slabwise.formats.tiff import scanimage
 from slabwise.formats.tiff.description import DESCENDING, Description, in_micrometres, pixel_axes
-from slabwise.geometry.placing import stated_axis
-from slabwise.geometry.units import conversion, unit_name
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.units import conversion, unit_name
 
 _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "µm"}
 _MICRO_MANAGER_TAG, _XMP_TAG = 51123, 700

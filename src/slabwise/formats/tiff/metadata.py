@@ -16,12 +16,12 @@ from slabwise.formats.tiff import ome
 from slabwise.formats.tiff.description import DESCENDING, FRAME, Description
 from slabwise.formats.tiff.makers import makers_of
 from slabwise.formats.tiff.values import is_rgb, value_attributes
-from slabwise.geometry.describe import described
-from slabwise.geometry.pyramids import Level
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.describe import described
+from slabwise.geometry.metadata.pyramids import Level
+from slabwise.geometry.metadata.space import Axis, Meta
+from slabwise.geometry.metadata.units import conversion
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.units import conversion
-from slabwise.geometry.warning import warn
 
 _UNKNOWN_AXES = "IQ"
 _PLACES = "RMJK"

@@ -12,11 +12,17 @@ import numpy as np
 
 from slabwise.formats.metadata.record import OUR_KEY, Json, parse_record
 from slabwise.formats.tiff.description import DESCENDING, Description
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.messages.text import printable
+from slabwise.geometry.metadata.placing import stated_axis
+from slabwise.geometry.metadata.space import Axis, Meta
+from slabwise.geometry.metadata.units import (
+    conversion,
+    millimetres_in,
+    seconds_in,
+    symbol,
+    unit_name,
+)
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.text import printable
-from slabwise.geometry.units import conversion, millimetres_in, seconds_in, symbol, unit_name
 
 _SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 _MOST_PLANES_PLACED = 2**14

@@ -21,8 +21,8 @@ from slabwise.formats.tiff.makers import micro_manager_place
 from slabwise.formats.tiff.metadata import read_meta
 from slabwise.formats.tiff.pages import PageReader, pages_of
 from slabwise.formats.tiff.series import choose_series
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import warn
 from slabwise.graph.reader import Reader
 from slabwise.storage.files import MAX_HEADER_BYTES, Damaged, File, naming_damage
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.formats.tiff.description import FRAME, Description, in_micrometres, pixel_axes
-from slabwise.geometry.placing import stated_axis
+from slabwise.geometry.metadata.placing import stated_axis
 from slabwise.geometry.regions import Shape
 
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from slabwise.formats.container import no_such_key, several_arrays
 from slabwise.formats.tiff import scanimage
 from slabwise.formats.tiff.description import FRAME
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import warn
 
 _WITHOUT_THUMBNAILS = ("shaped", "ome", "generic")
 """In other kinds, such as a slide scanner's, the first series is the image."""

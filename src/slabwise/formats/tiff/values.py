@@ -11,7 +11,7 @@ import numpy as np
 
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.metadata.unapplied import warn_of_packing
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 
 _MINISWHITE, _MINISBLACK, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
 _DECODED_TO_RGB = (6, 7, 33003, 33005, 33007, 34892)

@@ -18,14 +18,14 @@ from slabwise.formats.tiff.ome import OME_TYPES, ome_xml
 from slabwise.formats.tiff.opening import open_file
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.grids import cell_count
-from slabwise.geometry.placing import image_roles, in_roles
-from slabwise.geometry.pyramids import MAX_LEVELS
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.text import counted
+from slabwise.geometry.metadata.placing import image_roles, in_roles
+from slabwise.geometry.metadata.pyramids import MAX_LEVELS
+from slabwise.geometry.metadata.space import Meta
+from slabwise.geometry.metadata.units import millimetres_in
 from slabwise.geometry.regions import Shape, even_edge
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import Meta
-from slabwise.geometry.text import counted
 from slabwise.geometry.tuning import tuning
-from slabwise.geometry.units import millimetres_in
 from slabwise.graph.node import Run, Values
 from slabwise.runtime.budget import Account
 from slabwise.runtime.counters import count

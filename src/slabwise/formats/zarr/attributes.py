@@ -20,9 +20,9 @@ from slabwise.formats.metadata.record import (
     with_record,
 )
 from slabwise.formats.zarr.documents import Entry
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Meta
-from slabwise.geometry.warning import warn
 
 XARRAY_NAMES = "_ARRAY_DIMENSIONS"
 

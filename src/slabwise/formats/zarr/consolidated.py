@@ -16,7 +16,7 @@ from slabwise.formats.zarr.documents import (
     write_group,
     write_json,
 )
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.storage.names import MAX_GROUP_DEPTH
 from slabwise.storage.searching import Search
 from slabwise.storage.stores import Store, join

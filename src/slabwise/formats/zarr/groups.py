@@ -9,12 +9,12 @@ from pathlib import PurePosixPath
 from slabwise.formats.container import Container, Contents, Opened, not_a_group
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.writer import SaveRequest, Writer
-from slabwise.formats.zarr import opening
 from slabwise.formats.zarr.attributes import storable
 from slabwise.formats.zarr.consolidated import consolidate, is_consolidated
 from slabwise.formats.zarr.documents import Entry, check_documents, group_documents, write_group
-from slabwise.formats.zarr.transactions import MemberTransaction, Transaction
-from slabwise.formats.zarr.writer import ZarrWriter
+from slabwise.formats.zarr.reading import opening
+from slabwise.formats.zarr.writing.transactions import MemberTransaction, Transaction
+from slabwise.formats.zarr.writing.writer import ZarrWriter
 from slabwise.storage.locations import is_url
 from slabwise.storage.names import check_local_names, check_zarr_key
 from slabwise.storage.staging import naming_failures

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.space import Fill, Meta
+from slabwise.geometry.metadata.space import Fill, Meta
 
 _ATTRIBUTE = "_FillValue"
 

@@ -10,11 +10,11 @@ from typing import Any
 from slabwise.formats.metadata.record import Json, broken
 from slabwise.formats.zarr import ome_transforms
 from slabwise.formats.zarr.documents import Entry
-from slabwise.geometry.attributes import gives_offset, gives_voxel_size, without
-from slabwise.geometry.axis_names import SPACE
-from slabwise.geometry.describe import described
+from slabwise.geometry.metadata.attributes import gives_offset, gives_voxel_size, without
+from slabwise.geometry.metadata.axis_names import SPACE
+from slabwise.geometry.metadata.describe import described
+from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Axis, Meta
 from slabwise.graph.reader import ChannelDisplay
 from slabwise.storage.stores import clean_key, join
 

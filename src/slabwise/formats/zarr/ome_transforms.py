@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.formats.metadata.record import Json
-from slabwise.geometry.placing import affine_of, placed
-from slabwise.geometry.space import Meta
-from slabwise.geometry.units import millimetres_in
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.placing import affine_of, placed
+from slabwise.geometry.metadata.space import Meta
+from slabwise.geometry.metadata.units import millimetres_in
 
 Matrix = NDArray[np.float64]
 """Homogeneous, from an array's indices to a coordinate system."""

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.array import elementwise, joining
+from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import joining
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.regions import Shape
 from slabwise.graph.node import Node, Values

@@ -21,7 +21,7 @@ from slabwise.image.filters.passes import (
     repays_compiling,
     store,
 )
-from slabwise.kernels.cpu import correlation, histograms, networks, windows
+from slabwise.kernels.cpu.filters import correlation, histograms, networks, windows
 from slabwise.kernels.devices import footprints as on_device
 from slabwise.kernels.devices.device import Device
 from slabwise.kernels.devices.session import DeviceArray, Session

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.geometry.interpolation.splines import Border
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, tiles, whole
-from slabwise.geometry.splines import Border
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.image.filters.neighbourhood import Stencil, extended, with_halos
 from slabwise.image.filters.passes import can_pick_on, holding, store
-from slabwise.kernels.cpu import windows
+from slabwise.kernels.cpu.filters import windows
 from slabwise.kernels.devices import footprints as on_device
 from slabwise.kernels.devices.device import Device
 from slabwise.kernels.devices.session import DeviceArray, Session

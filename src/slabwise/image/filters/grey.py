@@ -10,8 +10,8 @@ from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis

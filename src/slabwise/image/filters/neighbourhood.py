@@ -17,8 +17,8 @@ import numpy as np
 
 from slabwise.geometry.halos import Reach
 from slabwise.geometry.indices import is_contiguous
+from slabwise.geometry.interpolation.splines import OUTSIDE, Border
 from slabwise.geometry.regions import Box, Region, Shape, box_of, box_shape, select, shape_of
-from slabwise.geometry.splines import OUTSIDE, Border
 from slabwise.graph.node import Node, Run, Values
 from slabwise.kernels.devices import lines as device_lines
 from slabwise.kernels.devices.device import Device

@@ -15,12 +15,13 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.geometry.interpolation.splines import Border
 from slabwise.geometry.regions import Box, Shape, box_shape, crop, even_edge, slab_shape, tiles
-from slabwise.geometry.splines import Border
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
 from slabwise.image.filters.neighbourhood import Stencil, extended
-from slabwise.kernels.cpu import jit, sliding, windows
+from slabwise.kernels.cpu import jit
+from slabwise.kernels.cpu.filters import sliding, windows
 from slabwise.kernels.devices.device import Device
 from slabwise.kernels.devices.lines import Line, run_passes
 from slabwise.kernels.devices.session import DeviceArray, Session

@@ -13,10 +13,10 @@ import numpy as np
 
 from slabwise.geometry.grids import cell_of, cell_region, cells_near, overlaps, widened
 from slabwise.geometry.regions import Bounds, Region, Shape, box_of, crop, region_in, shape_of
-from slabwise.graph.barrier import PerFrame
+from slabwise.graph.barriers.barrier import PerFrame
+from slabwise.graph.barriers.passes import Constraints, Context, Map, Passes, Ragged, Tile
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
-from slabwise.storage.bit_tiles import BitTiles, pack, unpack
+from slabwise.storage.scratch.bit_tiles import BitTiles, pack, unpack
 
 _BYTES_PER_VALUE = 16
 """The block, its mask and its result, and SciPy's list of the voxels that changed."""

@@ -10,11 +10,12 @@ import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import IntArray, ranges
+from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.regions import Region, Shape, shape_of, size_of
-from slabwise.geometry.splines import Floats
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Run, Values
-from slabwise.kernels.cpu import balls, jit
+from slabwise.kernels.cpu import jit
+from slabwise.kernels.cpu.objects import balls
 from slabwise.kernels.devices import balls as device_balls
 from slabwise.kernels.devices.device import Device
 from slabwise.kernels.devices.session import DeviceArray, Session

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import joining, rearranging
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import joining, rearranging
+from slabwise.array.routines.indexing import getitem
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.formats.wrapped import library_of
-from slabwise.geometry.describe import described
 from slabwise.geometry.indices import IntArray
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import Meta
-from slabwise.geometry.splines import Floats
-from slabwise.geometry.units import conversion
-from slabwise.geometry.warning import warn
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.describe import described
+from slabwise.geometry.metadata.space import Meta
+from slabwise.geometry.metadata.units import conversion
 from slabwise.image.objects.ball_node import Balls
 from slabwise.image.objects.point_places import (
     ANATOMICAL_COORDS,

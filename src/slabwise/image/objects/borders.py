@@ -12,12 +12,12 @@ from slabwise.array.core import Array
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node
 from slabwise.geometry.indices import Stride
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Region, Shape, whole
-from slabwise.geometry.warning import warn
-from slabwise.graph.barrier import PerFrame
+from slabwise.graph.barriers.barrier import PerFrame
+from slabwise.graph.barriers.passes import Constraints, Context, Fold, Passes
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Fold, Passes
-from slabwise.graph.view import region_view
+from slabwise.graph.nodes.view import region_view
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes
 from slabwise.image.objects.label import label

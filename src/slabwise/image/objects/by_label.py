@@ -14,11 +14,11 @@ from slabwise.array import elementwise
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.opening import compute
-from slabwise.array.rearranging import expand_dims
-from slabwise.array.reductions import REDUCTIONS
+from slabwise.array.routines.rearranging import expand_dims
+from slabwise.array.routines.reductions import REDUCTIONS
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.run.jobs import run_passes
-from slabwise.geometry.text import format_bytes
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.graph.node import Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.objects import label_sums

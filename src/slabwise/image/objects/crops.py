@@ -13,12 +13,12 @@ import numpy as np
 
 from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.regions import Box, box_shape, grown
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.text import format_bytes
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Values
-from slabwise.graph.view import part_of
+from slabwise.graph.nodes.view import part_of
 from slabwise.image.objects.label_sums import Sums
 from slabwise.runtime.extras import require
 from slabwise.runtime.options import setting

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import rearranging
 from slabwise.array.wrapping import from_node
 from slabwise.geometry.regions import Region
-from slabwise.graph.barrier import Barrier
+from slabwise.graph.barriers.barrier import Barrier
+from slabwise.graph.barriers.passes import Context, Passes
 from slabwise.graph.node import Node, Values
-from slabwise.graph.passes import Context, Passes
 from slabwise.image.filter_arguments import whole_number
 from slabwise.image.objects.label_sums import Sums, ranks_in_frames, sum_labels
 from slabwise.image.objects.measure import as_labels, frame_columns

@@ -18,13 +18,13 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.indices import IntArray, Stride
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Region, whole
-from slabwise.geometry.warning import warn
-from slabwise.graph.barrier import Barrier
-from slabwise.graph.concatenate import concatenate
+from slabwise.graph.barriers.barrier import Barrier
+from slabwise.graph.barriers.passes import Context, Passes
 from slabwise.graph.node import Node, natural_grid
-from slabwise.graph.passes import Context, Passes
-from slabwise.graph.view import region_view
+from slabwise.graph.nodes.concatenate import concatenate
+from slabwise.graph.nodes.view import region_view
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import as_dtype, mixed_axes
 from slabwise.image.objects.label_blocks import LABEL, Painted

@@ -11,12 +11,12 @@ from slabwise.geometry.grids import Grid, NaturalGrid, overlaps
 from slabwise.geometry.indices import Indices, IntArray, is_contiguous
 from slabwise.geometry.regions import Region, Shape, crop, shape_of, size_of
 from slabwise.graph.node import Node, Run, Values
-from slabwise.kernels.cpu import runs
-from slabwise.kernels.cpu.runs import NO_VALUES, Ints, Runs
+from slabwise.kernels.cpu.objects import runs
+from slabwise.kernels.cpu.objects.runs import NO_VALUES, Ints, Runs
 from slabwise.kernels.cpu.strides import flat_rows
 from slabwise.runtime.buffers import allocate
-from slabwise.storage.ragged import Item, RaggedStore, item_length
-from slabwise.storage.scratch import ScratchFolder
+from slabwise.storage.scratch.folders import ScratchFolder
+from slabwise.storage.scratch.ragged import Item, RaggedStore, item_length
 
 LABEL = np.dtype(np.int32)
 

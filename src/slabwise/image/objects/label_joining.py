@@ -24,15 +24,15 @@ from slabwise.geometry.grids import Grid, cell_box, cell_region
 from slabwise.geometry.indices import IntArray, Stride
 from slabwise.geometry.regions import Shape, shape_of
 from slabwise.geometry.tuning import tuning
+from slabwise.graph.barriers.passes import Constraints, Context, Map, Passes, Ragged, Tile
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
-from slabwise.graph.sources import readers_of
+from slabwise.graph.nodes.sources import readers_of
 from slabwise.image.objects.label_blocks import Block, Painted
-from slabwise.kernels.cpu import runs
+from slabwise.kernels.cpu.objects import runs
 from slabwise.kernels.devices import runs as device_runs
 from slabwise.kernels.devices.session import DeviceArray, DeviceMemoryError, Session
 from slabwise.runtime.threads import for_each
-from slabwise.storage.ragged import PagedArray, Tiles
+from slabwise.storage.scratch.ragged import PagedArray, Tiles
 
 MAX_LABELS = 2**31 - 1
 _MAX_PIECES = 2**32 - 2

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from slabwise.geometry.regions import Region, Shape
+from slabwise.graph.barriers.passes import Constraints, Fold, Passes
+from slabwise.graph.barriers.totals import fold_tiles
 from slabwise.graph.node import Node, Run, Values, natural_grid
-from slabwise.graph.passes import Constraints, Fold, Passes
-from slabwise.graph.totals import fold_tiles
-from slabwise.kernels.cpu import measures, runs
+from slabwise.kernels.cpu.objects import measures, runs
 from slabwise.runtime.buffers import contiguous
 
 _BYTES_PER_VALUE = 24

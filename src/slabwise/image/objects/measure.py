@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import select_along
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import rearranging
+from slabwise.array.routines.indexing import select_along
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.run.jobs import run_passes
-from slabwise.geometry.aligning import aligned
-from slabwise.geometry.axis_names import SPACE
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.units import UNKNOWN_UNIT
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.aligning import aligned
+from slabwise.geometry.metadata.axis_names import SPACE
+from slabwise.geometry.metadata.space import Axis, Meta
+from slabwise.geometry.metadata.units import UNKNOWN_UNIT
 from slabwise.image.objects import crops
 from slabwise.image.objects.label_sums import sum_labels
 from slabwise.image.objects.properties import (

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array.indexing import getitem
+from slabwise.array.routines.indexing import getitem
 from slabwise.array.wrapping import to_expression
 from slabwise.formats.wrapped import library_of
-from slabwise.geometry.axis_names import BATCH, SPACE, usual_name
-from slabwise.geometry.describe import described
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.axis_names import BATCH, SPACE, usual_name
+from slabwise.geometry.metadata.describe import described
+from slabwise.geometry.metadata.space import Axis, Meta
+from slabwise.geometry.metadata.units import conversion
 from slabwise.geometry.regions import Shape, check_shape
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.space import Axis, Meta
-from slabwise.geometry.splines import Floats
-from slabwise.geometry.units import conversion
-from slabwise.geometry.warning import warn
 from slabwise.tables.columns import column_for_axis, plain_name
 from slabwise.tables.tables import points_from
 

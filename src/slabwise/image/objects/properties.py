@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.space import Axis
-from slabwise.geometry.units import conversion
+from slabwise.geometry.metadata.space import Axis
+from slabwise.geometry.metadata.units import conversion
 from slabwise.graph.node import Values
 from slabwise.image.objects.label_sums import Extras, Sums
-from slabwise.kernels.cpu.measures import add_moved
+from slabwise.kernels.cpu.objects.measures import add_moved
 
 SHAPES = ("area", "centroid", "bbox")
 INTENSITIES = (

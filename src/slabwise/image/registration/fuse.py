@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import rearranging
 from slabwise.array.wrapping import from_node, is_lazy, to_expression
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.regions import MAX_SIZE
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.splines import Floats
-from slabwise.geometry.text import format_bytes
 from slabwise.image.registration.layout import extent, placed
 from slabwise.image.registration.mosaic import Mosaic
 from slabwise.image.registration.overlaps import registered

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slabwise.array import elementwise, rearranging
+from slabwise.array import elementwise
 from slabwise.array.expression import Expression
+from slabwise.array.routines import rearranging
 from slabwise.array.wrapping import from_node
-from slabwise.geometry.acquired import slabs_of
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.interpolation.sampling import EDGE_TOLERANCE
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.metadata.acquired import slabs_of
 from slabwise.geometry.regions import Region
-from slabwise.geometry.sampling import EDGE_TOLERANCE
-from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Node, Values
 from slabwise.image.transform.matrices import transformed
 from slabwise.image.transform.resample import snapped_matrix

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid, coarsest
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import (
     Box,
     Region,
@@ -18,13 +20,11 @@ from slabwise.geometry.regions import (
     shape_of,
     size_of,
 )
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image.registration.layout import Tile, TileIndex
 from slabwise.image.registration.overlaps import central, disagreeing, do_agree
-from slabwise.kernels.cpu import blending, lines
-from slabwise.kernels.cpu.sampling import STORED_TYPES
+from slabwise.kernels.cpu.interpolation import blending, lines
+from slabwise.kernels.cpu.interpolation.sampling import STORED_TYPES
 from slabwise.kernels.devices import blending as device_blending
 from slabwise.kernels.devices.copying import dense
 from slabwise.kernels.devices.device import Device

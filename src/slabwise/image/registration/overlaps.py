@@ -14,12 +14,12 @@ import numpy as np
 
 from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Box, Shape, box_shape, grown, region_of
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.splines import Floats
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
-from slabwise.graph.view import region_view
+from slabwise.graph.nodes.view import region_view
 from slabwise.image.registration.layout import Tile, TileIndex
 from slabwise.runtime.options import setting
 from slabwise.runtime.threads import for_each

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.core import Array
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import rearranging
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.engine.run.jobs import run_passes
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Region, Shape
-from slabwise.geometry.splines import Floats
-from slabwise.geometry.warning import warn
+from slabwise.graph.barriers.passes import Constraints, Context, Fold, Passes
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Fold, Passes
 from slabwise.image import filter_arguments as read
 from slabwise.image.transform.downscale import downscale
 from slabwise.image.transform.drift import frame_axis

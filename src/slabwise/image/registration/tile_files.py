@@ -16,7 +16,7 @@ from slabwise.array.wrapping import to_expression
 from slabwise.formats import kinds
 from slabwise.formats.container import KeyNeeded
 from slabwise.formats.paths import InFile, InFiles, file_at, find, keys_to_choose
-from slabwise.geometry.units import conversion
+from slabwise.geometry.metadata.units import conversion
 from slabwise.storage.locations import PathLike, StorageOptions, as_text, is_url
 from slabwise.storage.text import decoded
 

@@ -17,14 +17,14 @@ from slabwise.geometry.grids import NaturalGrid, cell_of, cell_region, largest_s
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Region, Shape, grown, select, shape_of
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.barrier import PerFrame
+from slabwise.graph.barriers.barrier import PerFrame
+from slabwise.graph.barriers.passes import Constraints, Context, Map, Passes, Ragged, Tile
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
-from slabwise.kernels.cpu import flooding
-from slabwise.kernels.cpu.flooding import UNREACHED, Water
+from slabwise.kernels.cpu.objects import flooding
+from slabwise.kernels.cpu.objects.flooding import UNREACHED, Water
 from slabwise.runtime.buffers import allocate
-from slabwise.storage.bit_tiles import pack, unpack
-from slabwise.storage.ragged import Tiles
+from slabwise.storage.scratch.bit_tiles import pack, unpack
+from slabwise.storage.scratch.ragged import Tiles
 
 _BYTES_PER_VALUE = 96
 _SHARED = 5

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import rearranging
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.engine.run.jobs import run_passes
-from slabwise.geometry.aligning import aligned
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.metadata.aligning import aligned
+from slabwise.geometry.metadata.units import millimetres_in
 from slabwise.geometry.regions import Region
-from slabwise.geometry.splines import Floats
-from slabwise.geometry.units import millimetres_in
+from slabwise.graph.barriers.passes import Constraints, Context, Fold, Passes
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Fold, Passes
 from slabwise.image import filter_arguments as read
 from slabwise.image.filters.grey import maximum_filter, minimum_filter
 from slabwise.image.objects.measure import frame_columns

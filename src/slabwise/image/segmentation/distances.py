@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import elementwise, joining
+from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import joining
 from slabwise.array.wrapping import from_node, to_expression
-from slabwise.geometry.space import Axis
+from slabwise.geometry.metadata.space import Axis
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes, per_axis, positive
 from slabwise.image.objects.measure import as_labels

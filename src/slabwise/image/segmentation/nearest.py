@@ -17,11 +17,11 @@ from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.regions import Region, Shape, grown, places_in, select, shape_of, size_of
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.barrier import PerFrame
+from slabwise.graph.barriers.barrier import PerFrame
+from slabwise.graph.barriers.passes import Context, Materialize, Passes
 from slabwise.graph.node import Node, Run, Values, deliver
-from slabwise.graph.passes import Context, Materialize, Passes
-from slabwise.kernels.cpu import envelopes
-from slabwise.kernels.cpu.envelopes import COUNTS, DISTANCES, MASK, SQUARES
+from slabwise.kernels.cpu.objects import envelopes
+from slabwise.kernels.cpu.objects.envelopes import COUNTS, DISTANCES, MASK, SQUARES
 from slabwise.kernels.devices import envelopes as device_envelopes
 from slabwise.kernels.devices import lines as device_lines
 from slabwise.kernels.devices.device import Device

@@ -11,7 +11,7 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.opening import compute
-from slabwise.array.searching import listed_voxels
+from slabwise.array.routines.searching import listed_voxels
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Shape
@@ -20,7 +20,7 @@ from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes, per_axis
 from slabwise.image.filters.grey import maximum_filter
 from slabwise.image.objects.label_sums import ranks_in_frames
-from slabwise.kernels.cpu.spacing import spaced
+from slabwise.kernels.cpu.objects.spacing import spaced
 
 
 def is_highest(image: Array, radii: Mapping[int, int]) -> Array:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from slabwise.array.core import Array
-from slabwise.array.indexing import select_along
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines.indexing import select_along
 from slabwise.array.wrapping import from_node
 from slabwise.geometry.grids import regular_grid
 from slabwise.image import filter_arguments as read

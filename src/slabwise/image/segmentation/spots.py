@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slabwise.array import elementwise, joining
+from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.searching import listed_voxels
+from slabwise.array.routines import joining
+from slabwise.array.routines.searching import listed_voxels
 from slabwise.engine.run.jobs import run_passes
-from slabwise.geometry.axis_names import SPACE
-from slabwise.geometry.splines import gaussian_kernel
-from slabwise.graph.view import part_of
+from slabwise.geometry.interpolation.splines import gaussian_kernel
+from slabwise.geometry.metadata.axis_names import SPACE
+from slabwise.graph.nodes.view import part_of
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis, positive
 from slabwise.image.filters.linear import gaussian_filter

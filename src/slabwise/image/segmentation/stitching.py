@@ -27,19 +27,19 @@ from slabwise.geometry.grids import (
 )
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import listed, ranges
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Region, Shape, box_of, overlap, shape_of, size_of
-from slabwise.geometry.warning import warn
-from slabwise.graph.barrier import Barrier
+from slabwise.graph.barriers.barrier import Barrier
+from slabwise.graph.barriers.passes import Constraints, Context, Map, Passes, Ragged, Tile
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Map, Passes, Ragged, Tile
-from slabwise.graph.view import view
+from slabwise.graph.nodes.view import view
 from slabwise.image.filters.neighbourhood import noting_region
 from slabwise.image.objects.label_blocks import LABEL, Block, Painted, drawn
 from slabwise.image.objects.label_joining import MAX_LABELS
 from slabwise.image.objects.label_sums import sums_of_block
 from slabwise.image.tiled.models import ModelThread
-from slabwise.kernels.cpu import runs
-from slabwise.storage.ragged import Item, Tiles
+from slabwise.kernels.cpu.objects import runs
+from slabwise.storage.scratch.ragged import Item, Tiles
 
 _BYTES_PER_VALUE = 48
 _LEAST_IOU = 0.5

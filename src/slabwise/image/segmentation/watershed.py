@@ -11,14 +11,14 @@ from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.searching import listed_voxels
+from slabwise.array.routines.searching import listed_voxels
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.engine.computing import compute_nodes
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Region, Shape, shape_of
-from slabwise.graph.barrier import Barrier, Stored
+from slabwise.graph.barriers.barrier import Barrier, Stored
+from slabwise.graph.barriers.passes import Context, Fold, Passes
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Context, Fold, Passes
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import mixed_axes, positive
 from slabwise.image.filters.binary import with_mask

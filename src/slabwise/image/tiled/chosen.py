@@ -15,9 +15,9 @@ from slabwise.engine.computing import check_fit
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Indices, IntArray
 from slabwise.geometry.regions import Box, Region, box_of, size_of
-from slabwise.graph.barrier import Barrier
+from slabwise.graph.barriers.barrier import Barrier
+from slabwise.graph.barriers.passes import Constraints, Context, Fold, Passes
 from slabwise.graph.node import Node, Run, Values, deliver
-from slabwise.graph.passes import Constraints, Context, Fold, Passes
 from slabwise.image.masks import Overlay
 from slabwise.runtime.buffers import allocate
 

@@ -13,11 +13,11 @@ from numpy.typing import DTypeLike
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.rearranging import transpose
+from slabwise.array.routines.rearranging import transpose
 from slabwise.array.wrapping import from_node
 from slabwise.geometry.grids import NaturalGrid, Partition, coarsest
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Region, Shape, box_of, shape_of, whole
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image.arguments import channel_axes
 from slabwise.image.filters.neighbourhood import noting_region

@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike
 
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.geometry.aligning import aligned
+from slabwise.geometry.messages.warning import ignoring_warnings
+from slabwise.geometry.metadata.aligning import aligned
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.warning import ignoring_warnings
 from slabwise.graph.node import Node, Values
 from slabwise.graph.reader import native
 from slabwise.image import filter_arguments as read

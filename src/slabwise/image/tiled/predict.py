@@ -17,11 +17,11 @@ from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node
 from slabwise.engine.computing import check_fit
-from slabwise.geometry.anatomy import DIRECTIONS, nearest_columns
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Indices, IntArray, Stride, listed
+from slabwise.geometry.metadata.anatomy import DIRECTIONS, nearest_columns
+from slabwise.geometry.metadata.space import Axis
 from slabwise.geometry.regions import Box, Region, Shape, select, shape_of, size_of
-from slabwise.geometry.space import Axis
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image import filter_arguments as read
 from slabwise.image.filters.neighbourhood import extended, noting_region

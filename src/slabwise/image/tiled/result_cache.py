@@ -19,8 +19,8 @@ import numpy as np
 
 from slabwise.geometry.regions import Region, Shape, select
 from slabwise.graph.node import Node, Run, Values
-from slabwise.storage.ragged import Item, RaggedStore
-from slabwise.storage.scratch import ScratchFolder
+from slabwise.storage.scratch.folders import ScratchFolder
+from slabwise.storage.scratch.ragged import Item, RaggedStore
 
 _LATTICE_POINTS = 8
 _POLL_S = 0.05

@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.indexing import getitem
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import rearranging
+from slabwise.array.routines.indexing import getitem
 from slabwise.engine.computing import check_fit
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.grids import NaturalGrid, Partition
 from slabwise.geometry.indices import Indices, Stride, is_contiguous, listed
+from slabwise.geometry.messages.warning import ignoring_warnings, warn
+from slabwise.geometry.metadata.space import Axis
 from slabwise.geometry.regions import Region, Shape, grown, shape_of
-from slabwise.geometry.space import Axis
-from slabwise.geometry.warning import ignoring_warnings, warn
-from slabwise.graph.barrier import Stored
+from slabwise.graph.barriers.barrier import Stored
+from slabwise.graph.barriers.passes import Constraints, Context, Materialize, Passes
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Materialize, Passes
 from slabwise.graph.reader import native
 from slabwise.image import filter_arguments as read
 from slabwise.image.filters.neighbourhood import noting_region

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.array import rearranging
 from slabwise.array.expression import Expression
-from slabwise.geometry.space import Meta
+from slabwise.array.routines import rearranging
+from slabwise.geometry.metadata.space import Meta
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import channel_axes, per_axis
 

@@ -16,10 +16,10 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node, to_expression
+from slabwise.geometry.interpolation.splines import MAX_ORDER, Floats
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.space import Meta
-from slabwise.geometry.splines import MAX_ORDER, Floats
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Node
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import (

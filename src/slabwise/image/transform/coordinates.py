@@ -21,13 +21,13 @@ from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.grids import Grid, Partition, cell_count, regular_grid, touched_cells
 from slabwise.geometry.indices import Stride, listed
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Region, Shape, box_of, crop, grown
-from slabwise.geometry.space import Meta
-from slabwise.geometry.splines import Floats
-from slabwise.graph.barrier import Barrier, upstream
+from slabwise.graph.barriers.barrier import Barrier, upstream
+from slabwise.graph.barriers.passes import Constraints, Context, Fold, Materialize, Passes
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.passes import Constraints, Context, Fold, Materialize, Passes
-from slabwise.graph.sources import InMemory, blank
+from slabwise.graph.nodes.sources import InMemory, blank
 from slabwise.image.arguments import as_dtype, mixed_axes
 from slabwise.image.transform.affine import spline_of
 from slabwise.image.transform.interpolating import sampled_meta

@@ -11,10 +11,10 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.sampling import EDGE_TOLERANCE
-from slabwise.geometry.space import STATED
-from slabwise.geometry.warning import warn
+from slabwise.geometry.interpolation.sampling import EDGE_TOLERANCE
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.space import STATED
 from slabwise.image.arguments import finite, mixed_axes, spline_order
 from slabwise.image.transform.interpolating import sampled_meta
 from slabwise.image.transform.matrices import transformed

@@ -11,7 +11,7 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
-from slabwise.graph.binning import METHODS, Binned
+from slabwise.graph.nodes.binning import METHODS, Binned
 from slabwise.image.arguments import per_axis
 from slabwise.image.transform.interpolating import sampled_meta
 

@@ -10,10 +10,10 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Indices, Stride, union
+from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.regions import Region, Shape, places_in, select, shape_of
-from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.sources import blank
+from slabwise.graph.nodes.sources import blank
 from slabwise.image.arguments import mixed_axes
 from slabwise.image.transform.matrices import Steps, sampled_by_parts
 from slabwise.image.transform.sampled import Spline

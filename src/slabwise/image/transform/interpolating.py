@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from slabwise.array import elementwise as each
-from slabwise.array.joining import constant
+from slabwise.array.routines.joining import constant
 from slabwise.array.wrapping import from_node
-from slabwise.geometry.sampling import Sampling
-from slabwise.geometry.space import Meta
-from slabwise.graph.barrier import Stored
+from slabwise.geometry.interpolation.sampling import Sampling
+from slabwise.geometry.metadata.space import Meta
+from slabwise.graph.barriers.barrier import Stored
 from slabwise.graph.node import Node, Values
 from slabwise.image.transform.separable import Separable
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.array import rearranging
-from slabwise.array.joining import constant
+from slabwise.array.routines import rearranging
+from slabwise.array.routines.joining import constant
 from slabwise.array.wrapping import from_node
+from slabwise.geometry.interpolation.sampling import Sampling, interpolation
+from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.regions import Shape, check_shape
-from slabwise.geometry.sampling import Sampling, interpolation
-from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Node
 from slabwise.image.transform.interpolating import by_parts, interpolated, refuse_extended
 from slabwise.image.transform.places import Affine

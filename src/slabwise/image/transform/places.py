@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.geometry.folding import GRID_WRAP, Folding
 from slabwise.geometry.grids import Grid, NaturalGrid, Partition
 from slabwise.geometry.indices import IntArray, Stride
+from slabwise.geometry.interpolation.folding import GRID_WRAP, Folding
+from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.regions import Box, Region, Shape, box_shape, crop, grown, shape_of, size_of
-from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Values
+from slabwise.kernels.cpu.interpolation.sampling import Rows
 from slabwise.kernels.cpu.lanes import LANES
-from slabwise.kernels.cpu.sampling import Rows
 
 _MOST_TILES = 2**10
 _SHORTEST_EDGE = 4

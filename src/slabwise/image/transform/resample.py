@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import elementwise, rearranging
+from slabwise.array import elementwise
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
-from slabwise.array.joining import constant
 from slabwise.array.migration_hints import explaining_keywords
+from slabwise.array.routines import rearranging
+from slabwise.array.routines.joining import constant
 from slabwise.array.wrapping import from_node, to_expression
-from slabwise.geometry.anatomy import nearest_columns
-from slabwise.geometry.placing import placed
+from slabwise.geometry.interpolation.sampling import EDGE_TOLERANCE
+from slabwise.geometry.interpolation.splines import Floats
+from slabwise.geometry.messages.warning import warn
+from slabwise.geometry.metadata.anatomy import nearest_columns
+from slabwise.geometry.metadata.placing import placed
+from slabwise.geometry.metadata.space import STATED, Axis, Meta
+from slabwise.geometry.metadata.units import conversion
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.sampling import EDGE_TOLERANCE
-from slabwise.geometry.space import STATED, Axis, Meta
-from slabwise.geometry.splines import Floats
-from slabwise.geometry.units import conversion
-from slabwise.geometry.warning import warn
 from slabwise.graph.node import Values
 from slabwise.image.arguments import can_hold, check_mode, per_axis, positive, spline_order
 from slabwise.image.transform.interpolating import (

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.geometry.folding import folding
 from slabwise.geometry.grids import NaturalGrid
 from slabwise.geometry.indices import Stride, is_contiguous
+from slabwise.geometry.interpolation.folding import folding
+from slabwise.geometry.interpolation.sampling import Sampling, interpolation
+from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.regions import (
     Box,
     Region,
@@ -31,14 +33,12 @@ from slabwise.geometry.regions import (
     slab_shape,
     tiles,
 )
-from slabwise.geometry.sampling import Sampling, interpolation
-from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Node, Run, Values, natural_grid
-from slabwise.graph.sources import blank
+from slabwise.graph.nodes.sources import blank
 from slabwise.image.transform.places import Affine, Piece, Places, pieces_of, touched_boxes
 from slabwise.image.transform.separable import Separable
 from slabwise.image.transform.separable_tiles import constant_in
-from slabwise.kernels.cpu import lines, sampling
+from slabwise.kernels.cpu.interpolation import lines, sampling
 from slabwise.kernels.cpu.lanes import QUAD
 from slabwise.kernels.cpu.strides import aligned_empty
 from slabwise.kernels.devices import copying

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.grids import NaturalGrid
+from slabwise.geometry.interpolation.sampling import Sampling, Steps, Table
 from slabwise.geometry.regions import (
     Region,
     shape_of,
 )
-from slabwise.geometry.sampling import Sampling, Steps, Table
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image.transform.separable_tiles import ENLARGED_TILE_SIZE, Work, constant_in
 from slabwise.kernels.cpu import jit

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.indices import IntArray
+from slabwise.geometry.interpolation.sampling import Steps, Table
+from slabwise.geometry.interpolation.splines import OUTSIDE
 from slabwise.geometry.regions import (
     Box,
     Shape,
@@ -19,10 +21,9 @@ from slabwise.geometry.regions import (
     slab_shape,
     tiles,
 )
-from slabwise.geometry.sampling import Steps, Table
-from slabwise.geometry.splines import OUTSIDE
 from slabwise.graph.node import Run, Values
-from slabwise.kernels.cpu import enlarging, lines, sliding, windows
+from slabwise.kernels.cpu.filters import sliding, windows
+from slabwise.kernels.cpu.interpolation import enlarging, lines
 from slabwise.kernels.cpu.lanes import LANES
 from slabwise.runtime.buffers import allocate, contiguous
 

@@ -11,11 +11,11 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import to_expression
+from slabwise.geometry.interpolation.sampling import interpolation
+from slabwise.geometry.interpolation.splines import gaussian_kernel
+from slabwise.geometry.messages.remedies import spelled
+from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import check_shape
-from slabwise.geometry.remedies import spelled
-from slabwise.geometry.sampling import interpolation
-from slabwise.geometry.splines import gaussian_kernel
-from slabwise.geometry.warning import warn
 from slabwise.image.arguments import as_dtype, check_mode, per_axis, positive, spline_order
 from slabwise.image.transform.interpolating import interpolated, sampled_meta
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.geometry.indices import ranges
-from slabwise.kernels.cpu.balls import Floats, Shapes
+from slabwise.kernels.cpu.objects.balls import Floats, Shapes
 from slabwise.kernels.devices.device import type_name
 from slabwise.kernels.devices.session import GROUP_SIZE, DeviceArray, Session
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.regions import Box
-from slabwise.geometry.splines import Floats
-from slabwise.kernels.cpu.blending import BLENDS
+from slabwise.kernels.cpu.interpolation.blending import BLENDS
 from slabwise.kernels.devices.copying import dense, fill
 from slabwise.kernels.devices.device import type_name
 from slabwise.kernels.devices.session import DeviceArray, Session

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.geometry.folding import folding
-from slabwise.geometry.splines import Border
-from slabwise.kernels.cpu.balls import Shapes
-from slabwise.kernels.cpu.envelopes import DISTANCES, MASK, SQUARES
+from slabwise.geometry.interpolation.folding import folding
+from slabwise.geometry.interpolation.splines import Border
+from slabwise.kernels.cpu.objects.balls import Shapes
+from slabwise.kernels.cpu.objects.envelopes import DISTANCES, MASK, SQUARES
 from slabwise.kernels.devices import balls, blending, envelopes, footprints, runs, sampling
 from slabwise.kernels.devices.device import Device
 from slabwise.kernels.devices.formulas import Formula

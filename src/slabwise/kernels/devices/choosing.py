@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from slabwise.geometry.warning import warn
+from slabwise.geometry.messages.warning import warn
 from slabwise.runtime.options import DEVICE_NAME, setting
 from slabwise.runtime.process_local import ProcessLocal, after_fork
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.kernels.cpu.envelopes import COUNTS
+from slabwise.kernels.cpu.objects.envelopes import COUNTS
 from slabwise.kernels.devices.copying import dense
 from slabwise.kernels.devices.device import type_name
 from slabwise.kernels.devices.session import DeviceArray, Session

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.geometry.regions import Shape
-from slabwise.kernels.cpu import networks
+from slabwise.kernels.cpu.filters import networks
 from slabwise.kernels.devices.copying import dense
 from slabwise.kernels.devices.device import storing, type_name
 from slabwise.kernels.devices.lines import Line, run_passes

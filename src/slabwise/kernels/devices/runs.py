@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slabwise.kernels.cpu.runs import NO_VALUES, Ints, Runs
+from slabwise.kernels.cpu.objects.runs import NO_VALUES, Ints, Runs
 from slabwise.kernels.devices.device import type_name
 from slabwise.kernels.devices.session import DeviceArray, Session
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.geometry.interpolation.splines import Floats, spline_polynomials
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.splines import Floats, spline_polynomials
 from slabwise.kernels.devices.copying import dense
 from slabwise.kernels.devices.device import storing, type_name
 from slabwise.kernels.devices.session import DeviceArray, Session

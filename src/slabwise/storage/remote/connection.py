@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from slabwise.geometry.remedies import spelled
+from slabwise.geometry.messages.remedies import spelled
 from slabwise.runtime.extras import require
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.storage.files import Damaged

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from slabwise.geometry.interpolation.sampling import interpolation
+from slabwise.geometry.interpolation.splines import Border, gaussian_kernel
 from slabwise.geometry.regions import Shape, whole
-from slabwise.geometry.sampling import interpolation
-from slabwise.geometry.splines import Border, gaussian_kernel
 from slabwise.graph.node import Run, Values
-from slabwise.graph.sources import InMemory
+from slabwise.graph.nodes.sources import InMemory
 from slabwise.image.transform.separable import Separable
-from slabwise.kernels.cpu import sliding
+from slabwise.kernels.cpu.filters import sliding
 from slabwise.kernels.cpu.rescaling import Summary, rescale
 from slabwise.runtime.buffers import allocate
 from slabwise.training.augmenting.placing import Placement

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabwise.geometry.anatomy import DIRECTIONS, nearest_columns
-from slabwise.geometry.axis_names import usual_name
+from slabwise.geometry.interpolation.splines import Floats, spline_weights
+from slabwise.geometry.metadata.anatomy import DIRECTIONS, nearest_columns
+from slabwise.geometry.metadata.axis_names import usual_name
 from slabwise.geometry.regions import Shape
-from slabwise.geometry.splines import Floats, spline_weights
 from slabwise.graph.node import Values
 from slabwise.training.augmenting.recipe import Augment, Range
 from slabwise.training.images import Image

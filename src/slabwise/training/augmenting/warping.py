@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.geometry.folding import folding
+from slabwise.geometry.interpolation.folding import folding
+from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.regions import Shape, box_of, whole
-from slabwise.geometry.splines import Floats
 from slabwise.graph.node import Values
 from slabwise.image.transform.places import Affine
+from slabwise.kernels.cpu.interpolation.sampling import Rows, Sampler
 from slabwise.kernels.cpu.lanes import LANES
-from slabwise.kernels.cpu.sampling import Rows, Sampler
 from slabwise.runtime.buffers import allocate
 from slabwise.training.augmenting.placing import Placement
 from slabwise.training.images import Image, Pad

@@ -1,0 +1,1 @@
+"""Containers of several arrays: groups and plates."""

@@ -1,0 +1,1 @@
+"""NumPy's functions and indexing, each of which builds a lazy expression."""

@@ -1,0 +1,1 @@
+"""The subcommands of `slabwise`, in a module for each family."""

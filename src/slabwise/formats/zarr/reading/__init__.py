@@ -1,0 +1,1 @@
+"""Opens a Zarr array, and reads its chunks and shards."""

@@ -1,0 +1,1 @@
+"""Writes Zarr arrays and OME-Zarr images, and changes stored ones."""

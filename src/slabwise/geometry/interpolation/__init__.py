@@ -1,0 +1,1 @@
+"""Which samples an interpolation needs, and with which weights."""

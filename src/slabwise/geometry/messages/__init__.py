@@ -1,0 +1,1 @@
+"""What every layer needs to word its errors and warnings."""

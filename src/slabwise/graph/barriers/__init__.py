@@ -1,0 +1,1 @@
+"""Barriers and their passes, with the reductions and scans that are built on them."""

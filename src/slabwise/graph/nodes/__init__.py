@@ -1,0 +1,1 @@
+"""The general nodes, which compute a region from regions of their inputs."""

@@ -1,0 +1,1 @@
+"""Chains of element-wise calls, run by NumPy, through a table, or on a device."""

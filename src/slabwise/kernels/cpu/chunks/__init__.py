@@ -1,0 +1,1 @@
+"""Kernels that read, decode, place and encode many chunks in one call."""

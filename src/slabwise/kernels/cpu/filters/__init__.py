@@ -1,0 +1,1 @@
+"""Kernels that compute each voxel from a window around it."""

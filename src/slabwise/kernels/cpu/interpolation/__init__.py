@@ -1,0 +1,1 @@
+"""Kernels that put values on another grid."""

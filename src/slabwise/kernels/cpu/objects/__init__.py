@@ -1,0 +1,1 @@
+"""Kernels that draw, find, split and measure objects."""

@@ -1,0 +1,1 @@
+"""Scratch space: temporary folders, and the arrays that are kept in them."""

@@ -1,0 +1,1 @@
+"""The `DataLoader`: the order of an epoch, its batches, and their way from the workers."""

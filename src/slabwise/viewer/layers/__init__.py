@@ -1,0 +1,1 @@
+"""napari's layers, and the arrays and tables behind them."""

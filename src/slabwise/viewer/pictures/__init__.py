@@ -1,0 +1,1 @@
+"""Snapshots and movies, which are drawn without a display."""
