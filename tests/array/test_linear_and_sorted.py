@@ -256,3 +256,10 @@ def test_lazy_scalars_and_arguments_that_change_nothing():
     assert_same(np.diff(a[0], prepend=a[0, 0]), np.diff(values[0], prepend=values[0, 0]))
     assert_same(np.median(a, 1, overwrite_input=True), np.median(values, 1))
     assert_same(np.stack(np.where(a > 0)), np.stack(np.where(values > 0)))
+
+
+@pytest.mark.parametrize("function", [np.diagonal, np.trace])
+@pytest.mark.parametrize("offset", [np.uint8(1), np.int8(-128), np.uint64(2)])
+def test_a_diagonal_s_offset_may_be_a_narrow_or_unsigned_integer(function, offset):
+    values = noise((260, 200), "i4")
+    assert_same(function(lazy(values, 100), offset).compute(), function(values, int(offset)))

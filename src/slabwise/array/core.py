@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from slabwise.array import display, elementwise, handover
-from slabwise.array import migration_hints as habits
+from slabwise.array import display, elementwise, handover, migration_hints
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.protocols import Protocols
@@ -413,7 +412,7 @@ class Array(Protocols):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            raise habits.missing("a slabwise array", name, habits.OF_ARRAYS)
+            raise migration_hints.missing("a slabwise array", name, migration_hints.OF_ARRAYS)
 
     def __repr__(self) -> str:
         return display.as_text(self._expression, self.chunks)
@@ -423,6 +422,8 @@ class Array(Protocols):
 
 
 class OuterIndexer:
+    """What `Array.oindex` returns, to be indexed with square brackets."""
+
     def __init__(self, expression: Expression) -> None:
         self._expression = expression
 

@@ -99,6 +99,11 @@ def apply_ufunc(ufunc: np.ufunc, arguments: Sequence[Any], **keywords: Any) -> A
     return tuple(apply(ufunc.__name__, output, arguments, **keywords) for output in outputs)
 
 
+def call(ufunc: np.ufunc, *arguments: Any) -> Expression:
+    """`ufunc(*arguments)`, for a ufunc that has one output."""
+    return apply(ufunc.__name__, ufunc, arguments, takes_out=True)
+
+
 def _one_output(ufunc: np.ufunc, number: int, *arguments: Any, **keywords: Any) -> Any:
     return ufunc(*arguments, **keywords)[number]
 

@@ -15,10 +15,13 @@ from slabwise.graph.node import Node, walk
 from slabwise.graph.nodes.view import view
 
 _COSTLY = 4
+"""A node of at least this cost is stored before it is broadcast, and not computed repeatedly."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Expression:
+    """A lazy array inside the library: the node that computes its values, and their metadata."""
+
     node: Node
     meta: Meta
 

@@ -9,7 +9,7 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.array.routines.indexing import getitem
 from slabwise.engine.computing import compute_nodes
-from slabwise.geometry.grids import bounded_grid
+from slabwise.geometry.grids import bounded_grid, coarsened
 from slabwise.graph.node import Values, natural_grid
 from slabwise.runtime.buffers import item_bytes
 from slabwise.runtime.extras import require
@@ -18,7 +18,7 @@ _BLOCK_BYTES = 2**26
 
 
 class _Sliced:
-    """What Dask wants: slicing gives NumPy's arrays."""
+    """Wraps an expression for Dask, which needs slicing to return NumPy arrays."""
 
     def __init__(self, array: Expression) -> None:
         self._array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, array.ndim
@@ -38,10 +38,7 @@ def to_dask(array: Expression, chunks: Any) -> Any:
 def _blocks(array: Expression) -> tuple[tuple[int, ...], ...]:
     """Whole stored chunks, joined until a block is worth one of Dask's tasks."""
     size = _BLOCK_BYTES // item_bytes(array.dtype)
-    grid = list(bounded_grid(natural_grid([array.node]), array.shape, size))
-    for axis in reversed(range(array.ndim)):
-        while len(grid[axis]) > 1 and 2 * np.prod([p.longest for p in grid], dtype=float) <= size:
-            grid[axis] = grid[axis].doubled()
+    grid = coarsened(bounded_grid(natural_grid([array.node]), array.shape, size), size)
     return tuple(tuple(np.diff(partition.edges()).tolist()) for partition in grid)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,6 +19,7 @@ from slabwise.formats.paths import Sources, key_for_labels, open_path
 from slabwise.geometry.messages.remedies import spelled
 from slabwise.geometry.messages.warning import overriding, warn
 from slabwise.geometry.metadata.adopting import adopted
+from slabwise.geometry.regions import as_shape
 from slabwise.graph.nodes.sources import blank
 from slabwise.storage.locations import StorageOptions
 
@@ -126,7 +126,7 @@ def asarray(
     )
     if like is not None:
         named = _described(expression, **_given(axes=stated.pop("axes", None)))
-        expression = placed_like(to_expression(named), to_expression(like))
+        expression = _placed_like(to_expression(named), to_expression(like))
     return _described(expression, **stated)
 
 
@@ -140,13 +140,13 @@ def zeros(shape: Any, dtype: DTypeLike = float, **meta: Any) -> Array:
     >>> sw.asarray(np.ones((1, 2), "u1")).save("empty.zarr", region=np.s_[2:3])[:, 0].tolist()
     [0, 0, 1, 0]
     """
-    lengths = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+    lengths = as_shape(shape)
     if min(lengths, default=0) < 0:
         raise ValueError(f"the shape {lengths} has a negative length")
     return Array(from_node(blank(lengths, np.dtype(dtype)))).with_meta(**meta)
 
 
-def placed_like(array: Expression, like: Expression) -> Expression:
+def _placed_like(array: Expression, like: Expression) -> Expression:
     meta = adopted(array.meta, array.shape, like.meta, like.shape)
     if like.meta.kind == "labels" and array.dtype.kind in "iu":
         meta = replace(meta, kind="labels")

@@ -64,7 +64,10 @@ def _reduction(name: str) -> Callable[..., Any]:
 
 
 class Protocols:
-    """There are no in-place operators, so `a += 1` makes a new array, as it does for a tuple."""
+    """The base of `Array`, with its operators and the methods that only call NumPy's functions.
+
+    There are no in-place operators, so `a += 1` makes a new array, as it does for a tuple.
+    """
 
     __slots__ = ("__weakref__", "_expression")
     __array_priority__ = 20

@@ -177,9 +177,9 @@ class Recording:
         self._frames_meta = frames.meta
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        """Raises what has stopped the writer.
+        """Waits for `condition`, and raises if the writer has failed or the recording is closed.
 
-        A later frame would leave a gap, so none is taken.
+        After a failure no more frames are taken, since they would leave a gap.
         """
         with self._changed:
             # A wait without a time limit can miss Ctrl-C.

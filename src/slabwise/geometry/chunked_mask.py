@@ -46,7 +46,10 @@ class Cover(NamedTuple):
 
 
 class ChunkedMask:
-    """Is made from `pieces`: boxes that cover the mask once, each with its flags."""
+    """A mask held as bits, which finds the chunks that hold a range of its true positions.
+
+    It is made from `pieces`: boxes that cover the mask once, each with its flags.
+    """
 
     def __init__(self, grid: Grid, pieces: Iterable[tuple[Region, Flags]]) -> None:
         self.grid, self._grid_shape = grid, tuple(map(len, grid))

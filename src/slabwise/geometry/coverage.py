@@ -56,7 +56,7 @@ def joined(boxes: Sequence[Box], new: Box, most: int) -> list[Box]:
 
 
 def _union(a: Box, b: Box) -> Box | None:
-    """None unless it is a box."""
+    """The union of two boxes, or None if that is not itself a box."""
     both = tuple(slice(min(p.start, q.start), max(p.stop, q.stop)) for p, q in zip(a, b))
     touch = [p.start <= q.stop and q.start <= p.stop for p, q in zip(a, b) if p != q]
     return both if both in (a, b) or touch == [True] else None

@@ -40,6 +40,12 @@ class Partition:
         return cls(length, Stride(edge, length, edge))
 
     @classmethod
+    def of_lengths(cls, lengths: Sequence[int]) -> Partition:
+        """Cells of these lengths, end to end. Empty ones are left out."""
+        ends = np.cumsum([length for length in lengths if length], dtype=np.int64)
+        return cls(sum(lengths), listed(ends[:-1]))
+
+    @classmethod
     def joined(cls, parts: Sequence[Partition]) -> Partition:
         """The parts end to end, with a cut between each two. None may be empty."""
         starts, offset = [], 0
@@ -196,6 +202,19 @@ def subdivided(grid: Grid, size: int) -> Grid:
         while math.prod(largest_shape(tuple(finer))) > size and (halved := finer[axis].halved()):
             finer[axis] = halved
     return tuple(finer)
+
+
+def coarsened(grid: Grid, size: int) -> Grid:
+    """With cells joined in pairs, innermost axis first, while they hold at most `size` values.
+
+    >>> largest_shape(coarsened(regular_grid((8, 8), (1, 2)), 20))
+    (2, 8)
+    """
+    joined = list(grid)
+    for axis in reversed(range(len(joined))):
+        while len(joined[axis]) > 1 and 2 * math.prod(cuts.longest for cuts in joined) <= size:
+            joined[axis] = joined[axis].doubled()
+    return tuple(joined)
 
 
 def bounded_grid(natural: NaturalGrid, shape: Shape, size: int) -> Grid:

@@ -32,7 +32,7 @@ class Reach(NamedTuple):
     wraps: bool = False
 
     def _block(self, outputs: Indices) -> Indices:
-        """Its positions, which lie outside the axis where that wraps."""
+        """The block's positions. If the axis wraps, some may lie beyond its ends."""
         halo = self.halo
         if not halo:
             return outputs
@@ -58,14 +58,14 @@ class Reach(NamedTuple):
         return listed(distinct(np.sort(block.to_array() % self.length)))
 
     def arrangement(self, outputs: Indices) -> slice | IntArray:
-        """What makes the block from the values at `request`."""
+        """The index that makes the block from the values read at `request(outputs)`."""
         block = self._block(outputs)
         if block.first >= 0 and block.last < self.length:
             return slice(None)
         return self.request(outputs).rank(block.to_array() % self.length)
 
     def places(self, outputs: Indices) -> Indices:
-        """Of the outputs in the block."""
+        """The positions of the outputs within their block."""
         block = self._block(outputs)
         if is_contiguous(block):
             return outputs.shifted(-block.first)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from slabwise.geometry.indices import Indices, IntArray, Stride, is_contiguous, listed, union
@@ -19,6 +21,11 @@ Box = tuple[slice, ...]
 
 MAX_RANK = 32
 MAX_SIZE = 2**62
+
+
+def as_shape(lengths: Any) -> Shape:
+    """One integer or several, as NumPy takes them for a shape, in a tuple of Python's integers."""
+    return tuple(map(operator.index, lengths if np.ndim(lengths) else [lengths]))
 
 
 def check_shape(shape: Shape) -> None:

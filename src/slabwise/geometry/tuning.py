@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Tuning:
+    """The type of `tuning`, which is its only instance."""
+
     # Shares of the memory budget.
 
     idle_share: float = 1 / 16

@@ -15,7 +15,7 @@ from slabwise.array.expression import Expression
 from slabwise.array.routines.rearranging import expand_dims, squeeze
 from slabwise.array.routines.reductions import REDUCTIONS
 from slabwise.array.wrapping import from_node, is_lazy, to_expression
-from slabwise.geometry.grids import NaturalGrid, Partition
+from slabwise.geometry.grids import NaturalGrid, Partition, coarsened
 from slabwise.geometry.indices import IntArray, Stride
 from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.metadata.space import Axis, Meta
@@ -32,15 +32,14 @@ _BLOCK_SAMPLES = 2**11
 
 
 class _Counted(Node):
-    """Its axes are the blocks of samples, the variants, the cohorts and the alleles."""
+    """Counts of alleles, with the axes (blocks of samples, variants, cohorts, alleles)."""
 
     effort = 16
 
     def __init__(self, calls: Node, cohorts: IntArray, alleles: int) -> None:
         samples = calls.shape[1]
         blocks = natural_grid([calls])[1] or Partition.regular(samples, _BLOCK_SAMPLES)
-        while len(blocks) > 1 and 2 * blocks.longest <= _BLOCK_SAMPLES:
-            blocks = blocks.doubled()
+        (blocks,) = coarsened((blocks,), _BLOCK_SAMPLES)
         shape = len(blocks), calls.shape[0], int(cohorts.max()) + 1, alleles
         super().__init__(shape, COUNT, [calls])
         self._blocks, self._cohorts = blocks, cohorts
@@ -159,7 +158,7 @@ def count_alleles(calls: Any, alleles: int, *, cohorts: Any = None) -> Array:
     node = blank(shape, COUNT)
     if array.node.size and node.size:
         if array.dtype == np.uint64:
-            least = elementwise.apply_ufunc(np.minimum, [array, np.iinfo(np.int64).max])
+            least = elementwise.call(np.minimum, array, np.iinfo(np.int64).max)
             array = elementwise.astype(least, np.int64)
         native = elementwise.astype(array, array.dtype.newbyteorder("="))
         parts = from_node(_Counted(native.node, places, shape[2]))

@@ -29,7 +29,7 @@ Runs = list[tuple[int, int]]
 
 
 class Span(NamedTuple):
-    """Positions count from 1, and both ends are included."""
+    """A stretch of a contig. Positions count from 1, and both ends are included."""
 
     contig: int
     first: int = 0
@@ -41,7 +41,7 @@ def _bare(name: str) -> str:
 
 
 def parsed(text: str, contigs: Sequence[str]) -> Span:
-    """As in htslib, braces may surround a name that holds colons."""
+    """The span that a region's text names. As in htslib, braces may surround a name with colons."""
     if not isinstance(text, str):
         raise TypeError(f'a region is text such as "chr20:1-2,000,000", not {text!r}')
     name, _, span = (text := text.strip()).rpartition(":")
@@ -71,7 +71,10 @@ def parsed(text: str, contigs: Sequence[str]) -> Span:
 
 
 def by_index(span: Span, index: Values, fields: Sequence[Array]) -> Runs:
-    """`fields` are those that the index is made from. Only chunks on a region's edge are read."""
+    """Finds the variants that overlap a span, and reads only the chunks on its edges.
+
+    `fields` are those that the index is made from.
+    """
     _, contigs, lows, highs, ends, counts = index.astype(np.int64).T
     stops = np.cumsum(counts)
     if counts.sum() != len(fields[0]):

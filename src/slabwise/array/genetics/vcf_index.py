@@ -72,7 +72,7 @@ def can_rebuild(arrays: Mapping[str, Expression]) -> bool:
 def region_index(
     arrays: Mapping[str, Expression], edge: int, dtype: np.dtype[np.generic]
 ) -> Values:
-    """For chunks of `edge` variants."""
+    """Computes the `region_index` of a VCF Zarr whose chunks hold `edge` variants."""
     columns = [arrays[key] for key in INDEXED if key in arrays]
     step = -(-_BATCH_ROWS // edge) * edge
     rows = [np.empty((0, 6), np.int64)]

@@ -16,10 +16,15 @@ Blocks = tuple[tuple[int, ...], ...]
 
 
 def blocks_of(shape: Shape, chunks: Shape) -> Blocks:
-    return tuple(
-        (edge,) * (n // edge) + (n % edge,) * bool(n % edge) if n and edge else (0,)
-        for n, edge in zip(shape, chunks)
-    )
+    """The lengths of the chunks along each axis, in the form of Dask's `chunks`."""
+    return tuple(map(_block_lengths, shape, chunks))
+
+
+def _block_lengths(length: int, edge: int) -> tuple[int, ...]:
+    if not (length and edge):
+        return (0,)
+    count, rest = divmod(length, edge)
+    return (edge,) * count + ((rest,) if rest else ())
 
 
 class Blocked(Array):

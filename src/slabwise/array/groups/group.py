@@ -152,7 +152,7 @@ class Group(Mapping[str, Array]):
 
     @functools.cached_property
     def _contigs(self) -> list[str]:
-        """Older stores list them in an attribute."""
+        """The names of the contigs. Older stores list them in an attribute."""
         if "contig_id" not in self:
             return list(map(str, self._groups[""].get(vcf_index.CONTIGS, ())))
         return list(map(str, names_in(self._members["contig_id"].member.array)))
@@ -235,7 +235,10 @@ class Group(Mapping[str, Array]):
         return group
 
     def _with_right_numbers(self, key: str, dimension: str, item: Item, length: int) -> Group:
-        """The values of `key` are positions along a dimension, of which `item` was selected."""
+        """Renumbers or checks the array `key`, whose values are positions along `dimension`.
+
+        `item` has been selected along that dimension, which had `length` positions before.
+        """
         kept = Array(select_along(to_expression(np.arange(length)), {0: item})).compute()
         if np.array_equal(kept, np.arange(length)):
             return self
@@ -272,7 +275,10 @@ class Group(Mapping[str, Array]):
         return Group(self._source, ordered, self._groups)
 
     def _names_along(self, dimension: str) -> Expression:
-        """VCF Zarr calls those of "samples" sample_id, and xarray after their dimension."""
+        """The array that names a dimension's positions.
+
+        For "samples", that is "sample_id" in a VCF Zarr, and "samples" in what xarray writes.
+        """
         for key in (f"{dimension.removesuffix('s')}_id", dimension):
             if key in self._members:
                 array = self._members[key].member.array

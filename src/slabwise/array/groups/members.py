@@ -77,7 +77,7 @@ def rebuilt_index(old: Lazy, siblings: dict[str, Lazy]) -> Member:
 
 
 def as_field(value: Any) -> Expression:
-    """pandas holds text as objects, which no store takes."""
+    """A value to add to a group. Text held as objects, as pandas does, becomes a string dtype."""
     array = to_operand(value)
     values = array.node.values_in_memory() if array.dtype == object else None
     is_text = values is not None and all(isinstance(own, str) for own in values.flat)
@@ -85,7 +85,10 @@ def as_field(value: Any) -> Expression:
 
 
 def with_dimensions(key: str, array: Expression, lengths: dict[str, dict[int, str]]) -> Expression:
-    """`lengths` has, for each of a group's dimensions, its lengths and an array that has each."""
+    """Names each unnamed axis after the dimension of its length, and checks the named ones.
+
+    `lengths` has, for each of a group's dimensions, its lengths and an array that has each.
+    """
     axes = []
     for axis, length in zip(array.meta.axes, array.shape):
         if not axis.name and lengths:

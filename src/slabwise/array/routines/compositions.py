@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,17 +23,8 @@ from slabwise.array.wrapping import from_node, to_expression, to_operand
 from slabwise.geometry.regions import resized
 
 
-def _call(ufunc: np.ufunc, *arguments: Any) -> Expression:
-    result: Expression = elementwise.apply_ufunc(ufunc, arguments)
-    return result
-
-
-def _part(array: Expression, axis: int, item: int | slice) -> Expression:
-    return indexing.getitem(array, (*[slice(None)] * axis, item))
-
-
 def _plain(a: Any) -> Expression:
-    """For an operand whose axes meet other axes than their own, so that names would conflict."""
+    """An operand without its metadata, for where its axes meet others of different names."""
     return from_node(to_operand(a).node)
 
 
@@ -70,7 +62,7 @@ def dstack(tup: Iterable[Any]) -> Expression:
 
 def unstack(x: Any, *, axis: Any = 0) -> tuple[Expression, ...]:
     number = (array := to_expression(x)).axis_number(axis)
-    return tuple(_part(array, number, i) for i in range(array.shape[number]))
+    return tuple(indexing.index_along(array, number, i) for i in range(array.shape[number]))
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Expression]:
@@ -79,7 +71,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Expre
         parts = np.array_split(np.broadcast_to(False, array.shape[number]), cuts)
         cuts = np.cumsum(list(map(len, parts)))[:-1]
     ends = itertools.pairwise([None, *np.asarray(cuts).tolist(), None])
-    return [_part(array, number, slice(*pair)) for pair in ends]
+    return [indexing.index_along(array, number, slice(*pair)) for pair in ends]
 
 
 def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Expression]:
@@ -96,7 +88,7 @@ def matrix_transpose(x: Any) -> Expression:
 
 
 def diagonal(a: Any, offset: int = 0, axis1: Any = 0, axis2: Any = 1) -> Expression:
-    array = moveaxis(a, (axis1, axis2), (-2, -1))
+    array, offset = moveaxis(a, (axis1, axis2), (-2, -1)), operator.index(offset)
     row, column = max(-offset, 0), max(offset, 0)
     steps = np.arange(min(array.shape[-2] - row, array.shape[-1] - column))
     return indexing.getitem(array, (..., steps + row, steps + column))
@@ -110,7 +102,7 @@ def triangle(compare: np.ufunc, m: Any, k: int = 0) -> Expression:
     """Keeps the values whose row and column, less `k`, pass the comparison."""
     array = to_expression(m)
     rows, columns = np.arange(array.shape[-min(array.ndim, 2)]), np.arange(array.shape[-1])
-    is_kept = _call(compare, rows[:, None], columns - k)
+    is_kept = elementwise.call(compare, rows[:, None], columns - k)
     return elementwise.where(is_kept, array, np.zeros((), array.dtype))
 
 
@@ -146,29 +138,30 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
         if axis is None or given.shape != tuple(array.shape[i] for i in axes):
             raise ValueError(f"weights of {given.shape} do not fit {array.shape} along axis {axis}")
         given = moveaxis(expand_dims(given, range(len(axes), array.ndim)), range(len(axes)), axes)
-    dtype = np.result_type(array.dtype, given.dtype, *["f8"] * (array.dtype.kind in "biu"))
+    at_least = ["f8"] if array.dtype.kind in "biu" else []
+    dtype = np.result_type(array.dtype, given.dtype, *at_least)
     given = elementwise.astype(given, dtype)
     total, scale = (
         REDUCTIONS["sum"](own, axes, keepdims=keepdims)
-        for own in (_call(np.multiply, array, given), given)
+        for own in (elementwise.call(np.multiply, array, given), given)
     )
-    return _call(np.true_divide, total, scale)
+    return elementwise.call(np.true_divide, total, scale)
 
 
 def outer(a: Any, b: Any) -> Expression:
-    return _call(np.multiply, expand_dims(ravel(_plain(a)), 1), ravel(_plain(b)))
+    return elementwise.call(np.multiply, expand_dims(ravel(_plain(a)), 1), ravel(_plain(b)))
 
 
 def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Expression:
     a, b = (moveaxis(to_operand(own), axis, -1) for own in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: vectors of {a.shape[-1]:,} and {b.shape[-1]:,} do not match")
-    terms = _call(np.multiply, _conjugate(a), b)
+    terms = elementwise.call(np.multiply, _conjugate(a), b)
     return REDUCTIONS["sum"](terms, -1, terms.dtype)
 
 
 def _conjugate(array: Expression) -> Expression:
-    return _call(np.conjugate, array) if array.dtype.kind == "c" else array
+    return elementwise.call(np.conjugate, array) if array.dtype.kind == "c" else array
 
 
 def _centred(m: Any, y: Any, rowvar: bool, dtype: Any) -> Expression:
@@ -180,7 +173,7 @@ def _centred(m: Any, y: Any, rowvar: bool, dtype: Any) -> Expression:
     rows = joining.vstack(
         elementwise.astype(own if rowvar else transpose(own), dtype) for own in given
     )
-    return _call(np.subtract, rows, REDUCTIONS["mean"](rows, 1, keepdims=True))
+    return elementwise.call(np.subtract, rows, REDUCTIONS["mean"](rows, 1, keepdims=True))
 
 
 def cov(
@@ -195,13 +188,13 @@ def cov(
     rows = _centred(m, y, rowvar, dtype)
     degrees = max(rows.shape[1] - ((0 if bias else 1) if ddof is None else ddof), 0)
     sums = matmul(rows, _conjugate(transpose(rows)))
-    return squeeze(_call(np.multiply, sums, 1 / degrees if degrees else math.inf))
+    return squeeze(elementwise.call(np.multiply, sums, 1 / degrees if degrees else math.inf))
 
 
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Expression:
     rows = _centred(x, y, rowvar, dtype)
     if rows.dtype.kind == "c":
         raise TypeError("np.corrcoef of a slabwise array needs real numbers")
-    norms = _call(np.sqrt, vecdot(rows, rows))
-    ratios = _call(np.true_divide, matmul(rows, transpose(rows)), outer(norms, norms))
+    norms = elementwise.call(np.sqrt, vecdot(rows, rows))
+    ratios = elementwise.call(np.true_divide, matmul(rows, transpose(rows)), outer(norms, norms))
     return squeeze(elementwise.clip(ratios, -1, 1))

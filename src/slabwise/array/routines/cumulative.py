@@ -29,6 +29,8 @@ _EFFORT = 4
 
 
 class _Accumulated(Barrier):
+    """`ufunc.accumulate` along an axis, which carries the last plane from tile to tile."""
+
     def __init__(self, ufunc: np.ufunc, source: Node, axis: int, dtype: np.dtype[Any]) -> None:
         super().__init__(source.shape, dtype, [source])
         self.name, self._ufunc, self._axis = f"{ufunc.__name__} along axis {axis}", ufunc, axis

@@ -46,7 +46,7 @@ def _everywhere(flags: Any) -> bool:
 def _array_equal(a1: Any, a2: Any) -> bool:
     """Compares values by position, whatever the axes are called."""
     a, b = (from_node(to_expression(x).node) for x in (a1, a2))
-    return a.shape == b.shape and _everywhere(elementwise.apply_ufunc(np.equal, [a, b]))
+    return a.shape == b.shape and _everywhere(elementwise.call(np.equal, a, b))
 
 
 def _allclose(a: Any, b: Any, *tolerances: Any, **more: Any) -> bool:
@@ -67,7 +67,7 @@ def _median(function: Any, a: Any, axis: Any = None, out: Any = None, **keywords
 def _percentile(
     function: Any, a: Any, q: Any, axis: Any = None, *rest: Any, **keywords: Any
 ) -> Any:
-    """Over all axes it is computed at once."""
+    """A percentile over all axes is computed at once, and one along some axes stays lazy."""
     if axis is None and not rest and keywords in ({}, {"method": "linear"}):
         return whole_percentile(a, q, None, "nan" if function is np.nanpercentile else None)
     return _quantile(function, a, q, axis, *rest, **keywords)
@@ -75,7 +75,7 @@ def _percentile(
 
 def _skipping_nan(ufunc: np.ufunc, a: Any, *arguments: Any, **keywords: Any) -> Any:
     if (array := to_expression(a)).dtype.kind in "fc":
-        array = elementwise.where(elementwise.apply_ufunc(np.isnan, [array]), ufunc.identity, array)
+        array = elementwise.where(elementwise.call(np.isnan, array), ufunc.identity, array)
     return accumulate(ufunc, array, *arguments, **keywords)
 
 
@@ -85,7 +85,7 @@ def _broadcast_arrays(*arrays: Any) -> Any:
 
 
 def _of_values(function: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
-    """The other arguments are the same for every value."""
+    """Applies `function` to each value of `x`, with the same other arguments for all of them."""
     named = inspect.signature(function).bind(x, *arguments, **keywords).arguments
     elementwise.refuse_out(named.get("out"))
     _, *others = ((name, np.array(v) if np.ndim(v) else v) for name, v in named.items())
@@ -94,7 +94,7 @@ def _of_values(function: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _unique_counts(x: Any) -> Any:
-    """In NumPy's, no two NaNs are equal."""
+    """As in `np.unique_counts`, each NaN counts as a value of its own."""
     values, counts = counting.unique(x, return_counts=True)
     repeats = np.where(values != values, counts, 1)
     named = type(np.unique_counts([]))

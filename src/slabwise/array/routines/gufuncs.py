@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.array.expression import Expression
-from slabwise.array.routines.rearranging import expand_dims
+from slabwise.array.routines.rearranging import with_rank
 from slabwise.array.wrapping import to_operand
 from slabwise.geometry.grids import NaturalGrid, Partition, coarsest
 from slabwise.geometry.metadata.aligning import aligned
@@ -24,7 +24,10 @@ _WORKING_COPIES = 3
 
 
 class OverCores(Node):
-    """Its inputs have the first `rank` axes in common, and the others of each are its core."""
+    """Calls a function on blocks that are whole along their core axes.
+
+    The inputs have their first `rank` axes in common, and the other axes of each are its core.
+    """
 
     effort = 16
 
@@ -113,13 +116,13 @@ def _with_loop(
         if array.ndim < len(core):
             raise ValueError(f"array {number} has {array.ndim} axes, and its core is {tuple(core)}")
     loop = np.broadcast_shapes(*(a.shape[: a.ndim - len(core)] for a, core in zip(arrays, cores)))
-    wide = (
-        expand_dims(a, tuple(range(len(loop) + len(c) - a.ndim))) for a, c in zip(arrays, cores)
-    )
+    wide = (with_rank(array, len(loop) + len(core)) for array, core in zip(arrays, cores))
     return [array.broadcast_to(loop + array.shape[len(loop) :]) for array in wide], len(loop)
 
 
 class _OneOutput:
+    """Calls a function and picks its result `number`, which is -1 if it returns only one."""
+
     def __init__(
         self, function: Callable[..., Any], number: int, keywords: Mapping[str, Any]
     ) -> None:

@@ -115,7 +115,7 @@ def parse_along(item: Any, axis: int, shape: Shape, label: str | None = None) ->
 
 
 def warn_if_mask_like(item: Any, length: int, label: str) -> None:
-    """For a checked item. Zeros and ones are positions, as in NumPy, but seldom meant so."""
+    """Warns of an index of only zeros and ones, which are positions but seldom meant as such."""
     if isinstance(item, np.ndarray) and len(item) == length > _FEW and item.max() <= 1:
         warn(
             f"the selection for {label} has {length:,} zeros and ones, which repeat the first two "

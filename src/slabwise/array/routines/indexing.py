@@ -99,6 +99,11 @@ def getitem(array: Expression, key: Any, *, may_look_up: bool = True) -> Express
     return moveaxis(result, added, [position + axis for axis in added])
 
 
+def index_along(array: Expression, axis: int, item: Any) -> Expression:
+    """`array[:, :, item]` for `axis=2`, and likewise for any other axis."""
+    return getitem(array, (*[slice(None)] * axis, item))
+
+
 def _index_front(array: Expression, items: list[Any], count: int) -> Expression:
     """Replaces the first `count` axes by the shape to which the index arrays broadcast."""
     shapes = [(len(item.positions),) if isinstance(item, Mask) else item.shape for item in items]
@@ -181,7 +186,7 @@ def take(
             positions = _in_range(positions, length, mode)
     if axis is None:
         return _flat_index(array, positions)
-    return getitem(array, (*(slice(None),) * array.axis_number(axis), positions))
+    return index_along(array, array.axis_number(axis), positions)
 
 
 def compress(condition: Any, array: Expression, number: int, out: Any) -> Expression:
@@ -192,7 +197,7 @@ def compress(condition: Any, array: Expression, number: int, out: Any) -> Expres
     if not is_lazy(mask) and not mask[array.shape[number] :].any():
         mask = mask[: array.shape[number]]
     # NumPy takes a short condition to be false from there on.
-    head = getitem(array, (*(slice(None),) * number, slice(len(mask))))
+    head = index_along(array, number, slice(len(mask)))
     return select_along(head, {number: parse_along(mask, number, head.shape)})
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from slabwise.array.elementwise import astype, refuse_out
 from slabwise.array.expression import Expression
-from slabwise.array.routines.rearranging import expand_dims
+from slabwise.array.routines.rearranging import expand_dims, with_rank
 from slabwise.array.wrapping import from_node, to_expression, to_operand
 from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.interpolation.splines import Border
@@ -69,17 +69,12 @@ def stack(arrays: Iterable[Any], axis: int = 0, out: Any = None, **keywords: Any
     return concatenate([expand_dims(piece, axis) for piece in pieces], axis, out, **keywords)
 
 
-def _with_rank(arrays: Iterable[Any], rank: int) -> list[Expression]:
-    pieces = map(to_operand, arrays)
-    return [expand_dims(piece, tuple(range(rank - piece.ndim))) for piece in pieces]
-
-
 def vstack(tup: Iterable[Any], **keywords: Any) -> Expression:
-    return concatenate(_with_rank(tup, 2), 0, **keywords)
+    return concatenate([with_rank(to_operand(array), 2) for array in tup], 0, **keywords)
 
 
 def hstack(tup: Iterable[Any], **keywords: Any) -> Expression:
-    pieces = _with_rank(tup, 1)
+    pieces = [with_rank(to_operand(array), 1) for array in tup]
     return concatenate(pieces, min(pieces[0].ndim - 1, 1), **keywords)
 
 

@@ -30,7 +30,7 @@ def names_in(names: Expression) -> Iterator[Any]:
 
 
 def positions_of(wanted: Any, dimension: str, names: Expression) -> int | list[int]:
-    """In the order asked for."""
+    """The position of one name, or those of a list of names in the order of that list."""
     asked = np.asarray(wanted, object).reshape(-1).tolist()
     found: dict[Any, list[int]] = {name: [] for name in asked}
     for position, name in enumerate(names_in(names)):

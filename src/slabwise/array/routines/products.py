@@ -16,7 +16,7 @@ from slabwise.array.routines.rearranging import expand_dims, squeeze, swapaxes, 
 from slabwise.array.routines.reductions import REDUCTIONS
 from slabwise.array.routines.reshaping import reshape
 from slabwise.array.wrapping import from_node, to_operand
-from slabwise.geometry.grids import NaturalGrid, Partition, coarsest
+from slabwise.geometry.grids import NaturalGrid, Partition, coarsened, coarsest
 from slabwise.geometry.indices import Stride
 from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.geometry.regions import Region, shape_of, size_of
@@ -31,7 +31,7 @@ _TERMS_PER_EFFORT = 16
 
 
 def _product(a: Values, b: Values | None, dtype: np.dtype[Any]) -> Values:
-    """Without `b` it is `a` times its transpose, which takes BLAS half the time.
+    """`a @ b`, or without `b`, `a` times its transpose, which takes BLAS half the time.
 
     Whole numbers go through floats where those hold every sum, since BLAS has no integers.
     """
@@ -58,7 +58,7 @@ def _is_transposed(node: Node) -> bool:
 
 
 class _BlockProducts(Node):
-    """Its axes are the blocks, the batch, the first input's rows and the second one's columns."""
+    """One product per block of the shared axis, with the axes (blocks, *batch, rows, columns)."""
 
     has_own_halo = stands_for_blocks = uses_blas = True
 
@@ -116,23 +116,24 @@ class _BlockProducts(Node):
 
 
 def _is_same(a: Node, b: Node) -> bool:
-    """A view of an element-wise chain is the same chain, over views of its inputs."""
+    """Whether two nodes are known to give the same values.
+
+    A view of an element-wise chain is a new node, with the same program over views of its inputs.
+    """
     if isinstance(a, Elementwise) and isinstance(b, Elementwise) and a.program is b.program:
         return all(mine.key == theirs.key for mine, theirs in zip(a.inputs, b.inputs))
     return a.key == b.key
 
 
 def _blocks_of(a: Node, b: Node, is_gram: bool) -> Partition:
-    """They follow the chunks and the shapes, and so do not change with the budget."""
+    """Cuts the shared axis into blocks, by the chunks and the shapes and never by the budget."""
     edges = a.shape[-2] if is_gram else a.shape[-2] + b.shape[-1]
     longest = max(tuning.product_block_size // edges, tuning.shortest_product_block)
     (cuts,) = coarsest([natural_grid([a])[-1:], natural_grid([b])[-2:-1]])
     cuts = cuts or Partition.regular(a.shape[-1], longest)
     while cuts.longest > longest and (halved := cuts.halved()):
         cuts = halved
-    while len(cuts) > 1 and 2 * cuts.longest <= longest:
-        cuts = cuts.doubled()
-    return cuts
+    return coarsened((cuts,), longest)[0]
 
 
 def matmul(x1: Any, x2: Any, out: Any = None, *, dtype: Any = None) -> Expression:
@@ -193,6 +194,5 @@ def dot(a: Any, b: Any, out: Any = None) -> Expression:
     elementwise.refuse_out(out)
     first, second = to_operand(a), to_operand(b)
     if not (first.ndim and second.ndim):
-        product: Expression = elementwise.apply_ufunc(np.multiply, [first, second])
-        return product
+        return elementwise.call(np.multiply, first, second)
     return tensordot(first, second, (-1, max(second.ndim - 2, 0)))

@@ -10,6 +10,7 @@ import numpy as np
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.geometry.index_map import IndexMap, Selection
+from slabwise.geometry.regions import as_shape
 
 
 def transpose(a: Any, axes: Any = None) -> Expression:
@@ -77,8 +78,13 @@ def expand_dims(a: Any, axis: Any) -> Expression:
     return array.viewed(IndexMap.inserting(array.shape, new_axes))
 
 
+def with_rank(array: Expression, rank: int) -> Expression:
+    """With axes of length one put in front, until there are at least `rank` axes."""
+    return expand_dims(array, tuple(range(rank - array.ndim)))
+
+
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Expression:
-    lengths = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+    lengths = as_shape(shape)
     if min(lengths, default=0) < 0:
         raise ValueError(f"all elements of the broadcast shape {lengths} must be non-negative")
     return to_expression(array).broadcast_to(lengths)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.array import elementwise as each
+from slabwise.array import elementwise
 from slabwise.array.expression import Expression
 from slabwise.array.routines.joining import constant
 from slabwise.array.routines.rearranging import expand_dims, squeeze
@@ -24,7 +24,7 @@ from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.metadata.space import Meta
 from slabwise.geometry.regions import Shape
 from slabwise.graph.barriers.reducers import ArgExtreme, ByUfunc, Reducer, Variance
-from slabwise.graph.barriers.reduction import Reduction
+from slabwise.graph.barriers.reduction import Reduction, reduced_shape
 from slabwise.graph.node import Values
 from slabwise.graph.nodes.gather import in_any_order
 from slabwise.graph.programs.table import CHECKING
@@ -33,7 +33,7 @@ _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
 def reduced_meta(array: Expression, axes: Shape) -> Meta:
-    """With the reduced axes kept. They have no place in space, and so fit any operand's."""
+    """The metadata of a reduction's result, in which the reduced axes are kept with length one."""
     first = {axis: Selection.of_range(range(1)) for axis in axes}
     padded = tuple(max(n, 1) if axis in axes else n for axis, n in enumerate(array.shape))
     meta = array.meta.viewed(IndexMap.along(padded, first))
@@ -46,20 +46,22 @@ class _Reducing:
     """One call of a reduction: its array, its axes and the values that count."""
 
     def __init__(self, a: Any, axis: Any, out: Any, where: Any, skips_nan: bool = False) -> None:
-        each.refuse_out(out)
+        elementwise.refuse_out(out)
         self.array = array = to_expression(a)
         self.axes = tuple(sorted(array.axis_numbers(axis)))
-        self.shape = tuple(1 if i in self.axes else n for i, n in enumerate(array.shape))
+        self.shape = reduced_shape(array.shape, self.axes)
         self.count = math.prod(array.shape[axis] for axis in self.axes)
         self.mask = None
         if where is not True:
-            self.mask = each.astype(to_operand(where), bool, casting="safe").broadcast_to(
+            self.mask = elementwise.astype(to_operand(where), bool, casting="safe").broadcast_to(
                 array.shape
             )
         if skips_nan and array.dtype.kind in "fc":
-            is_number = each.apply_ufunc(np.equal, [array, array])
+            is_number = elementwise.call(np.equal, array, array)
             self.mask = (
-                is_number if self.mask is None else _call(np.logical_and, self.mask, is_number)
+                is_number
+                if self.mask is None
+                else elementwise.call(np.logical_and, self.mask, is_number)
             )
 
     def dtype_of(self, function: Callable[..., Any], **keywords: Any) -> np.dtype[Any]:
@@ -88,7 +90,7 @@ class _Reducing:
     ) -> Expression:
         values = self.array if values is None else values
         if self.mask is not None:
-            values = each.where(self.mask, values, np.array(identity).astype(values.dtype))
+            values = elementwise.where(self.mask, values, np.array(identity).astype(values.dtype))
         return self.reduce(ByUfunc(name, ufunc, dtype, wide), values, empty=identity)
 
     def counted(self) -> Any:
@@ -98,11 +100,6 @@ class _Reducing:
 
     def result(self, kept: Expression, keepdims: bool) -> Expression:
         return kept if keepdims else squeeze(kept, self.axes)
-
-
-def _call(ufunc: np.ufunc, *arguments: Any) -> Expression:
-    result: Expression = each.apply_ufunc(ufunc, arguments)
-    return result
 
 
 def _wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -121,10 +118,10 @@ def _accumulation(ufunc: np.ufunc, name: str, skips_nan: bool) -> Callable[..., 
     ) -> Expression:
         call = _Reducing(a, axis, out, where, skips_nan)
         result = call.dtype_of(ufunc.reduce, dtype=dtype)
-        values = call.array if dtype is None else each.astype(call.array, result)
+        values = call.array if dtype is None else elementwise.astype(call.array, result)
         total = call.fold(name, ufunc, ufunc.identity, result, _wide(result), values)
         if initial is not None:
-            total = _call(ufunc, total, np.array(initial, result))
+            total = elementwise.call(ufunc, total, np.array(initial, result))
         return call.result(total, keepdims)
 
     return reduction
@@ -144,11 +141,11 @@ def _mean(skips_nan: bool) -> Callable[..., Expression]:
         result = call.dtype_of(np.nanmean if skips_nan else np.mean, dtype=dtype)
         values, wide = call.array, _wide(result)
         if dtype is not None:
-            values = each.astype(values, result)
+            values = elementwise.astype(values, result)
         elif values.dtype.kind in "biu" and call.count << (8 * values.dtype.itemsize) < 2**63:
             wide = _INT64
         total = call.fold("mean", np.add, 0, wide, wide, values)
-        mean = each.astype(_call(np.true_divide, total, call.counted()), result)
+        mean = elementwise.astype(elementwise.call(np.true_divide, total, call.counted()), result)
         return call.result(mean, keepdims)
 
     return reduction
@@ -175,15 +172,23 @@ def _spread(takes_root: bool, skips_nan: bool) -> Callable[..., Expression]:
         spread = call.reduce(Variance(call.array.dtype, ddof), *inputs, empty=np.nan)
         if skips_nan and call.array.dtype.kind in "fc":
             # Too few values give NaN here, where `var` gives infinity.
-            spread = each.where(_call(np.isinf, spread), _nan_if_few(call, spread, ddof), spread)
-        spread = each.astype(_call(np.sqrt, spread) if takes_root else spread, result)
+            spread = elementwise.where(
+                elementwise.call(np.isinf, spread), _nan_if_few(call, spread, ddof), spread
+            )
+        spread = elementwise.astype(
+            elementwise.call(np.sqrt, spread) if takes_root else spread, result
+        )
         return call.result(spread, keepdims)
 
     return reduction
 
 
 def _nan_if_few(call: _Reducing, spread: Expression, ddof: float) -> Expression:
-    return each.where(_call(np.greater, call.counted(), ddof), spread, np.nan) if ddof else spread
+    return (
+        elementwise.where(elementwise.call(np.greater, call.counted(), ddof), spread, np.nan)
+        if ddof
+        else spread
+    )
 
 
 def _extreme(ufunc: np.ufunc, name: str) -> Callable[..., Expression]:
@@ -202,9 +207,9 @@ def _extreme(ufunc: np.ufunc, name: str) -> Callable[..., Expression]:
         start = None if initial is None else np.array(initial, dtype)
         extreme = call.fold(name, ufunc, start, dtype, dtype)
         if start is not None:
-            extreme = _call(ufunc, extreme, start)
+            extreme = elementwise.call(ufunc, extreme, start)
         if ufunc in (np.fmin, np.fmax) and dtype.kind in "fc":
-            extreme = each.apply(CHECKING, _warn_of_nan, [extreme])
+            extreme = elementwise.apply(CHECKING, _warn_of_nan, [extreme])
         # A projection of labels holds the same labels.
         extreme = replace(extreme, meta=replace(extreme.meta, kind=call.array.meta.kind))
         return call.result(extreme, keepdims)
@@ -230,7 +235,7 @@ def _truth(ufunc: np.ufunc, name: str) -> Callable[..., Expression]:
 
 
 def _nonzero(array: Expression) -> Expression:
-    return each.astype(array, bool)
+    return elementwise.astype(array, bool)
 
 
 def count_nonzero(
@@ -254,10 +259,10 @@ def _position(name: str, skips_nan: bool) -> Callable[..., Expression]:
         call.dtype_of(np.argmax)
         if call.mask is not None:
             worst = np.array(-np.inf if name == "argmax" else np.inf, array.dtype)
-            array = each.where(call.mask, array, worst)
+            array = elementwise.where(call.mask, array, worst)
         found = call.reduce(ArgExtreme(name, array.dtype, array.shape), array)
         if call.mask is not None:
-            found = each.apply(CHECKING, _refuse_all_nan, [found, call.counted()])
+            found = elementwise.apply(CHECKING, _refuse_all_nan, [found, call.counted()])
         return call.result(found, keepdims)
 
     return reduction
@@ -271,7 +276,7 @@ def _refuse_all_nan(positions: Values, counts: Values) -> Values:
 
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Expression:
     low, high = (REDUCTIONS[name](a, axis, out, keepdims) for name in ("min", "max"))
-    return _call(np.subtract, high, low)
+    return elementwise.call(np.subtract, high, low)
 
 
 def _with_nan_form(name: str, make: Callable[[bool], Any]) -> dict[str, Any]:

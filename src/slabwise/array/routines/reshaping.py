@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,16 +13,16 @@ import numpy as np
 from slabwise.array import elementwise
 from slabwise.array.expression import Expression
 from slabwise.array.routines import indexing, joining
-from slabwise.array.routines.rearranging import expand_dims, squeeze, transpose
+from slabwise.array.routines.rearranging import expand_dims, squeeze, transpose, with_rank
 from slabwise.array.wrapping import from_node, to_expression, to_operand
 from slabwise.geometry.metadata.space import Axis, Meta
-from slabwise.geometry.regions import Shape, check_shape, resized
+from slabwise.geometry.regions import Shape, as_shape, check_shape, resized
 from slabwise.graph.nodes.reshaping import Flattened, Unflattened
 from slabwise.graph.nodes.sources import blank
 
 
 def _new_shape(size: int, shape: Any) -> Shape:
-    lengths = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+    lengths = as_shape(shape)
     known = math.prod(n for n in lengths if n >= 0)
     if sum(n < 0 for n in lengths) > 1:
         raise ValueError("can only specify one unknown dimension")
@@ -126,8 +125,8 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Expression:
 
 
 def tile(A: Any, reps: Any) -> Expression:
-    array, counts = to_expression(A), [*map(operator.index, reps if np.ndim(reps) else [reps])]
-    array = expand_dims(array, tuple(range(len(counts) - array.ndim)))
+    counts = as_shape(reps)
+    array = with_rank(to_expression(A), len(counts))
     for axis, count in enumerate(counts, array.ndim - len(counts)):
         array = _copied(array, axis, count, False)
     return array
@@ -152,8 +151,7 @@ def block(arrays: Any) -> Expression:
     def joined(item: Any, axis: int) -> Expression:
         if isinstance(item, list):
             return joining.concatenate([joined(inner, axis + 1) for inner in item], axis)
-        piece = to_operand(item)
-        return expand_dims(piece, tuple(range(max(*ranks, depths[0]) - piece.ndim)))
+        return with_rank(to_operand(item), max(*ranks, depths[0]))
 
     return joined(arrays, -depths[0])
 
@@ -174,16 +172,13 @@ def diff(a: Any, n: int = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     ]
     array = joining.concatenate(pieces, number) if len(pieces) > 1 else array
     for _ in range(n):
-        later, earlier = (
-            indexing.getitem(array, (*[slice(None)] * number, part))
-            for part in (slice(1, None), slice(-1))
-        )
+        later = indexing.index_along(array, number, slice(1, None))
+        earlier = indexing.index_along(array, number, slice(-1))
         less = np.not_equal if array.dtype == bool else np.subtract
-        node = elementwise.apply_ufunc(less, [from_node(own.node) for own in (later, earlier)]).node
+        node = elementwise.call(less, from_node(later.node), from_node(earlier.node)).node
         # A difference lies between its two values.
-        meta = earlier.meta.moved(
-            [0.5 * (i == number and earlier.meta.axes[i].has_spacing) for i in range(array.ndim)]
-        )
+        offset = 0.5 if earlier.meta.axes[number].has_spacing else 0
+        meta = earlier.meta.moved([offset if i == number else 0 for i in range(array.ndim)])
         array = Expression(
             node, replace(meta, kind="image").with_other_positions(number).with_new_values()
         )

@@ -22,6 +22,7 @@ from slabwise.geometry.metadata.space import Axis
 from slabwise.geometry.regions import Region, Shape, resized
 from slabwise.graph.barriers.barrier import PerFrame
 from slabwise.graph.barriers.passes import Context, Passes
+from slabwise.graph.barriers.reduction import reduced_shape
 from slabwise.graph.node import Node, Values
 from slabwise.graph.nodes.sources import InMemory, blank
 
@@ -84,7 +85,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Expression:
 def _called(
     function: Callable[..., Any], count: int, arguments: Any, keywords: Any, values: Values
 ) -> Any:
-    """NumPy puts the axes of `q` first, and a core must come last."""
+    """Calls a quantile function on the last `count` axes, and moves the axes of `q` to the end."""
     found = function(values, *arguments, axis=tuple(range(-count, 0)), **keywords)
     added = np.ndim(found) - (values.ndim - count)
     return np.moveaxis(found, range(added), range(-added, 0))
@@ -96,7 +97,7 @@ class _Counted(PerFrame):
     name = "percentiles"
 
     def __init__(self, source: Node, axes: Shape, q: Any, skip: str | None) -> None:
-        shape = tuple(1 if axis in axes else n for axis, n in enumerate(source.shape))
+        shape = reduced_shape(source.shape, axes)
         dtype = np.asarray(np.percentile(np.zeros(1, source.dtype), q)).dtype
         super().__init__(shape + np.shape(q), dtype, [source], axes)
         self._q, self._skip = q, skip
@@ -148,5 +149,5 @@ def quantiles(
 
 
 def _fixed(q: Any) -> Any:
-    """A Python number takes on the values' precision, and must stay one."""
+    """A copy of `q`. A Python number stays one, since it then takes on the values' precision."""
     return q if type(q) in (int, float) else np.array(q)

@@ -36,7 +36,7 @@ _MOST_FRAMES = 2**12
 
 @dataclass(frozen=True)
 class Accumulator:
-    """How a total is made."""
+    """How a statistic makes a total from each tile of a frame, and merges those."""
 
     part: Callable[..., Any]
     """The total of some values, given as one flat, contiguous array per node."""
@@ -132,7 +132,7 @@ def _totals_of(
     values: Sequence[Values],
     run: Run,
 ) -> dict[Shape, Any]:
-    """For each frame in the region."""
+    """The region's share of the total of each frame that it touches."""
     totals = {}
     positions = ([0] if i in axes else part.to_array().tolist() for i, part in enumerate(region))
     for frame in filter(accumulators.__contains__, itertools.product(*positions)):

@@ -33,7 +33,10 @@ from slabwise.graph.nodes.gather import in_any_order
 _LARGEST_STATE_BYTES = 2**22
 _LARGEST_SORTED_BYTES = 2**17
 _MANY_FRAMES = 8
-"""Fewer are collected piece by piece, since a small frame may come from much of a source."""
+"""From this many on, small frames are read whole and sorted together.
+
+Fewer frames are collected piece by piece, since a small frame may come from much of a source.
+"""
 _DIGIT_BITS = 16
 _FILTERS: dict[str, Callable[[Values], Values]] = {
     "nan": lambda values: values == values,
@@ -68,12 +71,12 @@ class _Percentiles:
         self._skips = skip is not None
         self.is_small = size * node.dtype.itemsize <= min(room_bytes, _LARGEST_SORTED_BYTES)
         self.result_dtype = np.asarray(np.percentile(np.zeros(1, node.dtype), q)).dtype
-        self._counts = _FILTERS[skip or "nan"] if node.dtype.kind == "f" else None
+        self._is_counted = _FILTERS[skip or "nan"] if node.dtype.kind == "f" else None
 
     def __call__(self) -> Procedure:
         if self.is_small:
             keys = yield from self._sorted_keys(np.zeros(1, "u1"), 0)
-            if self._is_void(len(keys)):
+            if self._gives_nan(len(keys)):
                 return self._nan()
             found = _from_keys(keys[self._ranks(len(keys))], self._dtype)
             return self._between(found, len(keys))
@@ -89,13 +92,13 @@ class _Percentiles:
         """Where the region's frames lie, and their percentiles. It sorts them all at once."""
         frames = np.moveaxis(values[0], axes, range(-len(axes), 0)).copy().reshape(-1, self._size)
         counts = np.full(len(frames), self._size)
-        if self._counts and not (is_counted := self._counts(frames)).all():
+        if self._is_counted and not (is_counted := self._is_counted(frames)).all():
             counts, frames[~is_counted] = is_counted.sum(1), np.nan
         frames.sort()
         found = np.empty((len(frames), *np.shape(self._q)), self.result_dtype)
         for count in np.unique(counts).tolist():
             rows = np.flatnonzero(counts == count)
-            if self._is_void(count):
+            if self._gives_nan(count):
                 found[rows] = self._nan()
             else:
                 found[rows] = self._between(frames[np.ix_(rows, self._ranks(count))], count)
@@ -112,7 +115,7 @@ class _Percentiles:
             part = functools.partial(self._count_digits, slots, known, bits)
             counts = yield Accumulator(part, operator.iadd, is_last=bits == width)
             if not known:
-                if self._is_void(count := int(counts.sum())):
+                if self._gives_nan(count := int(counts.sum())):
                     return self._nan()
                 ranks = self._ranks(count)
                 prefixes = np.zeros(len(ranks), prefixes.dtype)
@@ -130,8 +133,8 @@ class _Percentiles:
 
     def _matching(self, slots: Values, known: int, values: Values) -> tuple[Values, Any]:
         """The keys that count and start with one of `slots`, and the number of each one's slot."""
-        if self._counts and not (counts := self._counts(values)).all():
-            values = values[counts]
+        if self._is_counted and not (is_counted := self._is_counted(values)).all():
+            values = values[is_counted]
         keys = _to_keys(values)
         if not known:
             return keys, 0
@@ -154,7 +157,7 @@ class _Percentiles:
         )
         return np.sort(np.concatenate(parts))
 
-    def _is_void(self, count: int) -> bool:
+    def _gives_nan(self, count: int) -> bool:
         return not count or (count < self._size and not self._skips)
 
     def _nan(self) -> Values:
@@ -204,7 +207,8 @@ def percentiles_along(
         for places, found in (yield Fold(nodes, sort, operator.iadd, constraints=limits)):
             results[np.ix_(*places)] = found
         return results
-    state_bytes = min(room_bytes, max(size * node.dtype.itemsize, 2**19 * (size > 2**14)))
+    counters_bytes = 8 << _DIGIT_BITS if size > 2**14 else 0
+    state_bytes = min(room_bytes, max(size * node.dtype.itemsize, counters_bytes))
     results = yield from per_frame(nodes, context, axes, start, state_bytes)
     return np.array(list(results.flat), start.result_dtype).reshape(shape)
 

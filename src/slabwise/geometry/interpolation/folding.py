@@ -54,7 +54,7 @@ class Folding(NamedTuple):
 
     def _reflected(self, lows: Floats, highs: Floats, order: int) -> tuple[Floats, Floats]:
         """A range that meets a mirror reaches up to it, and the kernel turns a little later."""
-        edge = 0.5 * (self.kind == REFLECT)
+        edge = 0.5 if self.kind == REFLECT else 0.0
         length, ends = self.size - 1 + 2 * edge, np.array([lows, highs]) + edge
         first, last = np.floor(ends / length)
         folded = length - np.abs(ends % (2 * length) - length) - edge

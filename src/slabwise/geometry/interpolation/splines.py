@@ -93,5 +93,5 @@ class Border:
             return positions % length
         period = 2 * length if self.mode == "reflect" else 2 * length - 2
         positions = positions % period
-        mirrored: Any = period - positions - (self.mode == "reflect")
+        mirrored = (period - 1 if self.mode == "reflect" else period) - positions
         return np.where(positions < length, positions, mirrored)

@@ -27,7 +27,8 @@ def parse_bytes(size: str | float) -> int:
 
 
 def format_bytes(count: float) -> str:
-    """
+    """A size in decimal units.
+
     >>> format_bytes(44e9), format_bytes(550_000), format_bytes(12)
     ('44.0 GB', '550.0 kB', '12 B')
     """
@@ -38,7 +39,8 @@ def format_bytes(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """
+    """A count with its noun, in the singular or the plural.
+
     >>> counted(1, "chunk"), counted(80000, "chunk")
     ('1 chunk', '80,000 chunks')
     """

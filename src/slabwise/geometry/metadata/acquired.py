@@ -29,7 +29,10 @@ def slabs_of(meta: Meta) -> Floats:
 
 
 def to_attrs(meta: Meta) -> Meta:
-    """Axes go by name, since a format may reorder them, and else count from the last."""
+    """`meta` with an attribute that says which voxels were acquired, for saving.
+
+    It refers to axes by name, since a format may reorder them. Unnamed ones count from the last.
+    """
     if not len(slabs_of(meta)):
         return meta
     stored = [
@@ -47,7 +50,7 @@ def to_attrs(meta: Meta) -> Meta:
 
 
 def from_attrs(meta: Meta) -> Meta:
-    """An attribute that does not fit the axes stays one."""
+    """Undoes `to_attrs`. An attribute that does not fit the axes is left among the attributes."""
     if KEY not in meta.attrs:
         return meta
     axes = list(meta.axes)

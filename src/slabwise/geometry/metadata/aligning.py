@@ -48,7 +48,7 @@ def aligned(metas: Sequence[Meta], shape: Shape) -> Meta:
 
 
 def _attrs_on(axes: Sequence[Axis], metas: Sequence[Meta]) -> Mapping[str, Any]:
-    """The first attributes there are, less a voxel size or an offset that the result has not."""
+    """The first attributes that an operand has, less any voxel size or offset that is now wrong."""
     owner = next((meta for meta in metas if meta.attrs), metas[0])
     is_moved = any((a.spacing, a.origin) != (b.spacing, b.origin) for a, b in zip(axes, owner.axes))
     return (owner.without_place_attrs() if is_moved else owner).attrs
@@ -129,7 +129,9 @@ def joined(metas: Sequence[Meta], shapes: Sequence[Shape], axis: int) -> Meta:
             meta = replace(meta, world_corner=tuple(meta.world_corner - shift))
         level.append(meta)
     result = aligned(level, max(shapes))
-    if first.world_corner is None or (not step and len(metas) > 1 and _is_spatial(result, axis)):
+    # A new axis of space would take one of the affine's spare columns, whose length is a guess.
+    takes_spare = not step and len(metas) > 1 and axis in result.affine_axes
+    if first.world_corner is None or takes_spare:
         result = result.without_affine()
     own, agreed = first.axes[axis], result.axes[axis]
     along = replace(own, name=agreed.name, is_space=agreed.is_space, is_chosen=agreed.is_chosen)
@@ -155,8 +157,3 @@ def _holds_for_all(name: str, value: Any, metas: Sequence[Meta]) -> bool:
     if not describes_values(name, value):
         return True
     return all(name in meta.attrs and repr(meta.attrs[name]) == repr(value) for meta in metas)
-
-
-def _is_spatial(meta: Meta, axis: int) -> bool:
-    """Whether a new axis would take one of the affine's spare columns, whose length is a guess."""
-    return axis in meta.affine_axes

@@ -95,7 +95,8 @@ def follows_axis_order(name: Any, value: Any) -> bool:
 
 
 def numbers_in(value: Any) -> Iterator[float]:
-    """
+    """The numbers in an attribute. Text counts only if it holds just numbers and units.
+
     >>> list(numbers_in({"z": [40], "yx": "4 x 4 nm", "note": "since 2020"}))
     [40, 4.0, 4.0]
     """
@@ -109,7 +110,8 @@ def numbers_in(value: Any) -> Iterator[float]:
 
 
 def without(attrs: Attrs, *kinds: Callable[[Any, Any], bool]) -> Attrs:
-    """
+    """The attributes that are of none of these kinds.
+
     >>> without({"scale_factor": 0.1, "voxel_size": [4, 4], "note": "a"}, describes_values)
     {'voxel_size': [4, 4], 'note': 'a'}
     """

@@ -48,7 +48,6 @@ def pyramid(shape: Shape, meta: Meta, count: int | None) -> list[Level]:
             if count is None and max(shape[axis] for axis in steps) <= COARSEST_EDGE:
                 break
         limit = math.sqrt(2) * min(steps.values(), default=0)
-        levels.append(
-            levels[-1].shrunk([1 + (steps.get(i, math.inf) < limit) for i in range(len(shape))])
-        )
+        factors = [2 if steps.get(i, math.inf) < limit else 1 for i in range(len(shape))]
+        levels.append(levels[-1].shrunk(factors))
     return levels

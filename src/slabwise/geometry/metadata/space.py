@@ -25,11 +25,19 @@ from slabwise.geometry.metadata.axis_names import NOT_SPACE, SPACE, usual_name
 KINDS = ("image", "labels")
 
 UNPLACED, COUNTED, STATED = range(3)
-"""An axis is broadcast or a NumPy operand's; counts an array's positions; or was described."""
+"""How much an axis knows of its place, which is its `authority`.
+
+UNPLACED: it was added by broadcasting, or belongs to a NumPy operand.
+COUNTED: its spacing and origin only count the positions of an array.
+STATED: the user or a file has given them.
+"""
 
 Vector = tuple[float, ...]
 ALONE = 0.5, 0.0
-"""Ends `Axis.acquired` in a plane whose other sheared axis was indexed away. It always holds."""
+"""The last entry of `Axis.acquired` once the other sheared axis has been indexed away.
+
+It is only a marker: every voxel meets its condition.
+"""
 
 
 class Fill(enum.Enum):
@@ -274,7 +282,7 @@ class Meta:
 
         `spacing` is the new one, where the caller knows it more exactly than by multiplying.
         """
-        meta = self.moved([start * (i == axis) for i in range(len(self.axes))])
+        meta = self.moved([start if i == axis else 0 for i in range(len(self.axes))])
         if step != 1:
             meta = meta.without_place_attrs()
         changed = _stretched(meta.axes[axis], step)
@@ -324,7 +332,10 @@ class Meta:
         return replace(meta, axes=tuple(axes), spare_steps=spare, channel_names=channel_names)
 
     def settled(self) -> Meta:
-        """Before axes are dropped: one that is not space beside z, y and x stays so without z."""
+        """Records which axes are not space, so that dropping other axes cannot change that.
+
+        For example, an "angle" beside z, y and x is not space, and must not become so without z.
+        """
         spatial = self.spatial_axes
         axes = (
             axis
