@@ -141,3 +141,14 @@ found.depth.mean().compute()
 assert "slabwise.xarray.manager" in sys.modules and "slabwise.array" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("rows", [np.s_[2:6], np.s_[4:], np.s_[-4:], np.s_[-6:-2], np.s_[:-4]])
+def test_a_region_is_written_where_its_slice_points(rows):
+    expected, values = np.zeros((8, 3)), noise((4, 3), "f8")
+    blank = xr.Dataset({"v": (("y", "x"), expected)})
+    blank.to_zarr("b.zarr", encoding={"v": {"chunks": (2, 3)}}, consolidated=False)
+    part = xr.Dataset({"v": (("y", "x"), values)}).chunk(y=2, chunked_array_type="slabwise")
+    part.to_zarr("b.zarr", region={"y": rows}, consolidated=False)
+    expected[rows] = values
+    assert_same(zarr.open_group("b.zarr")["v"][:], expected)

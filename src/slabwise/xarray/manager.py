@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 import slabwise as sw
 
 _STORED_BYTES = 2**26
+"""Blocks are joined up to this size when they are written, so that each job is worth starting."""
 
 
 def _blocked(data: Any, blocks: Any = None) -> Any:
@@ -125,7 +125,7 @@ class Manager(ChunkManagerEntrypoint[Any]):
         new_axis: Any = None,
         **keywords: Any,
     ) -> Any:
-        """xarray uses it to encode and decode, value by value."""
+        """Maps a function that works value by value, as xarray's encoding and decoding do."""
         if chunks is not None or drop_axis is not None or new_axis is not None:
             raise NotImplementedError("slabwise maps only functions that keep a block's shape")
         found = sw.apply_gufunc(
@@ -139,23 +139,29 @@ class Manager(ChunkManagerEntrypoint[Any]):
         lock: Any = keywords.get("lock") or contextlib.nullcontext()
         regions: Any = keywords.get("regions") or itertools.repeat(None)
         for source, target, region in zip(sources, targets, regions):
-            starts = [part.start or 0 for part in region or [slice(None)] * source.ndim]
-            for box in _boxes(self.chunks(source), source.dtype.itemsize):
+            starts = _starts(region, target) if region else [0] * source.ndim
+            for box in _joined_blocks(self.chunks(source), source.dtype.itemsize):
                 place = tuple(slice(p.start + at, p.stop + at) for p, at in zip(box, starts))
                 values = source[box].compute()
                 with lock:
                     target[place or ...] = values
 
 
-def _boxes(blocks: Sequence[Sequence[int]], item_bytes: int) -> Any:
-    """Whole blocks, joined from the last axis on until they are worth a job of the engine's."""
-    edges = [[0, *itertools.accumulate(own)] for own in blocks]
-    size = item_bytes * math.prod(map(max, blocks))
-    for axis in reversed(range(len(edges))):
-        step = max(min(_STORED_BYTES // max(size, 1), len(blocks[axis])), 1)
-        edges[axis], size = [*edges[axis][:-1:step], edges[axis][-1]], size * step
-    parts = ([slice(*ends) for ends in itertools.pairwise(own)] for own in edges)
-    return itertools.product(*parts) if size else ()
+def _starts(region: Sequence[slice], target: Any) -> list[int]:
+    """Where a region begins along each axis. It may reach past the end of a target that grows."""
+    starts = [part.start or 0 for part in region]
+    return [max(at + target.shape[axis], 0) if at < 0 else at for axis, at in enumerate(starts)]
+
+
+def _joined_blocks(blocks: Sequence[Sequence[int]], item_bytes: int) -> Iterator[tuple[slice, ...]]:
+    """Boxes of whole blocks that cover the array."""
+    from slabwise.geometry.grids import Partition, coarsened, regions_of
+    from slabwise.geometry.regions import box_of
+
+    if all(map(sum, blocks)):
+        size = _STORED_BYTES // max(item_bytes, 1)
+        grid = coarsened(tuple(map(Partition.of_lengths, blocks)), size)
+        yield from map(box_of, regions_of(grid, range(len(grid))))
 
 
 class _Constants:
