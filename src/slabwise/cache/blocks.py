@@ -7,7 +7,6 @@ as eight little-endian bytes, and `SIGNATURE`, so a truncated file is never take
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import mmap
@@ -37,7 +36,13 @@ from slabwise.graph.barriers.passes import Constraints
 from slabwise.graph.node import Node, Run, Values
 from slabwise.runtime.buffers import contiguous, copy_rows
 from slabwise.storage import compressors
-from slabwise.storage.cache_folder import FORMAT_VERSION, before_removal, mark_used, storing
+from slabwise.storage.cache_folder import (
+    FORMAT_VERSION,
+    before_removal,
+    mark_used,
+    new_file,
+    storing,
+)
 
 SIGNATURE = b"slabwise"
 _FOOTER_BYTES = 2**10
@@ -50,7 +55,7 @@ _SWEEP_INTERVAL_S = 1.0
 
 
 def largest_bytes(shape: Shape, dtype: np.dtype[Any], compresses: bool) -> int:
-    tiles = math.prod(map(len, regular_grid(shape, _tiles_for(shape, dtype)))) * compresses
+    tiles = math.prod(map(len, regular_grid(shape, _tiles_for(shape, dtype)))) if compresses else 0
     return math.prod(shape) * dtype.itemsize + tiles * _TILE_OVERHEAD_BYTES + _FOOTER_BYTES
 
 
@@ -88,9 +93,7 @@ class _Draft:
 
 
 def write_block(path: str, node: Node, compresses: bool) -> None:
-    with storing():
-        file = open(path, "wb")  # noqa: SIM115
-    try:
+    with new_file(path) as file:
         draft = _Draft(file, node, compresses)
         if draft.end and hasattr(os, "posix_fallocate"):
             # So that a full disk shows before anything is fetched.
@@ -104,12 +107,6 @@ def write_block(path: str, node: Node, compresses: bool) -> None:
             file.seek(draft.end)
             file.write(draft.places.tobytes() + footer + len(footer).to_bytes(8, "little"))
             file.write(SIGNATURE)
-            file.flush()
-            # Otherwise a power cut could leave a file of the right size, with zeros in it.
-            os.fsync(file.fileno())
-    finally:
-        with contextlib.suppress(OSError):
-            file.close()
 
 
 class Block:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from slabwise.formats.paths import Request, file_at, open_path
 from slabwise.formats.states import Survey
-from slabwise.storage.cache_folder import Folder, Unstorable, mark_used, storing
+from slabwise.storage.cache_folder import Folder, Unstorable, mark_used, new_file, storing
 from slabwise.storage.locations import is_url
 from slabwise.storage.searching import below
 from slabwise.storage.stamps import digest
@@ -81,16 +81,9 @@ def _copy(member: _Member, target: str) -> None:
     source = file_at(member.source, None)
     with storing():
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        file = open(target, "wb")  # noqa: SIM115
-    try:
+    with new_file(target) as file:
         for start in range(0, source.size, _COPIED_AT_ONCE):
             data = source.read(start, min(_COPIED_AT_ONCE, source.size - start))
             with storing():
                 file.write(data.data)
         source.check()
-        with storing():
-            file.flush()
-            os.fsync(file.fileno())
-    finally:
-        with contextlib.suppress(OSError):
-            file.close()

@@ -38,6 +38,8 @@ LOOKED_AT_AT_ONCE = 16
 
 
 class CacheInfo(NamedTuple):
+    """What `Cache.info` returns. The sizes are in bytes."""
+
     folder: str
     entries: int
     size: int

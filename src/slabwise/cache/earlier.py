@@ -33,7 +33,10 @@ from slabwise.storage.files import Damaged
 
 
 class EarlierItems:
-    """Those of one entry. What was computed from a source is never taken over."""
+    """The items that the first generation of readers cached for one entry.
+
+    Only a source's own values are taken over, and nothing that was computed from them.
+    """
 
     def __init__(self, folder: Folder, about: Description) -> None:
         self._folder, self._about = folder, about

@@ -52,7 +52,7 @@ def fits_in_memory(file: File) -> bool:
 
 @contextlib.contextmanager
 def streams_held(node: Node, is_for_all: bool) -> Iterator[Node]:
-    """An `Opener`. An expression may go over a stream twice, and its file is to cross once."""
+    """An `Opener` that holds streams' files in memory, as an expression may read one twice."""
     with contextlib.ExitStack() as stack:
         streams = [reader for reader in readers_of([node]) if reader.stream_order]
         for file in [file for reader in streams for file in getattr(reader, "files", ())][:4]:
@@ -81,7 +81,7 @@ class Entry:
         return Expression(Source(CachedReader(self)), self.about.meta)
 
     def fetch(self, with_pieces: bool = False) -> None:
-        """Stores all of an entry that is kept whole, and `with_pieces` all of any."""
+        """Stores an entry that is kept whole. One in pieces is stored only if `with_pieces`."""
         if not self.about.nbytes or self._whole() is not None or self.is_whole or not with_pieces:
             return
         cells = itertools.product(*(range(len(partition)) for partition in self._grid))
@@ -89,7 +89,7 @@ class Entry:
             for_each(self._piece, cells, max(self.about.concurrency, setting("workers")))
 
     def stored_bytes(self) -> int:
-        """What all of it takes up, or will."""
+        """The room that the whole entry takes in the cache, or will take once it is fetched."""
         with contextlib.suppress(OSError):
             return os.path.getsize(self._whole_path)
         return self.about.nbytes
@@ -151,7 +151,7 @@ class Entry:
             )
 
     def _fetched(self, path: str, box: Box) -> Block | None:
-        """None if the cache cannot take it."""
+        """Fetches a box into the block at `path`, or returns None if the cache cannot take it."""
         about, folder, shape = self.about, self.folder, box_shape(box)
         if time.monotonic() < self._failed_at + _RETRY_AFTER_S:
             return None
@@ -173,6 +173,8 @@ class Entry:
 
 
 class CachedReader(Reader):
+    """Reads an entry as the source of an expression."""
+
     reads_parts = True
 
     def __init__(self, entry: Entry) -> None:

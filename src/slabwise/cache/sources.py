@@ -10,7 +10,6 @@ import contextlib
 import functools
 import json
 import os
-import pathlib
 import sys
 import weakref
 from collections.abc import Iterator
@@ -37,7 +36,6 @@ from slabwise.storage.cache_folder import (
     Folder,
     Unstorable,
     mark_used,
-    storing,
 )
 from slabwise.storage.files import File
 from slabwise.storage.locations import base_name, is_url
@@ -78,7 +76,7 @@ def entry_of_expression(
 
 
 def _with_own_operands(root: Node) -> Node:
-    """With copies of its NumPy arrays, since to check them for each piece would be too slow."""
+    """The expression on copies of its NumPy arrays, as checking them for each piece is slow."""
     copies: dict[Node, Node] = {}
     for leaf in walk([root]):
         if isinstance(leaf, InMemory):
@@ -125,6 +123,7 @@ class SeenPath:
         self._array: Expression | None = None
         self._stores: tuple[Node | None, list[StoreFiles]] = None, []
         self._stale_version: str | None = None
+        self._known_version: str | None = None
 
     def _state(self, survey: Survey) -> str:
         sources = self.request.sources
@@ -139,10 +138,20 @@ class SeenPath:
         if about := self.recorded(folder):
             with contextlib.suppress(FileNotFoundError):
                 if self._version(folder, about.paths, survey) == about.version:
+                    self._known_version = about.version
                     return
             # The system may refuse to remove it.
             self._stale_version = about.version
             folder.discard(self.name)
+
+    def known_version(self, folder: Folder) -> str | None:
+        """The version of all its files, or None if only opening the source could tell.
+
+        Unlike `seen`, it covers the files that a header refers to.
+        """
+        if self._known_version is None and (about := self.recorded(folder)):
+            self._known_version = about.version
+        return self._known_version
 
     def is_cached(self, folder: Folder) -> bool:
         return bool(self.recorded(folder)) or folder.holds_values(self.name)
@@ -167,6 +176,7 @@ class SeenPath:
         if (about := self.recorded(folder)) is None:
             with folder.making(folder.path(self.name, RECORD)):
                 about = self.recorded(folder) or self._first_fetched(folder, whole_bytes)
+        self._known_version = about.version
         return Entry(folder, about, self.opener, whole_bytes)
 
     def _first_fetched(self, folder: Folder, whole_bytes: int) -> Description:
@@ -180,10 +190,8 @@ class SeenPath:
             opener = functools.partial(streams_held, array.node) if is_new else self.opener
             Entry(folder, about, opener, sys.maxsize if is_held else whole_bytes).fetch()
         record = {"version": FORMAT_VERSION, "seen": self.seen, "array": about.to_json()}
-        data = json.dumps(record).encode()
         try:
-            with folder.adding(folder.path(self.name, RECORD), len(data)) as draft, storing():
-                pathlib.Path(draft).write_bytes(data)
+            folder.add_bytes(folder.path(self.name, RECORD), json.dumps(record).encode())
         except Unstorable as problem:
             folder.warn_once(about.label, problem)
         return about
@@ -197,7 +205,7 @@ class SeenPath:
                 yield array.node
 
     def _stores_of(self, node: Node, survey: Survey) -> list[StoreFiles]:
-        """They belong to one opening, and threads may each have made their own."""
+        """The listings of the stores behind `node`. Threads may each have opened their own node."""
         opened, stores = self._stores
         if opened is not node:
             if stores := StoreFiles.of(node, survey, keeps_listing=True):

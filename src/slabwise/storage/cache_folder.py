@@ -21,7 +21,7 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.messages.warning import warn
@@ -67,15 +67,34 @@ class Item(NamedTuple):
 
 @contextlib.contextmanager
 def storing() -> Iterator[None]:
-    """Surrounds writes to the cache."""
+    """Surrounds writes to the cache, and turns their failures into `Unstorable`."""
     try:
         yield
     except OSError as error:
         raise Unstorable(error.strerror or str(error)) from None
 
 
+@contextlib.contextmanager
+def new_file(path: str) -> Iterator[BinaryIO]:
+    """Opens a file in a draft, and flushes it to the disk if the block succeeds.
+
+    The block must do its own writes within `storing`, so that a source's errors stay what they are.
+    """
+    with storing():
+        file = open(path, "wb")  # noqa: SIM115
+    try:
+        yield file
+        with storing():
+            file.flush()
+            # Otherwise a power cut could leave a file of the right size, with zeros in it.
+            os.fsync(file.fileno())
+    finally:
+        with contextlib.suppress(OSError):
+            file.close()
+
+
 def default_folder() -> str:
-    """In the scratch folder, since on a cluster the home folder is itself on the network."""
+    """The default lies in the scratch folder, since a cluster's home folders are on the network."""
     if chosen := os.environ.get("SLABWISE_CACHE"):
         return chosen
     user = os.getuid() if hasattr(os, "getuid") else None
@@ -102,14 +121,14 @@ def _unless_full() -> Iterator[None]:
 
 
 def mark_used(path: str, is_needed: bool = True) -> None:
-    """What is not needed is the first to be evicted."""
-    now = time.time_ns() * is_needed
+    """Records an item's last use. One that is not needed becomes the first to be evicted."""
+    now = time.time_ns() if is_needed else 0
     with contextlib.suppress(OSError):
         os.utime(path, ns=(now, now))
 
 
 class Folder:
-    """Holds only paths and settings."""
+    """Adds, finds and evicts the items of one cache. It holds no open file, so it pickles."""
 
     def __init__(self, parent: str, max_bytes: int | None, compresses: bool) -> None:
         self.parent, self.compresses = parent, compresses
@@ -142,6 +161,7 @@ class Folder:
             await_tick([os.stat(os.path.join(folder, name)).st_mtime_ns])
 
     def renewed(self, name: str, version: str) -> str:
+        """The version, combined with the time at which the entry was last refreshed, if ever."""
         try:
             return digest(version, os.stat(os.path.join(self._root, "refreshed", name)).st_mtime_ns)
         except OSError:
@@ -209,6 +229,11 @@ class Folder:
             if os.path.exists(draft):
                 shutil.rmtree(draft, ignore_errors=True)
                 _remove(self._usage_path)
+
+    def add_bytes(self, path: str, data: bytes) -> None:
+        """Stores a small item, such as a record. Call it while `making` the item."""
+        with self.adding(path, len(data)) as draft, storing():
+            pathlib.Path(draft).write_bytes(data)
 
     def _commit(self, content: str, path: str, reserved: int) -> None:
         change = _size_of(content) - reserved - self._discard(path)
@@ -279,7 +304,7 @@ class Folder:
         records = {item for item in items if item.is_record}
         if sum(item.size for item in records) * _RECORDS_PART > self.max_bytes:
             records = set()
-        ahead = len(items) // _EVICTED_AHEAD_PART * (usage > self.max_bytes)
+        ahead = len(items) // _EVICTED_AHEAD_PART if usage > self.max_bytes else 0
         for item in sorted(items, key=lambda item: (item in records, item.used_ns)):
             if usage <= self.max_bytes and (ahead := ahead - 1) < 0:
                 break

@@ -40,13 +40,15 @@ class Visits:
 
 
 class FileState(NamedTuple):
+    """A file as a listing shows it. The version is its modification time, or a server's tag."""
+
     path: str
     size: int
     version: int | str
 
 
 def below(folder: str) -> Iterator[FileState]:
-    """Links are followed. What macOS adds to a folder is left out."""
+    """Yields all files below a folder, through links too, except those that macOS adds."""
     return _below(folder, (os.path.realpath(folder),), Visits())
 
 
@@ -75,8 +77,8 @@ class Search:
 
     def members(self, key: str) -> list[str]:
         """The folders of a group that may be arrays or groups. Unfinished saves are hidden."""
-        names = self._without_loops(key) if isinstance(self.store, FolderStore) else None
-        names = self.store.folders(key) if names is None else names
+        is_local = isinstance(self.store, FolderStore)
+        names = self._without_loops(key) if is_local else self.store.folders(key)
         return [name for name in names if not (name.startswith(".") or is_from_macos(name))]
 
     def _without_loops(self, key: str) -> list[str]:

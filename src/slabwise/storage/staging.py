@@ -219,6 +219,6 @@ def _exchange(a: str, b: str) -> bool:
         import ctypes
 
         with contextlib.suppress(AttributeError, OSError):
-            here, rename = _AT_CURRENT_FOLDER, ctypes.CDLL(None).renameat2
-            return not rename(here, os.fsencode(a), here, os.fsencode(b), _RENAME_EXCHANGE)
+            here, swap = _AT_CURRENT_FOLDER, ctypes.CDLL(None).renameat2
+            return not swap(here, os.fsencode(a), here, os.fsencode(b), _RENAME_EXCHANGE)
     return False

@@ -28,7 +28,7 @@ def tick_ns(time_ns: int) -> int:
 
 
 class Version:
-    """Of a local file. Two are equal unless the file was rewritten or replaced in between.
+    """A local file's version. Two are equal unless it was rewritten or replaced in between.
 
     A copy can be given the size and the modification time of its original, but it gets another
     inode and another `st_ctime`. Neither proves a change alone, since a network file system may

@@ -28,16 +28,16 @@ class _Archive:
             infos = archive.infolist()
         # Older versions of PowerShell separate names with backslashes.
         named = {info.filename.replace("\\", "/").lstrip("/"): info for info in infos}
-        self.members = self.entries = {
+        self.members = {
             name: info
             for name, info in named.items()
             if name and not name.endswith("/") and not any(map(is_from_macos, name.split("/")))
         }
         # Zipping a folder puts its path before every key.
-        parents = {name.rpartition("/")[0] for name in self.entries}
+        parents = {name.rpartition("/")[0] for name in self.members}
         common = posixpath.commonpath(list(parents)) if parents else ""
-        skipped = len(common) + bool(common)
-        self.entries = {name[skipped:]: info for name, info in self.entries.items()}
+        skipped = len(common) + 1 if common else 0
+        self.entries = {name[skipped:]: info for name, info in self.members.items()}
         self.folders: dict[str, set[str]] = {}
         for folder in {name.rpartition("/")[0] for name in self.entries}:
             while folder:

@@ -92,7 +92,9 @@ class RemoteStore(Store):
         return re.sub("^s3a:", "s3:", self.locate(key))
 
     def read_stamped(self, key: str, limit: int, start: int | None) -> tuple[Bytes, Stamp] | None:
-        found = self.connection.fetch(self.url(key), start or 0, limit + (start is None))
+        # One byte more shows whether a whole value is over the limit.
+        length = limit + 1 if start is None else limit
+        found = self.connection.fetch(self.url(key), start or 0, length)
         if found is None:
             return None
         self._has_served = True
@@ -132,7 +134,7 @@ class RemoteStore(Store):
 
     def _entries(self, key: str) -> list[dict[str, Any]]:
         # Over HTTP this reads the links of an index page, if the server makes one.
-        url = self.url(key) + "/" * (self.connection.is_http and not self._query)
+        url = self.url(key) + ("/" if self.connection.is_http and not self._query else "")
         try:
             with self.connection.naming_failures("list", url):
                 return list(self.connection.system().ls(url, detail=True))

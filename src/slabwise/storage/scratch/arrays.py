@@ -31,7 +31,7 @@ Place = tuple[Shape, int, int, int]
 
 
 class ScratchArray(Reader):
-    """It can be planned with at once, and written after `create`."""
+    """A temporary array on disk. It can be planned with at once, and written after `create`."""
 
     is_counted = False
 

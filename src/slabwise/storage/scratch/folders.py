@@ -68,7 +68,10 @@ _process_folders = ProcessLocal(weakref.WeakValueDictionary[str, _ProcessFolder]
 
 
 class ScratchFolder:
-    """Removed by `remove`, when the last reference dies, or at exit; only by its own process."""
+    """A temporary folder, which only the process that made it removes.
+
+    That happens at `remove`, when the last reference dies, or at exit.
+    """
 
     def __init__(self, parent: str | None = None, is_hidden: bool = False) -> None:
         """One that `is_hidden` is the draft of an update, and lies beside the user's data."""

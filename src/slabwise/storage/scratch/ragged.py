@@ -36,7 +36,10 @@ def item_length(item: Item) -> int:
 
 
 class RaggedStore:
-    """Its file goes when it does. A pickled copy can `get`, for as long as the original lives."""
+    """Keeps one-dimensional arrays in memory up to `room_bytes`, and the rest in a scratch file.
+
+    The file goes when the store does. A pickled copy can `get` for as long as the original lives.
+    """
 
     def __init__(self, room_bytes: int, new_folder: Callable[[], ScratchFolder]) -> None:
         self.room_bytes, self.held_bytes = room_bytes, 0
