@@ -249,6 +249,53 @@ def test_subjects_that_share_a_key_and_a_place_keep_their_own_values():
         assert_same(only_image(subject, amplified), values * gain)
 
 
+def test_a_key_notices_a_change_in_the_file_that_a_header_names():
+    with open("a.mhd", "w") as header:
+        header.write("NDims = 2\nDimSize = 7 6\nElementType = MET_UCHAR\nElementDataFile = a.raw\n")
+    calls = []
+
+    def prepare(subject):
+        calls.append(1)
+        return {"image": subject["image"] + 1}
+
+    for number in (1, 5):
+        np.full((6, 7), number, "u1").tofile("a.raw")
+        os.utime("a.raw", (number, number))
+        for _ in range(2):
+            assert_same(only_image({"image": "a.mhd"}, prepare), np.full((6, 7), number + 1, "u1"))
+    assert len(calls) == 2
+
+
+def test_prepare_may_change_plain_values_in_place():
+    calls, others = [], {"boxes": [np.array([np.nan, 1])], "site": ("a", 1)}
+    subject = {"image": np.ones((4, 4)), "point": np.array([1.0, 2.0]), "others": others}
+
+    def prepare(subject):
+        calls.append(1)
+        subject["point"] *= 2
+        return subject
+
+    for _ in range(2):
+        item = sw.Patches([subject], None, prepare=prepare, key="v1", cache=sw.Cache("cache"))[0]
+        assert_same(item["point"], np.array([2.0, 4.0]))
+        assert_same(subject["point"], np.array([1.0, 2.0]))
+        assert item["others"]["site"] == ("a", 1)
+    assert len(calls) == 1
+
+
+def test_a_list_that_prepare_changes_in_place_is_not_taken_for_the_subjects_own():
+    def prepare(subject):
+        subject["tags"].append("new")
+        return subject
+
+    for _ in range(2):
+        subject = {"image": np.ones((4, 4)), "tags": ["old"]}
+        patches = sw.Patches([subject], None, prepare=prepare, key="v1", cache=sw.Cache("cache"))
+        with pytest.warns(UserWarning, match="cannot stay cached under the key"):
+            assert patches[0]["tags"] == ["old", "new"]
+        assert subject["tags"] == ["old"]
+
+
 @pytest.mark.parametrize("kind", ["array", "object"])
 def test_a_subject_that_the_cache_cannot_see_into_is_not_kept_under_a_key(kind):
     def prepare(subject):

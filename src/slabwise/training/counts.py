@@ -15,7 +15,10 @@ def is_for_worker() -> bool:
 
 
 class SharedCounts:
-    """In shared memory, so forked and spawned workers see each change. Any other copy is apart."""
+    """Counters in shared memory, so that forked and spawned workers see each change.
+
+    Any other copy, such as one from `copy.deepcopy`, counts on its own.
+    """
 
     def __init__(self, length: int) -> None:
         self.values: Any = multiprocessing.sharedctypes.RawArray(ctypes.c_int64, length)

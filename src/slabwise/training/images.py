@@ -15,7 +15,7 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.routines.indexing import getitem
 from slabwise.array.routines.rearranging import transpose
-from slabwise.cache.entry import Entry, entry_behind
+from slabwise.cache.entry import entry_behind
 from slabwise.cache.torchio_layout import check_signed, tensor_dtype
 from slabwise.engine.prepared import Prepared
 from slabwise.geometry.index_map import IndexMap
@@ -193,9 +193,10 @@ class Thumbnail(NamedTuple):
 
 
 def _is_coarser(small: Image, large: Image) -> bool:
-    """By a factor of about 2 at least, since a smaller difference is more likely a mistake.
+    """Whether `small` is a thumbnail of `large`, smaller by a factor of about 2 or more.
 
-    A map that says nothing of its place must also have the image's proportions.
+    A smaller difference is more likely a mistake. A map that says nothing of its place must also
+    have the image's proportions.
     """
     ratios = np.divide(large.shape, small.shape)
     if small.channels > 1 or ratios.min() < 1 or ratios.max() < _LEAST_THUMBNAIL_FACTOR:
@@ -284,12 +285,6 @@ class Subject(dict[str, Any]):
             Image(coarse.number, coarse.name, own, len(like.shape), like.names) for own in arrays
         )
         self._thumbnails[coarse.name] = Thumbnail(small, edges)
-
-    def _entry_for(self, image: Image) -> Entry | None:
-        """The entry that an uncached image would have, which names what is made from it."""
-        if not (self._owner and self._owner.folder and image.file):
-            return None
-        return self._owner.entry_for(image.array, self._number, image.name, "index")
 
 
 def _check(image: Image, rank: int, is_guessed: bool) -> None:

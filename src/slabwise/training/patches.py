@@ -25,6 +25,7 @@ from slabwise.training.fetching import Fetcher
 from slabwise.training.items import Corner, Draw, Item, bare_item, current_draw, per_spatial_axis
 from slabwise.training.loader.order import Ticket
 from slabwise.training.margins import Margin
+from slabwise.training.plain_values import copied
 from slabwise.training.samplers import LabelSampler, UniformSampler
 from slabwise.training.sanity_checks import Repeats, SanityChecks, check_plain_values
 from slabwise.training.subjects import Subjects, noting
@@ -230,9 +231,10 @@ class Patches:
             for name, image in subject._images.items():
                 item[name] = image.patch(wide.corner, wide.size, self._padding.of(image))
         item = self._transformed(item, wide, margin) if self._transform else item
-        for name, image in subject._images.items() if self._label_levels > 1 else ():
-            if image.is_label and name in item:
-                item[name] = in_levels(item[name], self._label_levels, len(size))
+        if self._label_levels > 1:
+            for name, image in subject._images.items():
+                if image.is_label and name in item:
+                    item[name] = in_levels(item[name], self._label_levels, len(size))
         return item
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
@@ -249,7 +251,7 @@ class Patches:
 
     def _transformed(self, item: Item, wide: Draw, margin: Shape) -> Item:
         assert self._transform
-        item = {k: v if k in wide.subject._images else _copied(v) for k, v in item.items()}
+        item = {k: v if k in wide.subject._images else copied(v) for k, v in item.items()}
         given, token = dict(item), current_draw.set(wide)
         try:
             with noting("the transform", wide.subject._number):
@@ -268,17 +270,6 @@ class Patches:
                 value = value.copy() if min(value.strides, default=0) < 0 else value
             item[name] = value
         return item
-
-
-def _copied(value: Any) -> Any:
-    """A plain value, such as a list of boxes, that a transform may change in place."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if type(value) is dict:
-        return {key: _copied(inner) for key, inner in value.items()}
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    return value.clone() if library_of(value) == "torch" and hasattr(value, "clone") else value
 
 
 def _check_choices(size: Any, sampler: Any, augment: Any, label_levels: int) -> None:

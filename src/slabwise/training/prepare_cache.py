@@ -6,7 +6,6 @@ import contextlib
 import datetime
 import json
 import os
-import pathlib
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -22,7 +21,7 @@ from slabwise.engine.fingerprints.fingerprint import fingerprint
 from slabwise.engine.fingerprints.hashing import Hasher
 from slabwise.formats.states import Survey
 from slabwise.geometry.messages.warning import warn
-from slabwise.storage.cache_folder import RECORD, Folder, Unstorable, storing
+from slabwise.storage.cache_folder import RECORD, Folder, Unstorable
 from slabwise.storage.scratch.folders import ScratchFolder
 from slabwise.storage.stamps import digest
 from slabwise.storage.stores import FolderStore
@@ -55,8 +54,15 @@ class PrepareCache:
         return self._cache.path(name, RECORD) if name else self._store.locate(str(number))
 
     def lasting_name(self, number: int, given: Mapping[str, Any]) -> str | None:
-        """Stands for the key and all that the subject holds, if all of that can be told."""
+        """A name for the key and all that the subject holds, by which later runs find its results.
+
+        It is None without a key, if the subject holds something whose changes cannot be seen, or
+        while one of its paths has never been opened.
+        """
         if self._key is not None and number not in self._names:
+            paths = (value for value in given.values() if isinstance(value, SeenPath))
+            if not all(path.known_version(self._cache) for path in paths):
+                return None
             hasher = Hasher()
             hasher.add([sys.modules["slabwise"].__version__, self._key])
             hasher.add({name: self._identity(value) for name, value in given.items()})
@@ -67,7 +73,7 @@ class PrepareCache:
 
     def _identity(self, value: Any) -> Any:
         if isinstance(value, SeenPath):
-            return value.name, self._cache.renewed(value.name, value.seen)
+            return value.name, value.seen, value.known_version(self._cache)
         if isinstance(value, Expression):
             name, version, unknown = fingerprint(value.node, Survey(), self._cache.renewed)
             return name, version, value.meta, object() if unknown else None
@@ -105,8 +111,7 @@ class PrepareCache:
                 self._cache.making(path := self._path(number, given)),
             ):
                 if not os.path.exists(path):
-                    with self._cache.adding(path, len(data)) as draft, storing():
-                        pathlib.Path(draft).write_bytes(data)
+                    self._cache.add_bytes(path, data)
         elif os.path.isdir(self._store.path):
             with contextlib.suppress(OSError):
                 self._store.put(str(number), data)

@@ -1,42 +1,22 @@
-"""Where patches are drawn.
-
-A weighted draw takes two steps. A small index, which holds the running total of the weights over
-the cells of a coarse grid, picks a cell. That one cell is then read, to pick a voxel. So the
-chances are exact, and a draw costs about the same in a volume of any size.
-"""
+"""The public samplers, which choose where patches are drawn."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.array.wrapping import is_lazy, to_expression
-from slabwise.cache.entry import LARGE_BYTES, Entry
-from slabwise.engine.computing import stream
 from slabwise.geometry.messages.warning import warn
-from slabwise.geometry.metadata.space import Meta
-from slabwise.geometry.regions import Region, Shape, box_of, grown, whole
-from slabwise.geometry.tuning import tuning
-from slabwise.graph.barriers.passes import Constraints
-from slabwise.graph.node import Node, Run, Values
-from slabwise.graph.nodes.sources import InMemory
-from slabwise.runtime.progress import quietly
-from slabwise.storage.stamps import digest
+from slabwise.geometry.regions import Shape
 from slabwise.training.counts import SharedCounts
-from slabwise.training.images import Image, Subject
-from slabwise.training.items import Corner
-from slabwise.training.subjects import naming
+from slabwise.training.images import Subject
+from slabwise.training.sampler_index import NON_ZERO, WEIGHTS, Rule, SamplerIndex
 
 MAX_CLASSES = 256
-_MOST_CELLS = 2**18
 
 
 class UniformSampler:
@@ -77,7 +57,7 @@ class LabelSampler:
         if not 0 <= foreground <= 1:
             raise ValueError(f"foreground must be from 0 to 1, not {foreground!r}")
         self._key, self._foreground = key, foreground
-        self._shares: dict[Rule, float] = {_NON_ZERO: foreground}
+        self._shares: dict[Rule, float] = {NON_ZERO: foreground}
         if probabilities is not None:
             is_named = isinstance(probabilities, Mapping)
             pairs = probabilities.items() if is_named else enumerate(probabilities)
@@ -94,15 +74,15 @@ class LabelSampler:
             self._shares = {label: share for label, share in sorted(given.items()) if share}
         self._told = SharedCounts(len(self._shares))
 
-    def _index(self, subject: Subject) -> _Index:
-        return _Index.of(subject, self._key, tuple(self._shares))
+    def _index(self, subject: Subject) -> SamplerIndex:
+        return SamplerIndex.of(subject, self._key, tuple(self._shares))
 
     def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
         subject, size = _placed(subject, size, self._key)
         index, shares = self._index(subject), list(self._shares.values())
         if lacking := np.flatnonzero(index.totals()[:, -1] == 0).tolist():
             self._tell(subject, [n for n in lacking if shares[n] and self._told.is_first(n)])
-        if _NON_ZERO in self._shares:
+        if NON_ZERO in self._shares:
             shares = [float(self._foreground > rng.random())]
         return index.corner(subject, shares, size, rng) or UniformSampler()(subject, size, rng)
 
@@ -111,7 +91,7 @@ class LabelSampler:
             return
         image, rules = subject._images[self._key], list(self._shares)
         labels = " or ".join(str(rules[number]) for number in lacking)
-        what = "non-zero label" if labels == _NON_ZERO else f"label {labels}"
+        what = "non-zero label" if labels == NON_ZERO else f"label {labels}"
         who = f"subject {subject._number}" if subject._owner else "the subject"
         hint = ". Its values are floats: if they are only nearly whole, round them in prepare"
         warn(
@@ -134,8 +114,8 @@ class WeightedSampler:
     def __init__(self, key: str) -> None:
         self._key = key
 
-    def _index(self, subject: Subject) -> _Index:
-        return _Index.of(subject, self._key, (_WEIGHTS,))
+    def _index(self, subject: Subject) -> SamplerIndex:
+        return SamplerIndex.of(subject, self._key, (WEIGHTS,))
 
     def __call__(self, subject: Mapping[str, Any], size: Any, rng: np.random.Generator) -> Shape:
         subject, size = _placed(subject, size, self._key)
@@ -166,139 +146,3 @@ def _placed(subject: Mapping[str, Any], size: Any, key: str | None = None) -> tu
         }
         subject = Subject(0, arrays, rank, sampled=key)
     return subject, tuple(size) if np.ndim(size) else (size,) * len(subject.shape)
-
-
-_NON_ZERO, _WEIGHTS = "non-zero", "weights"
-Rule = str | int
-"""One of those two, or a label."""
-
-
-def _weights(values: Values, rule: Rule, rank: int) -> Values:
-    """Of each voxel, over all channels."""
-    channels = tuple(range(values.ndim - rank))
-    if rule == _WEIGHTS:
-        if values.dtype.kind == "c" or not 0 <= values.min() <= values.max() < np.inf:
-            raise ValueError("weights must be finite and not negative")
-        return np.asarray(values.sum(channels, np.float64))
-    found = values != 0 if rule == _NON_ZERO else values == rule
-    if values.dtype.kind == "f" and rule == _NON_ZERO:
-        # Some programs write NaN outside a mask.
-        found &= ~np.isnan(values)
-    elif values.dtype.kind == "f" and values.dtype.type(rule).item() != rule:
-        # To compare them, NumPy has rounded the label to the map's float type.
-        found = np.zeros_like(found)
-    return np.asarray(found.any(channels) if channels else found)
-
-
-def _cell_for(shape: Shape) -> Shape:
-    def is_enough(cell: Shape) -> bool:
-        is_coarse = math.prod(_counts(shape, cell)) <= _MOST_CELLS
-        return is_coarse and math.prod(cell) >= tuning.smallest_sampler_cell_size
-
-    return grown((1,) * len(shape), shape, is_enough)
-
-
-def _counts(shape: Shape, cell: Sequence[int]) -> Shape:
-    return tuple(-(-length // edge) for length, edge in zip(shape, cell))
-
-
-def _running_totals(array: Expression, cell: Shape, rules: tuple[Rule, ...]) -> Values:
-    rank, lead = len(cell), array.shape[: -len(cell)]
-    sums = np.zeros((len(rules), *_counts(array.shape[-rank:], cell)))
-
-    def add(region: Region, values: Sequence[Values], run: Run) -> None:
-        box = box_of(region)[-rank:]
-        place = tuple(slice(p.start // edge, -(-p.stop // edge)) for p, edge in zip(box, cell))
-        for number, rule in enumerate(rules):
-            run.check()
-            weights = _weights(values[0], rule, rank)
-            for axis, edge in enumerate(cell):
-                parts = np.split(weights, range(edge, weights.shape[axis], edge), axis)
-                dtype = np.float64 if rule == _WEIGHTS else np.int64
-                weights = np.stack([part.sum(axis, dtype) for part in parts], axis)
-            sums[number][place] = weights
-
-    with quietly():
-        stream(array.node, Constraints((*lead, *cell), 10), add, "indexing")
-    return np.cumsum(sums.reshape(len(rules), -1), axis=1)
-
-
-@contextlib.contextmanager
-def _made(make: Callable[[], Values], is_for_all: bool) -> Iterator[Node]:
-    yield InMemory(make())
-
-
-class _Index(NamedTuple):
-    image: Image
-    cell: Shape
-    rules: tuple[Rule, ...]
-    load_totals: Callable[[], Values]
-
-    @classmethod
-    def of(cls, subject: Subject, key: str, rules: tuple[Rule, ...]) -> _Index:
-        if key not in subject._images:
-            raise KeyError(
-                f"subject {subject._number} has no image {key!r}; it has {list(subject._images)}"
-            )
-        if (key, rules) not in subject._indexes:
-            thumbnail = subject._thumbnails.get(key)
-            image = thumbnail.image if thumbnail else subject._images[key]
-            subject._indexes[key, rules] = cls._new(subject, image, rules)
-        index: _Index = subject._indexes[key, rules]
-        return index
-
-    @classmethod
-    def _new(cls, subject: Subject, image: Image, rules: tuple[Rule, ...]) -> _Index:
-        cell = _cell_for(image.shape)
-        make = functools.partial(_running_totals, image.arranged(), cell, rules)
-        if not (source := image.entry or subject._entry_for(image)):
-            return cls(image, cell, rules, functools.cache(make))
-        shape = len(rules), math.prod(_counts(image.shape, cell))
-        name = digest("index", source.about.name, image.spatial, cell, rules)
-        about = replace(
-            source.about,
-            name=name,
-            shape=shape,
-            dtype=np.dtype(float),
-            meta=Meta.blank(2),
-            pieces=None,
-            is_source=False,
-        )
-        entry = Entry(source.folder, about, functools.partial(_made, make), LARGE_BYTES)
-        return cls(
-            image, cell, rules, functools.cache(lambda: entry.read(box_of(whole(shape))).copy())
-        )
-
-    def totals(self) -> Values:
-        with naming(self.image.number, self.image.name, self.image.file):
-            return self.load_totals()
-
-    def corner(
-        self, subject: Subject, shares: Sequence[float], size: Shape, rng: np.random.Generator
-    ) -> Shape | None:
-        """None if no rule with a share has any weight."""
-        image, cell, totals = self.image, self.cell, self.totals()
-        chances = np.cumsum(np.multiply(shares, totals[:, -1] > 0, dtype=float))
-        if not chances[-1]:
-            return None
-        rule = _drawn(chances, rng)
-        place = np.unravel_index(_drawn(totals[rule], rng), _counts(image.shape, cell))
-        start = tuple(int(i) * edge for i, edge in zip(place, cell))
-        shape = tuple(min(edge, n - first) for edge, n, first in zip(cell, image.shape, start))
-        image.cut(start, values := np.empty((image.channels, *shape), image.dtype), 0)
-        weights = _weights(values, self.rules[rule], len(shape))
-        voxel = np.unravel_index(_drawn(np.cumsum(weights, dtype=float), rng), shape)
-        drawn = tuple(first + int(i) for first, i in zip(start, voxel))
-        if thumbnail := subject._thumbnails.get(image.name):
-            spans = ((own[i], own[i + 1]) for own, i in zip(thumbnail.edges, drawn))
-            drawn = tuple(int(rng.integers(low, max(high, low + 1))) for low, high in spans)
-        corner = Corner(
-            max(min(at - edge // 2, n - edge), 0) for at, edge, n in zip(drawn, size, subject.shape)
-        )
-        corner.voxel = drawn
-        return corner
-
-
-def _drawn(totals: Values, rng: np.random.Generator) -> int:
-    """A position, by its step in a running total."""
-    return int(np.searchsorted(totals, (1 - rng.random()) * totals[-1]))

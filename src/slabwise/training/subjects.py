@@ -29,6 +29,7 @@ from slabwise.graph.node import Node, walk
 from slabwise.graph.nodes.sources import InMemory, readers_of
 from slabwise.runtime.threads import for_each
 from slabwise.storage.cache_folder import Folder
+from slabwise.training.plain_values import copied, is_unchanged
 from slabwise.training.prepare_cache import UNKNOWN_SUBJECT, PrepareCache
 
 RESERVED = ("subject", "corner")
@@ -42,7 +43,10 @@ Opened = dict[str, Any]
 
 @contextlib.contextmanager
 def naming(number: int, name: str, file: str = "") -> Iterator[None]:
-    """Errors take one argument, since PyTorch rebuilds them from their message."""
+    """Puts the subject and the image into the message of an error from reading.
+
+    The new error takes one argument, since PyTorch rebuilds it from its message.
+    """
     try:
         yield
     except _READING_ERRORS as error:
@@ -94,7 +98,7 @@ class Subjects:
                 self._prepare_cache = PrepareCache(
                     folder, None if key is None else (key, tuple(labels), rank)
                 )
-        self._given = [self._sorted_out(s, n, "a subject") for n, s in enumerate(subjects)]
+        self._given = [self._classified(s, n, "a subject") for n, s in enumerate(subjects)]
         for name in () if prepare else labels:
             if not any(isinstance(s.get(name), Expression | Request) for s in self._given):
                 raise ValueError(f"labels names {name!r}, but no subject has such an image")
@@ -112,7 +116,8 @@ class Subjects:
         is_list = isinstance(value, SeenPath) and not isinstance(value.request.source, str)
         return len(value.request.sources) if is_list else 0  # type: ignore[union-attr]
 
-    def _sorted_out(self, subject: Any, number: int, role: str) -> dict[str, Any]:
+    def _classified(self, subject: Any, number: int, role: str) -> dict[str, Any]:
+        """Turns image paths into requests and arrays into expressions. The rest stay plain."""
         if not isinstance(subject, Mapping):
             raise TypeError(
                 f"subject {number}: {role} must be a dict such as {{'image': path}}, "
@@ -164,7 +169,7 @@ class Subjects:
         )
 
     def known_bytes(self, number: int) -> int:
-        """Of its cached arrays, as far as that can be told without touching a source."""
+        """The size of a subject's cached arrays, as far as is known without touching a source."""
         assert self.folder
         return sum(
             value.known_bytes(self.folder) if isinstance(value, SeenPath) else value.node.nbytes
@@ -172,21 +177,23 @@ class Subjects:
             if isinstance(value, SeenPath | Expression)
         )
 
-    def entry_for(self, array: Expression, number: int, *place: object) -> Entry:
-        """What the cache cannot vouch for gets an entry of this dataset's own.
+    def entry_for(self, array: Expression, number: int, name: str, stage: str) -> Entry:
+        """The cache entry of a subject's image. `stage` is "given", "prepared" or "index".
 
-        With a key, what `prepare` made is named by that and the subject instead.
+        If the cache cannot tell when the array changes, only this dataset will find the entry.
+        With a key, what `prepare` made is named by the key and the subject instead.
         """
         assert self.folder
         try:
             return entry_of_expression(self.folder, array, None, LARGE_BYTES)
         except KeyRequired:
             owner: object = self._run, number
-            if self._prepare_cache and place[-1:] == ("prepared",):
+            if self._prepare_cache and stage == "prepared":
                 owner = self._prepare_cache.lasting_name(number, self._given[number]) or owner
-            elif self._key is not None and place[-1:] == ("given",):
+            elif self._key is not None and stage == "given":
                 warn(UNKNOWN_SUBJECT)
-            return entry_of_expression(self.folder, array, repr((owner, place)), LARGE_BYTES)
+            key = repr((owner, (name, stage)))
+            return entry_of_expression(self.folder, array, key, LARGE_BYTES)
 
     def _cached(
         self, array: Expression, number: int, name: str, stage: str = "given"
@@ -266,15 +273,18 @@ class Subjects:
         assert self._prepare
         with noting("prepare", number), _naming_unopened_paths(raw):
             result = self._prepare(
-                {k: Array(v) if isinstance(v, Expression) else v for k, v in raw.items()}
+                {k: Array(v) if isinstance(v, Expression) else copied(v) for k, v in raw.items()}
             )
-        subject = self._sorted_out(result, number, "what prepare returns")
+        subject = self._classified(result, number, "what prepare returns")
         for name, value in subject.items():
             if isinstance(value, Request):
                 raise TypeError(
                     f"subject {number}, {name!r}: prepare returned the path {value.name}; put it "
                     "in the subject, or open it with sw.open"
                 )
+            if name in raw and is_unchanged(value, raw[name]):
+                # The prepare cache need not store a value that is the subject's own.
+                subject[name] = raw[name]
         for name in self._labels:
             if name not in subject and not any(name in given for given in self._given):
                 raise ValueError(
@@ -344,7 +354,7 @@ def _is_costly(node: Node) -> bool:
 
 
 def _demote(raw: Opened, prepared: Opened) -> None:
-    """Sources stay for another `prepare`, but only while there is room."""
+    """Has the sources that `prepare` replaced evicted first. Until then another may use them."""
 
     def entries(subject: Opened) -> dict[str, Entry]:
         nodes = (value.node for value in subject.values() if isinstance(value, Expression))

@@ -58,7 +58,7 @@ def _axis_named(image: Image, name: Any, role: str) -> int | None:
         return axis if axis < len(names) else None
     raise ValueError(
         f"subject {image.number}: {role} names the axis {name!r}, and {image} has {names}"
-        + '; "LR", "AP" and "SI" need an affine' * is_direction
+        + ('; "LR", "AP" and "SI" need an affine' if is_direction else "")
     )
 
 

@@ -78,6 +78,7 @@ def _batch_dtype(items: Sequence[Item], name: str, values: Sequence[Values]) -> 
 
 
 def filled(draws: Sequence[Draw], padding: Padding, threads: int) -> Batch | list[Item]:
+    """Cuts the patches straight into a batch, or returns items if `collate` must pick a dtype."""
     items = [bare_item(draw.subject, draw.corner) for draw in draws]
     _check_keys(items)
     layouts = {}
