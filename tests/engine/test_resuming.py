@@ -446,3 +446,47 @@ def test_a_source_that_is_replaced_between_batches_is_noticed(monkeypatch):
 def test_a_bound_method_counts_with_its_object():
     nodes = (sw.map_overlap(np.full(9, n).take, [1], halo=0)._expression.node for n in (1, 1, 2))
     assert len({fingerprint(node, Survey(), reads_code=True).name for node in nodes}) == 2
+
+
+def _with_attribute(gain):
+    function = eval("lambda a: a * function.gain", names := {})
+    function.gain, names["function"] = gain, function
+    return function
+
+
+def _with_mask(limit):
+    return eval("lambda a: a * flat.mean()", {"flat": np.ma.masked_less(np.arange(4), limit)})
+
+
+def _beside_the_library(gain):
+    return eval(compile(f"lambda a: a * {gain}", f"{sw.__path__[0]}_scripts/mine.py", "eval"), {})
+
+
+def _with_complex_weights(gain):
+    import torch
+
+    return eval("lambda a: a * abs(weight).item()", {"weight": torch.tensor(gain * 1j)})
+
+
+def _with_unsaved_buffer(gain):
+    import torch
+
+    network = torch.nn.Identity()
+    network.register_buffer("gain", torch.tensor(gain), persistent=False)
+    return eval("lambda a: a * network.gain.item()", {"network": network})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        _with_attribute,
+        _with_mask,
+        _beside_the_library,
+        pytest.param(_with_complex_weights, marks=pytest.mark.torch),
+        pytest.param(_with_unsaved_buffer, marks=pytest.mark.torch),
+    ],
+)
+def test_a_value_that_changes_a_function_s_results_changes_its_name(make):
+    nodes = (sw.map_overlap(make(n), [1.0], halo=0)._expression.node for n in (1, 1, 2))
+    first, same, other = (fingerprint(node, Survey(), reads_code=True).name for node in nodes)
+    assert first == same != other

@@ -12,6 +12,8 @@ import types
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from slabwise.engine.fingerprints.hashing import Hasher
 from slabwise.graph.node import Node
 from slabwise.graph.reader import Reader
@@ -25,7 +27,10 @@ _LOADERS = {"import_module", "__import__", "exec_module", "run_path", "run_modul
 
 
 class CodeHasher(Hasher):
-    """An installed library counts only by name, and a file that a function reads not at all."""
+    """A `Hasher` that also looks into functions, classes, modules and PyTorch networks.
+
+    An installed library counts only by its name. A file that a function reads does not count.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,6 +71,7 @@ class CodeHasher(Hasher):
             self.add([value.__qualname__, value.__defaults__, value.__kwdefaults__, cells])
             if not _is_installed(value.__code__.co_filename):
                 self._add_code(value.__code__, value.__globals__)
+                self._add_if_any({k: v for k, v in vars(value).items() if not k.startswith("__")})
             self._attributes = outer
         elif isinstance(value, types.MethodType):
             self.add([value.__func__, value.__self__])
@@ -80,14 +86,26 @@ class CodeHasher(Hasher):
                 os.fspath(value) if isinstance(value, os.PathLike) else sorted(map(repr, value))
             )
         elif torch and isinstance(value, torch.nn.Module):
-            self.add([repr(value), value.state_dict()])
+            self.add([repr(value), saved := value.state_dict()])
+            self._add_if_any({k: v for k, v in value.named_buffers() if k not in saved})
             for part in value.modules():
                 own = {k: v for k, v in vars(part).items() if k[0] != "_" and k != "training"}
                 self.add([type(part), own])
         elif torch and isinstance(value, torch.Tensor):
-            self.add(value.detach().cpu().double().numpy())
+            tensor = value.detach().cpu().resolve_conj()
+            self.add((tensor.cdouble() if tensor.is_complex() else tensor.double()).numpy())
         else:
             super()._add_other(value)
+
+    def _add_if_any(self, values: dict[str, Any]) -> None:
+        """Adds nothing for an empty dict, so that the records of release 0.1.0 still fit."""
+        if values:
+            self.add(values)
+
+    def _add_array(self, values: Any) -> None:
+        super()._add_array(values)
+        if "numpy.ma" in sys.modules and np.ma.isMaskedArray(values) and any(values.mask.tobytes()):
+            super()._add_array(values.mask)
 
     def _add_namespace(self, value: Any) -> None:
         """A user's class counts whole, and a module by the attributes that the function names."""
@@ -177,4 +195,5 @@ def _is_set(cell: types.CellType) -> bool:
 
 def _is_installed(path: str) -> bool:
     homes = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
-    return path.startswith((*homes, *sys.modules["slabwise"].__path__))
+    folders = (*homes, *sys.modules["slabwise"].__path__)
+    return os.path.join(path, "").startswith(tuple(os.path.join(own, "") for own in folders))
