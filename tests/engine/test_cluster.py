@@ -10,7 +10,7 @@ import pytest
 import zarr
 from command import slabwise
 from scipy import ndimage
-from support import assert_same, noise, spiral, stored
+from support import assert_same, noise, run_python, spiral, stored
 
 import slabwise as sw
 from slabwise.engine.run import cluster
@@ -257,13 +257,13 @@ def test_another_source_at_the_same_path_is_refused(name, remotely, monkeypatch)
     source = sw.asarray(VALUES).save(f"here/{name}")
     sw.asarray(VALUES[::-1]).save(f"there/{name}")
 
-    def then_mount(*arguments, sights_of=cluster.sights_of):
-        sights = sights_of(*arguments)
+    def then_mount(*arguments, expected_paths=cluster.expected_paths):
+        expected = expected_paths(*arguments)
         os.rename("here", "elsewhere")
         os.rename("there", "here")
-        return sights
+        return expected
 
-    monkeypatch.setattr(cluster, "sights_of", then_mount)
+    monkeypatch.setattr(cluster, "expected_paths", then_mount)
     with pytest.raises(OSError, match=rf"the worker .* sees another .*{name}, whose size or time"):
         remotely(lambda: source.save("b.zarr"))
     assert sorted(os.listdir()) == ["elsewhere", "here"]
@@ -319,3 +319,22 @@ def test_clearing_the_cache_reaches_the_workers(movie, remotely):
         assert_same(remotely(movie[:2].compute, "64MB"), VALUES[:2])
     zarr.open_array(next(Path().glob("*.zarr")))[:2] = 7
     assert (remotely(movie[:2].compute, "64MB") == 7).all()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_connects_to_an_address_by_itself(client):
+    printed = run_python(f"""
+import os, signal, numpy as np, slabwise as sw
+
+def total(count):
+    with sw.options(cluster={client.scheduler.address!r}):
+        print(sw.asarray(np.ones(count)).sum().compute(), flush=True)
+
+total(3)
+if not os.fork():
+    signal.alarm(60)
+    total(4)
+    os._exit(0)
+os.wait()
+""")
+    assert printed.stdout.split() == ["3.0", "4.0"]

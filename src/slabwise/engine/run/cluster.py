@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import os
 import pickle
 import re
@@ -18,7 +17,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
-from slabwise.engine.run.sights import Sight, first_problem, sights_of
+from slabwise.engine.run.shared_paths import ExpectedPath, expected_paths, first_problem
 from slabwise.geometry.messages.remedies import spelled, spelling, spellings_in_force
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Node
@@ -30,6 +29,7 @@ from slabwise.runtime.options import (
     overriding,
     setting,
 )
+from slabwise.runtime.process_local import ProcessLocal
 from slabwise.runtime.progress import quietly
 
 TASKS_PER_THREAD = 3
@@ -40,8 +40,18 @@ _SURVEY_S = 2.0
 _TICK_S = 0.1
 
 
-@functools.cache
-def _connected(address: str) -> Any:
+_clients = ProcessLocal(dict[str, Any])
+"""By their schedulers' addresses. A client is served by a thread, which a fork does not copy."""
+
+
+def _client_at(address: str) -> Any:
+    clients = _clients.get()
+    if address not in clients:
+        clients[address] = _connect(address)
+    return clients[address]
+
+
+def _connect(address: str) -> Any:
     distributed = require("distributed", "cluster", "a cluster")
     where = {"scheduler_file" if address.endswith(".json") else "address": address}
     if "scheduler_file" in where and not os.path.exists(address):
@@ -56,9 +66,9 @@ def cluster_in_force() -> Cluster | None:
     chosen = setting("cluster")
     if not chosen:
         return None
-    client = _connected(chosen) if isinstance(chosen, str) else chosen
+    client = _client_at(chosen) if isinstance(chosen, str) else chosen
     if client.status != "running":
-        _connected.cache_clear()
+        _clients.get().clear()
         raise ConnectionError(f"the cluster's client is {client.status}; make a new one")
     return Cluster(client)
 
@@ -67,7 +77,7 @@ class Cluster:
     """The workers of a Dask client, as one job sees them."""
 
     def __init__(self, client: Any) -> None:
-        self._client, self._has_said_so = client, False
+        self._client, self._has_said_waiting = client, False
         self._is_memory_chosen = is_chosen("memory")
         self.settings: dict[str, Any] = {
             "workers": 1,
@@ -104,11 +114,11 @@ class Cluster:
             first = self._client.submit(int, key=f"slabwise-waiting-{os.urandom(8).hex()}")
             while not _is_done(first):
                 waiting()
-        sights = sights_of(nodes, target)
-        answers = self._ask(workers, _look, sights)
+        expected = expected_paths(nodes, target)
+        answers = self._ask(workers, _look, expected)
         for name, (problem, _) in answers.items():
             if problem:
-                raise FileNotFoundError(f"the worker {name} {problem}. {_shared_paths()}")
+                raise FileNotFoundError(f"the worker {name} {problem}. {_shared_paths_remedy()}")
         own = [] if self._is_memory_chosen else [memory for _, memory in answers.values()]
         self._share_memory(
             workers, min(own, default=self.settings["memory"] * self.settings["sharers"])
@@ -130,8 +140,8 @@ class Cluster:
         return all(self._ask(self._survey(), os.path.isdir, folder).values())
 
     def _say_waiting(self) -> None:
-        if not self._has_said_so:
-            self._has_said_so = True
+        if not self._has_said_waiting:
+            self._has_said_waiting = True
             print("slabwise: waiting for the cluster to get a worker", file=sys.stderr)
 
     def _most_in_flight(self) -> int:
@@ -176,7 +186,7 @@ class Cluster:
     def _pickled(self, roots: Sequence[Node], function: Callable[[Any], Any]) -> bytes:
         import cloudpickle
 
-        facts = sys.modules["slabwise"].__version__, sights_of(roots, None)
+        facts = sys.modules["slabwise"].__version__, expected_paths(roots, None)
         try:
             return pickle.dumps(
                 (*facts, chunk_cache.generation, self.settings, cloudpickle.dumps(function))
@@ -188,19 +198,19 @@ class Cluster:
             ) from None
 
 
-def _shared_paths() -> str:
+def _shared_paths_remedy() -> str:
     return (
         f"Workers must see the sources, the target and {spelled('scratch')} under the same paths."
     )
 
 
-def _look(sights: Sequence[Sight]) -> tuple[str | None, int]:
+def _look(expected: Sequence[ExpectedPath]) -> tuple[str | None, int]:
     """On a worker: what it cannot see, and the budget that suits its machine."""
-    return first_problem(sights), setting("memory")
+    return first_problem(expected), setting("memory")
 
 
 def _is_done(future: Any) -> bool:
-    """Waits for a moment."""
+    """Whether the task has ended, after waiting up to `_TICK_S` for that."""
     if not future.done():
         with contextlib.suppress(Exception):
             future.exception(_TICK_S)
@@ -208,17 +218,17 @@ def _is_done(future: Any) -> bool:
 
 
 _unpickled: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {}
-_unpickling = threading.Lock()
+_unpickling = ProcessLocal(threading.Lock)
 
 
 def _unpickle(name: str, common: bytes) -> tuple[dict[str, Any], Callable[[Any], Any]]:
-    with _unpickling:
+    with _unpickling.get():
         if name not in _unpickled:
-            version, sights, generation, settings, function = pickle.loads(common)
+            version, expected, generation, settings, function = pickle.loads(common)
             if version != (own := sys.modules["slabwise"].__version__):
                 raise RuntimeError(f"the driver has slabwise {version}, and a worker has {own}")
             # This worker may have come after the job was prepared.
-            if problem := first_problem(sights):
+            if problem := first_problem(expected):
                 raise FileNotFoundError(f"a worker {problem}")
             if generation != chunk_cache.generation:
                 chunk_cache.clear()
@@ -236,5 +246,5 @@ def _task(name: str, common: bytes, item: bytes, spellings: dict[str, str]) -> A
             with overriding(settings), quietly():
                 return function(pickle.loads(item))
         except OSError as error:
-            error.add_note(f"This happened on a worker. {_shared_paths()}")
+            error.add_note(f"This happened on a worker. {_shared_paths_remedy()}")
             raise

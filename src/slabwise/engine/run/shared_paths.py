@@ -15,24 +15,24 @@ from slabwise.graph.nodes.sources import readers_of
 from slabwise.storage.locations import existing_part, is_url
 
 _CHECKED_PATHS = 20
-"""Of each source."""
+"""How many of each source's paths are checked."""
 
 
-class Sight(NamedTuple):
-    """A path, and the size and the time of each file that tells what it holds."""
+class ExpectedPath(NamedTuple):
+    """A path that a worker must see, with the size and time of its file or its metadata files."""
 
     path: str
     marks: list[tuple[int, int]] | None
 
 
-def sights_of(nodes: Sequence[Node], target: str | None) -> list[Sight]:
-    """Of the local sources of some expressions, and of a folder that the workers will write to."""
+def expected_paths(nodes: Sequence[Node], target: str | None) -> list[ExpectedPath]:
+    """The paths of the nodes' local sources, and of the folder that the workers will write to."""
     paths = [path for reader in readers_of(nodes) for path in reader.paths[:_CHECKED_PATHS]]
     # What does not exist of a path is a key in its file.
     found = [(existing_part(path), path) for path in paths if not is_url(path)]
     outer = dict.fromkeys(own for own, path in found if own == path or os.path.isfile(own))
-    sights = [Sight(path, _marks(path)) for path in outer]
-    return [*sights, Sight(existing_part(target), None)] if target else sights
+    expected = [ExpectedPath(path, _marks(path)) for path in outer]
+    return [*expected, ExpectedPath(existing_part(target), None)] if target else expected
 
 
 def _marks(path: str) -> list[tuple[int, int]]:
@@ -45,9 +45,9 @@ def _marks(path: str) -> list[tuple[int, int]]:
     return marks
 
 
-def first_problem(sights: Sequence[Sight]) -> str | None:
-    """What this machine sees otherwise, as the end of a sentence."""
-    for path, marks in sights:
+def first_problem(expected: Sequence[ExpectedPath]) -> str | None:
+    """The first difference on this machine, as the end of a sentence such as "cannot see /a"."""
+    for path, marks in expected:
         if not os.path.exists(path):
             return f"cannot see {path}"
         if marks is not None and _marks(path) != marks:
