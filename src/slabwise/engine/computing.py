@@ -10,8 +10,7 @@ import numpy as np
 from slabwise.engine.run.activities import Goal
 from slabwise.engine.run.jobs import Job
 from slabwise.engine.run.runner import Runner
-from slabwise.engine.run.sinks import IntoArray, Output, Reducer, Sink, Streamed
-from slabwise.geometry.index_map import IndexMap, Selection
+from slabwise.engine.run.sinks import IntoArray, Output, Receiver, Sink, Streamed
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.regions import Region, box_of
@@ -20,7 +19,7 @@ from slabwise.geometry.tuning import tuning
 from slabwise.graph.barriers.passes import Constraints, Context, Passes
 from slabwise.graph.node import Node, Run, Values
 from slabwise.graph.nodes.sources import from_cached_chunk
-from slabwise.graph.nodes.view import view
+from slabwise.graph.nodes.view import picked
 from slabwise.runtime import machine
 
 _SURELY_FITS_BYTES = 2**25
@@ -51,7 +50,7 @@ def check_fit(size_bytes: int, what: str = "result") -> None:
         )
 
 
-def stream(node: Node, constraints: Constraints, receive: Reducer, label: str) -> None:
+def stream(node: Node, constraints: Constraints, receive: Receiver, label: str) -> None:
     """Calls `receive(region, [values], run)` for each region, from several threads at once."""
     sink = functools.partial(Streamed, constraints=constraints, receive=receive)
     Job(Runner(label)).run([goal_of(node, sink)])
@@ -67,7 +66,10 @@ def goal_of(node: Node, sink: Callable[[Node], Sink]) -> Goal:
 
 
 def goal_into(node: Node, zeros: Values, constraints: Constraints | None = None) -> Goal:
-    """A shuffled axis is computed in the source's order, and scattered into the result."""
+    """One pass that fills `zeros` with the node's values.
+
+    A shuffled axis is computed in the source's order, and scattered into the result.
+    """
     constraints, orders = constraints or Constraints(), dict[int, IntArray]()
     for source in node.inputs if node.is_pointwise else [node]:
         orders = source.shuffled_axes() | orders
@@ -81,5 +83,5 @@ def goal_into(node: Node, zeros: Values, constraints: Constraints | None = None)
         index[axis] = places[index[axis]]
         zeros[tuple(index)] = values[0]
 
-    in_order = view(node, IndexMap.along(node.shape, {axis: Selection.of_array(places)}))
+    in_order = picked(node, axis, places)
     return goal_of(in_order, functools.partial(Streamed, constraints=constraints, receive=scatter))

@@ -60,7 +60,7 @@ def explain(goal: Goal, layout: str, is_save: bool, resumes: bool = False) -> st
 
 
 def _cached_chunks(plan: Plan, cached: Mapping[Reader, Region]) -> Reads:
-    """Those that the pass before has left in the cache for this one."""
+    """The chunks that the pass before has left in the cache for this one."""
     found = Reads()
     for reader, cells in plan.total.cells.items() if plan.keeps_all_chunks else ():
         if reader in cached and not reader.reads_parts:
@@ -90,7 +90,7 @@ def steps_of(node: Node) -> list[str]:
 
 
 def _as_counted(plan: Plan) -> Reads:
-    """Counters also count each part of a chunk, and each chunk that a stream passes on its way."""
+    """The reads as `counters` counts them: each part of a chunk, and all that a stream passes."""
     reads, total, readers = plan.forecast.reads, plan.total, plan.total.readers
     if readers and all(reader.reads_parts and reader.is_counted for reader in readers):
         grid = plan.parts or plan.grid

@@ -20,8 +20,9 @@ from slabwise.engine.run.jobs import Job
 from slabwise.engine.run.runner import Runner
 from slabwise.geometry.index_map import IndexMap
 from slabwise.geometry.regions import Region, whole
-from slabwise.graph.barriers.barrier import Barrier, Results, lasting, upstream
+from slabwise.graph.barriers.barrier import Barrier, lasting, upstream
 from slabwise.graph.barriers.passes import Constraints
+from slabwise.graph.barriers.results import Results
 from slabwise.graph.node import Node, Values, natural_grid
 from slabwise.graph.nodes.view import view
 from slabwise.runtime.options import setting
@@ -29,16 +30,18 @@ from slabwise.runtime.process_local import ProcessLocal
 from slabwise.runtime.progress import Progress
 
 LABEL = "computing"
-"""Under which a request reports its own progress. That of a barrier has another."""
+"""The label of a request's own progress. A barrier's passes add the barrier's name to it."""
 _PLANS_KEPT = 256
 
 _results = weakref.WeakValueDictionary[int, Results]()
-"""By the node that they are of. The channels and the levels of one layer share them."""
+"""Kept results, by the `id` of their node. The channels and levels of one layer share them."""
 _locks = ProcessLocal(weakref.WeakValueDictionary[Hashable, Any])
 _making_lock = ProcessLocal(threading.Lock)
 
 
 class Prepared:
+    """Computes parts of one node, and keeps plans and results from request to request."""
+
     def __init__(self, node: Node) -> None:
         # The original is kept, so that the numbers in `_results` stay those of its nodes.
         self._original, self._node = node, lasting(node, _results)

@@ -97,7 +97,7 @@ def _place(
 
 
 def _place_cached(reader: Reader, cells: list[Shape], placement: Placement) -> list[Shape]:
-    """Gives the cells that are left."""
+    """Places the chunks that are in the cache, and gives the cells that are left."""
     if not (found := chunk_cache.peek_many(zip(itertools.repeat(reader.cache_name), cells))):
         return cells
     _place(reader, held := _cells_of(found), [*found.values()], placement)

@@ -44,6 +44,8 @@ class Claim:
 
 
 class ChunkCache:
+    """Holds chunks by key, and drops the least recently used when the budget needs room."""
+
     generation = b""
     """Changes when the user clears it, which a cluster's workers must learn of."""
 

@@ -87,7 +87,8 @@ class Chain:
             + sum(_bytes_of(own) for own in {step, *(request.step for request in step.inputs)})
             for step in self.steps
         )
-        return crossing + declined + 2 * self.device_bytes() * run.device.shares_memory
+        shared = 2 * self.device_bytes() if run.device.shares_memory else 0
+        return crossing + declined + shared
 
     def evaluate(
         self,
@@ -161,7 +162,9 @@ def in_chains(steps: Sequence[Step], device: Device) -> list[Step | Chain]:
     groups: dict[tuple[Step, int], list[tuple[Step, int]]] = {}
     for step in steps:
         level = max((levels[request.step] for request in step.inputs), default=0)
-        levels[step] = level = level + (level % 2 != (step.node in placed))
+        if (level % 2 == 1) != (step.node in placed):
+            level += 1
+        levels[step] = level
         groups[step, level] = [(step, level)]
         # Two steps also belong together if they need the same values from the host.
         for request in step.inputs if level % 2 else ():

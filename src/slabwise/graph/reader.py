@@ -21,7 +21,7 @@ from slabwise.kernels.cpu.chunks.placing import Placement
 from slabwise.runtime.buffers import item_bytes
 
 GENERATION = 2
-"""Of the readers. Raise it when a mended one describes a file otherwise, or gives other values.
+"""The readers' version. Raise it when a fix changes the metadata or the values of any file.
 
 The cache on disk then describes its entries anew, and checks their values against the source.
 """

@@ -84,10 +84,10 @@ def _figures(fraction: float, total_bytes: int, elapsed_s: float, done: float) -
 
 def is_wanted() -> bool:
     """Whether another program, which draws a bar of its own, should do so."""
-    wish = setting("progress")
-    if wish is False or _is_quiet.get() or sys.stderr is None:
+    chosen = setting("progress")
+    if chosen is False or _is_quiet.get() or sys.stderr is None:
         return False
-    return wish is True or _is_notebook() or sys.stderr.isatty()
+    return chosen is True or _is_notebook() or sys.stderr.isatty()
 
 
 def _is_notebook() -> bool:
@@ -96,8 +96,8 @@ def _is_notebook() -> bool:
 
 
 def _choose_display(label: str) -> _Terminal | _Notebook | _Log | None:
-    wish = setting("progress")
-    if wish is False:
+    chosen = setting("progress")
+    if chosen is False:
         return None
     if _is_notebook():
         return _Notebook(label)
@@ -105,7 +105,7 @@ def _choose_display(label: str) -> _Terminal | _Notebook | _Log | None:
         return None
     if sys.stderr.isatty():
         return _Terminal(label)
-    return _Log(label) if wish is True else None
+    return _Log(label) if chosen is True else None
 
 
 class _Terminal:

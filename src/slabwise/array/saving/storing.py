@@ -98,21 +98,18 @@ def _save_whole(
 def _place(
     target: PathLike, key: str | None, append: Any, region: Any, settings: dict[str, Any]
 ) -> Updatable:
-    """Refuses the settings that an update cannot follow."""
+    """The stored array to update. Raises for the settings that an update cannot follow."""
     if append is not None and region is not None:
         raise ValueError("give either append or region, and not both")
     if isinstance(append, bool):
         raise TypeError(f'append names the axis that grows, as in append="t", and is not {append}')
-    request = SaveRequest((), np.dtype(bool), Meta(()), (), **_of_request(settings))
+    given = {name: value for name, value in settings.items() if name != "storage_options"}
+    request = SaveRequest((), np.dtype(bool), Meta(()), (), **given)
     request.refuse("an append or a region", "overwrite", "resume")
     if region is not None:
         layout = "chunks", "shards", "access", "compression", "zarr_format", "levels", "ome_version"
         request.refuse("a region of an array that exists", *layout, "quality")
     return updatable(target, key, settings.get("storage_options"))
-
-
-def _of_request(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name != "storage_options"}
 
 
 def _existing(place: Updatable) -> Opened:
@@ -132,7 +129,7 @@ def append_to(
     key: str | None,
     settings: dict[str, Any],
 ) -> Opened:
-    """The caller shares the place's write lock. If nothing is `opened`, a store is begun."""
+    """Appends to the `opened` store, or begins one. The caller must share the write lock."""
     if opened:
         return updating.run(*updating.appending(array, place, from_reader(*opened), axis), opened)
     array, number = updating.first_part(array, axis)
@@ -140,7 +137,7 @@ def append_to(
 
 
 def _bare(array: Expression) -> Expression:
-    """With only the metadata that shapes a layout, since attributes may not be storable."""
+    """The array with only the metadata that shapes a layout. Attributes may not be storable."""
     return replace(array, meta=Meta(array.meta.without_affine().axes))
 
 

@@ -119,7 +119,10 @@ def _box_of(region: Any, stored: Expression, path: str) -> tuple[Box, list[int]]
 
 
 def _part(item: Any, length: int, shape: Shape, path: str) -> slice:
-    """NumPy would cut a slice short in silence, and so hide a job that was given a wrong part."""
+    """One axis of a region, as a slice that must lie within `length`.
+
+    NumPy would cut a longer slice short in silence, and so hide a job that was given a wrong part.
+    """
     try:
         ends = (item.start, item.stop) if isinstance(item, slice) else (item, item)
         start, stop = (end if end is None else operator.index(end) for end in ends)
@@ -142,7 +145,7 @@ def _part(item: Any, length: int, shape: Shape, path: str) -> slice:
 
 
 def _arranged(array: Expression, stored: Expression, lacking: list[int], path: str) -> Expression:
-    """With the stored array's axes in its order. Those that it is `lacking` get a length of 1."""
+    """`array` with its axes in the stored order. Those that it is `lacking` get a length of 1."""
     if array.ndim + len(lacking) != stored.ndim:
         raise ValueError(
             f"an array of the shape {array.shape} does not fit {path}, which has {stored.shape}"
@@ -167,7 +170,7 @@ def _arranged(array: Expression, stored: Expression, lacking: list[int], path: s
 
 
 def _check_alike(array: Expression, stored: Expression, box: Box, path: str) -> None:
-    """An array that says nothing of its spacing or its channels takes the store's."""
+    """Raises if the dtype, spacing or channels differ. What `array` does not state may differ."""
     is_mask = array.dtype == bool and stored.dtype == np.uint8 and stored.meta.kind == "labels"
     if array.dtype != stored.dtype and not is_mask:
         raise TypeError(

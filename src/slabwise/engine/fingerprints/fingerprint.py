@@ -23,10 +23,12 @@ from slabwise.storage.stamps import DIGITS, digest
 
 
 class Fingerprint(NamedTuple):
+    """Identifies an expression's values. Equal fingerprints mean that a result can be reused."""
+
     name: str
-    """Of the operations, and of where they read from."""
+    """A hash of the operations, and of where they read from."""
     version: str
-    """Of the state of the files that they read."""
+    """A hash of the state of the files that they read."""
     unknown: tuple[str, ...] = ()
     """What the name could not take into account."""
 
@@ -63,7 +65,7 @@ def fingerprint(
 
 
 def memory_digest(root: Node) -> str:
-    """Of the NumPy arrays that an expression refers to, which their owner may change."""
+    """A hash of the NumPy arrays that an expression refers to, which their owner may change."""
     hasher = Hasher()
     arrays = (node.values_in_memory() for node in walk([root]))
     hasher.add([values for values in arrays if values is not None])

@@ -33,6 +33,7 @@ _NOT_VALUES = (
     "_window_shape",
     "_whole_footprint",
 )
+"""Fields that are not hashed, such as caches. Inputs count by their own fingerprints."""
 _ADDED_FIELDS: dict[str, dict[str, Any]] = {
     "Axis": {"is_space": None, "is_chosen": False, "is_colour": False, "acquired": ()},
     "Unflattened": {"_axis": 0},
@@ -105,7 +106,7 @@ class Hasher:
 
 
 def _importable_name(value: Any) -> str | None:
-    """For a function or a type of ours, NumPy's or SciPy's, under which it can be found again."""
+    """The dotted name of a function or a type of ours, NumPy's or SciPy's. None for others."""
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     homes = ["numpy", "scipy.special", getattr(value, "__module__", None)]
     for home in homes if isinstance(name, str) else ():

@@ -33,7 +33,7 @@ IDLE_GROWTH = 1.6
 
 
 class Cutter:
-    """Knows the shape, the sources and the constraints of one pass."""
+    """Finds the grids of tasks and of regions for one pass, within its constraints."""
 
     def __init__(self, roots: tuple[Node, ...], constraints: Constraints, cache_bytes: int) -> None:
         """`cache_bytes` is how much chunk cache the pass can count on."""
@@ -121,7 +121,8 @@ class Cutter:
         def is_allowed(grid: Grid, smaller: Grid) -> bool:
             returned = self.returned_bytes(grid)
             limit = idle_growth if cell_count(grid) < threads else MODEST_GROWTH
-            excess = returned / most_returned_bytes * (self.returned_bytes(smaller) < returned)
+            returns_less = self.returned_bytes(smaller) < returned
+            excess = returned / most_returned_bytes if returns_less else 0
             if excess > 1 or (files and self._cell_bytes(grid) > largest_bytes):
                 return excess > 4 or self._computing(smaller) <= IDLE_GROWTH
             is_wanted = self._cell_bytes(grid) > goal and self._computing(smaller) <= limit
@@ -144,7 +145,7 @@ class Cutter:
         return reads_apart(self.roots, grid, self.total).bytes / once
 
     def _computing(self, grid: Grid) -> float:
-        """The same for the work, or for the calls of the user's functions if that is more."""
+        """How many times the whole array's work the cells take, or its calls of user functions."""
         if not self.has_halo:
             return 1
         (found, count), total = self.sample(grid), self.total

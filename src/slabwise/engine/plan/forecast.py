@@ -37,7 +37,7 @@ def with_gaps(expected: Forecast, roots: Sequence[Node], grid: Grid, total: Foot
 
 
 def axes_in_stream_order(roots: Sequence[Node], total: Footprint) -> list[int]:
-    """Those that move furthest in a stream come first."""
+    """The axes, beginning with the one along which a step moves furthest in a stream."""
     steps = stream_steps(roots, total)
     return sorted(range(len(steps)), key=lambda axis: -abs(steps[axis]))
 
@@ -57,6 +57,8 @@ def stream_steps(roots: Sequence[Node], total: Footprint) -> list[float]:
 
 @dataclass(frozen=True)
 class Forecast:
+    """What a pass is expected to read, if it visits its regions in `axis_order`."""
+
     reads: Reads
     axis_order: tuple[int, ...]
     """The order in which to visit regions; the last axis varies fastest."""

@@ -70,7 +70,13 @@ class Plan:
         return regions_of(self.grid, self.forecast.axis_order, task)
 
     def start(self) -> Run:
-        size, keeps_chunks = self.total.largest_size, self.cache_bytes > 0
-        caching = self.result_cache_bytes, self.overlaps
-        room_bytes = self.device.room_bytes if self.device else 0
-        return Run(size, self.tile_size, keeps_chunks, self.device, *caching, room_bytes)
+        """The `Run` that the nodes of this pass are given."""
+        return Run(
+            size=self.total.largest_size,
+            tile_size=self.tile_size,
+            keeps_chunks=self.cache_bytes > 0,
+            device=self.device,
+            result_cache_bytes=self.result_cache_bytes,
+            overlaps=self.overlaps,
+            device_room_bytes=self.device.room_bytes if self.device else 0,
+        )

@@ -74,11 +74,11 @@ class Planner:
 
     @property
     def budget_bytes(self) -> int:
-        """Of one task, which on a cluster is a part of its worker's."""
+        """The budget of one task. On a cluster that is a part of its worker's budget."""
         return int(self._cluster.settings["memory"] if self._cluster else setting("memory"))
 
     def plan(self, roots: Sequence[Node], constraints: Constraints, workers: int = 0) -> Plan:
-        """For nodes of one shape. `workers` stands in for the setting."""
+        """Plans a pass over nodes of one shape. `workers`, if given, overrides the setting."""
         if self._cluster:
             with overriding(self._cluster.settings):
                 search = _Search(tuple(roots), constraints, 0)
@@ -99,12 +99,14 @@ def duration(plan: Plan, workers: int = 0) -> float:
 
 
 def _not_wasteful(plans: Sequence[Plan]) -> list[Plan]:
-    """Leaves out those whose regions are so small that no saving in reads can pay for them."""
+    """Drops the plans whose regions are so small that no saving in reads can pay for them."""
     least = min(duration(plan, 1) for plan in plans)
     return [plan for plan in plans if duration(plan, 1) <= _EXTRA_EFFORT * least]
 
 
 class _Search:
+    """Tries numbers of workers and shares of the budget for one pass."""
+
     def __init__(self, roots: tuple[Node, ...], constraints: Constraints, held_bytes: int) -> None:
         self._roots, self._constraints, self._shape = roots, constraints, roots[0].shape
         self._budget_bytes, self._room_bytes = int(setting("memory")), budget.room_bytes(held_bytes)
@@ -131,10 +133,8 @@ class _Search:
         self._tasks = self._constraints.tasks or self._cutter.tasks(
             threads, largest_bytes, returned, IDLE_GROWTH if is_on_cluster else MODEST_GROWTH
         )
-        self._constraints, self._is_on_cluster = (
-            replace(self._constraints, placed=()),
-            is_on_cluster,
-        )
+        self._constraints = replace(self._constraints, placed=())
+        self._is_on_cluster = is_on_cluster
         self._shared_bytes += min(self._cutter.returned_bytes(self._tasks), 2 * returned)
 
     def best(self, workers: int) -> Plan:
@@ -276,7 +276,7 @@ class _Search:
         return self._peaks[key]
 
     def _plan_within(self, share_bytes: int, workers: int) -> Plan | None:
-        """With that much memory for each worker."""
+        """The plan if each worker may hold `share_bytes`, or None if no region fits in that."""
         run, total = self._run_for(workers), self._total
         if (grid := self._grid_within(share_bytes, run, workers)) is None:
             return None
@@ -300,27 +300,27 @@ class _Search:
         cache_bytes = min(int(expected.cache_bytes), capacity_bytes) if total.cells else 0
         found, count = self._cutter.sample(grid) if self._cutter.has_halo else (total, 1)
         return Plan(
-            self._roots,
-            regions,
-            None if regions is grid else grid,
-            self._tasks,
-            self._inner_last(self._cutter.axis_order),
-            expected,
-            total,
-            count * found.work,
-            workers,
-            self._budget_bytes,
-            (working_bytes - (credit if cache_bytes else 0)) // workers,
-            schedule_bytes,
-            capacity_bytes,
-            cache_bytes,
-            keeps_all,
-            run.tile_size,
-            self._result_cache_bytes,
-            count * found.cached_size > 1.001 * total.cached_size,
-            self._device,
-            self._is_on_cluster,
-            self._constraints.resident,
+            roots=self._roots,
+            grid=regions,
+            parts=None if regions is grid else grid,
+            tasks=self._tasks,
+            task_order=self._inner_last(self._cutter.axis_order),
+            forecast=expected,
+            total=total,
+            work=count * found.work,
+            workers=workers,
+            budget_bytes=self._budget_bytes,
+            worker_bytes=(working_bytes - (credit if cache_bytes else 0)) // workers,
+            schedule_bytes=schedule_bytes,
+            capacity_bytes=capacity_bytes,
+            cache_bytes=cache_bytes,
+            keeps_all_chunks=keeps_all,
+            tile_size=run.tile_size,
+            result_cache_bytes=self._result_cache_bytes,
+            overlaps=count * found.cached_size > 1.001 * total.cached_size,
+            device=self._device,
+            is_on_cluster=self._is_on_cluster,
+            resident=self._constraints.resident,
         )
 
     @property
@@ -335,18 +335,12 @@ class _Search:
         return tuple(sorted(order, key=self._constraints.inner_axes.__contains__))
 
     def _forecast(self, grid: Grid, capacity_bytes: int, workers: int, keeps_all: bool) -> Forecast:
-        roots, total, tasks, inner = (
-            self._roots,
-            self._total,
-            self._tasks,
-            self._constraints.inner_axes,
-        )
+        roots, total, tasks = self._roots, self._total, self._tasks
+        inner = self._constraints.inner_axes
         if keeps_all:
-            reads = (
-                reads_apart(roots, tasks, total)
-                if tasks and self._is_on_cluster
-                else total.distinct
-            )
+            reads = total.distinct
+            if tasks and self._is_on_cluster:
+                reads = reads_apart(roots, tasks, total)
             order = self._inner_last(self._cutter.axis_order)
             return with_gaps(Forecast(reads, order, capacity_bytes), roots, grid, total)
         if not tasks or cell_count(tasks) == 1:

@@ -24,7 +24,6 @@ from slabwise.engine.plan.forecast import forecast
 from slabwise.engine.plan.plan import Plan
 from slabwise.engine.plan.planner import Planner
 from slabwise.geometry.grids import Grid, Partition, largest_shape, middle_region, subdivided
-from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import (
     Region,
@@ -39,12 +38,12 @@ from slabwise.geometry.regions import (
 )
 from slabwise.geometry.shuffles import in_two_steps, sorting
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.barriers.barrier import Result
 from slabwise.graph.barriers.passes import Constraints, Materialize, Passes
+from slabwise.graph.barriers.results import Result
 from slabwise.graph.fusing import fused
 from slabwise.graph.node import Node, substituted, walk
 from slabwise.graph.nodes.sources import Source, blank
-from slabwise.graph.nodes.view import region_view, view
+from slabwise.graph.nodes.view import picked, region_view
 from slabwise.graph.schedule import Schedule
 from slabwise.runtime.buffers import item_bytes
 from slabwise.storage.scratch.arrays import ScratchArray
@@ -61,7 +60,7 @@ _SPILL_REGION_BYTES = 2**24
 
 @dataclass
 class Spill(Materialize):
-    """`identity` tells it from any other spill of the same pass, for the journal."""
+    """A pass that the planner inserts. The journal tells a pass's spills apart by `identity`."""
 
     identity: Any = None
 
@@ -78,9 +77,8 @@ class _Choice(NamedTuple):
     """An axis, and the positions along it that put the spilled values in order."""
 
     def restored(self, stored: Node) -> Node:
-        return Result(
-            self.region, _picked(stored, *self.shuffle) if self.shuffle else stored
-        ).standing_for(self.node)
+        in_order = picked(stored, *self.shuffle) if self.shuffle else stored
+        return Result(self.region, in_order).standing_for(self.node)
 
     def blocks(self) -> Grid:
         size = block_bytes(self.own.budget_bytes) // item_bytes(self.node.dtype)
@@ -122,6 +120,8 @@ def plan_with_spills(
 
 
 class _Search:
+    """Looks for the nodes to spill. `direct` is the plan without the spill in question."""
+
     def __init__(self, planner: Planner, constraints: Constraints) -> None:
         self._planner, self._constraints = planner, constraints
 
@@ -181,6 +181,7 @@ class _Search:
         return self.plan(substituted(roots, {choice.node: trial}))
 
     def thickened(self, root: Node, direct: Plan) -> _Choice | None:
+        """Spills the root, if its own thicker regions would save enough work on halos."""
         if direct.halo_growth <= MODEST_GROWTH or not (own := self.own_plan(root, math.inf)):
             return None
         work = (own.work + _SPILL_EFFORT * root.size) / own.workers
@@ -241,20 +242,16 @@ class _Search:
         if footprint([node], whole(node.shape)).distinct.bytes * 4 < direct.total.distinct.bytes:
             return None
         ascending = sorting(order)
-        if (written := self.own_plan(_picked(node, axis, ascending))) is None:
+        if (written := self.own_plan(picked(node, axis, ascending))) is None:
             return None
         room = min(_region_bytes(node), direct.budget_bytes // (8 * _FEW_WORKERS))
         read = Partition.regular(len(order), max(len(order) * room // node.nbytes, 1))
         first, second, blocks = in_two_steps(ascending, written.grid[axis], read)
-        own = self.own_plan(_picked(node, axis, first))
+        own = self.own_plan(picked(node, axis, first))
         if not own or len(read) == 1 or own.forecast.reads.bytes >= direct.forecast.reads.bytes:
             return None
         grid = tuple(blocks if i == axis else Partition(n) for i, n in enumerate(node.shape))
         return _Choice(node, own, grid, shuffle=(axis, second))
-
-
-def _picked(node: Node, axis: int, positions: IntArray) -> Node:
-    return view(node, IndexMap.along(node.shape, {axis: Selection.of_array(positions)}))
 
 
 def _region_bytes(node: Node) -> int:
@@ -270,7 +267,7 @@ def _asked(roots: Sequence[Node], region: Region) -> dict[Node, list[Region]]:
 
 
 def blocks_like(asked: tuple[int, ...], own: Plan) -> Grid:
-    """A grid of requests of that shape, made coarser if it would cut `own`'s regions to crumbs."""
+    """A grid of requests of that shape, made coarser if it would leave tiny blocks in scratch."""
     node, written = own.roots[0], largest_shape(own.grid)
     least = min(_SMALLEST_BLOCK_BYTES, block_bytes(own.budget_bytes)) // item_bytes(node.dtype)
     edges = grown(

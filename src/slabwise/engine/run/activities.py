@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from slabwise.geometry.regions import Region, enclosing, size_of, whole
-from slabwise.graph.barriers.barrier import Barrier, Result
+from slabwise.graph.barriers.barrier import Barrier
 from slabwise.graph.barriers.passes import Context, Passes
+from slabwise.graph.barriers.results import Result
 from slabwise.graph.node import Node, walk
 from slabwise.graph.reader import Reader
 from slabwise.graph.schedule import Schedule
@@ -38,7 +39,10 @@ class Activity:
 
 
 class Activities:
-    """`recall(barrier, scope)` gives what an earlier job found, if anything."""
+    """The goals of a job, and the barriers that must run before them.
+
+    A barrier need not run if `recall(barrier, scope)` gives an earlier job's result.
+    """
 
     def __init__(
         self, goals: Sequence[Goal], recall: Callable[[Barrier, Region], Result | None]

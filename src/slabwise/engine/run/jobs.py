@@ -16,8 +16,9 @@ from slabwise.engine.run.journal import name_of
 from slabwise.engine.run.runner import Loan, Runner
 from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Region
-from slabwise.graph.barriers.barrier import Barrier, Result
+from slabwise.graph.barriers.barrier import Barrier
 from slabwise.graph.barriers.passes import Pass, Passes
+from slabwise.graph.barriers.results import Result
 from slabwise.graph.node import Node, walk
 
 _MANY_REPEATS = 5
@@ -34,7 +35,10 @@ class _Running:
 
 
 class Job:
-    """`claim(barrier, scope)` can make it wait while another job runs the same barrier."""
+    """Advances the generators of goals and barriers, and has `runner` run the passes they yield.
+
+    `claim(barrier, scope)` can make it wait while another job runs the same barrier.
+    """
 
     def __init__(
         self,
@@ -125,7 +129,7 @@ class Job:
                 self._ready.append(consumer)
 
     def _run_next(self) -> None:
-        """Barriers go first, and goals ride along. A goal that waits may share a later pass."""
+        """Barriers go first, with any goals of their shape. Other goals may share a later pass."""
         groups: dict[Hashable, list[_Running]] = {}
         for running in sorted(self._asking, key=lambda each: each.activity.goal is not None):
             inputs = running.wanted.inputs
@@ -145,7 +149,10 @@ class Job:
             self._advance(running, answer)
 
     def _inlined(self, group: list[_Running]) -> list[_Running]:
-        """Those that need no pass. What a pass is going to read anyway is cheaper to do in it."""
+        """The group's barriers, if each can be replaced by its `alternative` and needs no pass.
+
+        If one of them needs a pass, the others are cheaper to compute in that same pass.
+        """
         barriers = [each for each in group if not each.activity.goal]
         can = all(e.wanted.alternative and not e.activity.is_repeated for e in barriers)
         return barriers if can and self._may_inline else []

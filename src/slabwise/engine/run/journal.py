@@ -38,7 +38,7 @@ _HEAD = struct.Struct("<32sQI")
 
 
 def name_of(*values: Any) -> str:
-    """Of plain values, arrays, regions and grids."""
+    """A short hash of plain values, arrays, regions and grids."""
     hasher = Hasher()
     hasher.add(values)
     return digest(hasher.state.hexdigest())
@@ -49,7 +49,10 @@ def edges_of(grid: Grid | None) -> list[Any]:
 
 
 class Journal:
-    """`facts` name the job. `begin` is called before the first entry is written."""
+    """Records the finished tasks of a save's passes, and replays them when the save resumes.
+
+    `facts` name the job. `begin` is called before the first entry is written.
+    """
 
     def __init__(self, folder: str, facts: Any, begin: Callable[[], None]) -> None:
         self.folder, self._path, self._begin = folder, os.path.join(folder, "journal"), begin
@@ -79,7 +82,7 @@ class Journal:
                 self._size = file.seek(length, os.SEEK_CUR)
 
     def _entries(self, name: str) -> Iterator[Any]:
-        """Those that earlier runs wrote under this name, and that can still be read."""
+        """The entries that earlier runs wrote under this name, and that can still be read."""
         for start in self._places.get(name, ()):
             with open(self._path, "rb") as file:
                 file.seek(start)

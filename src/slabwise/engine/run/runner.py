@@ -23,8 +23,8 @@ from slabwise.geometry.messages.remedies import spelled
 from slabwise.geometry.messages.text import format_bytes
 from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.barriers.barrier import Result
 from slabwise.graph.barriers.passes import Constraints, Pass
+from slabwise.graph.barriers.results import Result
 from slabwise.graph.node import Node, walk
 from slabwise.graph.reader import Reader
 from slabwise.runtime import budget
@@ -48,8 +48,9 @@ class Outlined(NamedTuple):
 
 
 class Runner(contextlib.ExitStack):
-    """Use it in a `with` block, at whose end it checks that no source has changed meanwhile.
+    """Plans and executes the passes that a `Job` hands it.
 
+    Use it in a `with` block, at whose end it checks that no source has changed meanwhile.
     `draft` is a folder beside a save's files, which a cluster's workers can see. With
     `is_outline` the passes are only planned, and listed in `outline`.
     """
@@ -88,7 +89,7 @@ class Runner(contextlib.ExitStack):
             self.watch(list(self._unchecked))
 
     def watch(self, readers: Iterable[Reader]) -> None:
-        """Raises if one has been replaced since the job first looked at it."""
+        """Raises if a reader's store has been replaced since the job first looked at it."""
         for reader in readers:
             self._unchecked.add(reader)
             count = reader.replacements()
@@ -104,7 +105,7 @@ class Runner(contextlib.ExitStack):
                 self.cluster.prepare(nodes, self._draft, lambda: progress.update(0))
 
     def new_folder(self) -> ScratchFolder:
-        """One that every process of the job can use."""
+        """A scratch folder that every process of the job can use."""
         folder = ScratchFolder()
         if not self.cluster or self.cluster.sees(folder.path):
             return folder
@@ -220,7 +221,7 @@ class Loan:
         self._runner, self._earlier = runner, earlier
         self.purpose, self.is_data_dependent = purpose, is_data_dependent
         self.name: str | None = None
-        """That of its next pass in the journal."""
+        """The name of its next pass in the journal."""
         self.budget_bytes, self.task_bytes = int(setting("memory")), runner.planner.budget_bytes
         self.is_outline, self.is_on_cluster = runner.is_outline, runner.cluster is not None
         self.workers, self.held_bytes = 1, 0

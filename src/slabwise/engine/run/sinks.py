@@ -39,7 +39,7 @@ class TaskLog:
     """Knows which tasks an earlier run has finished. This one remembers nothing."""
 
     done = 0.0
-    """The fraction of the pass that those make."""
+    """The fraction of the pass that is finished."""
 
     def has(self, task: Region) -> bool:
         return False
@@ -49,16 +49,19 @@ class TaskLog:
 
 
 class Sink:
-    """Its methods are called from several threads at once, for regions that do not overlap."""
+    """Takes the values of a pass, region by region, and makes the pass's result of them.
+
+    Its methods are called from several threads at once, for regions that do not overlap.
+    """
 
     open: Opener
     has_places = False
     zeros: Values | None = None
-    """What the places are part of, if they hold zeros."""
+    """The array of zeros that `place` gives parts of, if there is one."""
     log: TaskLog | None = None
-    """Its own, if it keeps one."""
+    """The sink's own record of finished tasks, as a save that resumes has."""
     tasks: Sequence[Region] | None = None
-    """The only ones to run, if it names them."""
+    """The only tasks to run, if not all are wanted."""
     form: Any = None
     """What the form of its tasks' results depends on, beside the pass and the plan."""
 
@@ -90,22 +93,22 @@ class Sink:
 
 
 Mapper = Callable[[Region, Sequence[Values], Run], Any]
-Reducer = Callable[[Region, Any, Run], None]
+Receiver = Callable[[Region, Any, Run], None]
 
 
 class Mapped(Sink):
-    """Calls `mapper` where a region's values are, and `reducer` here with what that returns."""
+    """Calls `mapper` where a region's values are, and `receiver` here with what that returns."""
 
-    def use(self, mapper: Mapper, reducer: Reducer) -> None:
-        self._mapper, self._reducer = mapper, reducer
+    def use(self, mapper: Mapper, receiver: Receiver) -> None:
+        self._mapper, self._receiver = mapper, receiver
         self.open = functools.partial(Parts, mapper)
 
     def add(self, region: Region, values: Sequence[Values], run: Run) -> None:
-        self._reducer(region, self._mapper(region, values, run), run)
+        self._receiver(region, self._mapper(region, values, run), run)
 
     def take(self, task: Region, result: Any, run: Run) -> None:
         for bounds, part in result:
-            self._reducer(region_in(bounds), part, run)
+            self._receiver(region_in(bounds), part, run)
 
 
 class Parts:
@@ -132,7 +135,7 @@ def unchanged(region: Region, values: Sequence[Values], run: Run) -> list[Values
 class Streamed(Mapped):
     """Hands each region's values to `receive`, in this process."""
 
-    def __init__(self, node: Node, constraints: Constraints, receive: Reducer) -> None:
+    def __init__(self, node: Node, constraints: Constraints, receive: Receiver) -> None:
         super().__init__([node], replace(constraints, returned_per_value=item_bytes(node.dtype)))
         self.use(unchanged, receive)
 

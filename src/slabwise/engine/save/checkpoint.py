@@ -37,6 +37,8 @@ _CHANGES = {
 
 
 class Checkpoint:
+    """Reads and writes a save's record. It refuses to resume a save of something else."""
+
     def __init__(self, node: Node, writer: Writer, resume: bool | str) -> None:
         self._store, self._key, layout = writer.record()
         self._path, self._due, self._is_written = writer.path, 0.0, True
@@ -107,7 +109,7 @@ class Checkpoint:
         return Journal(folder, self._facts, begin)
 
     def finished(self, name: str, writer: BatchWriter) -> list[ManifestEntry]:
-        """Of one array, whose other files are removed."""
+        """The finished batches of one array. The array's other files are removed."""
         self._arrays[name] = writer.keep_only(self._arrays.get(name, []))
         return list(self._arrays[name])
 

@@ -90,10 +90,8 @@ def _write(
     done = checkpoint.finished(name, files) if checkpoint else []
     for entry in done:
         writer.receive(entry)
-    batches, folder = (
-        InBatches(node.shape, files.file_shape, files, done, receive),
-        writer.state_folder(),
-    )
+    batches = InBatches(node.shape, files.file_shape, files, done, receive)
+    folder = writer.state_folder()
     if not node.size or batches.has(whole(node.shape)):
         return
     # The coarser levels of a pyramid have no barriers.

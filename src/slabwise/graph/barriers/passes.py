@@ -144,7 +144,7 @@ class Tile(NamedTuple):
 
 @dataclass
 class Map(Pass):
-    """Stores a ragged result for each tile, and gives them as `storage.ragged.Tiles`.
+    """Stores a ragged result for each tile, and gives them as `storage.scratch.ragged.Tiles`.
 
     A later round reads no input. It passes the `earlier` tiles, and names the `cells` to redo.
     """
@@ -178,6 +178,6 @@ class Context(Protocol):
         """Gives back what `hold` took."""
 
 
-Result = TypeVar("Result")
-Passes = Generator[Pass, Any, Result]
-"""A generator that yields passes, and returns a `Result`. They compose by `yield from`."""
+Returned = TypeVar("Returned")
+Passes = Generator[Pass, Any, Returned]
+"""A generator that yields passes, and returns its result. They compose by `yield from`."""

@@ -24,6 +24,8 @@ _SHORT_AXIS = 8
 
 
 class Reducer(ABC):
+    """The arithmetic of one reduction. The engine decides where blocks are cut and merged."""
+
     name: str
     dtype: np.dtype[Any]
     state_bytes: int
@@ -86,6 +88,8 @@ def _reduce(ufunc: np.ufunc, values: Values, axes: Shape, dtype: Any, run: Run) 
 
 
 class ByUfunc(Reducer):
+    """Reduces with a ufunc such as `np.add`, in `wide_dtype`, and casts to `dtype` at the end."""
+
     def __init__(
         self, name: str, ufunc: np.ufunc, dtype: np.dtype[Any], wide_dtype: np.dtype[Any]
     ) -> None:

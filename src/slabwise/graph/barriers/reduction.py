@@ -36,12 +36,12 @@ def _column(source: Node, axes: Shape) -> Shape:
 
 
 def inline_bytes(context: Context) -> int:
-    """The most that such a column may take, if one region is to hold it."""
+    """The most bytes that a column of `column_size` may take, if one region is to hold it."""
     return min(int(context.budget_bytes * tuning.inline_share), _LARGEST_INLINE_BYTES)
 
 
 class Reduction(PerFrame):
-    """It keeps the reduced `axes`, with length one."""
+    """Folds its inputs along `axes` with a `Reducer`. Those axes stay, with length one."""
 
     def __init__(self, reducer: Reducer, inputs: Sequence[Node], axes: Shape) -> None:
         super().__init__(reduced_shape(inputs[0].shape, axes), reducer.dtype, inputs, axes)
@@ -57,15 +57,13 @@ class Reduction(PerFrame):
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
         reducer, source = self.reducer, self.inputs[0]
-        column_bytes = column_size(source, self.axes) * (
-            item_bytes(source.dtype) + reducer.working_bytes
-        )
+        value_bytes = item_bytes(source.dtype) + reducer.working_bytes
+        column_bytes = column_size(source, self.axes) * value_bytes
         if source.stands_for_blocks:
             requests = source.requests(whole(_column(source, self.axes)))
             column_bytes += sum(node.result_bytes(region) for node, region in requests)
-        is_short = self.size >= tuning.smallest_inline_result and column_bytes <= inline_bytes(
-            context
-        )
+        fits = column_bytes <= inline_bytes(context)
+        is_short = fits and self.size >= tuning.smallest_inline_result
         tiles = None
         if reducer.depends_on_order:
             tiles = fold_tiles(source.shape, self.axes, self._input_grid)

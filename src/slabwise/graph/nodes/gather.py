@@ -22,7 +22,6 @@ from slabwise.geometry.grids import (
     cell_region,
     touched_cells,
 )
-from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import Indices, IntArray, Stride, distinct, listed
 from slabwise.geometry.masks import Masked, pieces
 from slabwise.geometry.regions import (
@@ -42,7 +41,7 @@ from slabwise.geometry.shuffles import shuffled_axes, sorting
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Node, Run, Values, deliver, natural_grid
 from slabwise.graph.nodes.elementwise import Elementwise
-from slabwise.graph.nodes.view import View, view
+from slabwise.graph.nodes.view import View, picked
 from slabwise.runtime.buffers import allocate, item_bytes
 
 _Along = tuple[Node, int]
@@ -109,7 +108,7 @@ def gather(source: Node, flat: IntArray, count: int) -> Node:
     points = Points(source, coordinates[:, by_cell], groups)
     places = np.empty(len(by_cell), np.int64)
     places[by_cell] = np.arange(len(by_cell))
-    return view(points, IndexMap.along(points.shape, {0: Selection.of_array(places[order])}))
+    return picked(points, 0, places[order])
 
 
 class Compressed(Node):
@@ -286,8 +285,8 @@ def _regrouped(roots: Sequence[Node], axis: int) -> Sequence[Node]:
     if not orders or orders[0] is None or any(order is None for order in orders):
         return roots
     # The points are grouped by chunk already, so it is enough to undo the view's shuffle.
-    unshuffling = IndexMap.along(roots[0].shape, {axis: Selection.of_array(sorting(orders[0]))})
-    return [view(root, unshuffling) for root in roots]
+    places = sorting(orders[0])
+    return [picked(root, axis, places) for root in roots]
 
 
 def _traced(roots: Sequence[Node], axis: int) -> tuple[dict[_Along, list[_Along]], list[_Along]]:

@@ -151,14 +151,14 @@ def blank(shape: Shape, dtype: np.dtype[Any]) -> Node:
 
 
 def is_blank(node: Node) -> bool:
-    """Whether it is such zeros, which can be told without looking at each."""
+    """Whether the node is like those of `blank`, which can be told without looking at each."""
     if not isinstance(node, InMemory) or any(node.values.strides) or node.dtype.hasobject:
         return False
     return not any(node.values.flat[:1].tobytes())
 
 
 def from_cached_chunk(node: Node) -> Values | None:
-    """A few values of one chunk in the cache need no job, which would take ten times as long."""
+    """The node's values, if they are a few of one cached chunk. A job takes ten times as long."""
     if not (isinstance(node, View) and 0 < node.nbytes <= _FEW_BYTES):
         return None
     if (reader := node.inputs[0].reader) is None or reader.reads_parts:

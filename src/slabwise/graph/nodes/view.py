@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from slabwise.geometry.grids import NaturalGrid
-from slabwise.geometry.index_map import IndexMap
+from slabwise.geometry.index_map import IndexMap, Selection
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Box, Region, region_of
 from slabwise.geometry.shuffles import shuffled_axes
@@ -90,6 +90,11 @@ def region_view(node: Node, region: Region) -> Node:
 
 def part_of(node: Node, box: Box) -> Node:
     return region_view(node, region_of(box))
+
+
+def picked(node: Node, axis: int, positions: IntArray) -> Node:
+    """The values at `positions` along one axis, in that order, as `np.take` gives them."""
+    return view(node, IndexMap.along(node.shape, {axis: Selection.of_array(positions)}))
 
 
 def _collapsed(node: Node, index_map: IndexMap) -> Node:
