@@ -108,6 +108,33 @@ def test_the_points_keep_their_unit_beside_the_centroids():
     assert (table.x[0], table.attrs["units"]["x"]) == (2, "micrometer")
 
 
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [
+        ("z,y [nm],x [nm]", {"y": "nanometer", "x": "nanometer"}),
+        ("z,y [um],x [nm]", {"y": "micrometer", "x": "nanometer"}),
+        ("z [um],y [nm],x [nm]", {"z": "micrometer", "y": "nanometer", "x": "nanometer"}),
+    ],
+)
+def test_each_coordinate_of_the_points_keeps_its_own_unit(header, expected):
+    Path("points.csv").write_text(f"{header}\n1,1,1\n")
+    sw.asarray(np.ones((2, 2, 2), "u1"), axes="zyx", kind="labels").save("labels.zarr")
+    run("measure labels.zarr table.csv --points points.csv --ids rows")
+    assert sw.read_points("table.csv").attrs["units"] == expected
+    in_plane = {role: expected[role] for role in "yx"}
+    assert sw.read_points("table.csv", columns={"z": None}).attrs["units"] == in_plane
+    in_voxels = {role: f"centroid-{number}" for number, role in enumerate("zyx")}
+    assert "units" not in sw.read_points("table.csv", columns=in_voxels).attrs
+
+
+def test_some_of_the_centroids_keep_their_own_units():
+    meta = {"axes": "zyx", "spacing": 2, "units": ("um", "nm", "nm")}
+    sw.asarray(np.ones((2, 2, 2), "u1"), kind="labels", **meta).save("labels.zarr")
+    run("measure labels.zarr table.csv --physical")
+    table = sw.read_points("table.csv", columns={"z": None})
+    assert table.attrs["units"] == {"y": "nanometer", "x": "nanometer"}
+
+
 def test_centroids_come_back_where_z_is_not_space():
     mask = np.zeros((9, 7, 3), "u1")
     mask[6, 2, 1] = 1

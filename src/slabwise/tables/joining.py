@@ -81,7 +81,7 @@ def _carried(points: Points) -> dict[str, Any]:
     columns = {role: own[role].to_numpy() for role in ROLES if role in own}
     stated = {COORDINATE_SYSTEM: own.attrs.get(COORDINATE_SYSTEM)}
     if units := own.attrs.get("units"):
-        stated[UNIT] = _unit_cell([units[role] for role in ROLES if role in units])
+        stated[UNIT] = _unit_cell([units.get(role, "unknown") for role in "zyx" if role in own])
     for name, cells in points.texts.items():
         columns[name] = np.array([cell.strip() for cell in cells], object)
     for name, text in stated.items():
