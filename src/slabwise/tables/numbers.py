@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -41,11 +42,9 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str | None) -> str
         if len(fits) == 1 and any(map(str.isdigit, text)):
             votes[fits[0]] += 1
     # Only thousands or three decimals can tie. A table with commas between its cells has points.
-    return (
-        ","
-        if votes[","] > votes["."] or (votes[","] == votes["."] and has_commas and delimiter != ",")
-        else "."
-    )
+    if votes[","] == votes["."]:
+        return "," if has_commas and delimiter != "," else "."
+    return max(votes, key=votes.__getitem__)
 
 
 def to_numbers(cells: Sequence[str], mark: str) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -54,13 +53,9 @@ def to_numbers(cells: Sequence[str], mark: str) -> tuple[NDArray[Any], NDArray[n
     joined = "".join(cells)
     if not re.search("[,_]" if mark == "." else "[._]", joined):
         plain = cells if mark == "." else [cell.replace(",", ".") for cell in cells]
-        for dtype in (np.int64, np.float64):
-            try:
-                return np.fromiter(
-                    map(int if dtype is np.int64 else float, plain), dtype, len(cells)
-                ), is_text
-            except (ValueError, OverflowError):
-                pass
+        for parse, dtype in ((int, np.int64), (float, np.float64)):
+            with contextlib.suppress(ValueError, OverflowError):
+                return np.fromiter(map(parse, plain), dtype, len(cells)), is_text
     values, are_whole = np.full(len(cells), np.nan), True
     for i, cell in enumerate(cells):
         if (text := _plain(cell, mark)) is not None:

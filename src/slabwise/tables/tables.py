@@ -11,23 +11,17 @@ import numpy as np
 
 from slabwise.geometry.messages.remedies import spelled
 from slabwise.geometry.metadata.axis_names import usual_name
-from slabwise.geometry.metadata.units import millimetres_in
 from slabwise.storage.files import File
 from slabwise.storage.locations import PathLike, named_path
 from slabwise.tables import columns as naming
 from slabwise.tables import stated
-from slabwise.tables.numbers import MISSING, decimal_mark, to_column, to_numbers
+from slabwise.tables.data_rows import data_rows
+from slabwise.tables.numbers import decimal_mark, to_column, to_numbers
 from slabwise.tables.rows import HEADER_WITHIN_ROWS, Row, check_cells
 from slabwise.tables.sheets import read_sheet
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "median")
-"""What people call the rows that they add below a table."""
-_IMAGEJ_SUMMARY = ("mean", "sd", "min", "max")
-_MOST_HEADER_ROWS = 3
-"""How many more may follow the first. TrackMate adds a long name, a short name and a unit."""
 
 
 class Points(NamedTuple):
@@ -67,7 +61,7 @@ def read_with_texts(
     units = naming.units_in(header, roles)
     if unit := naming.length_unit(found.unit or ""):
         units = {role: unit for role in roles if role != "frame"}
-    rows = _data_rows(list(found.rows), first[1], roles, units)
+    rows = data_rows(list(found.rows), first[1], roles, units)
     numbers = [number for number, _ in rows]
     cells = _columns_of(rows, header, file.name)
     # Other columns may hold anything, such as lists, so they count only if these have no mark.
@@ -94,49 +88,6 @@ def read_with_texts(
     result = pd.DataFrame(table)[is_whole].reset_index(drop=True)
     result.attrs = _attrs(units, system)
     return Points(_finished(result, roles, np.array(numbers)[is_whole], file.name), texts)
-
-
-def _data_rows(
-    rows: list[Row], header: list[str], roles: dict[str, int], units: dict[str, str]
-) -> list[Row]:
-    """Drops further header rows, comments and closing totals. Units in them go into `units`."""
-    headers = [header]
-    for _, cells in rows[:_MOST_HEADER_ROWS]:
-        own = {role: cells[place].strip() for role, place in roles.items() if place < len(cells)}
-        is_named = len(own) == len(roles) and all(own[role] for role in own if role != "frame")
-        is_named &= not any(own[role].casefold() in MISSING for role in own if role != "frame")
-        if not is_named or any(np.isfinite(to_numbers(cells, mark)[0]).any() for mark in ".,"):
-            break
-        headers.append(cells)
-        for role, text in own.items():
-            unit = naming.length_unit(text)
-            if role != "frame" and unit and (text[0] in "([" or millimetres_in(unit)):
-                units[role] = unit
-    kept = []
-    for number, cells in rows:
-        if cells in headers or (cells[0].startswith("#") and not "".join(cells[1:]).strip()):
-            continue
-        kept.append((number, cells))
-    return _without_totals(kept)
-
-
-def _without_totals(rows: list[Row]) -> list[Row]:
-    """Drops the rows at the end that sum up the table, such as "Total".
-
-    A word such as "max" could also be a spot's kind, so it counts only in ImageJ's whole summary.
-    """
-
-    def title(row: Row) -> str:
-        texts = (cell.strip(" :").casefold() for cell in row[1][:2])
-        return next((text for text in texts if text and not text.isdigit()), "")
-
-    if tuple(map(title, rows[-len(_IMAGEJ_SUMMARY) :])) == _IMAGEJ_SUMMARY:
-        del rows[-len(_IMAGEJ_SUMMARY) :]
-    while len(rows) > 1 and (last := title(rows[-1])) in _SUMMARIES:
-        if last in map(title, rows[:-1]):
-            break
-        rows.pop()
-    return rows
 
 
 def _bad_cell(
@@ -194,9 +145,8 @@ def read_table(path: PathLike) -> pd.DataFrame:
     for number, (name, column) in enumerate(zip(header, cells), 1):
         if name or any(map(str.strip, column)):
             name = name or f"column {number}"
-            table[naming.unused_name(name, table) if name in table else name] = to_column(
-                column, mark
-            )
+            free = naming.unused_name(name, table) if name in table else name
+            table[free] = to_column(column, mark)
     return pd.DataFrame(table)
 
 
