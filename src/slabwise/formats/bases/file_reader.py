@@ -23,7 +23,7 @@ class FileReader(Reader):
         self.concurrency = files[0].concurrency
 
     def has_changed(self) -> bool:
-        # Local ones among the others are checked as they are read.
+        # The other files are checked as they are read, if they are local.
         self.files[0].check()
         return False
 

@@ -52,7 +52,7 @@ class FileWriter(Writer):
         self._cleanup = contextlib.ExitStack()
 
     def stored_bytes(self, chunk: Values) -> int:
-        """For the formats that deflate, or that pack a mask into bits."""
+        """Estimates a chunk's size in a format that deflates, or that packs a mask into bits."""
         data = bytes_of(np.packbits(chunk) if chunk.dtype == bool else chunk)
         return len(data if self._request.compression in ("none", None) else deflate(data))
 
@@ -71,6 +71,7 @@ class FileWriter(Writer):
             open(self._draft, "xb").close()
 
     def _new_pieces(self, grid: Grid | None = None) -> Pieces:
+        """They wait beside the draft, and not in scratch space, because `copies` counts them."""
         with naming_failures(self.path):
             file = tempfile.TemporaryFile(dir=os.path.dirname(self._draft), buffering=0)  # noqa: SIM115
         return Pieces(self._cleanup.enter_context(file), cell_count(grid or self._grid))
@@ -129,7 +130,7 @@ class FileWriter(Writer):
 
 
 def number_of(cell: Shape, grid: Grid) -> int:
-    """Its place in C order."""
+    """The number of a cell, when the grid's cells are counted in C order."""
     return int(np.ravel_multi_index(cell, tuple(map(len, grid)))) if cell else 0
 
 

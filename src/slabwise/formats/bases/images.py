@@ -36,8 +36,9 @@ from slabwise.storage.files import File, naming_damage
 
 
 class Image(Protocol):
-    """It must pickle, and be safe in threads and after a fork, so it holds no open file.
+    """One array of a file, as a format's `open_image` returns it.
 
+    It must pickle, and be safe in threads and after a fork, so it holds no open file.
     It may also have `files`, which lists the other files that it reads, and `reading()`, a context
     manager that surrounds each pass.
     """
@@ -54,6 +55,8 @@ class Image(Protocol):
 
 
 class ImageReader(FileReader):
+    """Makes a `Reader` of an `Image`, and checks the shape and dtype of all that it gives."""
+
     def __init__(self, image: Image, file: File, format: str) -> None:
         check_shape(shape := tuple(map(operator.index, image.shape)))
         dtype, self.reads_parts = np.dtype(image.dtype), image.chunks is None

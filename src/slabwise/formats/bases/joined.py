@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.formats.bases.boxes import read_box
 from slabwise.formats.bases.file_reader import FileReader
 from slabwise.formats.bases.shared import Shared
-from slabwise.formats.stacks.stack import read_box
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.regions import Box, Shape, check_shape
 from slabwise.graph.reader import Reader
@@ -41,8 +41,9 @@ def _holding() -> Iterator[_Held]:
 
 
 class JoinedReader(FileReader):
-    """`open_member` gives the array at an index into the `lead` axes, and must pickle.
+    """Reads arrays of one shape as one array, along new leading axes of the lengths `lead`.
 
+    `open_member` gives the array at an index into the `lead` axes, and must pickle.
     A member may be padded beyond `shape`. Its bits are taken as `dtype`.
     """
 

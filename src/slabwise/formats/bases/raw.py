@@ -18,15 +18,23 @@ from slabwise.geometry.tuning import tuning
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
 from slabwise.storage.files import Bytes, File, naming_damage, read_into
-from slabwise.storage.inflate import Stream
+from slabwise.storage.inflate import Stream, head_of
 
 _SMALLEST_STREAMED_BYTES = 2**18
 _STREAMED_CHUNKS = 16
 _MAX_INFLATION = {"bzip2": 10**8}
-_DEFLATE_INFLATION = 1040
+DEFLATE_INFLATION = 1040
+"""Deflate cannot make its content larger than its input by more than this factor."""
+
+
+def content_head(file: File, size: int, is_gzip: bool) -> bytes:
+    """The first `size` bytes of a file's content, which is inflated if `is_gzip`."""
+    return head_of(file, 0, "gzip", size) if is_gzip else file.head(size)
 
 
 class _Run(FileReader):
+    """Values that follow each other in C or Fortran order, and are read in slabs."""
+
     has_fixed_layout = True
 
     def __init__(
@@ -54,7 +62,7 @@ class _Run(FileReader):
         ]
 
     def _offset(self, box: Box) -> int:
-        """Of a box in stored order."""
+        """The position of a box's first value, in bytes. The box has the axes in stored order."""
         return self._start + sum(part.start * stride for part, stride in zip(box, self._strides))
 
 
@@ -99,7 +107,7 @@ class RawReader(_Run):
         return data
 
     def read_rows(self, rows: Indices, columns: slice) -> NDArray[Any]:
-        """Of a matrix in C order. Rows that lie far apart are read one by one."""
+        """Reads rows of a matrix in C order. Those that lie far apart are read one by one."""
         box, stride = (slice(rows.first, rows.last + 1), columns), self._strides[0]
         if (rows.last + 1 - rows.first - len(rows)) * stride <= len(rows) * self._gap_bytes:
             return self.read_box(box)[rows.shifted(-rows.first).as_index()]
@@ -147,7 +155,7 @@ class StreamReader(_Run):
             max(size // _STREAMED_CHUNKS, _SMALLEST_STREAMED_BYTES), tuning.raw_chunk_bytes
         )
         super().__init__(files, format, start, shape, dtype, is_fortran, chunk_bytes)
-        if size > self._file.size * _MAX_INFLATION.get(codec, _DEFLATE_INFLATION):
+        if size > self._file.size * _MAX_INFLATION.get(codec, DEFLATE_INFLATION):
             raise OSError(
                 f"{self._file.name} is damaged: it is truncated, or its header is wrong, since "
                 f"{format_bytes(self._file.size)} cannot inflate to {format_bytes(size)}"

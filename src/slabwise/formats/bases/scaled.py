@@ -12,7 +12,7 @@ from slabwise.geometry.regions import Box, Shape
 
 
 class ScaledReader(FileReader):
-    """Scales in double precision, as nibabel does."""
+    """Scales the values of another reader, in double precision as nibabel does."""
 
     def __init__(self, stored: FileReader, slope: float, intercept: float) -> None:
         dtype = np.result_type(stored.dtype, np.float64)

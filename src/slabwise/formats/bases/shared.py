@@ -11,7 +11,10 @@ from slabwise.runtime.process_local import ProcessLocal
 
 
 class Shared:
-    """One thing for all threads. `make` gives a context manager for it, and must pickle."""
+    """A resource, such as an open file, that its first user opens and its last user closes.
+
+    All threads share it. `make` gives a context manager for it, and must pickle.
+    """
 
     def __init__(self, make: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         self._make, self._state = make, ProcessLocal(_State)

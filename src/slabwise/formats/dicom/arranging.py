@@ -23,9 +23,9 @@ MAX_SEGMENTED_SLICES = 2**16
 _SAME_DIRECTION = 1e-3
 _SAME_POSITION_MM = 1e-3
 _OFF_GRID_PART = 0.05
-"""Of the distance between slices. Positions are stored as text, often with two decimals."""
+"""As a share of the distance between slices. Positions are text, often with two decimals."""
 _OFF_BEAT_PART = 0.1
-"""Of the time between frames. Some scanners' clocks count in steps of 2.5 ms."""
+"""As a share of the time between frames. Some scanners' clocks count in steps of 2.5 ms."""
 _SAME_CORNER_MM = 0.1
 _SAME_SETTING_PART = 0.02
 _NEVER_ALONG_Z = ("segment", "energy_window", "detector", "echo", "part", "diffusion")

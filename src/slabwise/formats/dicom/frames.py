@@ -62,7 +62,7 @@ class Mosaic(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """One file."""
+    """What one DICOM file says about its pixels, its series and its frames."""
 
     pixels: Pixels
     series: tuple[str, str]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.formats.bases.raw import DEFLATE_INFLATION
 from slabwise.formats.dicom.codecs import check_frame, decoder_for
 from slabwise.geometry.messages.warning import ignoring_warnings
 from slabwise.geometry.regions import Shape
@@ -25,7 +26,6 @@ _PIXEL_KEYWORDS = {0x10: "PixelData", 0x08: "FloatPixelData", 0x09: "DoubleFloat
 _PIXEL_TYPES = (b"OB", b"OW", b"OF", b"OD", b"UN")
 _PIXEL_GROUP = 0x7FE0
 _UNDEFINED_LENGTH = 2**32 - 1
-_DEFLATE_INFLATION = 1040
 _RLE_INFLATION = 64
 _TRUSTED_FRAMES = 1024
 """A compressed file that declares more has its frames counted, at the cost of a read each."""
@@ -193,7 +193,7 @@ def _find_pixels(
         options["pixel_vr"] = element[4:6].decode("ascii", "replace")
     if size == _UNDEFINED_LENGTH:
         size = file.size - start
-    file.require(start + size if deflated_from is None else size // _DEFLATE_INFLATION)
+    file.require(start + size if deflated_from is None else size // DEFLATE_INFLATION)
     pixels = Pixels(file, start, size, syntax, options, deflated_from)
     _check_claims(pixels, handle)
     return pixels

@@ -49,7 +49,7 @@ _MEANINGS: dict[str, NDArray[Any]] = {
     "call_genotype_mask": np.array([[0, 0], [1, 1], [0, 0], [0, 0]], bool),
     "call_genotype_phased": np.zeros(4, bool),
 }
-"""Of the codes for two first alleles, a missing call, one of each, and two second alleles."""
+"""By key, the values for the four codes: two first alleles, missing, one of each, two second."""
 _FIELDS = {
     "variant_contig": ("variants",),
     "variant_position": ("variants",),
@@ -236,7 +236,7 @@ class _Fileset(Container):
         return open_file(self._file, key, 0)
 
     def saved_chunks(self, reader: Reader, meta: Meta) -> Shape:
-        """In a VCF Zarr all fields must agree on them."""
+        """In a VCF Zarr, all fields must have the same chunks along an axis that they share."""
         pairs = zip(meta.axes, reader.shape)
         return tuple(_SAVED_EDGES.get(axis.name or "", max(length, 1)) for axis, length in pairs)
 

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 
+from slabwise.formats.bases.raw import content_head
 from slabwise.formats.container import Container, Opened
 from slabwise.formats.zarr.groups import ZarrGroup
 from slabwise.formats.zarr.reading.opening import open_zarr
@@ -18,7 +19,7 @@ from slabwise.runtime.options import setting
 from slabwise.runtime.progress import is_wanted
 from slabwise.storage.cache_folder import Folder, Unstorable, default_folder, mark_used
 from slabwise.storage.files import File, require_local
-from slabwise.storage.inflate import GZIP_MAGIC, head_of
+from slabwise.storage.inflate import GZIP_MAGIC
 from slabwise.storage.stamps import await_tick, digest
 from slabwise.storage.stores import FolderStore, clean_key
 
@@ -82,7 +83,7 @@ def _convert(file: File, target: str) -> None:
     source, folder = file.path, os.path.dirname(target)
     if not _has_index(source):
         # bio2zarr needs one for several contigs, and to share the work.
-        is_binary = head_of(file, 0, "gzip", 3) == b"BCF" if is_gzip else file.head(3) == b"BCF"
+        is_binary = content_head(file, 3, is_gzip) == b"BCF"
         source = os.path.join(folder, "indexed.bcf" if is_binary else "indexed.vcf.gz")
         _run(file, ["-c", _INDEXING, "-Ob1" if is_binary else "-Oz1", source, file.path], folder)
     workers = setting("workers") if file.size > _SHARED_ABOVE_BYTES else 0

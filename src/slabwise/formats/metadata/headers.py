@@ -19,7 +19,8 @@ from slabwise.storage.files import Damaged, File, naming_damage
 from slabwise.storage.text import decoded
 
 MAX_TEXT_HEADER_BYTES = 2**24
-_LAST = 16_777_213
+_END_MARKER = 16_777_213
+"""This is appended to the values, and a float32 holds it exactly."""
 
 
 def header_lines(file: File, start: int = 0) -> Iterator[tuple[str, int]]:
@@ -89,8 +90,10 @@ class TextReader(FileReader):
         wide = np.int64 if self.dtype.kind in "iu" and self.dtype.itemsize < 8 else self.dtype
         # NumPy 2.2 only warns where it stops early, so a last number shows that it read to the end.
         with ignoring_warnings(DeprecationWarning):
-            numbers = np.fromstring(b"%s %d" % (text.replace(b",", b" "), _LAST), wide, sep=" ")
-        if numbers[-1:].tolist() != [_LAST]:
+            numbers = np.fromstring(
+                b"%s %d" % (text.replace(b",", b" "), _END_MARKER), wide, sep=" "
+            )
+        if numbers[-1:].tolist() != [_END_MARKER]:
             raise ValueError
         values: NDArray[Any] = numbers[:-1]
         narrow = values.astype(self.dtype)

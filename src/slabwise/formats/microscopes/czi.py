@@ -103,7 +103,7 @@ def scenes(file: File) -> list[str]:
 
 
 def _factors(tiles: list[_Tile]) -> list[int]:
-    """Of the pyramid's levels. Tiles on its edges have rounded sizes, so only large ones count."""
+    """How much each level is shrunk. Tiles on an edge have rounded sizes, so large ones decide."""
     full = {tile.plane for tile in tiles if tile.factor == 1}
     tiles = [tile for tile in tiles if tile.plane in full]
     large = (tile.factor for tile in tiles if tile.width / tile.factor >= 8 * tile.factor**0.5)
@@ -122,6 +122,8 @@ def open_image(file: File, scene: int, level: int) -> _Scene:
 
 
 class _Scene:
+    """One level of one scene, as an `Image`."""
+
     def __init__(self, file: File, number: int | None, level: int) -> None:
         every = _contents(file)[0][number]
         if not (tiles := [tile for tile in every if tile.factor == 1]):
@@ -212,7 +214,7 @@ class _Scene:
 
 
 def _positions(name: str, tiles: list[_Tile]) -> dict[str, list[int]]:
-    """Those that a scene has along each axis, less a last frame that was not finished."""
+    """A scene's positions along each axis, without a last frame that was not finished."""
     planes, time = np.array([tile.plane for tile in tiles]), _LETTERS.index("T")
     frames, counts = np.unique(planes[:, time], return_counts=True)
     if len(frames) > 1 and counts[-1] < counts[:-1].min():

@@ -129,11 +129,8 @@ def _dimensions(image: _Stored) -> list[_Dimension]:
 
 
 def _dtype(channel: Element) -> np.dtype[Any]:
-    size = next(
-        size
-        for size in (1, 2, 4, 8, 0)
-        if not size or int(channel.attrib["Resolution"]) <= 8 * size
-    )
+    bits = int(channel.attrib["Resolution"])
+    size = min(size for size in (1, 2, 4, 8) if bits <= 8 * size)
     return np.dtype(f"<{'uf'[int(channel.attrib['DataType'])]}{size}")
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.bases.raw import RawReader, StreamReader
+from slabwise.formats.bases.raw import RawReader, StreamReader, content_head
 from slabwise.formats.container import Opened
 from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.metadata.placing import stated_axis
 from slabwise.geometry.metadata.space import Axis, Meta
 from slabwise.runtime.extras import require
 from slabwise.storage.files import Damaged, File
-from slabwise.storage.inflate import GZIP_MAGIC, head_of
+from slabwise.storage.inflate import GZIP_MAGIC
 
 HEADER_BYTES = 1024
 _IMOD_FIELDS, _IMOD_STAMP = slice(152, 160), 1146047817
@@ -40,7 +40,7 @@ def _header(file: File, head: bytes) -> Any:
 
 def open_image(file: File, scene: int, level: int) -> Opened:
     is_gzip = file.head(2) == GZIP_MAGIC and file.name.lower().endswith(".gz")
-    head = head_of(file, 0, "gzip", HEADER_BYTES) if is_gzip else file.head(HEADER_BYTES)
+    head = content_head(file, HEADER_BYTES, is_gzip)
     header = _header(file, head)
     from mrcfile import utils
 

@@ -46,7 +46,7 @@ def _parsing() -> Iterator[None]:
 
 
 def _open(file: File) -> Any:
-    """It gets no real file, which it would map into memory, outside the budget."""
+    """nd2 gets a handle of ours, since it would map a real file into memory, beyond the budget."""
     nd2 = require("nd2", "microscopes", f"reading {file.name}")
     if file.head(4) not in (b"\xda\xce\xbe\n", b"\0\0\0\x0c"):
         raise Damaged("it is truncated, or is no ND2 file")
@@ -83,6 +83,8 @@ def _stored_frames(stored: Any, file_bytes: int) -> list[int]:
 
 
 class _Position:
+    """The frames of one stage position, as an `Image`."""
+
     def __init__(self, file: File, scene: int) -> None:
         self._stored = _shared(file)
         stored = self._stored.get()
@@ -94,7 +96,7 @@ class _Position:
         letters = [name for name in stored.sizes if name != "P"]
         if not stored.is_legacy:
             is_whole = np.isin(frames, _stored_frames(stored, file.size)).reshape(len(frames), -1)
-            whole = int(np.cumprod(is_whole.all(1)).sum())
+            whole = int(np.argmin(np.append(is_whole.all(1), False)))
             warn_of_early_end(file.name, letters[0].lower(), whole, len(frames))
             frames = frames[:whole]
         self._frames = frames[..., 0]
@@ -109,8 +111,8 @@ class _Position:
         channels = [] if stored.is_legacy else stored.metadata.channels or []
         if channels:
             volume = channels[0].volume
-            steps = np.multiply(volume.axesCalibration, volume.axesCalibrated)
-            steps *= [own == "distance" for own in volume.axesInterpretation]
+            are_lengths = np.array([own == "distance" for own in volume.axesInterpretation])
+            steps = np.where(are_lengths & volume.axesCalibrated, volume.axesCalibration, 0.0)
             corner = [0.0] * 3
             # A file need not hold its frames' times and positions.
             with contextlib.suppress(IndexError), ignoring_warnings():

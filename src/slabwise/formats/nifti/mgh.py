@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.bases.raw import RawReader, StreamReader
+from slabwise.formats.bases.raw import RawReader, StreamReader, content_head
 from slabwise.formats.container import Opened
 from slabwise.formats.metadata.record import broken
 from slabwise.geometry.metadata.placing import placed, stated_axis
@@ -24,7 +24,7 @@ def open_image(file: File, scene: int, level: int) -> Opened:
     from nibabel.freesurfer.mghformat import MGHHeader
 
     is_gzip = file.head(2) == GZIP_MAGIC
-    head = head_of(file, 0, "gzip", _HEADER_BYTES) if is_gzip else file.head(_HEADER_BYTES)
+    head = content_head(file, _HEADER_BYTES, is_gzip)
     if len(head) < _HEADER_BYTES:
         raise Damaged("it is truncated within its header")
     # The upper bytes of the version may hold an intent.

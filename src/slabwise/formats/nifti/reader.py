@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from slabwise.formats.bases.raw import RawReader, StreamReader
+from slabwise.formats.bases.raw import RawReader, StreamReader, content_head
 from slabwise.formats.bases.scaled import ScaledReader
 from slabwise.formats.container import Opened, check_level, refuse_key
 from slabwise.formats.metadata.record import broken
@@ -14,7 +14,7 @@ from slabwise.formats.nifti.header import XFORM_CODES, meta_of
 from slabwise.formats.nifti.relatives import CIFTI_INTENTS, analyze_meta, cifti_meta
 from slabwise.geometry.messages.warning import warn
 from slabwise.storage.files import Damaged, File, naming_damage
-from slabwise.storage.inflate import GZIP_MAGIC, head_of
+from slabwise.storage.inflate import GZIP_MAGIC
 
 _HEADER_BYTES = {1: 348, 2: 540}
 
@@ -75,7 +75,7 @@ def _read_header(file: File) -> Any:
     import nibabel
 
     is_gzip = file.head(2) == GZIP_MAGIC
-    head = head_of(file, 0, "gzip", _HEADER_BYTES[2]) if is_gzip else file.head(_HEADER_BYTES[2])
+    head = content_head(file, _HEADER_BYTES[2], is_gzip)
     sizes = {int.from_bytes(head[:4], order) for order in ("little", "big")}
     version = next((v for v, size in _HEADER_BYTES.items() if size in sizes), None)
     if len(head) < _HEADER_BYTES[version or 1]:

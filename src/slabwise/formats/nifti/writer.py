@@ -10,7 +10,7 @@ import numpy as np
 
 from slabwise.formats.bases.file_writer import FileWriter, bytes_of
 from slabwise.formats.container import Opened
-from slabwise.formats.nifti.header import ROLES, new_header, roles_in_nifti
+from slabwise.formats.nifti.new_header import ROLES, new_header, roles_in_nifti
 from slabwise.formats.nifti.reader import open_file
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.grids import cell_count

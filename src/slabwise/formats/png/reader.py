@@ -47,7 +47,8 @@ def open_file(file: File, key: str | int | None, level: int) -> Opened:
         sections = _sections(file)
     gives_indices = colour == _INDEXED and key == INDICES
     has_added_alpha = b"tRNS" in sections and _SAMPLES[colour] in (1, 3)
-    samples = 1 if gives_indices else _SAMPLES[colour] + int(has_added_alpha)
+    samples = _SAMPLES[colour] + 1 if has_added_alpha else _SAMPLES[colour]
+    samples = 1 if gives_indices else samples
     shape = (height, width) if samples == 1 else (height, width, samples)
     reader = PngReader(file, shape, np.dtype("u2" if bits == 16 else "u1"), gives_indices)
     channels = (Axis("c", is_colour=length >= 3) for length in shape[2:])
@@ -61,7 +62,7 @@ def open_file(file: File, key: str | int | None, level: int) -> Opened:
 
 
 def _sections(file: File) -> dict[bytes, bytes]:
-    """The beginnings of those that we use, by their type. They come before the pixels."""
+    """The start of each section that we use, by its type. These come before the pixels."""
     sections, position = {}, _SIGNATURE_BYTES
     for _ in range(_MAX_SECTIONS):
         length, kind = struct.unpack(">I4s", file.read(position, 8).data)
@@ -74,7 +75,7 @@ def _sections(file: File) -> dict[bytes, bytes]:
 
 
 def _pixel_axes(section: bytes) -> list[Axis]:
-    """It has the pixels per unit along x and y, and then 1 if that unit is the metre."""
+    """From pHYs, which has the pixels per unit along x and y, and then 1 if that is the metre."""
     counts = struct.unpack(">II", section[:8])[::-1] if section[8:] == b"\1" else (0, 0)
     if not all(counts) or any(is_for_printing(1e6 / n, is_in_inches=True) for n in counts):
         return [Axis("y"), Axis("x")]
@@ -107,6 +108,8 @@ def _decode_indices(data: bytes) -> NDArray[Any]:
 
 
 class PngReader(FileReader):
+    """Decodes a whole picture, into its colours or into its indices into a palette."""
+
     def __init__(self, file: File, shape: Shape, dtype: np.dtype[Any], gives_indices: bool) -> None:
         check_chunk(shape, dtype, file.name)
         super().__init__([file], dtype, regular_grid(shape, shape), "PNG")

@@ -56,7 +56,8 @@ def _by_value(paths: list[str]) -> tuple[list[str], bool]:
         for i in range(1, len(alike[0]), 2):
             # A hyphen that all names have is a separator.
             is_separator = all(row[i].startswith("-") for row in alike)
-            is_plain = all(row[i][int(is_separator) :].isdigit() for row in alike)
+            digits_start = 1 if is_separator else 0
+            is_plain = all(row[i][digits_start:].isdigit() for row in alike)
             for row in alike:
                 row[i - 1] += "-" if is_separator else ""
                 row[i] = abs(float(row[i])) if is_separator else float(row[i])

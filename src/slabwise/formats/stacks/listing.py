@@ -129,11 +129,7 @@ def _on_a_grid(template: str, found: list[tuple[str, dict[str, str]]]) -> Listin
     steps = [_steps(name, {index[i] for index in paths}) for i, name in enumerate(names)]
     for index in itertools.product(*steps):
         if index not in paths:
-            like = found[0][1]
-            texts = {
-                n: str(v).zfill(len(like[n]) * like[n].isdecimal()) for n, v in zip(names, index)
-            }
-            path = _FIELD.sub(lambda match, texts=texts: texts.get(match[1], match[0]), template)  # type: ignore[misc]
+            path = _expected_path(template, dict(zip(names, index)), found[0][1])
             raise FileNotFoundError(f"there is a gap in {template}: {path} is missing")
     lowered = tuple(name.lower() if len(name) == 1 else name for name in names)
     channels = steps[lowered.index("c")] if "c" in lowered else [0]
@@ -143,11 +139,18 @@ def _on_a_grid(template: str, found: list[tuple[str, dict[str, str]]]) -> Listin
     return Listing(ordered, shape, lowered, tuple(map(str, channels)) if is_named else None)
 
 
+def _expected_path(template: str, values: dict[str, int | str], like: dict[str, str]) -> str:
+    """The template with `values` in its fields, padded with zeros as the fields of `like` are."""
+    widths = {name: len(text) if text.isdecimal() else 0 for name, text in like.items()}
+    texts = {name: str(value).zfill(widths[name]) for name, value in values.items()}
+    return _FIELD.sub(lambda match: texts.get(match[1], match[0]), template)
+
+
 def _steps(name: str, values: set[int | str]) -> Sequence[int | str]:
     """The values that an axis should have. Numbers count up evenly, but channels may be names."""
     numbers = sorted(value for value in values if isinstance(value, int))
     if len(numbers) < len(values) or (name.lower() == "c" and numbers[-1] >= _WAVELENGTHS_FROM):
         return sorted(values, key=lambda value: natural_order(str(value)))
     step = math.gcd(*(n - numbers[0] for n in numbers)) if len(numbers) > 2 else 1
-    # Any longer, and the gap is found all the same.
+    # One more value than there are files is enough to find the first gap.
     return range(numbers[0], numbers[-1] + 1, step)[: len(numbers) + 1]

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slabwise.formats.bases.boxes import read_box
 from slabwise.formats.container import Opened
 from slabwise.formats.stacks.listing import Listing
-from slabwise.geometry.grids import Partition, cell_box, overlaps
+from slabwise.geometry.grids import Partition, cell_box
 from slabwise.geometry.messages.warning import warn, warning_once
 from slabwise.geometry.metadata.aligning import misplacement_mm
 from slabwise.geometry.metadata.attributes import Attrs, describes_values, scales
 from slabwise.geometry.metadata.space import Axis, Meta
-from slabwise.geometry.regions import Box, Shape, box_of, box_shape, check_shape, crop, region_of
+from slabwise.geometry.regions import Box, Shape, check_shape
 from slabwise.graph.reader import Reader
-from slabwise.runtime.buffers import allocate
 from slabwise.storage.stamps import Watch
 
 CHECKED_ON_OPENING = 32
@@ -46,7 +46,7 @@ def open_stack(
         others.append(count - 1)
     apart: set[int] = set()
     for number in others:
-        other = reader.open_member(number)
+        other = reader.open_member(number)[1]
         attrs = {k: v for k, v in attrs.items() if repr(v) == repr(other.attrs.get(k))}
         if other.affine is None:
             apart.update(_axes_apart(meta, other, first.shape))
@@ -78,7 +78,7 @@ def open_stack(
 
 
 def _saying_once(open_member: Callable[[str], Opened], given: set[Hashable], path: str) -> Opened:
-    """What is true of one file is usually true of all."""
+    """Opens a file, without repeating a warning that another file of the stack has given."""
     with warning_once(given):
         return open_member(path)
 
@@ -86,7 +86,7 @@ def _saying_once(open_member: Callable[[str], Opened], given: set[Hashable], pat
 def _comparing_scales(
     open_member: Callable[[str], Opened], first: str, first_attrs: Attrs, path: str
 ) -> Opened:
-    """Also for the files that are not opened until they are read."""
+    """Opens a file, and warns if it scales its values in another way than the first one does."""
     reader, meta = open_member(path)
     for key, value in (*first_attrs.items(), *meta.attrs.items()):
         if scales(key, value) and repr(first_attrs.get(key)) != repr(meta.attrs.get(key)):
@@ -133,6 +133,8 @@ def _suspects(paths: Sequence[str], first: Reader) -> list[int]:
 
 
 class StackReader(Reader):
+    """Reads the files of a listing along new leading axes, in the chunks of the first file."""
+
     def __init__(
         self,
         listing: Listing,
@@ -179,10 +181,7 @@ class StackReader(Reader):
             self.renew_identity()
         return has
 
-    def open_member(self, number: int) -> Meta:
-        return self._opened(number)[1]
-
-    def _opened(self, number: int) -> Opened:
+    def open_member(self, number: int) -> Opened:
         path, first = self._listing.paths[number], self._first
         member, meta = self._open(path)
         self._watch.look_at(path)
@@ -198,7 +197,7 @@ class StackReader(Reader):
 
     def _member(self, chunk: Shape) -> Reader:
         number = int(np.ravel_multi_index(chunk[: self._rank], self._listing.shape))
-        return self._members.get(number) or self._opened(number)[0]
+        return self._members.get(number) or self.open_member(number)[0]
 
     def chunk_before(self, chunk: Shape) -> Shape | None:
         member = self._member(chunk)
@@ -209,24 +208,3 @@ class StackReader(Reader):
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any]:
         box = cell_box(self.grid, chunk, part)
         return read_box(self._member(chunk), box[self._rank :])[(None,) * self._rank]
-
-
-def read_box(reader: Reader, box: Box) -> NDArray[Any]:
-    """Files of one stack may each be cut into chunks in their own way."""
-    wanted, out = list(overlaps(reader.grid, region_of(box))), None
-    for cell, in_box, in_cell in wanted:
-        values = reader.read(cell, box_of(in_cell) if reader.reads_parts else None)
-        if values is not None and not reader.reads_parts:
-            values = crop(values, box_of(in_cell))
-        # A view of a larger chunk would hold more in the cache than is counted.
-        is_alone = len(wanted) == 1 and (reader.reads_parts or _is_whole(reader, cell, box))
-        if values is not None and is_alone:
-            return values
-        out = allocate(box_shape(box), reader.dtype) if out is None else out
-        crop(out, in_box)[...] = reader.fill_value if values is None else values
-    assert out is not None
-    return out
-
-
-def _is_whole(reader: Reader, cell: Shape, box: Box) -> bool:
-    return cell_box(reader.grid, cell) == box

@@ -246,7 +246,7 @@ _OF_THE_FIRST_SERIES: dict[str, _Maker] = {
 
 
 def makers_of(tiff: Any, is_first_series: bool) -> list[_Maker]:
-    """Those that have a say about a series, the most trusted first."""
+    """The functions that describe a series from this file's tags, the most trusted first."""
     known = _OF_THE_FIRST_SERIES | _OF_EVERY_SERIES if is_first_series else _OF_EVERY_SERIES
     makers = [maker for flag, maker in known.items() if getattr(tiff, f"is_{flag}", False)]
     if tiff.pages.first.is_scanimage:

@@ -32,7 +32,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 
 
 def read_meta(tiff: Any, series: Any, number: int, level: Any, path: str) -> tuple[Shape, Meta]:
-    """The shape too, since our own files keep the axes of length 1 that tifffile drops."""
+    """A level's shape and metadata. Our own files keep the axes of length 1 that tifffile drops."""
     descriptions, record = _descriptions(tiff, series, number, path)
     shape, meta = tuple(level.shape), _joined(series, descriptions)
     samples = level.axes.find("S")
@@ -84,7 +84,7 @@ def _descriptions(tiff: Any, series: Any, number: int, path: str) -> tuple[list[
             readers.insert(1 if tiff.is_mmstack else 0, functools.partial(_ome_sizes, tiff))
     descriptions = []
     for read in readers:
-        # A maker's tag that lacks the fields we know leaves the word to the next description.
+        # A maker's tag that lacks the fields we know is skipped, so the next one applies.
         with contextlib.suppress(*_MALFORMED):
             descriptions.append(read())
     return descriptions, record

@@ -19,6 +19,7 @@ from slabwise.formats.tiff import pictures
 from slabwise.geometry.grids import Grid, cell_box, overlaps, regular_grid
 from slabwise.geometry.regions import Box, Shape, box_of, box_shape, crop, even_edge, region_of
 from slabwise.geometry.tuning import tuning
+from slabwise.graph.reader import native
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.counters import count
 from slabwise.storage.compressors import check_chunk
@@ -75,6 +76,8 @@ class _Coding:
 
 @dataclass(slots=True)
 class Page:
+    """Where the strips or tiles of one page lie in its file, and how to decode them."""
+
     file: File
     coding: _Coding
     offsets: NDArray[np.int64]
@@ -167,12 +170,9 @@ class PageReader(FileReader):
     """Reads the pages of a TIFF series as one array, whose chunks are their strips or tiles."""
 
     def __init__(self, files: list[File], format: str, shape: Shape, pages: list[Page]) -> None:
-        coding = pages[0].coding
+        coding, dtype = pages[0].coding, native(pages[0].coding.dtype)
         for page in pages:
-            if (page.coding.shape, page.coding.dtype.str[1:]) != (
-                coding.shape,
-                coding.dtype.str[1:],
-            ):
+            if page.coding.shape != coding.shape or native(page.coding.dtype) != dtype:
                 raise ValueError(f"{page.file.name} differs in shape or dtype from {files[0].name}")
         # The axes that are longer than 1 are those that count the pages, then those of a page.
         long = [axis for axis, length in enumerate(shape) if length > 1]
@@ -180,10 +180,8 @@ class PageReader(FileReader):
         split = len(long) - len(self._slots)
         self._counting, self._inner = long[:split], long[split:]
         self._counts = [shape[axis] for axis in self._counting]
-        inner_shape = [shape[axis] for axis in self._inner]
-        if inner_shape != [coding.shape[i] for i in self._slots] or math.prod(self._counts) != len(
-            pages
-        ):
+        fits = [shape[axis] for axis in self._inner] == [coding.shape[i] for i in self._slots]
+        if not fits or math.prod(self._counts) != len(pages):
             raise OSError(
                 f"{files[0].name} is damaged or truncated: its {len(pages):,} pages do not make "
                 f"up the shape {shape} that it declares"
@@ -197,7 +195,7 @@ class PageReader(FileReader):
         is_one_local_file = len(self.files) == 1 and self.concurrency == 1 and hasattr(os, "pread")
         has_tiles = edges[3] < coding.shape[3] and all(own.coding.segment == edges for own in pages)
         has_tiles = has_tiles and math.prod(self.chunks) == math.prod(edges)
-        # Each call of the system passes the GIL on, and a slide's tiles are small and many.
+        # A slide has many small tiles, and opening its file for each would cost system calls.
         self._open_file = Shared(self.files[0].open) if is_one_local_file and has_tiles else None
 
     def reading(self) -> contextlib.AbstractContextManager[object]:

@@ -21,15 +21,22 @@ _GDAL_NODATA = 42113
 _MOST_COLOURS_KEPT = 256
 
 
+def _decodes_to_rgb(page: Any) -> bool:
+    is_converted = page.photometric == _YCBCR and page.compression in _DECODED_TO_RGB
+    return bool(page.photometric == _RGB or is_converted)
+
+
 def is_rgb(page: Any) -> bool:
     """A fourth sample that is not alpha, such as infrared, makes them plain channels."""
-    is_converted = page.photometric == _YCBCR and page.compression in _DECODED_TO_RGB
     has_alpha = page.samplesperpixel == 4 and page.extrasamples != (0,)
-    return (page.photometric == _RGB or is_converted) and (page.samplesperpixel == 3 or has_alpha)
+    return _decodes_to_rgb(page) and (page.samplesperpixel == 3 or has_alpha)
 
 
 def value_attributes(tiff: Any, series: Any, path: str) -> Json:
-    """These end with the first operation that changes the values. Most come with a warning."""
+    """The attributes that say what the values mean, most of which come with a warning.
+
+    The first operation that changes the values drops them.
+    """
     page = series.keyframe
     attrs = _photometric(tiff, page, path)
     if tiff.is_imagej and "cf" in tiff.imagej_metadata:
@@ -53,8 +60,7 @@ def _photometric(tiff: Any, page: Any, path: str) -> Json:
     is_stated = "PhotometricInterpretation" in page.tags and not (
         tiff.is_shaped and page.bitspersample == 1
     )
-    is_converted = page.photometric == _YCBCR and page.compression in _DECODED_TO_RGB
-    if not is_stated or is_converted or page.photometric in (_MINISBLACK, _RGB):
+    if not is_stated or _decodes_to_rgb(page) or page.photometric == _MINISBLACK:
         return {}
     attrs: Json = {"photometric_interpretation": name}
     if page.photometric == _PALETTE:

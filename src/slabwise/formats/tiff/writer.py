@@ -14,7 +14,7 @@ from slabwise.formats.bases.file_writer import FileWriter, bytes_of, number_of
 from slabwise.formats.container import Opened
 from slabwise.formats.metadata.record import as_json, to_record
 from slabwise.formats.tiff.levels import Levels
-from slabwise.formats.tiff.ome import OME_TYPES, ome_xml
+from slabwise.formats.tiff.ome_writing import OME_TYPES, ome_xml
 from slabwise.formats.tiff.opening import open_file
 from slabwise.formats.writer import SaveRequest
 from slabwise.geometry.grids import cell_count
