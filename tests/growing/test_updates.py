@@ -131,6 +131,22 @@ def test_a_dataset_that_h5py_made_keeps_its_filters_and_neighbours(settings):
         sw.asarray(MOVIE).save("a.h5", "plain", append=0)
 
 
+@pytest.mark.parametrize("dtype", ["c8", "c16", "M8[s]"])
+def test_matlab_s_complex_numbers_and_h5py_s_dates_can_be_updated(dtype):
+    if dtype.startswith("c"):
+        values = (MOVIE + 1j * MOVIE[::-1]).astype(dtype)
+        stored = values.view([("real", values.real.dtype), ("imag", values.real.dtype)])
+    else:
+        values = MOVIE.astype(dtype)
+        stored = values.astype(h5py.opaque_dtype(values.dtype))
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("data", data=stored[3:6], chunks=(2, 4, 5), maxshape=(None, 9, 14))
+        file["data"].attrs["MATLAB_class"] = "double"
+    sw.asarray(values[:3]).save("a.h5", region=np.s_[:3])
+    assert_same(sw.asarray(values[3:]).save("a.h5", append=0), values)
+    assert read_by_others("a.h5").tobytes() == stored.tobytes()
+
+
 @pytest.mark.parametrize("dtype", ["?", "f2", "c8", "U3", "T", "M8[s]", [("a", "i2"), ("b", "f4")]])
 @pytest.mark.filterwarnings("ignore::Warning:zarr")
 def test_every_dtype_can_be_appended(dtype):
@@ -283,6 +299,22 @@ def test_an_update_that_stops_at_any_rename_can_be_repeated(how, monkeypatch):
         movie()[5:7].save("a.ome.zarr", **how)
         assert_like_a_plain_save("a.ome.zarr", new, settings, axes="tyx")
     assert 4 < allowed < 99
+
+
+def test_a_region_writes_an_earlier_log_only_if_the_array_has_none(monkeypatch):
+    replace, destinations = os.replace, []
+
+    def noting(source, destination):
+        if "slabwise-scratch" not in destination:
+            destinations.append(os.path.basename(destination))
+        replace(source, destination)
+
+    movie().save("a.zarr")
+    monkeypatch.setattr(os, "replace", noting)
+    for expected in 2, 1:
+        destinations.clear()
+        movie()[:2].save("a.zarr", region=np.s_[2:4])
+        assert destinations.count(".slabwise-updates") == expected
 
 
 SPACED = {"spacing": 0.5, "units": "um"}

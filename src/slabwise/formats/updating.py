@@ -50,16 +50,16 @@ class UpdateLog(NamedTuple):
     replaced_ns: int = 0
     """When a region was last replaced."""
     rewritten_ns: int = 0
-    """When one was last replaced that was known to be written."""
+    """When a region was last replaced that had been written before."""
     axis: int = 0
-    """The one that was last appended to."""
+    """The axis that was last appended to."""
 
     @classmethod
     def begin(cls, shape: Shape, is_written: bool, axis: int = 0) -> UpdateLog:
         return cls(shape, time.time_ns(), (whole_box(shape),) if is_written else (), axis=axis)
 
     def after(self, box: Box, shape: Shape, appends: bool) -> UpdateLog:
-        """An append vouches for all that came before it."""
+        """The log once `box` is written. After an append, the whole array counts as written."""
         if appends:
             axis = next((i for i, part in enumerate(box) if part.start), self.axis)
             return self._replace(shape=shape, boxes=(whole_box(shape),), axis=axis)
@@ -70,9 +70,6 @@ class UpdateLog(NamedTuple):
             replaced_ns=now,
             rewritten_ns=now if is_again else self.rewritten_ns,
         )
-
-    def changed_ns(self, only_written: bool) -> int:
-        return self.rewritten_ns if only_written else self.replaced_ns
 
     def encode(self) -> bytes:
         boxes = [[(part.start, part.stop) for part in box] for box in self.boxes]
@@ -89,12 +86,33 @@ class UpdateLog(NamedTuple):
         return None
 
 
+class RegionWatch:
+    """Tells an open reader, from its array's log, when a region has been replaced."""
+
+    def __init__(self) -> None:
+        self.opened_ns = time.time_ns()
+        self.settled: int | None = None
+        """For a follower, how many frames it reads. The others may still be written."""
+        self._seen: tuple[int, int] | None = None
+
+    def is_unsettled(self, stop: int) -> bool:
+        """Whether a chunk or a file whose frames end at `stop` may still be written to."""
+        return self.settled is not None and stop > self.settled
+
+    def has_new_region(self, log: UpdateLog | None) -> bool:
+        """Whether one was replaced since the last call. A follower expects gaps to be filled."""
+        seen, now = self._seen, (log.replaced_ns, log.rewritten_ns) if log else (0, 0)
+        self._seen, which = now, 0 if self.settled is None else 1
+        # Another machine's clock may be behind, so ours counts only for the first call.
+        return now[which] > self.opened_ns if seen is None else now[which] != seen[which]
+
+
 class Updatable(ABC):
     """The place of an array that can be appended to, or have a region replaced."""
 
     path: str
     locked_path: str
-    """What a save to that place holds the write lock of."""
+    """The file or folder whose write lock a save to this place takes."""
     is_pyramid = False
     """It is known after `open`."""
 

@@ -54,9 +54,10 @@ class Arrivals:
         return isinstance(self._frames, FolderFrames) and self._frames.is_settling
 
     def look(self, is_last: bool = False) -> None:
-        """A look that `is_last` takes the writer for idle, and raises what others would bear with.
+        """Counts the whole frames again. A look that `is_last` assumes that the writer has stopped.
 
-        A writer may not have made its store yet, or be in the middle of writing its metadata.
+        Earlier looks ignore errors for a while, since a writer may not have made its store yet, or
+        be in the middle of writing its metadata.
         """
         try:
             with warning_once(self._warned):
@@ -76,7 +77,7 @@ class Arrivals:
             self._failing_since = None
 
     def _find(self) -> FolderFrames | StoredFrames | None:
-        """None while there is nothing to tell by."""
+        """None until the source holds enough to tell a store from a folder of files."""
         path, stored = self._source, StoredFrames(self._source, self._key, self._options)
         if is_url(path) or os.path.isfile(existing_part(path)):
             return stored

@@ -23,7 +23,7 @@ from slabwise.storage.files import stamp_of
 
 
 class FolderFrames:
-    """`source` is the folder, or a glob."""
+    """Counts the whole TIFF files of `source`, which is a folder or a glob."""
 
     def __init__(self, source: str, key: Key) -> None:
         self._source, self._key = source, key

@@ -56,6 +56,8 @@ class _Filled(enum.Enum):
 
 
 class StoredFrames:
+    """Counts the whole frames of one array, which it opens anew at each `look`."""
+
     def __init__(self, source: str, key: Key, options: StorageOptions) -> None:
         self._source, self._key, self._options = source, key, options
         self.count = 0
@@ -119,7 +121,7 @@ class StoredFrames:
             return log is not None and log.begun_ns == self._log.begun_ns
         return old.stored_identity == new.stored_identity
 
-    def _count_earlier_frames(self, reader: Reader, is_last: bool) -> None:
+    def _count_earlier_frames(self, reader: _Growing, is_last: bool) -> None:
         now = time.monotonic()
         if self._promised and now >= self._promised[1]:
             self.count, self._promised = max(self.count, self._promised[0]), None
@@ -156,29 +158,23 @@ class StoredFrames:
             )
 
 
-def _log_of(reader: Reader) -> UpdateLog | None:
-    if isinstance(reader, ZarrReader):
-        log = read_log(reader.store, reader.key)
-    else:
-        assert isinstance(reader, Hdf5Reader)
-        log = reader.log
+def _log_of(reader: _Growing) -> UpdateLog | None:
+    log = read_log(reader.store, reader.key) if isinstance(reader, ZarrReader) else reader.log
     fits = log and (log.shape[1:] == reader.shape[1:] or 0 < log.axis < len(reader.shape))
     return log if fits else None
 
 
-def _is_saved_whole(reader: Reader) -> bool:
+def _is_saved_whole(reader: _Growing) -> bool:
     if isinstance(reader, Hdf5Reader):
         return reader.with_dataset(attributes.is_saved_whole)
-    assert isinstance(reader, ZarrReader)
     entry = read_entry(reader.store, reader.key)
     return bool(entry and is_saved_whole(entry, reader))
 
 
-def _stored_length(reader: Reader) -> int:
+def _stored_length(reader: _Growing) -> int:
     """No frame from this one on has a chunk."""
     if isinstance(reader, ZarrReader):
         return stored_length(reader)
-    assert isinstance(reader, Hdf5Reader)
 
     def length(dataset: Any) -> int:
         if not (dataset.chunks and (count := dataset.id.get_num_chunks())):

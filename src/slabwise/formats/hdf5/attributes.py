@@ -39,7 +39,7 @@ _MAX_ATTRIBUTE_BYTES = 2**15
 
 
 def plain_attributes(item: Any) -> Json:
-    """In JSON's types, without those that have none, such as references."""
+    """The attributes of a dataset or a group as JSON. Others, such as references, are left out."""
     attrs = {}
     for name in item.attrs:
         with contextlib.suppress(OSError, TypeError, ValueError):
@@ -52,7 +52,10 @@ def read_log(dataset: Any) -> UpdateLog | None:
 
 
 def mark_as_saved_whole(dataset: Any) -> None:
-    """In HDF5's comment, which is no attribute. A dataset without values waits to be filled."""
+    """The mark is HDF5's comment, so that it does not show among the attributes.
+
+    A dataset without any stored value gets none, since it waits to be filled.
+    """
     if dataset.id.get_storage_size():
         dataset.file.id.set_comment(dataset.name.encode(), _saved_comment(dataset))
 
@@ -67,7 +70,7 @@ def _saved_comment(dataset: Any) -> bytes:
 
 
 def write_log(dataset: Any, log: UpdateLog) -> None:
-    """Its text is padded, so that it is mostly rewritten where it lies."""
+    """The text is padded, so that HDF5 can mostly rewrite the attribute in place."""
     text = log.encode()
     if len(text) > _MAX_ATTRIBUTE_BYTES:
         text = log._replace(boxes=log.boxes[:1]).encode()
@@ -106,7 +109,7 @@ def _names(dataset: Any, attrs: Json, shape: Shape) -> list[str | None]:
     names = attrs.get(_LABELS)
     with contextlib.suppress(KeyError, TypeError, ValueError, RuntimeError, IndexError):
         if not names and "DIMENSION_LIST" in dataset.attrs:
-            names = [len(d) and d[0].name.rpartition("/")[2] for d in dataset.dims]
+            names = [d[0].name.rpartition("/")[2] if len(d) else None for d in dataset.dims]
         elif not names and attrs.get("CLASS") == "DIMENSION_SCALE":
             names = [dataset.name.rpartition("/")[2]]
         elif not names:
@@ -142,7 +145,7 @@ def _voxel_size(meta: Meta) -> list[float] | None:
 
 
 def _with_voxel_size(meta: Meta, shape: Shape, sizes: Any) -> Meta:
-    """It wins over our record, since another program may have calibrated the image since."""
+    """Fiji's attribute overrides our record, as Fiji may have calibrated the image later."""
     spatial, axes = _sized_axes(meta), list(meta.axes)
     if sizes == _voxel_size(meta):
         return meta

@@ -107,7 +107,7 @@ class Overlay(io.RawIOBase):
     def prepare(self, has_old_content: bool) -> list[tuple[int, bytearray]]:
         """Completes the appended bytes, and returns the runs of old bytes that must change."""
         self.check()
-        self._file.truncate(max(self.size, self.protected_bytes * has_old_content))
+        self._file.truncate(max(self.size, self.protected_bytes) if has_old_content else self.size)
         if has_old_content:
             os.fsync(self._file.fileno())
         runs: list[tuple[int, bytearray]] = []

@@ -132,7 +132,7 @@ class Parts:
             yield _numbered(names[0], number), _numbered(names[1], number), rows
 
     def _numbers_of(self, dataset: Any, home: str | None, file_name: str, key: str) -> list[int]:
-        """Of the numbered parts that exist."""
+        """The numbers of the parts that exist, for a name with %b."""
         if "%b" in file_name:
             patterns = map(glob.escape, _places(home, file_name))
             paths = (path for p in patterns for path in glob.glob(_numbered(p, "[0-9]*")))

@@ -34,27 +34,34 @@ from slabwise.formats.hdf5.attributes import (
     read_meta,
     warn_of_groups_above,
 )
+from slabwise.formats.hdf5.filters import (
+    H5PY_ERRORS,
+    filter_names,
+    load_filters,
+    own_filters,
+    read_failure,
+    refuse_inflating,
+    stored_chunk,
+    undo_filters,
+)
 from slabwise.formats.hdf5.handles import opened, opened_dataset, unreadable
 from slabwise.formats.hdf5.links import BrokenLink, follow
 from slabwise.formats.hdf5.parts import Parts
+from slabwise.formats.updating import RegionWatch, UpdateLog
 from slabwise.geometry.coverage import whole_box
 from slabwise.geometry.grids import cell_box, regular_grid
 from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.regions import Box, Shape, box_shape, check_shape, slab_shape
 from slabwise.graph.reader import Reader
-from slabwise.runtime.buffers import allocate, item_bytes
+from slabwise.runtime.buffers import item_bytes
 from slabwise.runtime.counters import count
-from slabwise.runtime.extras import require
 from slabwise.storage import compressors
-from slabwise.storage.files import Bytes, Damaged, File, removed
+from slabwise.storage.files import Damaged, File, removed
 from slabwise.storage.names import MAX_GROUP_DEPTH
 from slabwise.storage.stores import clean_key, join
 
 T = TypeVar("T")
 
-_SHUFFLE = 2
-_FLETCHER32 = 3
-_COMPRESSORS = {1: "zlib", 307: "bz2", 32001: "blosc", 32004: "hdf5-lz4", 32015: "zstd"}
 _MATLAB_COMPLEX: dict[np.dtype[Any], np.dtype[Any]] = {
     np.dtype([("real", f"<f{size}"), ("imag", f"<f{size}")]): np.dtype(f"<c{2 * size}")
     for size in (4, 8)
@@ -63,7 +70,6 @@ _PIECE_BYTES = 2**22
 _BIGDATAVIEWER_CELLS = re.compile(r"t\d+/(s\d+)/\d+/cells")
 _SAMPLES = 4
 _MOST_ATTEMPTS = 100
-_H5PY_ERRORS = (OSError, RuntimeError, KeyError)
 
 
 def open_file(file: File, key: str | int | None, level: int, in_group: bool = False) -> Opened:
@@ -149,6 +155,8 @@ def _contents(group: Any, shown: str) -> Contents:
 
 
 class Hdf5Group(Container):
+    """An HDF5 group, as a container of named arrays."""
+
     format = "HDF5"
 
     def __init__(self, file: File, key: str) -> None:
@@ -172,6 +180,8 @@ def open_container(file: File, key: str) -> Container:
 
 
 class Hdf5Reader(Reader):
+    """Reads one dataset, and notices when it is changed or replaced in its file."""
+
     has_fixed_layout = True
 
     def __init__(self, file: File, key: str, dataset: Any) -> None:
@@ -200,14 +210,14 @@ class Hdf5Reader(Reader):
         self._file, self._shared = file, Shared(functools.partial(opened_dataset, file, key))
         self._stamp, self._identity = file.stamp, self._identity_of(dataset)
         self.key, self.log = key, read_log(dataset)
-        self._replaced_ns = self.log.replaced_ns if self.log else 0
-        self._settled: int | None = None
+        self._regions = RegionWatch()
+        self._regions.has_new_region(self.log)  # Later logs are compared with this one.
         self._parts = Parts(file.path, dataset, name)
         self.paths = (f"{file.guarded_path}/{key}", *self._parts.paths)
         self._samples: list[tuple[Shape, Box | None, int | None]] = []
         """The first reads, and their checksums."""
-        self.filters = _own_filters(dataset, name)
-        names = ", ".join(_filter_names(dataset)) or "uncompressed"
+        self.filters = own_filters(dataset, name)
+        names = ", ".join(filter_names(dataset)) or "uncompressed"
         self.format = f"HDF5, {'virtual' if dataset.is_virtual else names}"
         if dtype.kind in "biufc" and not inner:
             self.fill_value = self._in_own_type(np.asarray(dataset.fillvalue))
@@ -232,9 +242,9 @@ class Hdf5Reader(Reader):
 
     def settle(self, count: int) -> None:
         """Only the first `count` frames are going to be read, so later ones may be written."""
-        if self._settled is None:
-            self._replaced_ns, self._samples = self.log.rewritten_ns if self.log else 0, []
-        self._settled = count
+        if self._regions.settled is None:
+            self._samples = []
+        self._regions.settled = count
 
     def is_as_opened(self, dataset: Any) -> bool:
         return self._identity_of(dataset) == self._identity and dataset.shape == self.shape
@@ -246,7 +256,7 @@ class Hdf5Reader(Reader):
             with handle as own, self._file.holding_a_lock():
                 try:
                     result = function(own.dataset)
-                except (Damaged, *_H5PY_ERRORS):
+                except (Damaged, *H5PY_ERRORS):
                     if not own.is_outdated():
                         raise
                 else:
@@ -262,21 +272,21 @@ class Hdf5Reader(Reader):
             self._file.check()
         has = self._parts.have_changed()
         if has or stamp != self._stamp:
-            replaced_ns = self.with_dataset(self._look_again)
+            has |= self._regions.has_new_region(self.with_dataset(self._look_again))
             # The file also changes when another dataset is added, so only values can tell.
             differences = (_checksum(self._read(c, part)) != crc for c, part, crc in self._samples)
-            if has := has or replaced_ns != self._replaced_ns or any(differences):
+            if has := has or any(differences):
                 self._samples = []
-            self._stamp, self._replaced_ns = stamp, replaced_ns
+            self._stamp = stamp
             self.renew_identity()
         return has
 
-    def _look_again(self, dataset: Any) -> int:
-        """Raises if it is another dataset, and returns when a region of it was last replaced."""
+    def _look_again(self, dataset: Any) -> UpdateLog | None:
+        """Returns the dataset's log as it is now, or raises if another has taken its place."""
         if self._identity_of(dataset) != self._identity:
             raise OSError(f"{self.name} was replaced after it was opened; open it again")
         self._parts = Parts(self._file.path, dataset, self.name)
-        return log.changed_ns(self._settled is not None) if (log := read_log(dataset)) else 0
+        return read_log(dataset)
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
         return self._shared.using()
@@ -286,8 +296,9 @@ class Hdf5Reader(Reader):
 
     def read(self, chunk: Shape, part: Box | None = None) -> NDArray[Any] | None:
         values = self._read(chunk, part)
-        may_fill = self._settled is not None and (chunk[0] + 1) * self.chunks[0] > self._settled
-        if len(self._samples) < _SAMPLES and not may_fill:
+        if len(self._samples) < _SAMPLES and not (
+            chunk and self._regions.is_unsettled((chunk[0] + 1) * self.chunks[0])
+        ):
             self._samples.append((chunk, part, _checksum(values)))
         return values
 
@@ -297,15 +308,14 @@ class Hdf5Reader(Reader):
         try:
             if self.filters is None:
                 return self.with_dataset(lambda dataset: self._through_h5py(dataset, box))
-            if (
-                stored := self.with_dataset(lambda dataset: _stored_chunk(dataset, corner))
-            ) is None:
+            if (stored := self.with_dataset(lambda dataset: stored_chunk(dataset, corner))) is None:
                 return None
             skipped, data = stored
             count(chunks_read=1, bytes_read=len(data))
+            packed, itemsize = np.frombuffer(data, np.uint8), self.dtype.itemsize
+            plain = undo_filters(self.filters, skipped, packed, self.chunk_bytes, itemsize)
             # An append may fill the rest of a chunk, which the samples must not notice.
-            values = self._decoded(np.frombuffer(data, np.uint8), skipped)
-            return values[whole_box(box_shape(box))]
+            return np.ndarray(self.chunks, self._stored_dtype, plain)[whole_box(box_shape(box))]
         except Damaged as error:
             raise OSError(f"chunk {chunk} of {self.name} is damaged: {error}") from None
 
@@ -314,34 +324,19 @@ class Hdf5Reader(Reader):
         return np.asarray(values.view(self.dtype) if is_in_fields else values, self.dtype)
 
     def _through_h5py(self, dataset: Any, box: Box) -> NDArray[Any]:
-        _load_filters(dataset, self.name)
-        _refuse_inflating(dataset, box)
+        load_filters(dataset, self.name)
+        refuse_inflating(dataset, box)
         if self._parts.paths:
             self._parts.check(box)
         try:
             source = dataset.asstr(errors="replace") if self.dtype.kind == "T" else dataset
             values = self._in_own_type(source[(*box, ...)])
-        except _H5PY_ERRORS as error:
-            raise _failure(error) from None
+        except H5PY_ERRORS as error:
+            raise read_failure(error) from None
         if self._parts.paths:
             self._parts.check(box, reopens=dataset.is_virtual and _has_fill(values, dataset))
         count(chunks_read=1, bytes_read=values.nbytes)
         return values
-
-    def _decoded(self, data: Bytes, skipped: int) -> NDArray[Any]:
-        size = self.chunk_bytes
-        for position, code in reversed(list(enumerate(self.filters or ()))):
-            if skipped >> position & 1:
-                continue
-            if code == _FLETCHER32:
-                data = compressors.decode("fletcher32", data, None)
-            elif code == _SHUFFLE:
-                compressors.check_size(len(data), size)
-                data = _unshuffled(data, self.dtype.itemsize)
-            else:
-                data = compressors.decode(_COMPRESSORS[code], data, size)
-        compressors.check_size(len(data), size)
-        return np.ndarray(self.chunks, self._stored_dtype, data)
 
 
 def _checksum(values: NDArray[Any] | None) -> int | None:
@@ -355,88 +350,3 @@ def _has_fill(values: NDArray[Any], dataset: Any) -> bool:
     if values.dtype.kind not in "biufc":
         return True
     return bool(np.any(values == dataset.fillvalue) or np.any(values != values))
-
-
-def _refuse_inflating(dataset: Any, box: Box) -> None:
-    """HDF5's own filters inflate a chunk to whatever size it has, so try it within a limit."""
-    codes = [code for code, *_ in _filters(dataset)]
-    if not _COMPRESSORS.keys() & set(codes):
-        return
-    if (stored := _stored_chunk(dataset, tuple(part.start for part in box))) is None:
-        return
-    skipped, data = stored[0], np.frombuffer(stored[1], np.uint8)
-    # Twice the size leaves room for strings, whose references have 16 bytes where h5py counts 8.
-    limit = compressors.when_encoded(math.prod(dataset.chunks) * dataset.id.get_type().get_size())
-    for position, code in reversed(list(enumerate(codes))):
-        if skipped >> position & 1:
-            continue
-        if code == _FLETCHER32:
-            data = data[: -compressors.CHECKSUM_BYTES]
-        elif code not in _COMPRESSORS:
-            return
-        else:
-            data = compressors.decode(_COMPRESSORS[code], data, limit)
-
-
-def _stored_chunk(dataset: Any, corner: Shape) -> tuple[int, bytes] | None:
-    """Which filters were skipped, and the bytes. None only if HDF5 says that there are none."""
-    try:
-        stored: tuple[int, bytes] = dataset.id.read_direct_chunk(corner)
-        return stored
-    except (*_H5PY_ERRORS, MemoryError) as error:
-        # Asking searches the whole index, so it is the last resort.
-        with contextlib.suppress(*_H5PY_ERRORS):
-            is_said = type(error) is RuntimeError and "storage is not allocated" in str(error)
-            if is_said or dataset.id.get_chunk_info_by_coord(corner).byte_offset is None:
-                return None
-        raise _failure(error) from None
-
-
-def _failure(error: Exception) -> Exception:
-    if isinstance(error, MemoryError) or str(error).startswith("cannot read"):
-        return error
-    return Damaged(f"it is truncated or corrupt ({error})")
-
-
-def _unshuffled(data: Bytes, itemsize: int) -> Bytes:
-    out = allocate((len(data) // itemsize, itemsize))
-    for byte, plane in enumerate(data.reshape(itemsize, -1)):
-        out[:, byte] = plane
-    return out.reshape(-1)
-
-
-def _filters(dataset: Any) -> list[tuple[Any, ...]]:
-    settings = dataset.id.get_create_plist()
-    return [settings.get_filter(i) for i in range(settings.get_nfilters())]
-
-
-def _filter_names(dataset: Any) -> list[str]:
-    return [
-        name.decode(errors="replace").partition(";")[0][:40] or str(code)
-        for code, _, _, name in _filters(dataset)
-    ]
-
-
-def _own_filters(dataset: Any, name: str) -> tuple[int, ...] | None:
-    """The filters' codes if we can undo them all, and the result is laid out as NumPy's."""
-    import h5py
-
-    codes = tuple(code for code, *_ in _filters(dataset))
-    is_plain = dataset.chunks and dataset.dtype.kind in "biufc"
-    is_plain = is_plain and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
-    rest = codes[1:] if codes[:1] == (_SHUFFLE,) else codes
-    rest = rest[:-1] if rest[-1:] == (_FLETCHER32,) else rest
-    if is_plain and len(rest) <= 1 and set(rest) <= _COMPRESSORS.keys():
-        return codes
-    _load_filters(dataset, name)
-    return None
-
-
-def _load_filters(dataset: Any, name: str) -> None:
-    import h5py
-
-    for (code, *_), shown in zip(_filters(dataset), _filter_names(dataset)):
-        if not h5py.h5z.filter_avail(code):
-            require("hdf5plugin", "hdf5plugin", f"the filter {shown!r} of {name}")
-            if not h5py.h5z.filter_avail(code):
-                raise ValueError(f"{name} needs the HDF5 filter {code} ({shown}), which is unknown")

@@ -17,9 +17,10 @@ import numpy as np
 from slabwise.formats.container import Opened
 from slabwise.formats.hdf5.attributes import is_saved_whole, read_log, write_log
 from slabwise.formats.hdf5.editing import Edit
+from slabwise.formats.hdf5.filters import DEFLATE, SHUFFLE, encoded_chunk
 from slabwise.formats.hdf5.links import follow
 from slabwise.formats.hdf5.reader import Hdf5Reader, open_file, reading
-from slabwise.formats.hdf5.writer import DEFAULT_KEY, encoded_chunk, padded_chunk
+from slabwise.formats.hdf5.writer import DEFAULT_KEY, padded_chunk
 from slabwise.formats.updating import Updatable, Update, UpdateLog
 from slabwise.geometry.grids import cell_box, overlaps
 from slabwise.geometry.regions import Box, Shape, crop, region_of
@@ -31,7 +32,6 @@ from slabwise.storage.locks import between_updates
 from slabwise.storage.staging import naming_failures
 
 _MOST_HELD_BYTES = 2**23
-_DEFLATE, _SHUFFLE = 1, 2
 
 
 class Hdf5Place(Updatable):
@@ -70,8 +70,8 @@ class _Hdf5Update(Update):
         self.encoding_bytes = 3 * math.prod(self.chunks) * item_bytes(reader.dtype)
         self.copies = 2
         self._dtype = reader.with_dataset(self._checked_dtype)
-        shuffling = [_SHUFFLE] if reader.dtype.itemsize > 1 else []
-        self._compresses = reader.filters == (*shuffling, _DEFLATE)
+        shuffling = [SHUFFLE] if reader.dtype.itemsize > 1 else []
+        self._compresses = reader.filters == (*shuffling, DEFLATE)
         self._is_direct = self._compresses or reader.filters == ()
 
     def _checked_dtype(self, dataset: Any) -> Any:
@@ -88,6 +88,13 @@ class _Hdf5Update(Update):
     def _encoded(self, values: Values) -> bytes:
         fill = np.asarray(self._reader.fill_value, self._dtype)
         return bytes(encoded_chunk(padded_chunk(values, self.chunks, fill), self._compresses))
+
+    def _in_stored_type(self, values: Values) -> Values:
+        if values.dtype.kind == "c" and self._dtype.names:
+            # MATLAB keeps a complex number in two fields. A cast would give both the real part.
+            return values.view(self._dtype)
+        # Only a copy gets the dtype's metadata, by which h5py knows how to store dates.
+        return np.array(values, self._dtype)
 
     def stored_bytes(self, chunk: Values) -> int:
         return len(self._encoded(chunk)) if self._is_direct else chunk.nbytes
@@ -134,7 +141,7 @@ class _Hdf5Update(Update):
             if isinstance(data, bytes):
                 dataset.id.write_direct_chunk([part.start for part in box], data)
             else:
-                dataset[(*box, ...)] = data.astype(self._dtype, copy=False)
+                dataset[(*box, ...)] = self._in_stored_type(data)
             edit.overlay.check()
             count(chunks_written=1, bytes_written=getattr(data, "nbytes", None) or len(data))
             if not self.appends and edit.overlay.held_bytes > _MOST_HELD_BYTES:

@@ -16,6 +16,7 @@ import numpy as np
 from slabwise.formats.container import Opened
 from slabwise.formats.hdf5.attributes import mark_as_saved_whole, to_attributes, write_log
 from slabwise.formats.hdf5.editing import Edit
+from slabwise.formats.hdf5.filters import encoded_chunk
 from slabwise.formats.hdf5.handles import opened
 from slabwise.formats.hdf5.reader import open_file
 from slabwise.formats.updating import UpdateLog
@@ -27,7 +28,7 @@ from slabwise.geometry.regions import Box, Shape, crop, region_of, resized
 from slabwise.graph.node import Cancelled, Run, Values
 from slabwise.runtime.buffers import allocate, contiguous, is_all, item_bytes
 from slabwise.runtime.counters import count
-from slabwise.storage.compressors import DEFLATE_LEVEL, check_chunk, deflate
+from slabwise.storage.compressors import DEFLATE_LEVEL, check_chunk
 from slabwise.storage.files import File
 from slabwise.storage.locks import write_lock
 from slabwise.storage.names import check_key
@@ -197,13 +198,3 @@ def padded_chunk(values: Values, chunks: Shape, fill_value: Values) -> Values:
         crop(padded, tuple(map(slice, values.shape)))[...] = values
         values = padded
     return contiguous(values, fill_value.dtype).reshape(-1)
-
-
-def encoded_chunk(row: Values, compresses: bool) -> Any:
-    data = row.view(np.uint8)
-    if not compresses:
-        return data
-    planes = allocate((row.itemsize, len(row)))
-    for byte, plane in enumerate(planes):
-        plane[...] = data[byte :: len(planes)]
-    return memoryview(deflate(planes))

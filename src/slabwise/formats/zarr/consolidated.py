@@ -48,9 +48,9 @@ def summarised_keys(group: Entry) -> list[str] | None:
 
 
 def renew_summaries(store: Store, keys: Sequence[str]) -> None:
-    """Of those groups that have one, from which other readers would get old metadata.
+    """Rewrites the summary of each group that has one, lest other readers get old metadata.
 
-    `keys` go from the top down.
+    `keys` are those of the groups, from the top down.
     """
     for key in reversed(keys):
         if (group := read_entry(store, key)) and is_consolidated(group):

@@ -85,12 +85,18 @@ def split_at_root(path: str) -> tuple[str, str]:
     return root, "" if root == path else os.path.relpath(path, root).replace(os.sep, "/")
 
 
+def keys_above(key: str) -> list[str]:
+    """The keys of the enclosing groups, from the root down: "", "a" and "a/b" for "a/b/c"."""
+    parts = key.split("/") if key else []
+    return ["/".join(parts[:count]) for count in range(len(parts))]
+
+
 def write_json(store: Store, key: str, document: Json) -> None:
     store.put(key, encode_json(document, store.locate(key)))
 
 
 def group_documents(zarr_format: int, attrs: Json) -> dict[str, Json]:
-    """By their names, in the order of writing."""
+    """A group's documents by their file names, in the order in which to write them."""
     document: Json = {"zarr_format": zarr_format}
     if zarr_format == 3:
         return {GROUP_DOCUMENT[3]: document | {"node_type": "group", "attributes": attrs}}
@@ -100,7 +106,7 @@ def group_documents(zarr_format: int, attrs: Json) -> dict[str, Json]:
 def array_documents(
     document: Json, attrs: Json, axis_names: Sequence[str | None] | None
 ) -> dict[str, Json]:
-    """By their names, in the order of writing. `document` says how the chunks are stored."""
+    """As `group_documents`, for an array. `document` says how the chunks are stored."""
     if document["zarr_format"] == 2:
         return {V2_ATTRIBUTES: attrs, ARRAY_DOCUMENT[2]: document}
     naming = {"dimension_names": list(axis_names)} if axis_names else {}
@@ -108,7 +114,7 @@ def array_documents(
 
 
 def check_documents(documents: dict[str, Json], path: str) -> None:
-    """Raises if they could not be read again. A writer asks before it begins."""
+    """Raises if a document could not be read again. A writer asks before it begins."""
     for document in documents.values():
         encode_json(document, path)
 

@@ -48,7 +48,7 @@ class ZarrGroup(Container):
 
 
 class GroupWriter:
-    """Like a `Writer`, it builds everything aside and puts it in place in one step."""
+    """Saves a group of arrays. Like a `Writer`, it builds a draft and commits it in one step."""
 
     def __init__(
         self, transaction: Transaction, keys: Collection[str], groups: Mapping[str, Json]

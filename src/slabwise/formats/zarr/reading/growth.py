@@ -12,7 +12,7 @@ import re
 import time
 from dataclasses import replace
 
-from slabwise.formats.updating import UpdateLog
+from slabwise.formats.updating import RegionWatch, UpdateLog
 from slabwise.formats.zarr.attributes import placement
 from slabwise.formats.zarr.documents import Entry, read_entry
 from slabwise.formats.zarr.reading.spec import ArraySpec, chunk_key
@@ -39,10 +39,7 @@ class Growth:
         self._edges = spec.shards or spec.chunks
         first = chunk_key(spec.key_prefix, spec.key_separators[0], (0,) * len(spec.shape))
         self._first_key, self.folder = join(entry.key, first), self._folder_number()
-        self._opened_ns = time.time_ns()
-        self._replaced_ns: int | None = None
-        self.settled: int | None = None
-        """How many frames are read, if the others may still be written."""
+        self.regions = RegionWatch()
         self._grown_axes: set[int] = set()
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -75,7 +72,7 @@ class Growth:
             return True
         # A folder that is removed and made again often gets its old number.
         first = self._store.stamp(self._first_key, time.monotonic())
-        is_rewritten = first and (first.written_ns or self._opened_ns + 1) > self._opened_ns
+        is_rewritten = first and (not first.written_ns or first.written_ns > self.regions.opened_ns)
         has_room = any(edge > length for edge, length in zip(self._edges, self._shape))
         return not is_rewritten or (has_room and self._store.has_cheap_stamps)
 
@@ -86,7 +83,7 @@ class Growth:
         """Whether this file may have changed only because the array has grown."""
         cell = re.findall(r"\d+", key.removeprefix(self._key))
         ends = [(int(i) + 1) * edge for i, edge in zip(cell, self._edges)]
-        if self.settled is not None and ends and ends[0] > self.settled:
+        if ends and self.regions.is_unsettled(ends[0]):
             return True
         with_room = {axis for axis, end in enumerate(ends) if end > self._shape[axis]}
         # An append announces its shape in the log, before it touches any file.
@@ -101,7 +98,4 @@ class Growth:
         """Whether a region was replaced since the last call, which a look at few files can miss."""
         is_worth_asking = self._grown_axes or self._store.has_cheap_stamps
         log = read_log(self._store, self._key) if is_worth_asking else None
-        known, now = self._replaced_ns, log.changed_ns(self.settled is not None) if log else 0
-        self._replaced_ns = now
-        # Another machine's clock may be behind, so ours counts only for the first call.
-        return now > self._opened_ns if known is None else now != known
+        return self.regions.has_new_region(log)

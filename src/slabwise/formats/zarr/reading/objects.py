@@ -61,7 +61,7 @@ async def _collected(items: AsyncIterator[str]) -> list[str]:
 
 
 class ObjectStore(Store):
-    """It is named by a URL of its own, which no file and no target has."""
+    """Reads through a store object of zarr's. Its made-up URL matches no file and no target."""
 
     has_cheap_stamps = False
 

@@ -55,7 +55,7 @@ class ZarrReader(StoreReader):
         place = entry.store, entry.key, entry.document_key
         super().__init__(*place, spec.decoder.dtype, grid, self._growth.explains)
         self.chunks, self.shards = spec.chunks, spec.shards
-        # It is known once a chunk has been found, or if no key has one.
+        # The separator is known once a chunk has been found, or if no key contains one.
         has_separator = len(spec.key_prefix) + len(spec.shape) > 1
         self._separator = None if has_separator else spec.key_separators[0]
         self._encoding_probes = 0
@@ -89,7 +89,7 @@ class ZarrReader(StoreReader):
 
     def settle(self, count: int) -> None:
         """Only the first `count` frames are going to be read, so later ones may be written."""
-        self._growth.settled = count
+        self._growth.regions.settled = count
 
     def _accept_new_document(self) -> bool:
         entry = read_entry(self.store, self.key)

@@ -47,6 +47,8 @@ class UnusualLayout(Exception):
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """Where an array's chunks lie, and how to decode them."""
+
     shape: Shape
     chunks: Shape
     sharding: Sharding | None
@@ -104,6 +106,13 @@ def _lengths(field: str, value: Any, rank: int | None = None) -> Shape:
     return tuple(value)
 
 
+def _chunk_edges(field: str, value: Any, shape: Shape) -> Shape:
+    """An empty array may state edges of 0."""
+    if 0 in shape and isinstance(value, list):
+        value = [edge or 1 for edge in value]
+    return _lengths(field, value, len(shape))
+
+
 def _separator(value: Any) -> str:
     if value not in SEPARATORS:
         raise ValueError(f"the chunk key separator must be '.' or '/', not {value!r}")
@@ -125,10 +134,7 @@ def _parse_v2(document: Json) -> ArraySpec:
     if document["zarr_format"] != 2:
         raise ValueError(f"zarr_format is {document['zarr_format']!r} where 2 is expected")
     shape = _lengths("shape", document["shape"])
-    chunks = document["chunks"]
-    if 0 in shape and isinstance(chunks, list):
-        chunks = [edge or 1 for edge in chunks]
-    chunks = _lengths("chunks", chunks, len(shape))
+    chunks = _chunk_edges("chunks", document["chunks"], shape)
     compressor = document["compressor"]
     codecs = [*(document.get("filters") or ()), *([compressor] if compressor else [])]
     _refuse_pickle(codecs)
@@ -182,10 +188,7 @@ def _parse_v3(document: Json) -> ArraySpec:
         or not all(isinstance(v, dict) and v.get("must_understand") is False for v in unknown)
     ):
         raise UnusualLayout
-    chunks = grid_settings["chunk_shape"]
-    if 0 in shape and isinstance(chunks, list):
-        chunks = [edge or 1 for edge in chunks]
-    chunks = _lengths("chunk_shape", chunks, len(shape))
+    chunks = _chunk_edges("chunk_shape", grid_settings["chunk_shape"], shape)
     codecs = list(document["codecs"])
     if sharding := _sharding(chunks, codecs):
         chunks, codecs = sharding.chunks, list(_named(codecs[0])[1]["codecs"])

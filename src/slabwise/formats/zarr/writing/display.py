@@ -36,14 +36,17 @@ def default_display(channel: int, count: int, dtype: np.dtype[np.generic]) -> Ch
 
 
 def usual_limits(samples: Values) -> tuple[float, float]:
-    """Of the finite samples, less the rare extremes. Zeros if there are none."""
+    """The range of the finite samples, less the rare extremes. Zeros if there are none."""
     finite = samples[np.isfinite(samples)]
     low, high = np.percentile(finite, _PERCENTILES, method="nearest") if finite.size else (0, 0)
     return float(low), float(high)
 
 
 class DisplayLimits:
-    """The exact finite range, and percentiles on a lattice that no plan can move."""
+    """Collects each channel's exact finite range, and samples for its percentiles.
+
+    The samples lie on a fixed lattice, so the limits do not depend on how the work was divided.
+    """
 
     def __init__(self, shape: Shape, meta: Meta, dtype: np.dtype[np.generic]) -> None:
         self._axis = meta.find("c")

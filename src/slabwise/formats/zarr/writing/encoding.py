@@ -60,8 +60,7 @@ class Encoding:
             self.fill_value[...] = fill_value
         # Measured on microscopy data: bit shuffling is smaller and faster for floats and masks.
         self._shuffle = 2 if dtype.kind in "bf" else 1
-        self._type_fields = _type_fields(self.fill_value, zarr_format)
-        self._may_skip = self._type_fields.pop("is_exact")
+        self._type_fields, self._may_skip = _type_fields(self.fill_value, zarr_format)
         if fill_value is Fill.NULL and zarr_format == 2:
             # A missing chunk then has no defined values, so every chunk is written.
             self._type_fields["fill_value"], self._may_skip = None, False
@@ -176,21 +175,20 @@ class Encoding:
         return [gzip] if self.compression == "gzip" else []
 
 
-def _type_fields(fill_value: Values, zarr_format: int) -> Json:
-    """The fields that name the data type, and `is_exact`: whether every reader gets this fill."""
+def _type_fields(fill_value: Values, zarr_format: int) -> tuple[Json, bool]:
+    """The fields for the data type and the fill value, and whether every reader gets this fill."""
     dtype = fill_value.dtype
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
-        return {**_ask_zarr(fill_value, zarr_format), "is_exact": True}
+        return _ask_zarr(fill_value, zarr_format), True
     fill, is_exact = fill_value.item(), True
     if dtype.kind == "f" and not math.isfinite(fill):
         fill = "NaN" if math.isnan(fill) else "Infinity" if fill > 0 else "-Infinity"
         is_exact = np.array(float(fill), dtype).tobytes() == fill_value.tobytes()
         if not is_exact and zarr_format == 3:
             fill = f"0x{fill_value.tobytes()[::-1].hex()}"
-    fields = {"fill_value": fill, "is_exact": is_exact}
     if zarr_format == 2:
-        return {**fields, "dtype": dtype.str, "filters": None}
-    return {**fields, "data_type": dtype.name, "codecs": [_LITTLE_ENDIAN]}
+        return {"fill_value": fill, "dtype": dtype.str, "filters": None}, is_exact
+    return {"fill_value": fill, "data_type": dtype.name, "codecs": [_LITTLE_ENDIAN]}, is_exact
 
 
 def _ask_zarr(fill_value: Values, zarr_format: int) -> Json:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.consolidated import renew_summaries
-from slabwise.formats.zarr.documents import Entry, read_entry, write_group
+from slabwise.formats.zarr.documents import Entry, keys_above, read_entry, write_group
 from slabwise.formats.zarr.reading.opening import level_entry, open_array
 from slabwise.geometry.metadata.pyramids import Level
 from slabwise.geometry.metadata.space import STATED, Meta
@@ -45,7 +45,7 @@ def named_like(meta: Meta, image: Meta) -> Meta:
 
 
 def fitted(shape: Shape, meta: Meta, image: list[Level], path: str) -> list[Level]:
-    """As many levels as the image has, with its factors. Without a scale, they take its own."""
+    """The labels' levels, which shrink as the image's do. Labels without a scale get its scale."""
     places = {axis.name: i for i, axis in enumerate(image[0].meta.axes) if axis.name != "c"}
     axes = []
     for number, (axis, length) in enumerate(zip(meta.axes, shape)):
@@ -88,6 +88,7 @@ def fitted(shape: Shape, meta: Meta, image: list[Level], path: str) -> list[Leve
 
 
 def register(image: Entry, name: str) -> None:
+    """Adds a label image to the list in the image's group "labels"."""
     store, key = image.store, join(image.key, FOLDER)
     attrs = dict(group.attrs) if (group := read_entry(store, key)) else {}
     new = {"version": ome.version_beside(image)}
@@ -96,5 +97,4 @@ def register(image: Entry, name: str) -> None:
     write_group(
         store, key, image.zarr_format, attrs | {"ome": section} if image.zarr_format == 3 else attrs
     )
-    parts = image.key.split("/") if image.key else []
-    renew_summaries(store, ["/".join(parts[:count]) for count in range(len(parts) + 1)])
+    renew_summaries(store, keys_above(key))

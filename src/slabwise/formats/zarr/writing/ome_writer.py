@@ -85,8 +85,8 @@ class OmeWriter(Writer):
             grid = (None,) * len(shape)
         first = self._writers[0]
         self.chunks = tuple(first.chunks[order.index(axis)] for axis in range(len(order)))
-        edges_stored = first.shards or first.chunks
-        self.file_shape = tuple(edges_stored[order.index(axis)] for axis in range(len(order)))
+        file_shape = first.shards or first.chunks
+        self.file_shape = tuple(file_shape[order.index(axis)] for axis in range(len(order)))
         self.encoding_bytes = first.encoding_bytes
         check_documents(group_documents(transaction.zarr_format, self._attributes()), self.path)
         if not image:
@@ -190,7 +190,7 @@ class OmeWriter(Writer):
 
 
 def _permuted(name: str, value: object, request: SaveRequest, order: list[int]) -> object:
-    """The user gave it in the order of their array."""
+    """Chunks or shards in the stored order of axes. The user gave them in the array's order."""
     if value is None or isinstance(value, bool):
         return value
     return tuple(edges(name, value, request.shape)[axis] for axis in order)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.consolidated import renew_summaries
-from slabwise.formats.zarr.documents import Entry, read_entry, write_group
+from slabwise.formats.zarr.documents import Entry, keys_above, read_entry, write_group
 from slabwise.formats.zarr.reading.opening import descendants
 from slabwise.formats.zarr.writing import labels
 from slabwise.geometry.messages.remedies import spelled
@@ -36,8 +36,7 @@ class Target:
         self._holds = holds
         self.store, self.key = store, key
         self.path = self.store.guarded_path(key)
-        parts = key.split("/") if key else []
-        self._parent_keys = ["/".join(parts[:count]) for count in range(len(parts))]
+        self._parent_keys = keys_above(key)
         groups = [g for k in self._parent_keys if (g := read_entry(self.store, k))]
         for group in groups:
             if group.is_array:

@@ -23,7 +23,7 @@ from slabwise.formats.writer import PyramidLevel
 from slabwise.formats.zarr import ome
 from slabwise.formats.zarr.attributes import placement
 from slabwise.formats.zarr.consolidated import renew_summaries
-from slabwise.formats.zarr.documents import Entry, read_entry
+from slabwise.formats.zarr.documents import Entry, keys_above, read_entry
 from slabwise.formats.zarr.reading.growth import LOG, read_log
 from slabwise.formats.zarr.reading.opening import level_entry, open_array
 from slabwise.formats.zarr.reading.reader import ZarrReader
@@ -48,6 +48,9 @@ from slabwise.storage.files import Bytes
 from slabwise.storage.staging import flush, naming_failures, naming_late_failures, rename
 from slabwise.storage.stamps import Stamp
 from slabwise.storage.stores import Store, join
+
+_NEW_DOCUMENT, _FIRST_LOG = "document", "first-log"
+"""Files in the draft: the metadata with the new shape, and a log for an array that has none."""
 
 
 class ZarrPlace(Updatable):
@@ -147,17 +150,20 @@ class _LevelUpdate(Update):
         return replace(self._entry, document=self._entry.document | {"shape": list(self._shape)})
 
     def stage_documents(self, appends: bool) -> None:
-        """Writes what else the update needs, so that a full disk stops it before any change."""
+        """Writes what else the update needs, so that a full disk stops it before any change.
+
+        `appends` is said of the whole update: a coarser level may keep its shape in an append.
+        """
+        entry, draft = self._new_entry(), self._staged.draft
         if self.appends:
-            entry = self._new_entry()
             attrs = {"attributes": entry.attrs} if entry.zarr_format == 3 else {}
-            self._staged.draft.put("document", encode_json(entry.document | attrs, self.path))
-        entry = self._entry
+            draft.put(_NEW_DOCUMENT, encode_json(entry.document | attrs, self.path))
         if (log := read_log(entry.store, entry.key)) is None:
-            log = UpdateLog.begin(self._old_shape, not appends and is_saved_whole(entry, self._old))
-        if not appends:
-            self._staged.draft.put("before", log.encode())
-        self._staged.draft.put(LOG, log.after(self._box, self._shape, appends).encode())
+            is_written = not appends and is_saved_whole(self._entry, self._old)
+            log = UpdateLog.begin(self._old_shape, is_written)
+            if not appends:
+                draft.put(_FIRST_LOG, log.encode())
+        draft.put(LOG, log.after(self._box, self._shape, appends).encode())
         for key in map(self._layout.key, self._touched_files()):
             new, old = self._staged.path_of(key), self._stored_path(key)
             # The old values are about to go, so their copies must outlast a power cut.
@@ -167,10 +173,20 @@ class _LevelUpdate(Update):
     def _stored_path(self, key: str) -> str:
         return self._entry.store.locate(join(self._entry.key, key))
 
-    def put_log(self, name: str = LOG) -> None:
-        rename(self._staged.path_of(name), self._stored_path(LOG))
+    def put_files_and_log(self, appends: bool) -> None:
+        log = self._stored_path(LOG)
+        if appends:
+            # An open array must hear of an append before it meets a file that has changed.
+            rename(self._staged.path_of(LOG), log)
+            self._put_files()
+            return
+        # A follower must find a log before any new file, or it would judge by the values.
+        if os.path.exists(first := self._staged.path_of(_FIRST_LOG)):
+            rename(first, log)
+        self._put_files()
+        rename(self._staged.path_of(LOG), log)
 
-    def put_files(self) -> None:
+    def _put_files(self) -> None:
         """A folder that the store lacks is moved whole, which is much faster than making it."""
         moved = None
         for key in map(self._layout.key, self._touched_files()):
@@ -187,7 +203,7 @@ class _LevelUpdate(Update):
     def put_document(self) -> None:
         if self.appends:
             entry = self._entry
-            rename(self._staged.path_of("document"), entry.store.locate(entry.document_key))
+            rename(self._staged.path_of(_NEW_DOCUMENT), entry.store.locate(entry.document_key))
 
     def reopen(self) -> Opened:
         entry = read_entry(self._entry.store, self._entry.key)
@@ -237,20 +253,14 @@ class _ZarrUpdate(_LevelUpdate):
                 level.stage_documents(self.appends)
         with _naming_partial_failures(self.path, self.appends):
             for level in self._levels:
-                # An open array must hear of an append before it meets a file that has changed.
-                # A follower must find a log before it does, or it would judge by the values.
-                level.put_log(LOG if self.appends else "before")
-                level.put_files()
-                if not self.appends:
-                    level.put_log()
+                level.put_files_and_log(self.appends)
             # Once the first level shows the new frames, all the others have them.
             for level in reversed(self._levels):
                 level.put_document()
         with naming_late_failures(self.path):
             has_limits = self._limits and self._limits.store()
             if self.appends or has_limits:
-                parts = self._entry.key.split("/")
-                renew_summaries(self._entry.store, ["/".join(parts[:n]) for n in range(len(parts))])
+                renew_summaries(self._entry.store, keys_above(self._entry.key))
             if self.appends and not self._image:
                 self._warn_of_coordinate()
 
