@@ -18,7 +18,7 @@ Opened = tuple[Reader, Meta]
 
 
 class Contents(NamedTuple):
-    """Keys are relative to the container and separated by slashes. Its own key is empty."""
+    """What a container holds, by keys such as "a/b". The container itself has the empty key."""
 
     arrays: list[str]
     groups: dict[str, dict[str, Any]]
@@ -26,7 +26,7 @@ class Contents(NamedTuple):
 
 
 class Container(ABC):
-    """Like a reader, it holds paths and never open handles."""
+    """A group of named arrays in a file or a store. It holds paths, and never open handles."""
 
     name: str
     format: str
@@ -40,7 +40,7 @@ class Container(ABC):
     def open(self, key: str) -> Opened: ...
 
     def saved_chunks(self, reader: Reader, meta: Meta) -> Shape | None:
-        """Those that a member gets when the group is saved. None leaves them to be chosen."""
+        """The chunks that a member gets when the group is saved, or None to have them chosen."""
         return reader.chunks if self.zarr_format else None
 
 

@@ -209,8 +209,9 @@ def kind_by_content(file: File) -> Kind | None:
         except Damaged:
             return None
     for kind in KINDS:
-        is_possible = (kind is named or not kind.needs_suffix) and is_gzipped <= kind.may_be_gzipped
-        if is_possible and re.match(kind.signature, head, re.DOTALL):
+        if (kind.needs_suffix and kind is not named) or (is_gzipped and not kind.may_be_gzipped):
+            continue
+        if re.match(kind.signature, head, re.DOTALL):
             return kind
     return None
 
@@ -234,7 +235,10 @@ def installed_kind(file: File) -> Kind | None:
 
 
 def kind_of(file: File) -> Kind:
-    """By content first, since names lie. Other packages are asked unless both say the same."""
+    """A file's format, by its content before its suffix, since names can lie.
+
+    The readers of other packages are asked first, unless the content and the suffix agree.
+    """
     if os.path.basename(file.name).startswith("._") and file.head(4) == _APPLE_DOUBLE:
         raise ValueError(f"{file.name} holds only macOS's notes on the file named without '._'")
     found, named = kind_by_content(file), kind_by_name(file.name)

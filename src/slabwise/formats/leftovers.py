@@ -77,7 +77,7 @@ def _in_scratch(folder: str, dry_run: bool, only_drafts: bool = False) -> Iterat
 
 
 def _local_drafts(path: str) -> dict[str, list[str]]:
-    """By stem."""
+    """The paths of the drafts of `path` and within it, by the stem of their hidden names."""
     own, drafts = list(stems(path)), dict[str, list[str]]()
     places = [os.path.dirname(stem) for stem in own if os.access(os.path.dirname(stem), os.R_OK)]
     listed = [(folder, name, False) for folder in places for name in os.listdir(folder)]

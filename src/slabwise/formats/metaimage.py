@@ -93,7 +93,7 @@ def _read_header(file: File) -> tuple[Fields, int]:
 
 
 def _warn_of_unapplied(fields: Fields, name: str) -> None:
-    """ITK applies neither."""
+    """Warns of a scale for the values, and of an orientation in letters. ITK ignores both too."""
     if scales := [field for field, value in fields.items() if attributes.scales(field, value)]:
         warn(f"{name}: its values are left as stored; apply {' and '.join(scales)} from attrs")
     # The letters name the side at which each axis starts, so RAI is the usual LPS.

@@ -7,7 +7,6 @@ import math
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -160,7 +159,7 @@ def _meta_of(attrs: Json, parent: Json, key: str, reader: N5Reader) -> Meta:
     if not isinstance(transform, dict) and listed(attrs.get("offset")) == [None] * rank:
         unfit.append("offset")
     own = {name: value for name, value in attrs.items() if name not in _STRUCTURE or name in unfit}
-    return replace(Meta(tuple(axes)), attrs=own)
+    return Meta(tuple(axes), attrs=own)
 
 
 def _factors(attrs: Json, parent: Json, key: str) -> Any:
@@ -173,6 +172,8 @@ def _factors(attrs: Json, parent: Json, key: str) -> Any:
 
 
 class N5Reader(StoreReader):
+    """Reads the blocks of one N5 dataset, whose `attrs` are given, from any store."""
+
     has_fixed_layout = True
 
     def __init__(self, store: Store, key: str, attrs: Json) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import tokenize
 import zipfile
 from typing import Any
@@ -76,6 +77,8 @@ def _parse_header(head: bytes, name: str) -> tuple[Shape, np.dtype[Any], bool]:
 
 
 class NpzFile(Container):
+    """An .npz file, as a container of named arrays."""
+
     format = "npz"
 
     def __init__(self, file: File) -> None:
@@ -106,7 +109,7 @@ class NpzFile(Container):
 
         start = _header_bytes(head(_PREAMBLE_BYTES))
         shape, dtype, is_fortran = _parse_header(head(start), file.name)
-        if start + np.prod(shape, dtype=object) * dtype.itemsize > info.file_size:
+        if start + math.prod(shape) * dtype.itemsize > info.file_size:
             raise Damaged(f"its member {info.filename!r} is truncated")
         if is_plain:
             return RawReader([file], "npz", offset + start, shape, dtype, is_fortran)
@@ -123,7 +126,7 @@ def open_container(file: File, key: str) -> Container:
 
 
 def _lost_in_npy(meta: Meta) -> list[str]:
-    """What changes later results. The spacing and the origin that slicing leaves do not count."""
+    """The metadata whose loss changes later results. A spacing from slicing does not count."""
     stated = [axis for axis in meta.axes if axis.unit or axis.authority == STATED]
     is_lost = {
         "the voxel size": any(a.unit or a.spacing != 1 for a in stated),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from slabwise.formats import kinds
 from slabwise.formats.container import MAX_KEYS_SHOWN, Container, KeyNeeded, Opened, not_a_group
+from slabwise.formats.folder_images import image_files
 from slabwise.formats.metadata.unapplied import warn_of_attributes
 from slabwise.formats.stacks import listing
 from slabwise.formats.stacks.gaps import in_checked_order
@@ -27,7 +28,7 @@ from slabwise.formats.zarr.documents import (
 from slabwise.formats.zarr.groups import ZarrGroup
 from slabwise.formats.zarr.reading.objects import located
 from slabwise.formats.zarr.reading.opening import find_entry, items, open_zarr
-from slabwise.geometry.messages.warning import ignoring_warnings, warn
+from slabwise.geometry.messages.warning import ignoring_warnings
 from slabwise.storage import zips
 from slabwise.storage.files import File
 from slabwise.storage.locations import (
@@ -51,8 +52,6 @@ Key = str | int | None
 
 _N5_DOCUMENT = "attributes.json"
 _N5_ROOT = re.compile(r".*?\.n5(?=[/\\]|$)", re.IGNORECASE)
-_FOLDERS_SHOWN = 5
-_DICOM_PREAMBLE_BYTES = 132
 
 
 class Request(NamedTuple):
@@ -80,7 +79,8 @@ class Request(NamedTuple):
     @property
     def name(self) -> str:
         first, more = self.sources[0], len(self.sources) - 1
-        return (shown(first) if is_url(first) else first) + f" and {more:,} more" * bool(more)
+        first = shown(first) if is_url(first) else first
+        return f"{first} and {more:,} more" if more else first
 
 
 def _absolute(path: Any) -> str:
@@ -96,6 +96,8 @@ class InStore(NamedTuple):
 
 
 class InFile(NamedTuple):
+    """The location of an array or a group in one file."""
+
     file: File
     kind: kinds.Kind
     key: Key
@@ -134,7 +136,8 @@ def find(
     if (match := _N5_ROOT.match(path)) or _is_unnamed_n5(path):
         root = match[0] if match else path
         return InStore(FolderStore(root), clean_key(f"{path.removeprefix(root)}/{inner}"), True)
-    return _in_folder(path)
+    paths = image_files(path)
+    return InFiles(Listing(paths, (len(paths),)), path, False)
 
 
 def _is_unnamed_n5(folder: str) -> bool:
@@ -151,7 +154,7 @@ def _in_file(file: File, key: Key, inner: str) -> InStore | InFile:
 
 
 def _find_missing(path: str, key: Key, inner: str) -> InStore | InFile | InFiles:
-    """It may be a glob or a pattern, or lead into a file, as "scan.h5/raw" does."""
+    """A path that does not exist may be a glob, a pattern, or a file and a key: "scan.h5/raw"."""
     outer = existing_part(path)
     if os.path.isfile(outer):
         inner = clean_key(f"{path.removeprefix(outer)}/{inner}")
@@ -172,62 +175,6 @@ def _find_remote(url: str, key: Key, inner: str, options: StorageOptions) -> InS
                 return _in_file(file, key, inner)
     is_n5 = store.path.lower().endswith(".n5")
     return InStore(store, join(outer, inner).rstrip("/"), is_n5)
-
-
-def _in_folder(folder: str) -> InFiles:
-    """Its images. Notes, logs and other files that lie beside them are passed over."""
-    with os.scandir(folder) as entries:
-        is_folder = {entry.name: entry.is_dir() for entry in entries}
-    names = listing.visible(list(is_folder))
-    files = [name for name in names if not is_folder[name]]
-    by_kind: dict[kinds.Kind | None, list[str]] = {}
-    for name in files:
-        by_kind.setdefault(kinds.kind_by_name(name), []).append(os.path.join(folder, name))
-    others = by_kind.pop(None, [])
-    by_kind.pop(kinds.ZIP, None)
-    # Beside files of a common format, the others are previews, originals or notes.
-    rarer = {kind: by_kind.pop(kind) for kind in list(by_kind) if kind and not kind.is_common}
-    others += [path for paths in rarer.values() for path in paths]
-    # Scanners give no suffix, or a number.
-    bare = [path for path in others if not os.path.splitext(path)[1][1:].isalpha()]
-    dicom = [path for path in (bare if by_kind else others) if _is_dicom(path)]
-    if dicom := by_kind.get(kinds.DICOM, []) + dicom:
-        by_kind[kinds.DICOM] = dicom + list(filter(_may_be_cut_dicom, bare))
-        # A few other images beside a series are its previews or conversions.
-        if 2 * len(dicom) > sum(map(len, by_kind.values())):
-            by_kind = {kinds.DICOM: by_kind[kinds.DICOM]}
-    most = max(map(len, by_kind.values()), default=0)
-    for kind, paths in rarer.items():
-        if kind.is_a_plane and len(paths) > most > 0:
-            warn(
-                f"{folder} also holds {len(paths):,} {kind.name} files, which are passed over; to "
-                f"open those, give a glob such as '*{os.path.splitext(paths[0])[1]}'"
-            )
-    by_kind = by_kind or {
-        k: v for k, v in rarer.items() if k is not kinds.BDV and not k.holds_fields
-    }
-    if len(by_kind) > 1:
-        examples = " and ".join(repr(os.path.basename(paths[0])) for paths in by_kind.values())
-        raise ValueError(
-            f"{folder} holds images of several formats, such as {examples}; choose some with a "
-            "glob, such as '*.tif'"
-        )
-    if not by_kind:
-        folders = ", ".join([repr(name) for name in names if is_folder[name]][:_FOLDERS_SHOWN])
-        hint = f"; it has the folders {folders}" if folders else ""
-        raise ValueError(f"{folder} is not a Zarr store or an N5 store, and holds no images{hint}")
-    (paths,) = by_kind.values()
-    return InFiles(Listing(paths, (len(paths),)), folder, False)
-
-
-def _is_dicom(path: str) -> bool:
-    return kinds.kind_by_content(File(path)) is kinds.DICOM
-
-
-def _may_be_cut_dicom(path: str) -> bool:
-    """A numbered file that ends before its signature must not be passed over."""
-    file, is_numbered = File(path), re.search("[0-9]", os.path.basename(path))
-    return bool(is_numbered) and file.size < _DICOM_PREAMBLE_BYTES and not any(file.head(128))
 
 
 def key_for_labels(source: Any) -> Key:

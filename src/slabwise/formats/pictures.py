@@ -32,7 +32,7 @@ def _opened(file: File) -> Iterator[Any]:
 
 
 class _Picture:
-    """It is one chunk. A palette that is not grey is left unapplied, as in a TIFF."""
+    """A picture is one chunk. A palette that is not grey is left unapplied, as in a TIFF."""
 
     def __init__(self, file: File) -> None:
         with _opened(file) as picture:
@@ -42,7 +42,7 @@ class _Picture:
         samples = (len(mode.bands),) if len(mode.bands) > 1 else ()
         self._file, self.dtype = file, np.dtype(mode.typestr)
         self.shape = self.chunks = (height, width, *samples)
-        channels = (Axis("c", is_colour=mode.mode.startswith("RGB")) for _ in samples)
+        channels = [Axis("c", is_colour=mode.mode.startswith("RGB"))] if samples else []
         attrs = {"palette": np.reshape(colours, (-1, 3)).tolist()} if colours else {}
         self.metadata = Meta((Axis("y"), Axis("x"), *channels), attrs=attrs)
         warn_of_orientation(file.name, orientation)

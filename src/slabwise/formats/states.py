@@ -20,7 +20,7 @@ DOCUMENTS = ("zarr.json", ".zarray", ".zattrs", ".zgroup", "attributes.json")
 
 
 class Survey:
-    """Looks at each path once, however often it is asked."""
+    """Collects the states of files, and looks at each path once however often it is asked."""
 
     def __init__(self) -> None:
         self._known: dict[str, list[FileState]] = {}
@@ -30,7 +30,7 @@ class Survey:
         found = set()
         for path in paths:
             if path not in self._known:
-                states = _remote(path, request) if is_url(path) else _settled(path)
+                states = _remote(path, request) if is_url(path) else _local_after_tick(path)
                 self._known[path] = list(states)
             found.update(self._known[path])
         return sorted(found)
@@ -45,7 +45,7 @@ def documents_above(path: str) -> list[str]:
     return list(filter(os.path.isfile, itertools.starmap(os.path.join, places)))
 
 
-def _settled(path: str) -> list[FileState]:
+def _local_after_tick(path: str) -> list[FileState]:
     """Where times are whole seconds, files that were written just now could change unnoticed."""
     states = list(_local(path))
     return list(_local(path)) if await_tick(int(own.version) for own in states) else states

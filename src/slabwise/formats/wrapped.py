@@ -40,7 +40,7 @@ def library_of(value: object) -> str:
 
 
 class WrappedReader(Reader):
-    """Asks for whole chunks where the object has `chunks`, and otherwise for what is needed."""
+    """Reads another library's array: in whole chunks if it has `chunks`, or else as requested."""
 
     def __init__(self, source: Any, *, concurrent: bool = False) -> None:
         if library_of(source) == "tensorstore" and any(source.origin):

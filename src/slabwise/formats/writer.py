@@ -30,9 +30,13 @@ ANYWAY = "anyway"
 
 
 def check_flag(name: str, value: Any) -> None:
-    """The text "False" would be true."""
+    """Refuses text for a flag, since "False" would count as true."""
     if isinstance(value, str):
         raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
 
 
 class OtherLayout(ValueError):
@@ -66,9 +70,7 @@ class SaveRequest:
         check_flag("overwrite", self.overwrite)
         for name in ("chunks", "shards"):
             # That is how h5py, zarr and Dask ask for the automatic choice.
-            if (value := getattr(self, name)) is True or (
-                isinstance(value, str) and value == "auto"
-            ):
+            if (value := getattr(self, name)) is True or _is_auto(value):
                 object.__setattr__(self, name, None)
         if self.ome_version not in (None, "0.5", "0.6"):
             raise ValueError(
@@ -100,13 +102,11 @@ class SaveRequest:
         """Raises if the user gave any of these options, which mean nothing to `format`."""
         for name in names:
             value = getattr(self, name)
-            if not (
-                value is None or value is False or (isinstance(value, str) and value == "auto")
-            ):
+            if not (value is None or value is False or _is_auto(value)):
                 raise ValueError(f"{spelled(name)} does not apply to {format}; leave it out")
 
     def compresses(self, format: str, *others: str) -> bool:
-        """For the formats whose every reader knows deflate, and at most some `others`."""
+        """Whether to deflate. `others` are the format's further choices, for the error's text."""
         if self.compression not in ("auto", "gzip", "none", None):
             known = ", ".join(["auto", "gzip", *others])
             raise ValueError(
