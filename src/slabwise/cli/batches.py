@@ -31,7 +31,7 @@ _NEVER_FINISHED = "overwrite", "target_key", "append", "into_region"
 
 
 def target_name(given: dict[str, Any]) -> str | None:
-    """The parameter that holds the target, if that is a pattern for many."""
+    """The name of the parameter that holds the target, if it has `{name}` or `{scene}` in it."""
     names = (name for name in ("target", "picture") if _FIELD.search(given.get(name) or ""))
     return next(names, None) if "source" in given else None
 
@@ -55,7 +55,7 @@ def _sources(source: str) -> list[str]:
 
 
 def _jobs(given: dict[str, Any], target: str, source: str) -> Iterator[dict[str, Any]]:
-    """The fields are also filled in the other options, as in --image 'raw/{name}.czi'."""
+    """The arguments of each run. Fields are filled in all, as in --image 'raw/{name}.czi'."""
     keys = [given.get("key")]
     if "{scene}" in given[target] and "key" in given:
         options = p.parse_storage_options(given.get("storage_option"), source)
@@ -108,12 +108,12 @@ def run_batch(command: Callable[..., None], given: dict[str, Any], target: str) 
                     command(**job)
                 done += 1
         except FileExistsError as error:
-            if not (is_url(job[target]) or job.get("target_key")) or "--overwrite" not in str(
-                error
-            ):
-                fail(job["source"], job.get("key"), error)
-            else:
+            # `_is_finished` cannot see a URL or a key within a file, so the save finds those.
+            is_unseen = is_url(job[target]) or job.get("target_key")
+            if is_unseen and "--overwrite" in str(error):
                 skipped += 1
+            else:
+                fail(job["source"], job.get("key"), error)
         except EXPECTED as error:
             fail(job["source"], job.get("key"), error)
     print(f"{done:,} done, {skipped:,} skipped as finished, {len(failures):,} failed.")

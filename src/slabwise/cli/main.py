@@ -35,7 +35,7 @@ from slabwise.geometry.messages.remedies import spelling, spellings_for_command
 
 _ALLOCATIONS_PER_COLLECTION = 50_000
 _signals: list[int] = []
-"""Those that have asked the command to stop."""
+"""The signals that have asked the command to stop."""
 
 app = typer.Typer(
     help="NumPy's answers on arrays and images larger than memory.",

@@ -1,10 +1,14 @@
-"""The arguments and options that the commands share."""
+"""The arguments and options that the commands share.
+
+A flag has one meaning in all commands. Where an option lists several spellings, the first is the
+documented one, and the others are kept for scripts that use them.
+"""
 
 from __future__ import annotations
 
 import json
 import operator
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -38,9 +42,16 @@ Axes = Annotated[str | None, typer.Option(help="Names for the source's axes, suc
 Spatial = Annotated[
     str | None, typer.Option(help="The source's axes that are space, such as yx or 1,2.")
 ]
-AreLabels = Annotated[
-    bool, typer.Option("--labels", help="The values are labels, so they are never blended.")
+AsLabels = Annotated[
+    bool,
+    typer.Option(
+        "--as-labels", "--labels", help="The source's values are labels, so they are never blended."
+    ),
 ]
+Spacing = Annotated[
+    str | None, typer.Option(help="State the voxel size, such as 2,0.3,0.3 or t=30.")
+]
+Physical = Annotated[bool, typer.Option("--physical", help="Use the spacing.")]
 Per = Annotated[
     str | None, typer.Option(help="Treat each position on these axes apart, such as t.")
 ]
@@ -84,8 +95,30 @@ Progress = Annotated[
 ]
 
 
+class Opening(NamedTuple):
+    """The flags that say how to open a source, as the user typed them."""
+
+    key: str | None
+    level: int
+    axes: str | None
+    spatial: str | None
+    storage_option: list[str] | None
+
+    def open(self, source: str, **stated: Any) -> sw.Array:
+        """`stated` holds further arguments for `sw.open`."""
+        return sw.open(
+            source,
+            self.key,
+            level=self.level,
+            axes=self.axes,
+            spatial=parse_axes(self.spatial),
+            storage_options=parse_storage_options(self.storage_option, source),
+            **stated,
+        )
+
+
 def open_other(flag: str, path: str, options: list[str] | None = None, **stated: Any) -> Any:
-    """An array besides the source, to which --key does not apply."""
+    """Opens the array that `flag` names. Its key follows its path, since --key is the source's."""
     with spelling({"key": f"{flag} {path.rstrip('/')}/KEY"}):
         return sw.open(path, storage_options=parse_storage_options(options, path), **stated)
 
@@ -101,9 +134,10 @@ def parse_shape(flag: str, text: str | None) -> int | tuple[int, ...] | None:
 
 
 def parse_storage_options(texts: list[str] | None, path: str, other: str = "") -> StorageOptions:
-    """The options if `path` is a URL. From HTTP to a bucket, they are the bucket's.
+    """The options for `path`, or None if they are not meant for it. A value is JSON, or else text.
 
-    A value is JSON, or else plain text.
+    They are meant only for a URL. If `path` is an HTTP source and the target `other` is a URL too,
+    they are meant for the target alone.
     """
     options = {}
     for text in texts or ():
@@ -114,8 +148,8 @@ def parse_storage_options(texts: list[str] | None, path: str, other: str = "") -
             options[name] = json.loads(value.lower() if value in ("True", "False") else value)
         except ValueError:
             options[name] = value
-    is_outranked = other and is_url(other) and path.lower().startswith("http")
-    return options if is_url(path) and not is_outranked else None
+    are_for_other = other and is_url(other) and path.lower().startswith("http")
+    return options if is_url(path) and not are_for_other else None
 
 
 def parse_dtype(text: str) -> str:

@@ -18,7 +18,7 @@ from slabwise.geometry.messages.text import counted, format_bytes, printable
 from slabwise.runtime.options import setting
 from slabwise.storage.locations import StorageOptions
 
-_TOLD = ("variants", "samples")
+_SUMMARIZED_AXES = ("variants", "samples")
 _FOR_OPENING = ("key", "level", "axes", "spatial")
 _FOR_GROUPS = ("overwrite", "compression", "zarr_format", "storage_options")
 
@@ -26,7 +26,6 @@ _FOR_GROUPS = ("overwrite", "compression", "zarr_format", "storage_options")
 def _open_change_save(
     change: functools.partial[Any],
     takes: str,
-    are_labels: bool,
     *,
     source: p.Source,
     target: p.Target,
@@ -51,6 +50,7 @@ def _open_change_save(
     storage_option: p.StorageOption = None,
     explain: p.Explain = False,
 ) -> None:
+    """Its keyword parameters are the shared options. `saving_command` explains `takes`."""
     settings: dict[str, Any] = {
         "overwrite": overwrite,
         "resume": "anyway" if resume_anyway else resume,
@@ -62,42 +62,25 @@ def _open_change_save(
         "levels": levels,
         "ome_version": ome_version,
         "quality": quality,
-        "append": int(append) if append and append.isdecimal() else append,
+        "append": None if append is None else p.parse_axis(append),
         "region": None if into_region is None else p.parse_region(into_region),
         "storage_options": p.parse_storage_options(storage_option, target),
     }
     options = p.parse_storage_options(storage_option, source, target)
     started = time.perf_counter()
-    is_update = append is not None or into_region is not None
+    stated = {"level": level, "axes": axes, "spatial": p.parse_axes(spatial)}
     if takes == "path":
         result = change(source)
-    elif (
-        takes == "open_source"
-        and target.rstrip("/\\").endswith(".vcz")
-        and _holds_fields(source, key, options)
-    ):
-        if explain or is_update or any(change.keywords.values()):
+    elif takes == "open_source" and _is_vcf_copy(source, key, target, options):
+        if any(change.keywords.values()):
             raise ValueError(f"{source} is copied as a group; for one array, give --key")
+        settings = _for_group(settings, stated, explain)
         result = sw.open_group(source, storage_options=options)
-        settings = {name: settings[name] for name in _FOR_GROUPS}
     elif takes == "group" and is_group(source, key, options):
-        if any(
-            [explain, level, levels, ome_version, axes, spatial, chunks, shards, access != "auto"]
-        ):
-            raise ValueError(
-                "--explain, --level, --levels, --ome-version, --axes, --spatial, --access, "
-                "--chunks and --shards are for one array, and the source is a group; choose an "
-                "array with --key"
-            )
-        if is_update:
-            raise ValueError("a group cannot be changed in place; choose an array with --key")
-        if settings["resume"]:
-            raise ValueError("a group cannot be resumed; save its large arrays with --key")
+        settings = _for_group(settings, stated, explain)
         result = change(sw.open_group(source, key, storage_options=options))
-        settings = {name: settings[name] for name in _FOR_GROUPS}
     else:
-        stated = {"level": level, "axes": axes, "spatial": p.parse_axes(spatial)}
-        stated |= {"kind": "labels"} if are_labels else {}
+        stated |= {"kind": "labels"} if change.keywords.get("as_labels") else {}
         opener = _open_tiles if takes == "open_tiles" else sw.open
         open_source = functools.partial(opener, source, key, storage_options=options, **stated)
         result = change(open_source if takes in ("open_source", "open_tiles") else open_source())
@@ -113,7 +96,36 @@ def _open_change_save(
     print(f"Saved {printable(target)}: {_summary(saved)}{stored}, in {seconds:.1f} s.")
 
 
-def _holds_fields(source: str, key: str | None, options: StorageOptions) -> bool:
+def _for_group(settings: dict[str, Any], stated: dict[str, Any], explain: bool) -> dict[str, Any]:
+    """The settings that `Group.save` takes. A flag that it would ignore is refused."""
+    if settings["append"] is not None or settings["region"] is not None:
+        raise ValueError("a group cannot be changed in place; choose an array with --key")
+    if settings["resume"]:
+        raise ValueError("a group cannot be resumed; save its large arrays with --key")
+    given = {
+        "--explain": explain,
+        "--level": stated["level"],
+        "--axes": stated["axes"],
+        "--spatial": stated["spatial"] is not None,
+        "--access": settings["access"] != "auto",
+        "--chunks": settings["chunks"],
+        "--shards": settings["shards"] is not None,
+        "--levels": settings["levels"],
+        "--ome-version": settings["ome_version"],
+        "--quality": settings["quality"],
+    }
+    if flags := [flag for flag, value in given.items() if value]:
+        raise ValueError(
+            f"{', '.join(flags)} {'is' if len(flags) == 1 else 'are'} for one array, and the "
+            "source is a group; choose an array with --key"
+        )
+    return {name: settings[name] for name in _FOR_GROUPS}
+
+
+def _is_vcf_copy(source: str, key: str | None, target: str, options: StorageOptions) -> bool:
+    """Whether all the fields of a genotype file are to be saved as a VCF Zarr."""
+    if not target.rstrip("/\\").endswith(".vcz"):
+        return False
     found = find(source, key, options)
     return isinstance(found, InFile) and found.kind.holds_fields and not found.key
 
@@ -127,9 +139,16 @@ def _open_tiles(source: str, key: str | None, **stated: Any) -> list[sw.Array]:
 def _summary(saved: sw.Array | sw.Group) -> str:
     if isinstance(saved, sw.Array):
         return f"{saved.dtype} {saved.shape}, {format_bytes(saved.nbytes)}"
-    sizes = ", ".join(f"{length:,} {name}" for name, length in saved.sizes.items() if name in _TOLD)
+    sizes = ", ".join(
+        f"{length:,} {name}" for name, length in saved.sizes.items() if name in _SUMMARIZED_AXES
+    )
     size = format_bytes(sum(array.nbytes for array in saved.values()))
     return f"{counted(len(saved), 'array')}{f' ({sizes})' if sizes else ''}, {size}"
+
+
+def _keyword_only(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
 def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
@@ -138,12 +157,12 @@ def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
     A function with a second parameter, `open_key`, may get a group. That parameter opens another
     array of the source. A function whose first parameter is `path` opens the source itself. One
     whose first parameter is `open_source` calls that, with further arguments for `sw.open`,
-    and `open_tiles` gives a list in the same way. With the flag `labels`, the source is opened
+    and `open_tiles` gives a list in the same way. With `as_labels`, the source is opened
     as labels.
     """
     wanted = inspect.signature(change).parameters
-    own = [parameter for parameter in wanted.values() if parameter.kind is parameter.KEYWORD_ONLY]
-    shared = list(inspect.signature(_open_change_save).parameters.values())[3:]
+    own = _keyword_only(change)
+    shared = _keyword_only(_open_change_save)
     takes = "group" if "open_key" in wanted else next(iter(wanted))
     if takes == "path":
         shared[0] = shared[0].replace(annotation=wanted["path"].annotation)
@@ -156,7 +175,6 @@ def saving_command(change: Callable[..., Any]) -> Callable[..., None]:
                 given["storage_option"], given["source"], given["target"]
             )
             mine["open_key"] = functools.partial(sw.open, given["source"], storage_options=options)
-        are_labels = mine.get("labels") is True
-        _open_change_save(functools.partial(change, **mine), takes, are_labels, **given)
+        _open_change_save(functools.partial(change, **mine), takes, **given)
 
     return with_settings(declared(command, change, [*shared[:2], *own, *shared[2:]]))

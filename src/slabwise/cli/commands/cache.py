@@ -67,7 +67,9 @@ def warm(
     folder: Folder = None,
     max_size: Annotated[str | None, typer.Option(help="The cache's limit, such as 200GB.")] = None,
     compress: Annotated[bool, typer.Option("--compress", help="Trade speed for room.")] = False,
-    threads: Annotated[int, typer.Option(help="How many to fetch at once.")] = 8,
+    threads: Annotated[
+        int, typer.Option("--at-once", "--threads", help="How many sources to fetch at once.")
+    ] = 8,
 ) -> None:
     """Fetch images into the cache before training needs them.
 

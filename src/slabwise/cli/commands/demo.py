@@ -1,7 +1,6 @@
 """`slabwise demo`: the jobs that slabwise is for, on small data that it makes itself."""
 
 import os
-import tempfile
 import time
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 import slabwise as sw
 from slabwise.cli import parameters as p
 from slabwise.geometry.messages.text import counted, format_bytes, printable
+from slabwise.storage.scratch.folders import ScratchFolder
 
 _FILES = ("movie.zarr", "windowed.zarr", "zoomed.ome.zarr", "genotypes.zarr")
 _CALLS = (200_000, 60, 2)
@@ -47,7 +47,7 @@ def demo(
 
 
 def _mark(path: str) -> dict[str, str]:
-    """It holds the name, because arrays that users derive from ours inherit it."""
+    """The attributes of a demo file. They hold its name, since a user's copy inherits them too."""
     return {"made_by": "slabwise demo", "as": os.path.basename(path)}
 
 
@@ -157,13 +157,15 @@ def _select(path: str) -> None:
 def _patches(values: NDArray[Any], source: str) -> None:
     started, size = time.perf_counter(), (16, 32, 32)
     subjects = [{"image": frame, "nuclei": frame > 400} for frame in sw.open(source)]
-    os.makedirs(scratch := sw.options().scratch, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-        settings: Any = {"sampler": sw.LabelSampler("nuclei"), "cache": sw.Cache(folder)}
+    folder = ScratchFolder()
+    try:
+        settings: Any = {"sampler": sw.LabelSampler("nuclei"), "cache": sw.Cache(folder.path)}
         patches = sw.Patches(subjects, size, per_subject=8, **settings)
         items = list(patches)
         with sw.counters() as work:
             items += list(patches)
+    finally:
+        folder.remove()
     print(f"6. Drew {len(items)} training patches in {time.perf_counter() - started:.2f} s.")
     print('   sw.Patches(subjects, (16, 32, 32), per_subject=8, sampler=sw.LabelSampler("nuclei"))')
     print(f"   The second epoch read {counted(work.chunks_read, 'chunk')} from the store.")

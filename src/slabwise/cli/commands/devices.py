@@ -33,6 +33,7 @@ def devices(
             )
             for name, fault in faults_of(device) if check else ():
                 print(f"{'':<10}{name}: {printable(fault or 'agrees with the CPU')}", flush=True)
-                failures += bool(fault)
+                if fault:
+                    failures += 1
     if failures:
         raise OSError(f"{counted(failures, 'check')} failed")

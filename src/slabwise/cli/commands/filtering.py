@@ -26,7 +26,13 @@ _FILTERS = (
     *("binary_erosion", "binary_dilation", "binary_opening", "binary_closing", "binary_fill_holes"),
 )
 _NEEDED = ("sigma", "size", "rank", "percentile")
-_FLAGS = {"axis": "--along", "axes": "--along", "structure": "--connectivity", "output": "--dtype"}
+_FLAGS = {
+    "axis": "--along",
+    "axes": "--along",
+    "structure": "--connectivity",
+    "output": "--dtype",
+    "order": "--derivative",
+}
 
 
 def _whole(flag: str, text: str | None) -> Any:
@@ -67,7 +73,10 @@ def filter(
     rank: Annotated[int | None, typer.Option(help="For rank; 0 is the least value.")] = None,
     percentile: Annotated[float | None, typer.Option(help="For percentile; 0 to 100.")] = None,
     order: Annotated[
-        str | None, typer.Option(help="For gaussian; which derivative, such as 0,0,1 or x=1.")
+        str | None,
+        typer.Option(
+            "--derivative", "--order", help="For gaussian; SciPy's order, such as 0,0,1 or x=1."
+        ),
     ] = None,
     along: Annotated[
         str | None,
@@ -86,7 +95,7 @@ def filter(
     cval: Annotated[
         float | None, typer.Option(help="The value beyond the borders, if constant.")
     ] = None,
-    labels: p.AreLabels = False,
+    as_labels: p.AsLabels = False,
     dtype: Annotated[
         str | None, typer.Option(help="The result's type; by default the source's.")
     ] = None,
@@ -109,7 +118,7 @@ def filter(
         "size": _whole("--size", size),
         "rank": rank,
         "percentile": percentile,
-        "order": _whole("--order", order),
+        "order": _whole("--derivative", order),
         "axis" if "axis" in taken else "axes": axes,
         "iterations": iterations,
         "structure": connectivity,

@@ -10,9 +10,6 @@ from slabwise.cli import parameters as p
 from slabwise.cli.saving import saving_command
 
 Along = Annotated[str, typer.Option(help="The image's axis along which the stage moves: y or x.")]
-Spacing = Annotated[
-    str | None, typer.Option(help="The voxel size, if the file lacks it, such as 0.4,0.1,0.1.")
-]
 
 
 @saving_command
@@ -21,11 +18,11 @@ def deskew(
     *,
     angle: Annotated[float, typer.Option(help="The degrees between the sheet and the scan.")],
     along: Along = "y",
-    spacing: Spacing = None,
+    spacing: p.Spacing = None,
     order: Annotated[
         int | None, typer.Option(help="0 to 5; by default 1, and 0 for labels.")
     ] = None,
-    labels: p.AreLabels = False,
+    as_labels: p.AsLabels = False,
 ) -> sw.Array:
     """Put a stage-scanned light-sheet stack on an upright grid. Its z spacing is the stage's step.
 
@@ -51,8 +48,8 @@ def fuse(
         float | None, typer.Option(help="Deskew each tile by this angle first.")
     ] = None,
     along: Along = "y",
-    spacing: Spacing = None,
-    labels: p.AreLabels = False,
+    spacing: p.Spacing = None,
+    as_labels: p.AsLabels = False,
 ) -> sw.Array:
     """Fuse tiles: a TileConfiguration.txt, a folder, a quoted glob, or a file of many positions.
 

@@ -28,6 +28,7 @@ def info(
     key: p.Key = None,
     level: p.Level = 0,
     axes: p.Axes = None,
+    spatial: p.Spatial = None,
     storage_option: p.StorageOption = None,
 ) -> None:
     """Show an array's shape, layout and stored size, with advice if the layout is poor.
@@ -42,9 +43,10 @@ def info(
         _list_group(source, key, options, entry)
         return
     reader, meta = open_path(source, key, level, options)
-    array, usage = sw.asarray(from_reader(reader, meta), axes=axes), reader.usage()
+    array = sw.asarray(from_reader(reader, meta), axes=axes, spatial=p.parse_axes(spatial))
+    usage = reader.usage()
     is_image = entry is not None and ome.is_image(entry)
-    rows = [("format", f"{'OME-' * is_image}{reader.format}")]
+    rows = [("format", f"OME-{reader.format}" if is_image else reader.format)]
     if usage:
         files, size = usage
         ratio = f" (ratio {array.nbytes / size:.1f})" if array.nbytes > size > 0 else ""
@@ -72,7 +74,7 @@ def info(
 
 
 def _level_shape(source: str, key: str | None, level: int, options: StorageOptions) -> str:
-    """Empty past the last level."""
+    """The shape of a pyramid level as text, which is empty past the last level."""
     try:
         return str(open_path(source, key, level, options)[0].shape)
     except FileNotFoundError:

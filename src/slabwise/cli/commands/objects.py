@@ -43,7 +43,8 @@ def above(array: sw.Array, threshold: str | None) -> Any:
         raise ValueError(f"--threshold takes a number or otsu, not {threshold!r}") from None
 
 
-def _chosen(columns: list[str] | None) -> dict[str, str | None]:
+def _columns_by_role(columns: list[str] | None) -> dict[str, str | None]:
+    """Parses --column. A role with no name after it, as in "z=", gets None."""
     pairs = (text.partition("=") for text in columns or ())
     return {role.strip(): name or None for role, _, name in pairs}
 
@@ -52,7 +53,7 @@ def _points(
     path: str, columns: list[str] | None, sheet: str | None, drop_missing: bool, image: Any
 ) -> Points:
     missing, axes = "drop" if drop_missing else "raise", getattr(image, "axes", None) or "zyx"
-    return read_with_texts(path, _chosen(columns), sheet, missing, axes)
+    return read_with_texts(path, _columns_by_role(columns), sheet, missing, axes)
 
 
 @saving_command
@@ -94,7 +95,7 @@ def balls(
         id_offset=id_offset,
         spacing=p.parse_per_axis("--spacing", spacing),
         coords=coords_of_file(table, coords),
-        columns={role: name for role, name in _chosen(column).items() if name is None},
+        columns={role: name for role, name in _columns_by_role(column).items() if name is None},
     )
 
 
@@ -123,12 +124,14 @@ def measure(
         str | None, typer.Option(help="The image whose intensities to measure.")
     ] = None,
     key: p.Key = None,
-    image_key: p.Key = None,
+    image_key: Annotated[
+        str | None, typer.Option(help="The array, if --image holds several.")
+    ] = None,
     level: p.Level = 0,
     axes: p.Axes = None,
     spatial: p.Spatial = None,
     properties: Annotated[str | None, typer.Option(help="Such as area,intensity_mean.")] = None,
-    physical: Annotated[bool, typer.Option("--physical", help="Use the spacing.")] = False,
+    physical: p.Physical = False,
     points: Annotated[
         str | None,
         typer.Option(help="The table that the labels were drawn from, to add to each row."),
@@ -153,21 +156,12 @@ def measure(
         raise ValueError("--points needs the --ids and --id-offset that the labels were drawn with")
     if points and os.path.exists(target) and os.path.samefile(points, target):
         raise ValueError(f"cannot save to {target}, because it is the table of points")
-    labels = sw.open(
-        source,
-        key,
-        level=level,
-        axes=axes,
-        spatial=p.parse_axes(spatial),
-        kind="labels",
-        storage_options=p.parse_storage_options(storage_option, source),
-    )
+    labels = p.Opening(key, level, axes, spatial, storage_option).open(source, kind="labels")
     own = _points(points, column, sheet, drop_missing, labels) if points else None
     values = None
     if image:
-        options = p.parse_storage_options(storage_option, image)
         with spelling({"key": "--image-key"}):
-            values = sw.open(image, image_key, level=level, storage_options=options)
+            values = p.Opening(image_key, level, None, None, storage_option).open(image)
     names = None if properties is None else properties.replace(",", " ").split()
     table = with_centroid_unit(sw.measure(labels, values, properties=names, physical=physical))
     if own is not None:

@@ -18,7 +18,7 @@ def distance(
     array: sw.Array,
     *,
     threshold: Threshold = None,
-    physical: Annotated[bool, typer.Option("--physical", help="Use the spacing.")] = False,
+    physical: p.Physical = False,
     dtype: Annotated[str, typer.Option(help="float32 or float64.")] = "float32",
 ) -> sw.Array:
     """Find how far each voxel of a mask is from the background.
@@ -51,7 +51,10 @@ def spots(
     source: Annotated[str, typer.Argument(help="The image.")],
     target: Annotated[str, typer.Argument(help="The CSV file to write.")],
     sigma: Annotated[str, typer.Option(help="A spot's sigma in voxels, such as 2 or 1,2,2.")],
-    threshold: Annotated[float, typer.Option(help="The least response of the filter.")],
+    threshold: Annotated[
+        float,
+        typer.Option("--min-response", "--threshold", help="The least response of the filter."),
+    ],
     key: p.Key = None,
     level: p.Level = 0,
     axes: p.Axes = None,
@@ -61,13 +64,10 @@ def spots(
 ) -> None:
     """Write the place and the intensity of each bright spot to a CSV file.
 
-    Example: slabwise spots beads.tif spots.csv --sigma 2 --threshold 50
+    Example: slabwise spots beads.tif spots.csv --sigma 2 --min-response 50
     """
     check_target(target, overwrite)
-    options, spatial_axes = p.parse_storage_options(storage_option, source), p.parse_axes(spatial)
-    image = sw.open(
-        source, key, level=level, axes=axes, spatial=spatial_axes, storage_options=options
-    )
+    image = p.Opening(key, level, axes, spatial, storage_option).open(source)
     table = sw.find_spots(image, p.parse_per_axis("--sigma", sigma), threshold)
     write_csv(table, target)
     print(printable(f"Saved {target}: {counted(len(table), 'spot')}."))

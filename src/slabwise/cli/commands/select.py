@@ -52,7 +52,7 @@ def select(
             help="The samples to keep, such as HG00096,HG00097, or a file with one on each line.",
         ),
     ] = None,
-    labels: p.AreLabels = False,
+    as_labels: p.AsLabels = False,
 ) -> sw.Array | sw.Group:
     """Save a part of an array, or of every array in a group.
 
@@ -75,8 +75,8 @@ def select(
             raise ValueError(f"--take names the axis {name!r} twice")
         wanted[axis] = _numeric_names(what, data, axis) or _selection(what.strip(), open_key, data)
     if isinstance(data, sw.Group):
-        if labels:
-            raise ValueError("--labels is for one array, and the source is a group; give --key")
+        if as_labels:
+            raise ValueError("--as-labels is for one array, and the source is a group; give --key")
         # Other programs expect a group to keep its dimensions, even of length 1.
         group = data.isel({k: [v] if isinstance(v, int) else v for k, v in wanted.items()})
         if region and not data.sizes.get("variants"):

@@ -35,8 +35,7 @@ def stats(
     q = () if percentiles == "none" else p.parse_numbers("--percentiles", percentiles)
     if not all(0 <= share <= 100 for share in q):
         raise ValueError(f"--percentiles must lie between 0 and 100, not {percentiles}")
-    options = p.parse_storage_options(storage_option, source)
-    array = sw.open(source, key, level=level, axes=axes, storage_options=options)
+    array = p.Opening(key, level, axes, None, storage_option).open(source)
     rows = _rows(array, p.parse_axes(per), q)
     if as_json:
         plain = [{k: v if math.isfinite(v) else None for k, v in row.items()} for row in rows]

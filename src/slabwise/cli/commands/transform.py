@@ -14,18 +14,16 @@ from slabwise.cli.saving import saving_command
 def convert(
     open_source: Callable[..., sw.Array],
     *,
-    spacing: Annotated[
-        str | None, typer.Option(help="The voxel size to record, such as 2,0.3,0.3 or t=30.")
-    ] = None,
+    spacing: p.Spacing = None,
     units: Annotated[str | None, typer.Option(help="Its unit, such as um.")] = None,
     dtype: Annotated[str | None, typer.Option(help="Cast to this type, as NumPy does.")] = None,
-    labels: p.AreLabels = False,
+    as_labels: p.AsLabels = False,
 ) -> sw.Array:
     """Copy an array into another format, or into a layout that is fast to read.
 
     Example: slabwise convert "scan/emb_t{t}_z{z}.tif" movie.zarr --spacing 2,0.3,0.3 --units um
     """
-    kind = "labels" if labels else None
+    kind = "labels" if as_labels else None
     array = open_source(spacing=p.parse_per_axis("--spacing", spacing), units=units)
     return sw.asarray(array.astype(p.parse_dtype(dtype)), kind=kind) if dtype else array
 

@@ -22,31 +22,20 @@ Limits = Annotated[str | None, typer.Option(help="Black and white, such as 100,9
 Follow = Annotated[
     bool, typer.Option("--follow", help="Show the frames of a recording as they arrive.")
 ]
-Size = Annotated[int, typer.Option(help="The longest side, in pixels.")]
+Size = Annotated[int, typer.Option("--pixels", "--size", help="The picture's longest side.")]
 
 
-def _opened(
-    source: str,
-    key: str | None,
-    level: int,
-    axes: str | None,
-    spatial: str | None,
-    options: list[str] | None,
-) -> Any:
-    """A plain path stays one, so that an OME-Zarr's own labels are shown with it."""
+def _opened(source: str, opening: p.Opening) -> Any:
+    """A path without flags is left a path, so that an OME-Zarr's own labels are shown with it."""
     from slabwise.viewer.inputs import is_table_path
 
-    storage_options = p.parse_storage_options(options, source)
-    if is_table_path(source) or not (key or level or axes or spatial or storage_options):
-        return source
-    stated = {"level": level, "axes": axes, "spatial": p.parse_axes(spatial)}
-    return sw.open(source, key, storage_options=storage_options, **stated)
+    options = p.parse_storage_options(opening.storage_option, source)
+    has_flags = opening.key or opening.level or opening.axes or opening.spatial or options
+    return opening.open(source) if has_flags and not is_table_path(source) else source
 
 
-def _live(
-    source: str, key: str | None, level: int, options: list[str] | None, **stated: Any
-) -> Any:
-    """The frames so far, once there is one. None for what is no movie, or cannot grow."""
+def _live_movie(source: str, opening: p.Opening, kind: str | None = None) -> Any:
+    """Waits for the first frame of a recording. None if the source is no movie, or cannot grow."""
     from slabwise.array.following import LiveMovie, wait_for_more
     from slabwise.formats.following.arrivals import Arrivals
     from slabwise.formats.following.stores import CannotFollow
@@ -54,7 +43,9 @@ def _live(
 
     if is_table_path(source):
         return None
-    arrivals = Arrivals(source, key, p.parse_storage_options(options, source))
+    stated = {"axes": opening.axes, "spatial": p.parse_axes(opening.spatial), "kind": kind}
+    options = p.parse_storage_options(opening.storage_option, source)
+    arrivals = Arrivals(source, opening.key, options)
     try:
         with contextlib.suppress(FileNotFoundError):
             wait_for_more(arrivals, 0)
@@ -63,27 +54,22 @@ def _live(
             wait_for_more(arrivals, math.inf)
     except CannotFollow:
         return None
-    movie = LiveMovie(arrivals, level, {name: value for name, value in stated.items() if value})
+    given = {name: value for name, value in stated.items() if value is not None}
+    movie = LiveMovie(arrivals, opening.level, given)
     return movie if movie.array.ndim > 2 else None
 
 
-def _followed(
-    sources: list[str],
-    labels: str | None,
-    key: str | None,
-    level: int,
-    axes: str | None,
-    spatial: str | None,
-    options: list[str] | None,
-) -> dict[str, Any]:
-    """Those of the sources and the labels that can grow. The others are shown as they are."""
-    stated = {"axes": axes, "spatial": p.parse_axes(spatial)}
-    found = {source: _live(source, key, level, options, **stated) for source in sources}
+def _followed(sources: list[str], labels: str | None, opening: p.Opening) -> dict[str, Any]:
+    """A live movie for each source and for the labels, or None for one that cannot grow."""
+    found = {source: _live_movie(source, opening) for source in sources}
     if not any(found.values()):
         raise ValueError(
             "--follow needs a movie in a Zarr store, an HDF5 file, or a folder of TIFF files"
         )
-    return found | ({labels: _live(labels, None, 0, options, kind="labels")} if labels else {})
+    if labels:
+        plain = p.Opening(None, 0, None, None, opening.storage_option)
+        found[labels] = _live_movie(labels, plain, "labels")
+    return found
 
 
 def _labels(source: str, options: list[str] | None) -> Any:
@@ -119,9 +105,9 @@ def view(
 
     Example: slabwise view movie.zarr spots.csv --labels nuclei.zarr
     """
-    how = key, level, axes, spatial, storage_option
-    live = _followed(sources, labels, *how) if follow else {}
-    shown = [live.get(source) or _opened(source, *how) for source in sources]
+    opening = p.Opening(key, level, axes, spatial, storage_option)
+    live = _followed(sources, labels, opening) if follow else {}
+    shown = [live.get(source) or _opened(source, opening) for source in sources]
     overlay = [live.get(labels) or _labels(labels, storage_option)] if labels else []
     sw.view(*shown, *overlay, block=True)
 
@@ -152,8 +138,8 @@ def serve(
     from slabwise.viewer.inputs import is_table_path, stem
 
     named: dict[str, Any] = {}
-    how = key, level, axes, spatial, storage_option
-    live = _followed(sources, labels, *how) if follow else {}
+    opening = p.Opening(key, level, axes, spatial, storage_option)
+    live = _followed(sources, labels, opening) if follow else {}
 
     def add(source: str, value: Any) -> None:
         choices = (f"{stem(source)} {number}" for number in itertools.count(2))
@@ -166,10 +152,10 @@ def serve(
         elif not is_table_path(source) and is_group(source, key, options):
             add(source, sw.open_group(source, key, storage_options=options))
         else:
-            add(source, _opened(source, *how))
+            add(source, _opened(source, opening))
     if labels:
         add(labels, live.get(labels) or _labels(labels, storage_option))
-    serve_all((), named, host, port, True)
+    serve_all((), named, host, port, waits=True)
 
 
 @with_settings
@@ -193,7 +179,7 @@ def snapshot(
     Example: slabwise snapshot scan.nii.gz scan.png --labels seg.nii.gz
     """
     path = sw.snapshot(
-        _opened(source, key, level, axes, spatial, storage_option),
+        _opened(source, p.Opening(key, level, axes, spatial, storage_option)),
         picture,
         labels=_labels(labels, storage_option) if labels else None,
         at=_place(at),
@@ -227,15 +213,16 @@ def movie(
 
     Example: slabwise movie embryo.czi embryo.mp4 --projection
     """
-    shown = _opened(source, key, level, axes, spatial, storage_option)
-    overlay = _labels(labels, storage_option) if labels else None
-    drawn: Any = {
-        "at": _place(at),
-        "projection": projection,
-        "limits": _limits(limits),
-        "size": size,
-    }
     path = sw.save_movie(
-        shown, target, along=along, fps=fps, labels=overlay, overwrite=overwrite, **drawn
+        _opened(source, p.Opening(key, level, axes, spatial, storage_option)),
+        target,
+        along=along,
+        fps=fps,
+        labels=_labels(labels, storage_option) if labels else None,
+        at=_place(at),
+        projection=projection,
+        limits=_limits(limits),
+        size=size,
+        overwrite=overwrite,
     )
     print(printable(f"Drew {path}"))

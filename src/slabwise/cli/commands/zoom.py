@@ -21,7 +21,10 @@ def zoom(
         ),
     ] = None,
     shape: Annotated[str | None, typer.Option(help="The new shape, such as 64,512,512.")] = None,
-    spacing: Annotated[str | None, typer.Option(help="The voxel size to come near to.")] = None,
+    spacing: Annotated[
+        str | None,
+        typer.Option("--new-spacing", "--spacing", help="The voxel size to come near to."),
+    ] = None,
     order: Annotated[
         int | None, typer.Option(help="0 to 5; by default 3, and 0 for labels and masks.")
     ] = None,
@@ -33,7 +36,7 @@ def zoom(
         bool, typer.Option("--grid-mode", help="Keep the outer edges, not the end centres.")
     ] = False,
     antialias: Annotated[bool, typer.Option("--antialias", help="Blur before shrinking.")] = False,
-    labels: p.AreLabels = False,
+    as_labels: p.AsLabels = False,
     dtype: Annotated[str | None, typer.Option(help="The result's type.")] = None,
 ) -> sw.Array:
     """Enlarge or shrink an array, exactly as scipy.ndimage.zoom does the whole of it.
@@ -41,12 +44,12 @@ def zoom(
     Example: slabwise zoom scan.nii.gz big.h5 --factor 2 --target-key up_sampled
     """
     if [factor, shape, spacing].count(None) != 2:
-        raise ValueError("give exactly one of --factor, --shape and --spacing")
+        raise ValueError("give exactly one of --factor, --shape and --new-spacing")
     zoomed = sw.zoom(
         array,
         p.parse_per_axis("--factor", factor),
         shape=p.parse_shape("--shape", shape),
-        spacing=p.parse_per_axis("--spacing", spacing),
+        spacing=p.parse_per_axis("--new-spacing", spacing),
         order=order,
         mode=mode,
         cval=cval,
