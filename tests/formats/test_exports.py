@@ -122,7 +122,27 @@ def test_a_movie_has_one_contrast_a_scale_bar_and_a_time_on_each_frame(target):
     # Pixels are half a micrometre wide, and the bar stands for 20 micrometres.
     assert abs(np.argmin(frames[0, 104, 8:, 1] > 128) - 40) <= 1
     assert abs(frames[1, 115:] - frames[2, 115:]).max() > 100
-    with pytest.raises(FileExistsError):
-        sw.save_movie(a, target)
+    assert len(frames_of(sw.save_movie(a[::3], target, fps=5, size=20, projection=True))) == 2
     with pytest.raises(ValueError, match="cannot go along 'x'"):
         sw.save_movie(a, target, along="x", overwrite=True)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("target", ["a.gif", "a.mp4"])
+def test_a_movie_replaces_another_file_only_if_told_to_or_if_that_is_empty(target):
+    a, frame = MOVIE[:2, 0, 0], np.zeros((16, 16, 3), "u1")
+    if target == "a.gif":
+        Image.fromarray(frame).save(target)
+    else:
+        writer = imageio_ffmpeg.write_frames(target, (16, 16))
+        writer.send(None)
+        writer.send(frame)
+        writer.close()
+    for content in (Path(target).read_bytes(), b"x", b"my notes"):
+        Path(target).write_bytes(content)
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            sw.save_movie(a, target, size=20)
+        assert Path(target).read_bytes() == content
+    assert len(frames_of(sw.save_movie(a, target, fps=5, size=20, overwrite=True))) == 2
+    Path(target).write_bytes(b"")
+    assert len(frames_of(sw.save_movie(a, target, fps=5, size=20))) == 2

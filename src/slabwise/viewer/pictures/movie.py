@@ -17,13 +17,16 @@ from slabwise.geometry.metadata.units import seconds_in, symbol
 from slabwise.runtime.extras import require
 from slabwise.runtime.progress import Progress, quietly
 from slabwise.storage.locations import PathLike, local_path
-from slabwise.storage.staging import already_there, drafted
+from slabwise.storage.staging import drafted
 from slabwise.viewer.pictures.snapshot import Sheets
 
 MAX_GIF_PIXELS = 2**28
 """Pillow holds all the frames of a GIF in memory."""
 _FASTEST_FPS = {".mp4": 240, ".gif": 50}
 _MP4_QUALITY = 8
+_COMMENT = "Drawn by slabwise"
+"""Marks a movie that a later one may replace."""
+_MP4_TAGS_BYTES = 256
 
 
 @explaining_keywords
@@ -44,6 +47,7 @@ def save_movie(
 
     Each frame has a scale bar and a time stamp. All share one contrast, from the first, the middle
     and the last frame. The other arguments are those of `snapshot`. An mp4 needs the extra `video`.
+    An earlier movie by this function is replaced, and another file only with `overwrite`.
 
     >>> import numpy as np, slabwise as sw
     >>> movie = sw.asarray(np.arange(3 * 64).reshape(3, 8, 8), axes="tyx", spacing=(30, 1, 1))
@@ -54,10 +58,9 @@ def save_movie(
         raise ValueError(f"a movie is an mp4 or a GIF, so {target} must end in .mp4 or .gif")
     if not 0 < fps <= _FASTEST_FPS[suffix]:
         raise ValueError(f"fps must be above 0 and at most {_FASTEST_FPS[suffix]}, not {fps}")
+    is_mp4 = suffix == ".mp4"
     sheets = Sheets(a, labels, at, projection, limits, size)
-    sheets.check_target(target, overwrite)
-    if os.path.exists(target) and not overwrite:
-        raise already_there(target)
+    sheets.check_target(target, overwrite, "movie", _is_our_mp4 if is_mp4 else _is_our_gif)
     name, frame = sheets.axis_name(along), sheets.frame
     if name not in frame.names[:-2] or (projection and name in frame.spatial):
         raise ValueError(
@@ -76,7 +79,7 @@ def save_movie(
             progress.update((index + 1) / count)
 
     with drafted(target) as draft, Progress("drawing", 3 * count * size**2) as progress:
-        (_write_mp4 if suffix == ".mp4" else _write_gif)(draft, pictures(), count, fps)
+        (_write_mp4 if is_mp4 else _write_gif)(draft, pictures(), count, fps)
     return target
 
 
@@ -98,6 +101,21 @@ def _stamp(axis: Axis, index: int, count: int) -> str:
     return f"{lead}{index * step:.{digits}f} {symbol(axis.unit) or axis.unit}"
 
 
+def _is_our_gif(path: str) -> bool:
+    with contextlib.suppress(OSError), Image.open(path) as old:
+        return old.info.get("comment") == _COMMENT.encode()
+    return False
+
+
+def _is_our_mp4(path: str) -> bool:
+    """An mp4 is a series of boxes that begin with their size. Our second one ends with the tags."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        second = file.seek(int.from_bytes(file.read(4)))
+        file.seek(max(second + int.from_bytes(file.read(4)) - _MP4_TAGS_BYTES, 0))
+        return _COMMENT.encode() in file.read(_MP4_TAGS_BYTES)
+    return False
+
+
 def _write_gif(path: str, pictures: Iterator[Image.Image], count: int, fps: float) -> None:
     first = next(pictures)
     if count * first.width * first.height > MAX_GIF_PIXELS:
@@ -105,7 +123,15 @@ def _write_gif(path: str, pictures: Iterator[Image.Image], count: int, fps: floa
             f"{count:,} frames of {first.size} pass the limit of {MAX_GIF_PIXELS:,} pixels in a "
             "GIF; take fewer or smaller frames, or save an mp4"
         )
-    first.save(path, "GIF", save_all=True, append_images=pictures, duration=1000 / fps, loop=0)
+    first.save(
+        path,
+        "GIF",
+        save_all=True,
+        append_images=pictures,
+        duration=1000 / fps,
+        loop=0,
+        comment=_COMMENT,
+    )
 
 
 def _write_mp4(path: str, pictures: Iterator[Image.Image], count: int, fps: float) -> None:
@@ -113,6 +139,7 @@ def _write_mp4(path: str, pictures: Iterator[Image.Image], count: int, fps: floa
     first = next(pictures)
     # H.264 needs even sides. Padding keeps the scale bar true, where stretching would not.
     more = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-movflags", "+faststart", "-f", "mp4"]
+    more += ["-metadata", f"comment={_COMMENT}"]
     settings = {"quality": _MP4_QUALITY, "macro_block_size": 1, "output_params": more}
     with contextlib.closing(ffmpeg.write_frames(path, first.size, fps=fps, **settings)) as writer:
         writer.send(None)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -57,9 +57,7 @@ def snapshot(
     if not (target := local_path(path)).lower().endswith(".png"):
         raise ValueError(f"a snapshot is a PNG, so {target} must end in .png")
     sheets = Sheets(a, labels, at, projection, limits, size)
-    sheets.check_target(target, overwrite)
-    if os.path.exists(target) and os.path.getsize(target) and not (overwrite or _is_ours(target)):
-        raise FileExistsError(f"{target} exists and is not a snapshot; pass {spelled('overwrite')}")
+    sheets.check_target(target, overwrite, "snapshot", _is_snapshot)
     _write(sheets.draw({}), target)
     return target
 
@@ -97,11 +95,19 @@ class Sheets:
         spellings = {usual_name(own): own for own in (*self.frame.names, "c")}
         return name if name in self.frame.names else spellings.get(usual_name(name), name)
 
-    def check_target(self, target: str, overwrite: bool) -> None:
+    def check_target(
+        self, target: str, overwrite: bool, noun: str, is_ours: Callable[[str], bool]
+    ) -> None:
+        """Only an empty file, or one that `is_ours`, may be replaced without `overwrite`."""
         check_flag("overwrite", overwrite)
         readers = readers_of([array.node for _, array in self._arrays])
         if any(os.path.realpath(target) in reader.paths for reader in readers):
-            raise ValueError(f"{target} is what the snapshot shows; choose another name")
+            raise ValueError(f"{target} is what the {noun} shows; choose another name")
+        has_content = os.path.exists(target) and os.path.getsize(target)
+        if has_content and not (overwrite or is_ours(target)):
+            raise FileExistsError(
+                f"{target} exists and is not a {noun} of slabwise's; pass {spelled('overwrite')}"
+            )
 
     def _canvas(self, place: Mapping[str, int], is_flat: bool) -> Canvas:
         return Canvas(self.frame, {**self._place, **place}, self._size, self._projects, is_flat)
@@ -160,7 +166,7 @@ def _with_channel(pictures: list[Picture], channel: int) -> list[Picture]:
     return [chosen, *(picture for picture in pictures if picture.is_labels)]
 
 
-def _is_ours(path: str) -> bool:
+def _is_snapshot(path: str) -> bool:
     with contextlib.suppress(OSError), Image.open(path) as old:
         return _MAKER.items() <= old.info.items()
     return False
