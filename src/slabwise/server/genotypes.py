@@ -18,12 +18,10 @@ from slabwise.formats.zarr.writing.vcf import INDEXED, POSITIONS
 from slabwise.server.work import Refusal
 
 CALLS = "call_genotype"
-_PHASED, _ALLELES, _IDS, _CONTIGS = (
-    "call_genotype_phased",
-    "variant_allele",
-    "variant_id",
-    INDEXED[0],
-)
+_PHASED = "call_genotype_phased"
+_ALLELES = "variant_allele"
+_IDS = "variant_id"
+_CONTIGS = INDEXED[0]
 _MISSING, _FILL = -1, -2
 _REGIONS_KEPT = 8
 _CONTIGS_LISTED = 200
@@ -31,7 +29,7 @@ MAX_PATTERNS = 20
 
 
 class Genotypes:
-    """A group with `call_genotype`. Any other field that it lacks is left out of the page."""
+    """Makes the pages of a group with `call_genotype`. Its other fields are optional."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -62,12 +60,15 @@ class Genotypes:
         words = [
             w for cell in map(str.strip, cells) for w in ([cell] if cell in known else cell.split())
         ]
-        if sum(word not in known and "*" in word for word in words) > MAX_PATTERNS:
+        patterns = [word for word in words if word not in known and "*" in word]
+        if len(patterns) > MAX_PATTERNS:
             raise Refusal(400, f"there are more than the limit of {MAX_PATTERNS} patterns")
         chosen: dict[int, None] = {}
         for word in words:
-            is_pattern = word not in known and "*" in word
-            names = fnmatch.filter(known, word) if is_pattern else [word] if word in known else []
+            if word in known:
+                names = [word]
+            else:
+                names = fnmatch.filter(known, word) if word in patterns else []
             if not names:
                 examples = ", ".join(self._samples[:3])
                 raise Refusal(400, f"no sample is named {word!r}; the first are {examples}")

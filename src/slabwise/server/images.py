@@ -35,7 +35,7 @@ _DESCRIPTION = "each level is a stored one, or takes every n-th voxel of the las
 
 
 def as_image(array: Expression) -> Expression | None:
-    """With the axes that saving it as OME-Zarr would give it, or None if that cannot be done."""
+    """The array with the axes that OME-Zarr requires, or None if it cannot have those."""
     array = with_colour_axis(array)
     if array.dtype.kind not in "biuf" or not ome_fitting.fits(array.meta, array.shape):
         return None
@@ -56,7 +56,7 @@ def image_store(name: str, image: Expression, zarr_format: int) -> ServedStore:
 
 
 def plain_store(array: Expression, zarr_format: int) -> ServedStore:
-    """For what is no image. It is a group all the same, whose only array is "0"."""
+    """The store of an array that is no image: a group whose only array is "0"."""
     served = ServedArray(array, usual_chunks(array), zarr_format)
     return ServedStore({"0": served}, lambda: {"": {}}, zarr_format)
 

@@ -40,10 +40,10 @@ class Item:
 
     kind: str
     path: str
-    """Of its Zarr 3 store or its CSV file, from the page."""
+    """The URL of its Zarr 3 store or its CSV file, relative to the page."""
 
     def __init__(self, name: str, slug: str, title: str) -> None:
-        """`title` is another name for one that has only a number, such as that of its file."""
+        """An item that is named only by a number gets a `title` too, such as its file's name."""
         self.name, self.slug, self._title = name, slug, title
 
     def listing(self) -> Json:
@@ -53,7 +53,7 @@ class Item:
 
 
 class Stored(Item):
-    """One that is a Zarr store, in both versions."""
+    """An item that is served as a Zarr store, in both Zarr 2 and Zarr 3."""
 
     suffix = ".zarr"
 
@@ -71,6 +71,8 @@ class Stored(Item):
 
 
 class ArrayItem(Stored):
+    """An array. It is served as an OME-Zarr image if its axes and dtype allow that."""
+
     def __init__(self, name: str, slug: str, title: str, array: Expression) -> None:
         self.array, self._image = array, images.as_image(array)
         self.is_image = self._image is not None
@@ -123,6 +125,8 @@ class LiveItem(ArrayItem):
 
 
 class GroupItem(Stored):
+    """A group of arrays. The page shows the calls of one that is a VCF Zarr."""
+
     def __init__(self, name: str, slug: str, title: str, group: Group) -> None:
         super().__init__(name, slug, title)
         self._group = group
@@ -159,6 +163,8 @@ class GroupItem(Stored):
 
 
 class TableItem(Item):
+    """A table, which is served as a CSV file and in pages."""
+
     kind = "table"
 
     def __init__(self, name: str, slug: str, title: str, table: Any) -> None:
@@ -180,7 +186,7 @@ def _stated(facts: Mapping[str, str | None]) -> list[tuple[str, str]]:
 
 
 def items_of(unnamed: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Item]:
-    """By their slugs."""
+    """The items that the arguments of `serve` give, by their slugs."""
     items: dict[str, Item] = {}
     given = [(str(number), value, False) for number, value in enumerate(unnamed)]
     for outer, value, is_named in [*given, *((n, value, True) for n, value in named.items())]:

@@ -179,7 +179,7 @@ class _Site:
         if not (isinstance(item, Stored) and zarr_format in ("2", "3") and item.folder == store):
             raise Refusal(404, f"nothing is served as {store!r} in Zarr {zarr_format}")
         return await self._from_store(
-            request, item.name, lambda: item.store(int(zarr_format)), False
+            request, item.name, lambda: item.store(int(zarr_format)), can_retry=False
         )
 
     async def picture(self, request: Request) -> Response:
@@ -188,7 +188,9 @@ class _Site:
         if layout not in LAYOUTS or (number := numbers.get(request.path_params["number"])) is None:
             raise Refusal(404, _NO_SUCH_KEY)
         name = scene.pictures[number].array_name
-        return await self._from_store(request, name, lambda: scene.store(layout, number), True)
+        return await self._from_store(
+            request, name, lambda: scene.store(layout, number), can_retry=True
+        )
 
     async def _from_store(
         self, request: Request, name: str, store: Callable[[], ServedStore], can_retry: bool

@@ -31,8 +31,9 @@ from slabwise.server.stores import ServedStore
 from slabwise.server.work import Refusal
 from slabwise.tables.columns import has_points
 from slabwise.tables.tables import standardized
-from slabwise.viewer.alignment import Frame, with_names
+from slabwise.viewer.alignment import Frame
 from slabwise.viewer.coordinates import space_of
+from slabwise.viewer.naming import with_names
 from slabwise.viewer.scene import Picture, compose, first_point
 
 LAYOUTS = ("planes", "blocks")

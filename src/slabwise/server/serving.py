@@ -57,7 +57,7 @@ def serve(
 
 
 def serve_all(unnamed: Any, named: Any, host: str, port: int, waits: bool) -> Server:
-    """As `serve`, where a name may also be one of its arguments'."""
+    """Does the work of `serve`. Here a name may be "host" or "port", as a file's name may."""
     require_installed(("starlette", "uvicorn", "neuroglancer"), "serve", "serving")
     from slabwise.server.items import items_of
 

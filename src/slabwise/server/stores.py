@@ -99,10 +99,16 @@ class ServedStore:
     """Arrays and groups by their keys, with consolidated metadata, since HTTP lists nothing."""
 
     def __init__(
-        self, arrays: Mapping[str, ServedArray], groups: Callable[[], dict[str, Json]], version: int
+        self,
+        arrays: Mapping[str, ServedArray],
+        groups: Callable[[], dict[str, Json]],
+        zarr_format: int,
     ) -> None:
-        """`groups()` gives the attributes of each group. The outermost has the key ""."""
-        self._arrays, self._groups, self._format = arrays, groups, version
+        """`groups()` gives the attributes of each group, where the outermost has the key "".
+
+        It is called at the first request for them, since an image's may take a sample of voxels.
+        """
+        self._arrays, self._groups, self._format = arrays, groups, zarr_format
 
     def chunk_at(self, key: str) -> Chunk | None:
         for match in re.finditer("/", key):

@@ -21,7 +21,7 @@ _CELLS_AT_ONCE = 2**18
 
 
 class Table:
-    """It holds a copy of a DataFrame. An index becomes columns, unless it only numbers the rows."""
+    """Sorts and pages a copy of a DataFrame. An index that is not row numbers becomes columns."""
 
     def __init__(self, frame: Any) -> None:
         is_numbering = frame.index.names == [None] and frame.index.dtype.kind in "iu"

@@ -7,7 +7,6 @@ that of the frame.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,21 +14,18 @@ import numpy as np
 
 from slabwise.array.expression import Expression
 from slabwise.array.routines import rearranging
-from slabwise.array.wrapping import to_expression
 from slabwise.geometry.messages.remedies import spelled
-from slabwise.geometry.metadata.placing import image_roles, placed
 from slabwise.geometry.metadata.space import STATED, Axis, Meta
 from slabwise.geometry.metadata.units import conversion
 
-_ORDER = ("c", "t", "z", "y", "x")
-_PARALLEL = 1e-5
+AXIS_ORDER = ("c", "t", "z", "y", "x")
 
 
 class Frame:
     """The axes that all the arrays in one view have between them, matched by name."""
 
     def __init__(self, arrays: Sequence[Expression]) -> None:
-        """`arrays` come from `with_names`."""
+        """`arrays` come from `naming.with_names`."""
         self.axes: dict[str, Axis] = {}
         self.lengths: dict[str, int] = {}
         self.spatial = {str(a.meta.axes[i].name) for a in arrays for i in a.meta.spatial_axes}
@@ -37,11 +33,12 @@ class Frame:
             for axis, length in zip(array.meta.axes, array.shape):
                 known = self.axes.get(name := str(axis.name))
                 if name != "c" and (
-                    known is None or _takes_after(known, self.lengths[name], axis, length)
+                    known is None or _inherits_geometry(known, self.lengths[name], axis, length)
                 ):
                     self.axes[name], self.lengths[name] = axis, length
         self.names = sorted(
-            self.axes, key=lambda n: (n in self.spatial, _ORDER.index(n) if n in _ORDER else -1)
+            self.axes,
+            key=lambda n: (n in self.spatial, AXIS_ORDER.index(n) if n in AXIS_ORDER else -1),
         )
 
     def axis_for(self, axis: Axis, length: int = 0) -> Axis:
@@ -51,7 +48,7 @@ class Frame:
         if axis.unit:
             factor = _size_of(axis.unit, base.unit)
             spacing, origin = spacing * factor, origin * factor
-        elif _takes_after(axis, length, base, base_length := self.lengths[str(axis.name)]):
+        elif _inherits_geometry(axis, length, base, base_length := self.lengths[str(axis.name)]):
             if length == base_length:
                 return Axis(axis.name, base.spacing, base.origin, base.unit)
             spacing, origin = spacing * base.spacing, base.origin + origin * base.spacing
@@ -114,8 +111,8 @@ def unaligned(names: Sequence[str | None], meta: Meta, array: Expression) -> Exp
     return replace(rearranging.transpose(array, list(map(kept.index, names))), meta=meta)
 
 
-def _takes_after(axis: Axis, length: int, other: Axis, other_length: int) -> bool:
-    """Whether an axis states nothing, so that it lies on the other, or counts its voxels."""
+def _inherits_geometry(axis: Axis, length: int, other: Axis, other_length: int) -> bool:
+    """Whether `axis` states no geometry of its own, and so is measured in voxels of `other`."""
     if axis.unit or (axis.authority == STATED and axis.is_calibrated):
         return False
     is_outranked = other.authority == STATED or not axis.is_calibrated
@@ -126,92 +123,3 @@ def _size_of(unit: str, other: str | None) -> float:
     if (factor := conversion(unit, other)) is None and unit != other:
         raise ValueError(f"one axis is in both {unit} and {other}; use {spelled('units')}")
     return factor or 1.0
-
-
-def with_names(arrays: Sequence[Expression]) -> list[Expression]:
-    """Names every axis, and gives all scans the coordinates of the first."""
-    model = next((a for a in arrays if all(a.meta.names or [None])), None)
-    named = [_named(_measured(array), model) for array in arrays]
-    located = [array for array in named if any(axis.world_step for axis in array.meta.axes)]
-    return [_turned_like(a, located[0]) if any(a is b for b in located[1:]) else a for a in named]
-
-
-def _measured(array: Expression) -> Expression:
-    """An affine that was stated alone gives the spacing too."""
-    meta = array.meta
-    if (affine := meta.affine) is None or any(a.unit for a in meta.axes if a.world_step):
-        return array
-    axes = (replace(axis, unit="millimeter") if axis.world_step else axis for axis in meta.axes)
-    return replace(array, meta=placed(replace(meta, axes=tuple(axes)), affine))
-
-
-def _named(array: Expression, model: Expression | None) -> Expression:
-    names = _usual_names(array.meta)
-    if model and not any(names):
-        theirs, spatial = _usual_names(model.meta), model.meta.spatial_axes
-        kept = [i for i, name in enumerate(theirs) if array.ndim == model.ndim or name != "c"]
-        kept = list(spatial) if array.ndim <= len(spatial) < model.ndim else kept
-        if len(kept) >= array.ndim:
-            pairs = zip(array.meta.axes, kept[-array.ndim :])
-            axes = (replace(own, name=theirs[i], is_space=i in spatial) for own, i in pairs)
-            return replace(array, meta=replace(array.meta, axes=tuple(axes)))
-    if not any(names) and array.ndim > 2 and array.shape[-1] in (3, 4) and array.dtype == np.uint8:
-        names[-1] = "c" if array.meta.kind == "image" else None
-    meta = _renamed(array.meta.settled(), names)
-    for number, role in enumerate(image_roles(meta) or [""] * array.ndim):
-        names[number] = names[number] or role or str(number - array.ndim)
-    return replace(array, meta=_renamed(meta, names))
-
-
-def _usual_names(meta: Meta) -> list[str | None]:
-    """Names such as "variants" stay, but "Z" and "time" become "z" and "t", and colours "c"."""
-    names = [axis.name for axis in meta.axes]
-    for number, axis in enumerate(meta.axes):
-        usual = "c" if axis.is_colour and meta.find("c") is None else axis.usual_name
-        if usual in _ORDER and usual not in names:
-            names[number] = usual
-    return names
-
-
-def _renamed(meta: Meta, names: Sequence[str | None]) -> Meta:
-    return replace(meta, axes=tuple(replace(a, name=name) for a, name in zip(meta.axes, names)))
-
-
-def _turned_like(array: Expression, first: Expression) -> Expression:
-    """The array in the coordinates of `first`."""
-    theirs = [axis for axis in first.meta.axes if axis.world_step]
-    # Where one unit along each of its axes leads in the world, and where they are all zero.
-    units = np.array([np.divide(axis.world_step or (), axis.spacing) for axis in theirs])
-    zero = np.subtract(first.meta.world_corner or (), np.dot([a.origin for a in theirs], units))
-    inverse = np.linalg.pinv(units.T)
-    origins, axes = inverse @ np.subtract(array.meta.world_corner or (), zero), []
-    for axis in array.meta.axes:
-        if axis.world_step:
-            steps = inverse @ axis.world_step
-            nearest = int(np.argmax(np.abs(steps) * np.linalg.norm(units, axis=1)))
-            slack = _PARALLEL * math.hypot(*axis.world_step)
-            if math.dist(steps[nearest] * units[nearest], axis.world_step) <= slack:
-                place = float(steps[nearest]), float(origins[nearest])
-                if not (
-                    axis.unit == theirs[nearest].unit
-                    and np.allclose(place, (axis.spacing, axis.origin), 1e-9, 1e-9)
-                ):
-                    axis = replace(
-                        axis, spacing=place[0], origin=place[1], unit=theirs[nearest].unit
-                    )
-                axis = replace(axis, name=theirs[nearest].name)
-            elif np.linalg.norm(steps @ units) > slack or axis.name in (a.name for a in theirs):
-                return _resampled(array, first)
-        axes.append(axis)
-    return replace(array, meta=replace(array.meta, axes=tuple(axes)))
-
-
-def _resampled(array: Expression, first: Expression) -> Expression:
-    from slabwise.image.transform.resample import resample
-
-    if {len(a.meta.affine_axes) for a in (array, first)} != {3}:
-        raise ValueError(
-            "these slices lie at an angle to each other; show the volumes, or drop one's place "
-            "with .with_meta(affine=None)"
-        )
-    return to_expression(resample(array, like=first, order=0, mode="constant"))

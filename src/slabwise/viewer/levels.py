@@ -112,7 +112,7 @@ def _narrowed(leaf: Node, shape: Shape) -> Node | None:
 
 
 def lazy_levels(array: Expression) -> list[Expression]:
-    """Those that must follow `array` for a whole plane, and then a whole volume, to be shown."""
+    """Strided levels of `array`, down to one whose plane, and then whose volume, fits a texture."""
     room_bytes = int(tuning.viewed_level_share * setting("memory"))
     most = min(_MOST_VOXELS, room_bytes // array.dtype.itemsize)
     steps, found = [1] * array.ndim, list[Expression]()

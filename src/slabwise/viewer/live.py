@@ -21,7 +21,7 @@ _KEPT_SETTINGS = ("opacity", "blending", "contrast_limits", "colormap", "gamma",
 
 
 class LiveLayers:
-    """A slider that stands on the newest frame moves on with the recording."""
+    """Lengthens the layers of live movies. A slider on the newest frame moves on with them."""
 
     def __init__(self, viewer: Any, inputs: Inputs) -> None:
         """Its timer keeps it alive, until the window is closed."""
@@ -44,10 +44,8 @@ class LiveLayers:
         for place, movie in list(self._movies.items()):
             name, shown = self._arrays[place]
             if len(array := movie.array) > shown.shape[0]:
-                self._arrays[place], has_grown = (
-                    (name, Expression(to_expression(array).node, shown.meta)),
-                    True,
-                )
+                self._arrays[place] = name, Expression(to_expression(array).node, shown.meta)
+                has_grown = True
             if movie.error:
                 show_error(f"{name} is no longer followed: {self._movies.pop(place).error}")
         if not has_grown:

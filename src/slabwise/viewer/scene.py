@@ -23,8 +23,9 @@ from slabwise.geometry.regions import Shape, region_in
 from slabwise.graph.node import Node, Values
 from slabwise.graph.nodes.sources import Source
 from slabwise.graph.reader import ChannelDisplay
-from slabwise.viewer.alignment import Frame, unaligned, with_names
+from slabwise.viewer.alignment import Frame, unaligned
 from slabwise.viewer.levels import operands, origin_of, stored_levels
+from slabwise.viewer.naming import with_names
 
 MAX_CHANNELS = 64
 _SAMPLED_EDGE = 1024
@@ -39,13 +40,13 @@ class Picture:
     source: Expression
     """The channel as the user has it, with its own axes."""
     array: Expression
-    """The same in the frame."""
+    """The same channel, with the axes of the frame."""
     display: ChannelDisplay
     is_labels: bool
     as_given: Callable[[Expression], Expression] = to_expression
     """Gives an array like `array` the axes and the geometry of `source`."""
     array_name: str = ""
-    """That of the array which this is a channel of."""
+    """The name of the array that this is a channel of."""
 
     @functools.cached_property
     def levels(self) -> list[Expression]:
@@ -111,7 +112,7 @@ def compose(
             array.dtype == bool and bool(pictures or beside)
         )
         names = array.meta.names or ()
-        if array.ndim - ("c" in names) < 2:
+        if array.ndim < (3 if "c" in names else 2):
             raise ValueError(f"{name} has the shape {array.shape}; a picture needs two axes")
         count = array.shape[names.index("c")] if "c" in names else 1
         if count > MAX_CHANNELS:

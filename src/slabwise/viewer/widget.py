@@ -26,8 +26,8 @@ from slabwise.runtime.progress import observed
 from slabwise.runtime.threads import Cancelled
 from slabwise.viewer.histogram import Histogram
 from slabwise.viewer.layers import making as layers
+from slabwise.viewer.layers.placement import placed_as
 from slabwise.viewer.layers.planes import Planes
-from slabwise.viewer.layers.points import placed_as
 from slabwise.viewer.napari_patches import unwrapped
 from slabwise.viewer.scene import Picture
 
@@ -37,7 +37,7 @@ _WIDTH = 260
 
 
 class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
-    """It works on the image layer that was selected last."""
+    """Previews and saves a window or a threshold of the image layer that was selected last."""
 
     _progressed = Signal(str, float)
     _finished = Signal(str)
@@ -99,7 +99,7 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
         layer.events.data.connect(self._start_again)
         self._layer, self._picture = layer, None if layer.rgb else _picture_of(layer)
         self.preview = self._change = None
-        self.title.setText(layer.name + ": split its colours first" * layer.rgb)
+        self.title.setText(f"{layer.name}: split its colours first" if layer.rgb else layer.name)
         self.button.setEnabled(self._stop is not None)
         if self._picture is None:
             return
@@ -239,7 +239,7 @@ class WindowWidget(QtWidgets.QWidget):  # type: ignore[misc]
 
 
 def _picture_of(layer: Any) -> Picture:
-    """Of any image layer, whoever made it."""
+    """The picture that an image layer shows, also if slabwise did not make the layer."""
     data = layer.data[0] if layer.multiscale else layer.data
     if isinstance(data, Planes) and layers.KEY in layer.metadata:
         picture: Picture = layer.metadata[layers.KEY]

@@ -10,13 +10,13 @@ from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.wrapping import to_expression
 from slabwise.viewer.layers.painting import PaintedPlanes
-from slabwise.viewer.layers.points import placed_as
+from slabwise.viewer.layers.placement import placed_as
 from slabwise.viewer.layers.rows import Rows
 from slabwise.viewer.napari_patches import PaintableLabels
 
 
 class Labels(PaintableLabels):
-    """napari tells the kinds of layer apart by their class's name, so this one keeps it."""
+    """Our labels layer. It must be named `Labels`, since napari tells layers apart by that."""
 
     rows: Rows | None = None
 

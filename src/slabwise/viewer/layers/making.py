@@ -21,15 +21,16 @@ from slabwise.viewer.coordinates import space_of
 from slabwise.viewer.inputs import Inputs
 from slabwise.viewer.layers.labels import Labels
 from slabwise.viewer.layers.painting import PaintedPlanes
+from slabwise.viewer.layers.placement import placement
 from slabwise.viewer.layers.planes import Planes
-from slabwise.viewer.layers.points import placement, points_layer
+from slabwise.viewer.layers.points import points_layer
 from slabwise.viewer.layers.rows import Rows
 from slabwise.viewer.layers.tracks import tracks_layer
 from slabwise.viewer.levels import lazy_levels
 from slabwise.viewer.scene import Picture, compose
 
 KEY = "slabwise"
-"""Under which a layer's metadata holds its `Picture`."""
+"""The key under which a layer's metadata holds its `Picture`."""
 _COLOUR_NAMES = {
     "FFFFFF": "gray",
     "FF0000": "red",
@@ -111,15 +112,15 @@ def layer_of(picture: Picture, is_first: bool = False) -> Any:
             projection_mode="none",
             **settings,
         )
-        layer.contrast_limits_range = range_around(low, high, picture.array.dtype)
+        layer.contrast_limits_range = _range_around(low, high, picture.array.dtype)
     if len(picture.levels) > 1:
         patches.slice_by_blocks(layer, len(picture.levels))
     _spare_the_thumbnail(layer, picture)
     return layer
 
 
-def range_around(low: float, high: float, dtype: np.dtype[Any]) -> tuple[float, float]:
-    """For a slider, which must reach beyond a sample's limits."""
+def _range_around(low: float, high: float, dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The range of a contrast slider, which must reach beyond the limits of a sample."""
     wide = min(2 * low - high, 0) if low < 0 else 0, high + 2 * (high - low)
     if dtype.kind == "f":
         return wide

@@ -72,7 +72,7 @@ class PaintedLevel(Level):
 
 
 class PaintedPlanes(Planes):
-    """Takes values for a box, or for voxels that are listed with one array per axis."""
+    """Planes that can be assigned to: in a box, or at voxels listed with one array per axis."""
 
     _level: PaintedLevel
 

@@ -23,7 +23,7 @@ from slabwise.geometry.regions import Shape, crop
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.cache import chunk_cache
 from slabwise.graph.node import Values
-from slabwise.runtime import budget as budget
+from slabwise.runtime import budget
 from slabwise.runtime.options import setting
 from slabwise.runtime.prefetch import Prefetcher, Request
 from slabwise.runtime.process_local import ProcessLocal

@@ -36,7 +36,7 @@ class Canvas:
     def __init__(
         self, frame: Frame, at: Mapping[str, int], size: int, projects: bool, is_flat: bool
     ) -> None:
-        """A flat one shows only the plane of the last two axes."""
+        """A canvas that `is_flat` shows only the plane of the last two axes."""
         self._frame, self._projects, self._is_flat = frame, projects, is_flat
         lengths = frame.lengths
         self._point = dict(
@@ -82,10 +82,12 @@ class Canvas:
     def caption(self) -> str:
         hidden = self._shown if self._projects or len(self._shown) == 2 else []
         parts = [f"{name}={index}" for name, index in self._point.items() if name not in hidden]
-        return ", ".join(parts + ["maximum"] * (self._projects and len(self._shown) > 2))
+        if self._projects and len(self._shown) > 2:
+            parts.append("maximum")
+        return ", ".join(parts)
 
     def _indices(self, axis: Axis, is_shown: bool) -> IntArray:
-        """Of an array's voxels under each pixel along an axis, or under the slice."""
+        """The index of the voxel under each pixel along an axis, or of the one at the slice."""
         name = str(axis.name)
         base, length = self._frame.axes[name], self._frame.lengths[name]
         places = np.array([float(self._point[name])])
@@ -96,7 +98,7 @@ class Canvas:
         return np.asarray(np.floor(exact + 0.5 + 1e-9), np.int64)
 
     def _level(self, picture: Picture) -> Expression:
-        """The coarsest one that has a voxel for each pixel. Its means would hide a maximum."""
+        """The coarsest level with a voxel for each pixel. A maximum needs the finest level."""
         if self._projects:
             return picture.array
         full, names = picture.array, picture.array.meta.names or ()
