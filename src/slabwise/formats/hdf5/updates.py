@@ -89,12 +89,12 @@ class _Hdf5Update(Update):
         fill = np.asarray(self._reader.fill_value, self._dtype)
         return bytes(encoded_chunk(padded_chunk(values, self.chunks, fill), self._compresses))
 
-    def _in_stored_type(self, values: Values) -> Values:
+    def _in_stored_type(self, values: Values) -> Any:
         if values.dtype.kind == "c" and self._dtype.names:
             # MATLAB keeps a complex number in two fields. A cast would give both the real part.
             return values.view(self._dtype)
         # Only a copy gets the dtype's metadata, by which h5py knows how to store dates.
-        return np.array(values, self._dtype)
+        return values.astype(self._dtype)
 
     def stored_bytes(self, chunk: Values) -> int:
         return len(self._encoded(chunk)) if self._is_direct else chunk.nbytes
