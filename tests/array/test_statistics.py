@@ -110,6 +110,13 @@ def test_otsu(movie, budget):
     assert per_frame.ravel().tolist() == [filters.threshold_otsu(frame) for frame in values]
 
 
+def test_otsu_of_the_largest_integers_is_one_of_them():
+    large = [2**63 + 2**20 * step for step in (1, 2, 3, 50, 51, 52)]
+    assert sw.threshold_otsu(np.array(large, "u8")) == large[2]
+    movie = sw.asarray(np.array([[2**60 + 1] * 4, [1, 2, 10, 11]], "u8"), axes="tx")
+    assert sw.threshold_otsu(movie, per="t").tolist() == [[2**60 + 1], [2]]
+
+
 def _windowed(frame, q):
     finite = frame[np.isfinite(frame)]
     if not finite.size:

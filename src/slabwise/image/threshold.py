@@ -42,7 +42,9 @@ def threshold_otsu(a: Any, nbins: int = 256, *, per: Any = None) -> Any:
     def start() -> Procedure:
         if dtype.kind != "f":
             values, counts = yield from count_values(dtype, array.node.size, uses_counters)
-            return values[0] if len(values) == 1 else _best_split(counts, values.astype(int))
+            if len(values) == 1:
+                return values[0]
+            return _best_split(counts, values if dtype == np.uint64 else values.astype(int))
         low, high = yield EXTREMES
         if not (np.isfinite(low) and np.isfinite(high)):
             raise ValueError("a threshold needs finite values; replace others with np.nan_to_num")
