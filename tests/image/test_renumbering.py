@@ -106,3 +106,9 @@ def test_a_thin_stack_is_cleared_at_its_sides_only(depth):
     assert_same(sw.clear_border(movie, axes="yx"), expected)
     with pytest.warns(UserWarning, match="z is so short"):
         assert not sw.clear_border(movie[:, :1]).any()
+
+
+@pytest.mark.parametrize("container", [list, tuple, np.array])
+def test_a_choice_of_rows_is_not_taken_for_the_ids_0_and_1(container):
+    with pytest.raises(TypeError, match="whole numbers, not bool"):
+        sw.keep_labels([1, 2, 0, 3], container([False, True, True]))

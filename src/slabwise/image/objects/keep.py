@@ -67,11 +67,12 @@ class _Keep(Barrier):
             stays = _among_largest(sums, stays, self._largest)
         old = np.unique(sums.labels[stays])
         new = np.arange(1, len(old) + 1).astype(old.dtype) if self._relabel else old
-        odd = ~stays & np.isin(sums.labels, old)
+        # A label may stay in one frame, and go in another.
+        goes_here = ~stays & np.isin(sums.labels, old)
         counts = source.shape[: self._frame_rank]
-        frames = np.ravel_multi_index(tuple(sums.frames[odd].T), counts) if counts else 0
-        gone = sums.labels[odd]
-        renumbering = Renumbering.of(old, new).but(frames, gone, np.zeros_like(gone))
+        frames = np.ravel_multi_index(tuple(sums.frames[goes_here].T), counts) if counts else 0
+        gone = sums.labels[goes_here]
+        renumbering = Renumbering.of(old, new).with_exceptions(frames, gone, np.zeros_like(gone))
         return renumbering.applied(self.inputs[0], self._order[: self._frame_rank])
 
 
@@ -119,6 +120,7 @@ def keep_labels(
 
 
 def _wanted(ids: Any, array: Expression, frame_axes: list[int]) -> Values:
+    """The user's `ids` as `_Keep` takes them: sorted labels, or rows if a table names frames."""
     columns = columns_of(ids)
     if len(columns) > 1 and "label" not in columns:
         raise ValueError(f"a table of ids needs a column 'label', and this has {columns}")

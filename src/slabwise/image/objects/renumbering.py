@@ -28,10 +28,14 @@ class Renumbering(NamedTuple):
     old: Values
     new: Values
     table: Values | None
-    """`new` by label, with a last entry for all larger ones, where that is small enough."""
+    """The new number at each label's index, and a last 0 for all larger labels.
+
+    It is None if the labels are so sparse that the table would be large.
+    """
     exceptions: Values
     """`frame * len(old) + rank`, ascending, for the frames in which a label becomes another."""
     instead: Values
+    """What the label becomes in each of the `exceptions`."""
 
     @classmethod
     def of(cls, old: Values, new: Values) -> Renumbering:
@@ -41,7 +45,7 @@ class Renumbering(NamedTuple):
             table[old] = new
         return cls(old, new, table, np.empty(0, np.int64), new[:0])
 
-    def but(self, frames: Any, labels: Values, instead: Values) -> Renumbering:
+    def with_exceptions(self, frames: Any, labels: Values, instead: Values) -> Renumbering:
         """With other numbers for some of `old`, each in one frame. Frames count in C order."""
         keys = frames * len(self.old) + np.searchsorted(self.old, labels)
         order = np.argsort(keys)
@@ -90,7 +94,10 @@ def frames_and_labels(table: Any, array: Expression, frame_axes: Sequence[int]) 
 
 
 def whole_numbers(values: Any, dtype: np.dtype[Any]) -> Values:
-    """Those that `dtype` can hold, in their order."""
+    """Those of the ids `values` that `dtype` can hold, in their order."""
+    if isinstance(values, list | tuple) and values and all(isinstance(v, bool) for v in values):
+        # Python's booleans are integers, so a choice of rows would pass for the ids 0 and 1.
+        values = np.array(values)
     if (exact := elementwise.as_integers(values, dtype)) is not None:
         return exact
     found = np.asarray(values).reshape(-1)
@@ -133,7 +140,8 @@ def relabel(labels: Any, table: Any, to: str, *, id_offset: int = 0) -> Array:
         old, frames = np.unique(listed), rows[:, :-1].astype(np.int64)
         renumbering = Renumbering.of(old, np.zeros(len(old), new.dtype))
         numbers = np.ravel_multi_index(tuple(frames.T), counts) if len(rows) else 0
-        node = renumbering.but(numbers, listed, new).applied(array.node, frame_axes)
+        renumbering = renumbering.with_exceptions(numbers, listed, new)
+        node = renumbering.applied(array.node, frame_axes)
     else:
         node = Renumbering.of(listed, new).applied(array.node)
     return Array(Expression(node, replace(array.meta, kind="labels").with_new_values()))
