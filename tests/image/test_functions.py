@@ -200,6 +200,16 @@ def test_a_save_runs_each_window_once_on_one_thread(memory):
     assert len(windows) == 2
 
 
+@pytest.mark.parametrize("overlap", [(0.5, 0.25, 0), {0: 0.5, 1: 0.25}, {"x": 0.25, "y": 0.5}])
+def test_an_overlap_counts_the_axes_of_the_array_and_not_of_the_result(overlap):
+    def centred(batch):
+        return batch - batch.mean(axis=(2, 3), keepdims=True)
+
+    photo = sw.asarray(noise((40, 40, 3), "f4"), axes="yxc")
+    expected = sw.predict(photo, centred, 16, overlap=(0.5, 0.25)).compute()
+    assert_same(sw.predict(photo, centred, 16, overlap=overlap), expected)
+
+
 def test_frames_planes_and_channels_find_their_places():
     result = sw.predict(movie().transpose("y", "x", "c", "t"), lambda b: b[:, ::-1] * 2, 16)
     assert (result.axes, result.spacing) == (tuple("tcyx"), (9, 1, 2, 2))

@@ -37,7 +37,7 @@ from slabwise.image.filters.neighbourhood import noting_region
 from slabwise.image.objects.label_blocks import LABEL, Block, Painted, drawn
 from slabwise.image.objects.label_joining import MAX_LABELS
 from slabwise.image.objects.label_sums import sums_of_block
-from slabwise.image.tiled.models import ModelThread
+from slabwise.image.tiled.models import model_thread
 from slabwise.kernels.cpu.objects import runs
 from slabwise.storage.scratch.ragged import Item, Tiles
 
@@ -77,7 +77,7 @@ class Tiling(NamedTuple):
     def parts(
         self, region: Region, tiles: Mapping[Shape, Ragged]
     ) -> Iterator[tuple[Shape, Region]]:
-        """In their order, those of the `tiles` that overlap a region, and where they do."""
+        """The cell of each of `tiles` that overlaps a region, in C order, and the overlap."""
         for cell in sorted(tiles):
             if size_of(shared := overlap(region, self.box(cell))):
                 yield cell, shared
@@ -111,8 +111,9 @@ def _checked(name: str, returned: Any, shape: Shape) -> Values:
     if labels.shape != shape:
         raise ValueError(f"{name} must return labels of the shape {shape}, not {labels.shape}")
     if labels.dtype.kind not in "iu":
-        remedy = "number its objects with scipy.ndimage.label" * (labels.dtype == bool)
-        raise TypeError(f"{name} must return integers, not {labels.dtype}; {remedy or 'cast them'}")
+        is_mask = labels.dtype == bool
+        remedy = "number its objects with scipy.ndimage.label" if is_mask else "cast them"
+        raise TypeError(f"{name} must return integers, not {labels.dtype}; {remedy}")
     if (least := labels.min()) < 0:
         raise ValueError(f"{name} returned the label {least}, and labels cannot be negative")
     return labels.astype(labels.dtype.newbyteorder("="))
@@ -121,7 +122,11 @@ def _checked(name: str, returned: Any, shape: Shape) -> Values:
 def _label_tile(
     tiling: Tiling, function: Callable[..., Any], concurrent: bool, tile: Tile, run: Run
 ) -> tuple[Ragged | None, Any]:
-    """The tile's runs, which objects are its own, which are cut off, and the widest of both."""
+    """Calls the function on a tile, and returns the runs of its labels and a summary.
+
+    The summary says which objects have their centroid in the tile, which are cut off by the halo's
+    edge, and the width of the widest object of which both are true.
+    """
     cell = cell_of(tile.grid, tile.region)
     box, core, made = tiling.box(cell), tiling.core(cell), list[Values]()
     others = (*tiling.frame_axes, *tiling.channel_axes)
@@ -139,7 +144,7 @@ def _label_tile(
         if concurrent:
             call()
         else:
-            run.shared(ModelThread, ModelThread).call(call)
+            model_thread(run).call(call)
     labels, rank = made[0].reshape(shape_of(box)), len(box)
     if (sums := sums_of_block(np.empty(0), tuple(part.first for part in box), [labels])) is None:
         return None, None
@@ -157,7 +162,7 @@ def _label_tile(
 
 
 def _match_tile(tiling: Tiling, tile: Tile, run: Run) -> tuple[None, Any]:
-    """For each earlier tile: the pairs of its objects and ours that are one, where both look."""
+    """Pairs this tile's objects with those of each earlier tile, by their IoU in the overlap."""
     cell, matches = cell_of(tile.grid, tile.region), []
     for other, part in tiling.parts(tiling.box(cell), tile.earlier):
         if other < cell:
@@ -179,10 +184,8 @@ def _draw_tile(
     core = tiling.core(cell_of(tile.grid, tile.region))
     result = np.zeros(shape_of(core), LABEL)
     for other, part in tiling.parts(core, tile.earlier):
-        labels, place = (
-            tiling.labels(other, tile.earlier[other], part, run),
-            box_of(_within(part, core)),
-        )
+        labels = tiling.labels(other, tile.earlier[other], part, run)
+        place = box_of(_within(part, core))
         is_free = (result[place] == 0) & (labels > 0)
         result[place][is_free] = groups[starts[other] - 1 + labels[is_free].astype(np.int64)]
     stored, present = _as_runs(result)
@@ -197,7 +200,11 @@ def _draw_tile(
 def _groups(
     found: Mapping[Shape, Any], matches: Mapping[Shape, Any]
 ) -> tuple[dict[Shape, int], Values]:
-    """Where each tile's objects begin in a list of all, and each one's group, or 0 if it goes."""
+    """Joins matching objects into groups, given the summaries of the first two passes.
+
+    Returns where each tile's objects begin in a list of all objects, and each object's group. The
+    group is 0 for an object that is dropped.
+    """
     cells = sorted(found)
     ends = np.cumsum([0, *(len(found[cell][0]) for cell in cells)])
     if ends[-1] > MAX_LABELS:
@@ -215,11 +222,11 @@ def _groups(
     runs.number(parents, 0, len(parents), 0)
     # Two tiles may see the same end of a third one's object in their halos, which is no object.
     kept = parents[is_own | (is_matched & ~is_cut)]
-    return starts, parents.view(LABEL) * np.isin(parents, kept)
+    return starts, np.where(np.isin(parents, kept), parents.view(LABEL), 0)
 
 
 class Segmentation(Barrier):
-    """The result has length one along the channels."""
+    """The barrier behind `segment`. Its result has length one along the channels."""
 
     name = "segment"
     holds_values = is_data_dependent = True
@@ -261,12 +268,13 @@ class Segmentation(Barrier):
         reach = tuple(n * edge for n, edge in zip(steps, largest_shape(grid)))
         again = functools.partial(Map, [], reach=reach, constraints=limits)
         tiles = yield again(functools.partial(_match_tile, tiling), tiles, sorted(found))
-        draw = functools.partial(_draw_tile, tiling, *(joined := _groups(found, tiles.summaries)))
+        starts, groups = _groups(found, tiles.summaries)
+        draw = functools.partial(_draw_tile, tiling, starts, groups)
         near = {
             c for cell in found for c in cells_near(tiling.grid, tiling.core(cell), tiling.halos)
         }
         tiles = yield again(draw, tiles, sorted(near))
-        return self._numbered(tiles, len(joined[1]))
+        return self._numbered(tiles, len(groups))
 
     def _numbered(self, tiles: Tiles, count: int) -> Node:
         """Numbers the groups by their first voxels, in C order."""

@@ -48,7 +48,7 @@ class Choice(NamedTuple):
         return tuple(own.meeting(p.first, p.last + 1) for own, p in zip(self.spans, region))
 
     def has(self, corners: Sequence[Any]) -> Values:
-        """For the tiles that begin at each combination of these positions."""
+        """Whether each tile is chosen. `corners` lists the tiles' first positions by axis."""
         found = (
             np.searchsorted(own.starts, at, "right") - 1 for own, at in zip(self.spans, corners)
         )
@@ -56,17 +56,21 @@ class Choice(NamedTuple):
 
 
 def spans_of(mask: Overlay, slid: dict[int, Spans]) -> list[Spans]:
-    """Along the other axes, each position has its own tiles, unless all share one mask."""
+    """The tiles along every axis, given those along the axes that windows slide on.
+
+    Along any other axis, such as time, each position is a tile. If the mask does not change along
+    it, the whole axis is one tile.
+    """
     return [
         slid.get(axis) or (Spans(np.arange(n), 1) if len(edges) > 2 else Spans(np.zeros(1, int), n))
         for axis, (edges, n) in enumerate(zip(mask.edges, mask.shape))
     ]
 
 
-def choosing(
+def choose_tiles(
     mask: Node, edges: list[IntArray], spans: list[Spans], share: float | None
 ) -> Passes[Choice]:
-    """The tiles of which a mask covers at least that `share`, or with None any voxel."""
+    """Chooses the tiles of which a mask covers at least `share`, or any voxel if that is None."""
     shape = tuple(len(own.starts) for own in spans)
     check_fit(8 * math.prod(shape), "grid of tiles")
     count, limits = functools.partial(_counted, edges, spans), Constraints(None, _COUNTING_BYTES)
@@ -96,7 +100,10 @@ def _counted(
 
 
 class Masked(Barrier):
-    """Reads the mask, and then stands for what `make` gives for the source and the chosen tiles."""
+    """Runs `predict` or `map_tiles` on only the tiles that a mask covers.
+
+    It first reads the mask and chooses the tiles. Then `make(source, choice)` replaces it.
+    """
 
     name = "choosing tiles"
     calls_user = True
@@ -119,7 +126,7 @@ class Masked(Barrier):
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
         source, mask = self.inputs
-        choice = yield from choosing(mask, self._edges, self._spans, self._share)
+        choice = yield from choose_tiles(mask, self._edges, self._spans, self._share)
         if context.is_outline:
             return self._make(source, None)
         return self._make(_Covered(source, choice), choice)

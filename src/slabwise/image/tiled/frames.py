@@ -34,7 +34,7 @@ from slabwise.runtime.buffers import allocate
 
 
 class _Frames(Node):
-    """Its inputs have the axes that count frames first."""
+    """Calls the function on each frame. The first `rank` axes of the inputs count the frames."""
 
     has_own_halo = True
     calls_user = caches_results = True
@@ -82,7 +82,7 @@ class _Frames(Node):
 
         cache = result_cache(self, self.shape[rank:], run)
         wanted = [(frame, region[rank:]) for frame in frames]
-        for place, part in zip(places, cache.parts(wanted, make, 1, run)):
+        for place, part in zip(places, cache.parts(wanted, make, run)):
             out[place] = part
         return out
 

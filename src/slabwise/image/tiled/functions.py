@@ -79,15 +79,15 @@ def _made_up(shape: Shape, dtype: np.dtype[Any], is_rich: bool, seed: int) -> Va
     rng = np.random.default_rng(seed)
     if is_rich and dtype.kind in "iu":
         return rng.integers(0, min(np.iinfo(dtype).max, 255), shape).astype(dtype)
-    return (
-        rng.random(shape) if is_rich and dtype.kind != "b" else rng.integers(0, 3, shape)
-    ).astype(dtype)
+    if is_rich and dtype.kind != "b":
+        return rng.random(shape).astype(dtype)
+    return rng.integers(0, 3, shape).astype(dtype)
 
 
 def _loses_nothing(values: Values, dtype: np.dtype[Any]) -> bool:
     # NumPy deems it safe to turn any integer into float64.
     is_wide = values.dtype.kind in "iu" and values.itemsize == 8 and dtype.kind in "fc"
-    # A mask as numbers would have another inverse.
+    # Booleans must stay booleans, since ~ inverts a mask and a number differently.
     return bool(np.can_cast(values.dtype, dtype)) and not is_wide and values.dtype != bool
 
 
@@ -98,7 +98,7 @@ def operands_of(name: str, function: Any, arrays: Sequence[Any]) -> list[Express
 
 
 def of_one_shape(operands: Sequence[Expression]) -> Expression:
-    """The first, with the metadata of all."""
+    """Checks that the operands have one shape, and returns the first with the metadata of all."""
     shape = operands[0].shape
     if odd := [array.shape for array in operands if array.shape != shape]:
         raise ValueError(f"the arrays have the shapes {shape} and {odd[0]}; use np.broadcast_to")
@@ -106,6 +106,6 @@ def of_one_shape(operands: Sequence[Expression]) -> Expression:
 
 
 def result_of(array: Expression, node: Node, kind: str | None) -> Array:
-    """Without a `kind`, whole numbers keep that of `array`."""
+    """`node` on the grid of `array`. By default integers keep its kind, and the rest are images."""
     result = Array(read.in_place_of(array, node, None if node.dtype.kind in "iu" else "image"))
     return result if kind is None else result.with_meta(kind=kind)

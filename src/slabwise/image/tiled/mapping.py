@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from slabwise.array.core import Array
+from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
 from slabwise.geometry.regions import Box, Shape, crop, tiles
 from slabwise.graph.node import Run, Values
@@ -59,6 +60,13 @@ class _Mapped(Stencil):
             np.copyto(crop(out, place), crop(result, tuple(inner)), "unsafe")
 
 
+def _check_cval(operands: Sequence[Expression], cval: Any, modes: tuple[str, ...]) -> None:
+    constant = read.constant_of(cval)
+    for array in operands:
+        if array.dtype.kind in "biu" and holding(array.dtype, constant, modes) != array.dtype:
+            raise ValueError(f"cval is {cval}, which {array.dtype} cannot hold")
+
+
 @explaining_keywords
 def map_overlap(
     function: Callable[..., Any],
@@ -99,12 +107,8 @@ def map_overlap(
         if not halos[axis]:
             halos[axis] = shape[axis] - 1
             modes = (*modes[:axis], "none", *modes[axis + 1 :])
-    for array in operands if "constant" in modes else ():
-        if (
-            holding(array.dtype, read.constant_of(cval), modes) != array.dtype
-            and array.dtype.kind in "biu"
-        ):
-            raise ValueError(f"cval is {cval}, which {array.dtype} cannot hold")
+    if "constant" in modes:
+        _check_cval(operands, cval, modes)
     larger = tuple(
         max(own, 0 if i in singly else min(n, LARGER_PROBE_EDGE))
         for i, (own, n) in enumerate(zip(probe, shape))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.geometry.tuning import tuning
-from slabwise.graph.node import Values
+from slabwise.graph.node import Run, Values
 from slabwise.runtime.process_local import ProcessLocal
 from slabwise.runtime.torch_modes import TorchModes
 
@@ -56,6 +56,9 @@ class ModelThread:
     Ctrl-C cannot stop a call that is running there, and waits for it only if it `must_finish`.
     That is for a model in training mode, whose flags are off until the call ends. Restoring them
     sooner would let the rest of the call change its batch statistics.
+
+    `for_each` and `Prefetcher` cannot do this: all workers hand their batches to the same thread
+    for the whole job, and none of that work may be dropped.
     """
 
     def __init__(self) -> None:
@@ -81,6 +84,11 @@ class ModelThread:
         future.result()
 
 
+def model_thread(run: Run) -> ModelThread:
+    """The job's `ModelThread`, which starts when it is first asked for."""
+    return run.shared(ModelThread, ModelThread)
+
+
 def training_modules(model: Any) -> list[Any]:
     """The parts of a `torch.nn.Module` that are in training mode. Other models have none."""
     torch = sys.modules.get("torch")
@@ -90,7 +98,7 @@ def training_modules(model: Any) -> list[Any]:
 
 
 def answer_of(model: Callable[[Any], Any], batch: Values, modes: TorchModes) -> Any:
-    """A `torch.nn.Module` gets a tensor on its own device, and a tensor comes back as NumPy's."""
+    """A `torch.nn.Module` gets a tensor, and a returned tensor becomes NumPy's."""
     torch = sys.modules.get("torch")
     with modes.entered():
         if torch and isinstance(model, torch.nn.Module):
@@ -107,16 +115,14 @@ def answer_of(model: Callable[[Any], Any], batch: Values, modes: TorchModes) -> 
 
 
 def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) -> Values:
-    """Takes and gives NumPy batches, which differ at most in their number of channels."""
+    """`answer_of`, with a check that the answer differs from the batch only in its channels."""
     result = answer_of(model, batch, modes)
     if not hasattr(result, "shape"):
         raise TypeError(f"the model must return one array, not {type(result).__name__}")
-    if len(result.shape) != batch.ndim or (len(result), *result.shape[2:]) != (
-        len(batch),
-        *batch.shape[2:],
-    ):
+    shape = tuple(result.shape)
+    if len(shape) != batch.ndim or shape[0] != len(batch) or shape[2:] != batch.shape[2:]:
         raise ValueError(
-            f"the model was given the shape {batch.shape} and returned {tuple(result.shape)}; "
+            f"the model was given the shape {batch.shape} and returned {shape}; "
             "it may change only the number of channels, so keep that axis and pad "
             "convolutions. To change the size of an array, use sw.zoom"
         )
@@ -125,7 +131,7 @@ def call_model(model: Callable[[Any], Any], batch: Values, modes: TorchModes) ->
 
 @contextlib.contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    """Dropout and batch statistics would make a value depend on its batch."""
+    """Turns training mode off, since dropout and batch statistics make answers vary by batch."""
     training = training_modules(model)
     try:
         for module in training:

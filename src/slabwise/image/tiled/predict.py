@@ -28,9 +28,9 @@ from slabwise.image.filters.neighbourhood import extended, noting_region
 from slabwise.image.masks import overlay
 from slabwise.image.tiled.activations import ACTIVATIONS, activated
 from slabwise.image.tiled.chosen import Choice, Masked, Spans
-from slabwise.image.tiled.models import ModelThread, call_model, training_modules
+from slabwise.image.tiled.models import call_model, model_thread, training_modules
 from slabwise.image.tiled.result_cache import result_cache
-from slabwise.image.tiled.windows import Arrangement, window_of
+from slabwise.image.tiled.windows import Arrangement
 from slabwise.runtime.buffers import allocate
 from slabwise.runtime.torch_modes import TorchModes
 
@@ -73,11 +73,24 @@ class _Windows(NamedTuple):
         return listed(np.unique(np.add.outer(starts, np.arange(self.size))))
 
 
+class _Meeting(NamedTuple):
+    """Where one window meets a region, along one axis."""
+
+    start: int
+    """The window's first position in the array."""
+    part: Indices
+    """The positions in the window that the region wants."""
+    target: slice
+    """Where those lie in the region."""
+    source: slice
+    """Where the window lies in the values that were read. It may reach beyond them."""
+
+
 class _Model:
     """The user's model, with the `torch.autocast` under which `predict` was called, if any."""
 
     def __init__(self, model: Callable[[Any], Any], mirrored: Shape = ()) -> None:
-        """Its answer is the mean over all ways to flip a batch along its axes `mirrored`."""
+        """The answer is the mean over all ways to flip a batch along the axes `mirrored`."""
         self._model, self._autocasts = model, TorchModes.of_this_thread().autocasts
         self._mirrored = mirrored
 
@@ -162,20 +175,22 @@ class _Predicted(Node):
             out = allocate(shape_of(region), _FLOAT)
         rank, given = self._rank, self.requests(region)[0][1]
         channels, spatial = region[rank], region[rank + 1 :]
-        along = [self._meetings(*own) for own in zip(self._windows, spatial, given[rank + 1 :])]
-        meetings = [tuple(zip(*own)) for own in itertools.product(*along)]
+        along = list(map(_meetings, self._windows, spatial, given[rank + 1 :]))
+        # For each window: the four fields of `_Meeting`, each with an entry per axis.
+        windows = [tuple(zip(*own)) for own in itertools.product(*along)]
+        # For each frame: its place in `out`, and its place in the array.
         frames = list(
             zip(
                 np.ndindex(out.shape[:rank]),
                 itertools.product(*(p.to_array().tolist() for p in region[:rank])),
             )
         )
-        jobs = list(itertools.product(frames, meetings))
+        jobs = list(itertools.product(frames, windows))
         if self._choice:
-            corners = ([start for start, *_ in own] for own in along)
+            corners = ([meeting.start for meeting in own] for own in along)
             is_chosen = self._choice.has([*(p.to_array() for p in region[:rank]), [0], *corners])
             jobs = list(itertools.compress(jobs, is_chosen.flat))
-        thread, modes = run.shared(_Predicted, ModelThread), TorchModes.of_this_thread()
+        thread, modes = model_thread(run), TorchModes.of_this_thread()
         if self._model.is_training():
             thread.must_finish = True
 
@@ -193,7 +208,7 @@ class _Predicted(Node):
             )
             # What the model's thread allocated and kept would break up the heap that it reuses.
             results = [allocate((self.shape[rank], *self._size), _FLOAT) for _ in numbers]
-            return functools.partial(self._weighed, batch, results, box, run, modes)
+            return functools.partial(self._run_batch, batch, results, box, run, modes)
 
         cache = result_cache(self, (self.shape[rank], *self._size), run)
         wanted = [((frame, starts), (channels, *part)) for (_, frame), (starts, part, _, _) in jobs]
@@ -203,14 +218,15 @@ class _Predicted(Node):
         ):
             out[(*place, slice(None), *target)] += part
         total = np.zeros(shape_of(spatial), _FLOAT)
-        for _, part, target, _ in meetings:
+        for _, part, target, _ in windows:
             total[target] += select(self._weights, [indices.as_index() for indices in part])
         out /= total
         return out
 
-    def _weighed(
+    def _run_batch(
         self, batch: Values, outs: list[Values], box: Box, run: Run, modes: TorchModes
     ) -> list[Values]:
+        """Fills `outs` with the model's answers times the weights. An error names `box`."""
         run.check()
         with noting_region("the model", box):
             results = self._model(batch, modes)
@@ -222,18 +238,16 @@ class _Predicted(Node):
             np.multiply(result, self._weights, out=out, dtype=_FLOAT)
         return outs
 
-    @staticmethod
-    def _meetings(
-        windows: _Windows, outputs: Indices, given: Indices
-    ) -> list[tuple[int, Indices, slice, slice]]:
-        """For each window: its start, its wanted part, that part's place, and its input's."""
-        found = []
-        for start in windows.starts(outputs).tolist():
-            low, high = outputs.count_below(start), outputs.count_below(start + windows.size)
-            first = given.count_below(start) + min(start, 0)
-            part = outputs.part(low, high).shifted(-start)
-            found.append((start, part, slice(low, high), slice(first, first + windows.size)))
-        return found
+
+def _meetings(windows: _Windows, outputs: Indices, given: Indices) -> list[_Meeting]:
+    """Where each window that covers one of `outputs` meets them. `given` is what was read."""
+    found = []
+    for start in windows.starts(outputs).tolist():
+        low, high = outputs.count_below(start), outputs.count_below(start + windows.size)
+        first = given.count_below(start) + min(start, 0)
+        part = outputs.part(low, high).shifted(-start)
+        found.append(_Meeting(start, part, slice(low, high), slice(first, first + windows.size)))
+    return found
 
 
 @explaining_keywords
@@ -276,17 +290,17 @@ def predict(
     arrangement = Arrangement.of(given := read.numbers("predict", a), size)
     array, sizes = arrangement.applied(given), arrangement.sizes
     rank = array.ndim - len(sizes) - 1
-    overlaps = read.spread(array, "overlap", overlap, range(rank + 1, array.ndim))
-    windows = [_windows(array.shape[i], own, overlaps[i]) for i, own in enumerate(sizes, rank + 1)]
+    overlaps = read.spread(given, "overlap", overlap, arrangement.slid)
+    windows = [_windows(given.shape[i], n, overlaps[i]) for i, n in zip(arrangement.slid, sizes)]
     batch_size = read.whole_number("batch_size", batch_size, 1)
-    run = _Model(model, _mirrored(given, size, mirror))
+    mirroring = _Model(model, _mirrored(given, arrangement.slid, mirror))
     check_fit(4 * batch_size * array.shape[rank] * math.prod(sizes), "batch")
     if channels is None:
         channels = _count_channels(_Model(model), (1, array.shape[rank], *sizes))
     channels = read.whole_number("channels", channels, 1)
     make = functools.partial(
         _Predicted,
-        model=run,
+        model=mirroring,
         windows=windows,
         channels=channels,
         batch_size=batch_size,
@@ -306,9 +320,8 @@ def predict(
     return Array(Expression(node, meta))
 
 
-def _mirrored(array: Expression, size: Any, mirror: Any) -> Shape:
-    """The axes of a batch that `mirror` names."""
-    slid = sorted(window_of(array, size))
+def _mirrored(array: Expression, slid: list[int], mirror: Any) -> Shape:
+    """The axes of a batch that `mirror` names. Windows slide along the array's axes `slid`."""
     if isinstance(mirror, bool | np.bool_ | None):
         return tuple(range(2, 2 + len(slid))) if mirror else ()
     names, meta = mirror if isinstance(mirror, list | tuple) else [mirror], array.meta

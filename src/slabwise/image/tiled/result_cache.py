@@ -2,7 +2,7 @@
 
 Each is made once, and kept in memory while there is room and otherwise in scratch space. It goes
 soon after all of it has been used, and at the latest with its job: the user's function may have
-changed by then.
+changed by then. The chunk cache cannot hold these, since it may drop one that is still needed.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ _POLL_S = 0.05
 
 
 class _Result:
+    """One result, which lies in `values` or is `filed` in scratch space, and how much is used."""
+
     def __init__(self, shape: Shape) -> None:
         self.is_made = threading.Event()
         self.values: Values | None = None
@@ -48,11 +50,16 @@ class _Result:
 
 
 def result_cache(node: Node, shape: Shape, run: Run) -> ResultCache:
-    """The node's, for this job. Each result has `shape`, and is used in parts."""
+    """The node's cache for this job. Each result has `shape`, and is used in parts."""
     return run.shared(node, lambda: contextlib.closing(ResultCache(shape, run)))
 
 
 class ResultCache:
+    """Lets all workers share the results of a user's function, so that it runs once for each key.
+
+    A result is *pinned* while a worker waits to use it, and *spent* once all of it has been used.
+    """
+
     def __init__(self, shape: Shape, run: Run) -> None:
         self._shape, self._room_bytes, self._overlaps = shape, run.result_cache_bytes, run.overlaps
         self._results: dict[Hashable, _Result] = {}
@@ -69,17 +76,14 @@ class ResultCache:
         self,
         wanted: Sequence[tuple[Hashable, Region]],
         make: Callable[[list[int]], Sequence[Values]],
-        batch_size: int,
         run: Run,
     ) -> Iterator[Values]:
-        """A part of each result, in order. `make` gets the places in `wanted` of missing ones."""
+        """A part of each result, in order. `make([i])` makes that of `wanted[i]`, if need be."""
         self._keep_for_halos(len(wanted))
         pinned: dict[int, _Result] = {}
         for number, (key, part) in enumerate(wanted):
             run.check()
-            if number not in pinned and (
-                missing := self._claim(wanted, number, batch_size, pinned)
-            ):
+            if number not in pinned and (missing := self._claim(wanted, number, 1, pinned)):
                 self._hold_all(wanted, missing, pinned, functools.partial(make, missing))()
             result = pinned.pop(number)
             while not result.is_made.wait(_POLL_S):
@@ -94,7 +98,10 @@ class ResultCache:
         batch_size: int,
         run: Run,
     ) -> Iterator[Values]:
-        """As `parts`, but what `prepare` returns runs on another thread, a batch ahead."""
+        """Like `parts`, but missing results are made in batches on another thread, ahead of use.
+
+        `prepare` gets a batch's places in `wanted`, and returns the function that makes the batch.
+        """
         self._keep_for_halos(len(wanted))
         pinned, claimed = dict[int, _Result](), 0
         batches: deque[tuple[int, Future[None]]] = deque()
@@ -106,12 +113,8 @@ class ResultCache:
                 if claimed not in pinned and (
                     missing := self._claim(wanted, claimed, batch_size, pinned)
                 ):
-                    batches.append(
-                        (
-                            missing[-1],
-                            submit(self._hold_all(wanted, missing, pinned, prepare(missing))),
-                        )
-                    )
+                    work = self._hold_all(wanted, missing, pinned, prepare(missing))
+                    batches.append((missing[-1], submit(work)))
                 claimed += 1
             result = pinned.pop(number)
             while not result.is_made.wait(_POLL_S):
@@ -158,7 +161,10 @@ class ResultCache:
         most: int,
         pinned: dict[int, _Result],
     ) -> list[int]:
-        """Pins the result at `start`. If that is missing, also the next ones that are."""
+        """Pins the result of `wanted[start]`, and returns the places that the caller must make.
+
+        If that result is missing, later missing ones are pinned too, up to `most` in all.
+        """
         missing: list[int] = []
         with self._lock:
             for number in range(start, len(wanted)):

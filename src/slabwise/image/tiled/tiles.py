@@ -29,8 +29,8 @@ from slabwise.graph.reader import native
 from slabwise.image import filter_arguments as read
 from slabwise.image.filters.neighbourhood import noting_region
 from slabwise.image.masks import overlay
-from slabwise.image.tiled.chosen import Choice, Masked, Spans, choosing, spans_of
-from slabwise.image.tiled.models import ModelThread, answer_of, training_modules
+from slabwise.image.tiled.chosen import Choice, Masked, Spans, choose_tiles, spans_of
+from slabwise.image.tiled.models import answer_of, model_thread, training_modules
 from slabwise.image.tiled.windows import Arrangement
 from slabwise.kernels.cpu.colour_planes import copy_tile
 from slabwise.runtime.buffers import allocate
@@ -41,7 +41,7 @@ _BLOCK_TILES, _REGIONS_IN_BUDGET = 64, 16
 
 
 def _strides(array: Expression, axes: Arrangement, stride: Any, coverage: Any) -> list[int]:
-    """Also checks the other arguments that the two functions share."""
+    """The step between tiles along each axis. It also checks `coverage`, and that a tile fits."""
     if isinstance(coverage, bool) or not (
         isinstance(coverage, int | float | np.number) and 0 <= coverage <= 1
     ):
@@ -96,7 +96,7 @@ def tile_grid(
             )
         how = placed.edges, spans_of(placed, spans), coverage
         choice = run_passes(
-            [placed.values.node], lambda inputs, _: choosing(inputs[0], *how), "tiles"
+            [placed.values.node], lambda inputs, _: choose_tiles(inputs[0], *how), "tiles"
         )
         is_chosen = choice.is_chosen.reshape(shape)
     usual = (
@@ -211,7 +211,7 @@ class _Tiled(Node):
         places = np.argwhere(is_chosen)
         firsts = np.transpose([own.rank(at)[i] for own, at, i in zip(given, corners, places.T)])
         shape = (*[1] * rank, inputs[0].shape[rank], *self._sizes)
-        thread, modes = run.shared(_Tiled, ModelThread), TorchModes.of_this_thread()
+        thread, modes = model_thread(run), TorchModes.of_this_thread()
         thread.must_finish |= bool(training_modules(self._function.function))
 
         def call(batch: Values, at: Values) -> None:
@@ -236,14 +236,25 @@ class _Tiled(Node):
 
 
 class _Scores(Stored):
-    """One chunk of the result can take a whole slide, so no consumer may ask for it whole."""
+    """Computes the answers of `map_tiles` in a pass of their own, and stores them.
+
+    The result has one voxel per tile, so a single chunk of it can stand for a whole slide. A
+    consumer that asked `_Tiled` for that chunk would have the whole slide read at once.
+    """
 
     def __init__(self, scores: Node, axis: int, tile_bytes: int) -> None:
+        """`axis` is that of each tile's answer. The axes of the grid of tiles follow it."""
         super().__init__("map_tiles", scores, (axis,))
         self._tile_bytes = tile_bytes
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
-        """The planner would take tiny regions to spare reads of tiles that a mask leaves out."""
+        """Sets a least size for the regions, which works round a gap in the planner.
+
+        The planner does not know that a mask spares reads: `_Covered.bounds` tells it that a region
+        reads all of its tiles. Left alone, it would take tiny regions to spare reads that never
+        happen. So regions must be made of blocks of up to `_BLOCK_TILES` tiles, which are smaller
+        if the budget would not hold `_REGIONS_IN_BUDGET` of them.
+        """
         (part,), first = self.parts(scope), self.axes[0] + 1
         most = max(context.budget_bytes // _REGIONS_IN_BUDGET // self._tile_bytes, 1)
         counts = part.shape[first:]
@@ -256,6 +267,7 @@ class _Scores(Stored):
 
 
 def _voxels(tiles: Indices, size: int, stride: int) -> Indices:
+    """The positions along one axis that the tiles with these numbers cover."""
     if is_contiguous(tiles) and (stride <= size or len(tiles) == 1):
         return Stride(tiles.first * stride, tiles.last * stride + size)
     return listed(np.unique(np.add.outer(tiles.to_array() * stride, np.arange(size))))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +23,10 @@ def _channel_axis(meta: Meta, slid: Sequence[int]) -> int | None:
     return left[-1] if left and not meta.axes[left[-1]].name else None
 
 
-def window_of(array: Expression, size: Any) -> dict[int, Any]:
+def _window_sizes(array: Expression, size: Any) -> dict[int, Any]:
+    """The window's edge by axis. A short `size` is for the last spatial axes."""
     meta, spatial = array.meta, array.meta.spatial_axes
-    if isinstance(size, dict):
+    if isinstance(size, Mapping):
         given = per_axis(array, "size", size)
     elif np.ndim(size) == 0:
         given = dict.fromkeys(spatial[-3:], size)
@@ -49,7 +50,7 @@ class Arrangement(NamedTuple):
 
     @classmethod
     def of(cls, array: Expression, size: Any) -> Arrangement:
-        slid = sorted(given := window_of(array, size))
+        slid = sorted(given := _window_sizes(array, size))
         channel = _channel_axis(array.meta, slid)
         if not slid or channel in slid:
             raise ValueError(f"size must give the window along spatial axes, and is {size!r}")
@@ -58,9 +59,10 @@ class Arrangement(NamedTuple):
 
     @property
     def order(self) -> list[int | None]:
+        """The axes in the model's order. None stands for a missing axis of channels."""
         return [*self.frames, self.channel, *self.slid]
 
     def applied(self, array: Expression) -> Expression:
-        """With the axes in that order, and one for the channels in any case."""
+        """`array` with its axes in `order`. It gains an axis of channels if it has none."""
         array = rearranging.transpose(array, [axis for axis in self.order if axis is not None])
         return rearranging.expand_dims(array, len(self.frames)) if self.channel is None else array
