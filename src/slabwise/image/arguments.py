@@ -31,7 +31,7 @@ def per_axis(array: Expression, name: str, value: Any, axes: Any = None) -> dict
     if np.ndim(value) == 0:
         return dict.fromkeys(mixed_axes(array, axes), value)
     if np.ndim(value) > 1:
-        hint = "; give an array as footprint=" * (name == "size")
+        hint = "; give an array as footprint=" if name == "size" else ""
         raise TypeError(f"{name} must be a number or one per axis, not an array{hint}")
     acted = array.meta.spatial_axes if axes is None else array.axis_numbers(axes)
     meant = array.meta.axes_for(len(value)) if axes is None else acted
@@ -62,7 +62,7 @@ def channel_axes(meta: Meta) -> list[int]:
 
 
 def as_dtype(output: Any, usual: np.dtype[Any]) -> np.dtype[Any]:
-    """SciPy's `output`, which there may also be an array to fill."""
+    """The dtype that SciPy's `output` names. An array to fill, which SciPy takes, is refused."""
     if isinstance(output, np.ndarray) or (is_lazy(output) and not isinstance(output, type)):
         raise TypeError("arrays are immutable, so output can only be a dtype; use the result")
     return usual if output is None else native(np.dtype(output))
@@ -77,7 +77,7 @@ def positive(name: str, value: Any) -> float:
 
 
 def finite(name: str, value: Any) -> Floats:
-    """Coordinates, or what makes them. Beyond the limit, a float64 has too few digits left."""
+    """Checked coordinates, shifts or matrices. Beyond the limit, float64 is too coarse for them."""
     if (given := np.asarray(value)).dtype.kind not in "biuf":
         raise TypeError(f"{name} must be real numbers, not {value!r}")
     if not (is_fine := np.abs(numbers := given.astype(float)) < MAX_COORDINATE).all():
@@ -87,7 +87,7 @@ def finite(name: str, value: Any) -> Floats:
 
 
 def spline_order(array: Expression, order: Any, usual: int) -> int:
-    """Labels are never interpolated, and by default masks are not."""
+    """The checked order, or `usual` if it is None. Labels need 0, and masks get 0 by default."""
     is_labels = array.meta.kind == "labels"
     order = (0 if is_labels or array.dtype == bool else usual) if order is None else order
     if not isinstance(order, int | np.integer) or not 0 <= order <= MAX_ORDER:
@@ -110,7 +110,7 @@ def check_mode(mode: Any, cval: Any) -> None:
 
 
 def can_hold(dtype: np.dtype[Any], number: Any) -> bool:
-    """Floats may round the number, but may not overflow."""
+    """Whether `dtype` can hold the number. A float dtype may round it, but may not overflow."""
     if dtype.kind != "c" and np.imag(number):
         return False
     with np.errstate(invalid="ignore", over="ignore"):

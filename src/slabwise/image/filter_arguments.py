@@ -38,6 +38,7 @@ def filterable(name: str, value: Any, kinds: str = "biuf") -> Expression:
 
 
 def numbers(name: str, value: Any, kinds: str = "biuf") -> Expression:
+    """An array of numbers that has at least one axis."""
     array = filterable(name, value, kinds)
     if not array.ndim:
         raise ValueError(f"{name} needs an array that has axes")
@@ -45,6 +46,7 @@ def numbers(name: str, value: Any, kinds: str = "biuf") -> Expression:
 
 
 def averageable(name: str, value: Any) -> Expression:
+    """An array of real or complex numbers that are not labels."""
     array = filterable(name, value, "biufc")
     if array.meta.kind == "labels":
         raise ValueError(
@@ -153,7 +155,7 @@ def expanded(
             "those with axes="
         )
     if acted != sorted(acted):
-        # SciPy pairs them now in the one order, and now in the other.
+        # SciPy's filters disagree on which of the kernel's axes goes with which of such `axes`.
         raise ValueError(f"with {name}, give axes in the array's order, not as {tuple(acted)}")
     kernel = np.expand_dims(kernel, [axis for axis in range(array.ndim) if axis not in acted])
     origins = spread(array, "origin", origin, acted)

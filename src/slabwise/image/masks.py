@@ -39,10 +39,10 @@ class Overlay(NamedTuple):
     edges: list[IntArray]
     """Along each axis, the array's first voxel in each of the mask's, and then the end."""
     shape: Shape
-    """The array's."""
+    """The shape of the array, not of the mask."""
 
     def rearranged(self, order: Sequence[int | None]) -> Overlay:
-        """None in `order` stands for a new axis."""
+        """The overlay with its axes in `order`, where None stands for a new axis."""
         values = rearranging.transpose(self.values, [axis for axis in order if axis is not None])
         values = rearranging.expand_dims(
             values, [i for i, axis in enumerate(order) if axis is None]
@@ -51,7 +51,7 @@ class Overlay(NamedTuple):
         return Overlay(values, edges, tuple(1 if i is None else self.shape[i] for i in order))
 
     def as_mask(self) -> Overlay:
-        """True where it is not zero. Some programs write NaN outside a mask."""
+        """True where the mask is neither zero nor NaN, which some programs write outside a mask."""
         values = self.values
         if values.dtype.kind == "f":
             values = elementwise.nan_to_num(values)
@@ -65,14 +65,14 @@ class Overlay(NamedTuple):
                 index.append(slice(None))
                 continue
             if edges[0] > 0 or edges[-1] < length:
-                values = pad(values, [(0, int(i == axis)) for i in range(values.ndim)])
+                values = pad(values, [(0, 1 if i == axis else 0) for i in range(values.ndim)])
             found = np.searchsorted(edges, np.arange(length), "right") - 1
             index.append(np.where(found < 0, len(edges) - 1, found))
         return from_node(oindex(values, tuple(index)).node)
 
 
 def overlay(mask: Any, array: Expression) -> Overlay:
-    """A mask lies where its metadata says. Without any, it covers the array's extent."""
+    """Lays `mask` where its metadata says. Without any, it covers the array's extent."""
     mask = to_expression(mask)
     if mask.dtype.kind not in "biuf" or not mask.node.size:
         raise TypeError(f"a mask must hold booleans or numbers, and is {mask.dtype} {mask.shape}")
@@ -99,7 +99,7 @@ def overlay(mask: Any, array: Expression) -> Overlay:
 
 
 def _partners(mask: Expression, array: Expression) -> list[int | None]:
-    """For each axis of the array, the mask's that stands for it, if any does."""
+    """For each axis of the array, the matching axis of the mask, or None."""
     meta, every = array.meta, list(range(array.ndim))
     channels, spatial = channel_axes(meta), list(meta.spatial_axes)
     if all(mask.meta.names or [None]) and all(meta.names or [None]):
@@ -198,6 +198,7 @@ def _warn_if_transposed(own: list[int], theirs: list[int]) -> None:
 def _by_affines(
     mask: Expression, array: Expression, pairs: list[tuple[int, int]]
 ) -> dict[int, tuple[float, float]]:
+    """`_places` for two arrays with affines. Each pair is an axis of the array and of the mask."""
     assert array.meta.affine is not None
     matrix, places = np.linalg.solve(array.meta.affine, mask.meta.affine), {}  # type: ignore[arg-type]
     for axis, own in pairs:

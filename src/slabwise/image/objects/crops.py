@@ -34,7 +34,7 @@ _WORKING_BYTES = 24
 
 
 class Crops:
-    """Measures `names`, and then the user's own `functions`."""
+    """Measures the properties `names`, and the user's `functions`, on a crop round each object."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Crops:
             wanted, numbers = sums.labels[rows], np.zeros(labels.shape, np.int32)
             found = labels[is_object := labels != 0]
             ranks = np.minimum(np.searchsorted(wanted, found), len(rows) - 1)
-            numbers[is_object] = (ranks + 1) * (wanted[ranks] == found)
+            numbers[is_object] = np.where(wanted[ranks] == found, ranks + 1, 0)
             parts.append(self._moved(self._measured(numbers, images), box))
             order.append(rows)
         if not parts:
@@ -100,7 +100,7 @@ def _batches(
     size = min(budget_bytes * tuning.block_share / voxel_bytes, tuning.crop_batch_size)
     edges = grown((1,) * len(shape), shape, lambda edges: math.prod(edges) >= size)
     # An object that is larger than a cell is a batch of its own.
-    alone = (highs - lows > edges).any(axis=1) * np.arange(1, len(lows) + 1)
+    alone = np.where((highs - lows > edges).any(axis=1), np.arange(1, len(lows) + 1), 0)
     keys = np.column_stack([sums.frames, lows // np.maximum(edges, 1), alone])
     rows = np.lexsort(keys.T[::-1])
     for batch in np.split(rows, np.flatnonzero(np.diff(keys[rows], axis=0).any(axis=1)) + 1):

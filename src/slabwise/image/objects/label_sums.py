@@ -25,7 +25,10 @@ _TABLES_AT_ONCE = 64
 
 
 class Sums(NamedTuple):
-    """A row per label and frame. `kernels.measures` describes the last two."""
+    """The sums that measurements come from, with a row per label and frame.
+
+    `kernels.cpu.objects.measures` describes the columns of `extents` and `intensities`.
+    """
 
     frames: Values
     """A column per axis that is not spatial."""
@@ -40,7 +43,7 @@ class Sums(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """Which of the last two of `Sums` are wanted."""
+    """Which `moments` and `deviations` a pass adds to its `Sums`. By default it adds none."""
 
     order: int = 0
     """Of the moments along each axis. With 0 there are none."""
@@ -97,7 +100,7 @@ def _joined(rank: int, extras: Extras, first: _Tables, second: _Tables) -> _Tabl
 def ranks_in_frames(frames: Values) -> Values:
     """For rows that are sorted by frame: how many of the same frame come before each."""
     rows, is_first = np.arange(len(frames)), (frames != np.roll(frames, 1, axis=0)).any(axis=1)
-    return np.asarray(rows - np.maximum.accumulate(rows * is_first))
+    return np.asarray(rows - np.maximum.accumulate(np.where(is_first, rows, 0)))
 
 
 def _of_region(
@@ -116,7 +119,7 @@ def _of_region(
 def sums_of_block(
     frame: Values, corner: Shape, blocks: list[Values], extras: Extras = _NO_EXTRAS
 ) -> Sums | None:
-    """Of one frame's labels and images, whose first voxel lies at `corner`."""
+    """The sums of one frame's labels and images, which begin at `corner`. None without labels."""
     labels, *images = blocks
     found = runs.find_runs(labels, by_value=True)
     if not len(found.firsts):
@@ -129,26 +132,14 @@ def sums_of_block(
         if labels.ndim > 1
         else np.empty((1, 0))
     )
-    where = (
-        found,
-        slots,
-        len(numbers),
-        np.ascontiguousarray(rows + corner[:-1], np.int64),
-        corner[-1],
-    )
-    plain = [
-        contiguous(i, np.dtype("f4") if i.dtype.name in ("bool", "float16") else None).reshape(
-            -1, i.shape[-1]
-        )
-        for i in images
-    ]
-    intensities, extents = (
-        tuple(measures.intensities(*where, i) for i in plain),
-        measures.extents(*where),
-    )
+    row_places = np.ascontiguousarray(rows + corner[:-1], np.int64)
+    where = found, slots, len(numbers), row_places, corner[-1]
+    plain = [_as_rows(image) for image in images]
+    intensities = tuple(measures.intensities(*where, image) for image in plain)
+    extents = measures.extents(*where)
     corners = extents[:, 1 + labels.ndim : 1 + 2 * labels.ndim]
     moments = tuple(
-        measures.moments(found, slots, *where[3:], corners, extras.order, image)
+        measures.moments(found, slots, row_places, corner[-1], corners, extras.order, image)
         for image in [None, *plain][: _moment_count(extras, len(plain))]
     )
     deviations = tuple(
@@ -157,6 +148,12 @@ def sums_of_block(
     )
     frames = np.tile(frame, (len(numbers), 1))
     return Sums(frames, numbers, extents, intensities, moments, deviations)
+
+
+def _as_rows(image: Values) -> Values:
+    """The image as contiguous rows, in a dtype that the kernels take."""
+    dtype = np.dtype("f4") if image.dtype.name in ("bool", "float16") else None
+    return contiguous(image, dtype).reshape(-1, image.shape[-1])
 
 
 def _distinct(values: Values) -> tuple[Values, Values]:

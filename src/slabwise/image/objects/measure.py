@@ -53,7 +53,7 @@ _FRAME_COLUMNS = {"t": "frame", "c": "channel"}
 
 
 def as_labels(labels: Any) -> tuple[Expression, list[int], int]:
-    """Checked labels, their axes with the frames' first, and how many those are."""
+    """The checked labels, their axes in the order frames then space, and the frames' rank."""
     array = to_expression(labels)
     if array.dtype.kind not in "iu":
         remedy = "number its objects with sw.label" if array.dtype == bool else "use .astype(...)"

@@ -32,14 +32,18 @@ _MOMENTS = ("moments", "moments_central", "moments_normalized")
 _WEIGHTED = ("moments_weighted", "moments_weighted_central", "moments_weighted_normalized")
 OF_IMAGES = (*INTENSITIES, "intensity_std", "centroid_weighted_local", *_WEIGHTED)
 FROM_SUMS = (*SHAPES, *_SIZES, *_OF_INERTIA, *_MOMENTS, *OF_IMAGES)
+_RANKS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys((*_OF_INERTIA, *_MOMENTS, *_WEIGHTED), (1, 2, 3)),
+    **dict.fromkeys(("axis_major_length", "axis_minor_length"), (2, 3)),
+    **dict.fromkeys(("eccentricity", "orientation"), (2,)),
+}
+"""The numbers of spatial axes for which a property is defined, if it is not for all."""
 
 
 def extras_for(names: Sequence[str], rank: int) -> Extras:
     """What the pass must add up for these properties. It raises for one that `rank` rules out."""
     for name in names:
-        ranks = range(1, 4) if name in (*_OF_INERTIA, *_MOMENTS, *_WEIGHTED) else [rank]
-        ranks = [2, 3] if name.startswith("axis_") else [2] if name in _OF_INERTIA[-2:] else ranks
-        if rank not in ranks:
+        if rank not in (ranks := _RANKS.get(name, (rank,))):
             listed = " or ".join(map(str, ranks))
             raise ValueError(f"{name} needs {listed} spatial axes, and the labels have {rank}")
     wanted = set(names)
@@ -65,7 +69,11 @@ def _voxel_volume(axes: Sequence[Axis]) -> float:
 
 
 class Properties:
-    """Each method gives a property, with a first axis of objects and perhaps a last of channels."""
+    """Turns `Sums` into the columns of `measure`.
+
+    Each property is a method, whose result has a first axis of objects and perhaps a last one of
+    channels.
+    """
 
     def __init__(self, sums: Sums, axes: Sequence[Axis]) -> None:
         self._sums, self._rank, self._volume = sums, len(axes), _voxel_volume(axes)
@@ -201,7 +209,7 @@ class Properties:
         return np.where(a == c, np.where(b < 0, 1, -1) * np.pi / 4, np.arctan2(-2 * b, c - a) / 2)
 
     def columns(self, name: str, has_channels: bool) -> dict[str, Values]:
-        """A property's columns, by what follows its name."""
+        """A property's columns, by the suffix of their names, such as "-0"."""
         with np.errstate(invalid="ignore", divide="ignore"):
             values = getattr(self, name)()
         values = values[..., 0] if name in OF_IMAGES and not has_channels else values

@@ -95,7 +95,7 @@ def _opened(tiles: Any) -> list[Expression]:
 
 
 def _blend_for(first: Expression, dtype: np.dtype[Any], blend: str) -> str:
-    """Labels and masks take the value of the tile that would have the most weight."""
+    """The checked blend. For labels and masks, "linear" takes the tile with the most weight."""
     if blend not in _BLENDS:
         raise ValueError(f"blend must be one of {', '.join(_BLENDS)}, not {blend!r}")
     if dtype.kind not in "biuf":
@@ -164,7 +164,7 @@ def _matrices(arrays: Sequence[Expression], rank: int, flip: str, swap_xy: bool)
 
 
 def _stage_matrix(first: Expression, flip: str, swap_xy: bool) -> Floats:
-    """What corrects a tile's distance from the first tile, in that one's voxels."""
+    """The matrix that swaps and flips a tile's offset from the first tile, in voxels."""
     axes = [first.meta.axes[axis] for axis in grid_axes(first.meta)]
     usual = [None] * len(axes) + ["z", "y", "x"]
     names = [axis.usual_name or name for axis, name in zip(axes, usual[-len(axes) :])]

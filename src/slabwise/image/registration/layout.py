@@ -29,8 +29,10 @@ class Tile(NamedTuple):
     node: Node
     start: IntArray
     faces: Floats
-    """A row for each face: what gives the distance to it from a voxel of `node` and 1, and then
-    the least distance at which the voxel counts as acquired."""
+    """A row `(*steps, offset, margin)` for each face of the part that was acquired.
+
+    A voxel of `node` is inside that face if `steps @ position + offset >= margin`.
+    """
 
     @property
     def stop(self) -> IntArray:
@@ -65,7 +67,10 @@ def placed(
     ends: Floats,
     dtype: np.dtype[np.generic],
 ) -> Tile:
-    """`order` lists the frames' axes and then the spatial ones. `ends` is the tile's `extent`."""
+    """Resamples a tile onto the common grid, from whose voxels `matrix` leads to the tile's.
+
+    `order` lists the frames' axes and then the spatial ones. `ends` is the tile's `extent`.
+    """
     rank, start, lengths = len(matrix), ends[0], tuple((ends[1] - ends[0]).astype(int).tolist())
     made, array = array.node, rearranging.transpose(array, order)
     steps, lead = matrix[:, :-1], array.ndim - rank
@@ -80,10 +85,8 @@ def placed(
         to_source = to_raw[np.ix_(order[lead:], [*order[lead:], -1])] @ np.vstack(
             [matrix, np.eye(rank + 1)[-1]]
         )
-        source, spline = (
-            rearranging.transpose(from_node(made.inputs[0]), order),
-            spline._replace(order=own_order),
-        )
+        source = rearranging.transpose(from_node(made.inputs[0]), order)
+        spline = spline._replace(order=own_order)
     node = transformed(
         "resample", elementwise.astype(source, dtype).node, axes, to_source, lengths, spline, dtype
     )
@@ -109,7 +112,7 @@ def placed(
 
 
 class TileIndex:
-    """Tiles in the order of their starts along the axis on which that tells them apart best."""
+    """Finds the tiles under a box. It sorts them along the axis on which they spread most."""
 
     def __init__(self, starts: IntArray, stops: IntArray) -> None:
         longest = (stops - starts).max(axis=0)

@@ -22,7 +22,7 @@ from slabwise.geometry.regions import (
 )
 from slabwise.graph.node import Node, Run, Values
 from slabwise.image.registration.layout import Tile, TileIndex
-from slabwise.image.registration.overlaps import central, disagreeing, do_agree
+from slabwise.image.registration.overlaps import central, disagreement_message, do_agree
 from slabwise.kernels.cpu.interpolation import blending, lines
 from slabwise.kernels.cpu.interpolation.sampling import STORED_TYPES
 from slabwise.kernels.devices import blending as device_blending
@@ -47,7 +47,7 @@ class _Part(NamedTuple):
 
 
 class Mosaic(Node):
-    """Its inputs are the tiles, whose starts are not negative."""
+    """Blends tiles into one array, for `fuse`. No tile may have a negative start."""
 
     has_own_halo = True
     """Neighbouring regions share the chunks of tiles, whose grids are not in step."""
@@ -168,6 +168,7 @@ class Mosaic(Node):
                 votes.append(do_agree(a, b, in_a & in_b))
 
     def _seen(self, part: _Part, values: Any, box: Box, fetch: _Fetch) -> tuple[Values, Values]:
+        """A tile's first frame within a box of the region, and which voxels were acquired."""
         lead = self._lead
         own = tuple(
             slice(b.start - p.start, b.stop - p.start) for b, p in zip(box, part.box[lead:])
@@ -188,4 +189,7 @@ def _votes() -> Iterator[list[bool | None]]:
     votes: list[bool | None] = []
     yield votes
     if votes.count(False) > votes.count(True):
-        warn(f"{disagreeing()}. If the stage is only a few voxels off, give {spelled('register')}")
+        warn(
+            f"{disagreement_message()}. If the stage is only a few voxels off, give "
+            f"{spelled('register')}"
+        )

@@ -35,7 +35,7 @@ _STRUCTURED = 0.5
 _LARGEST_RESIDUAL = 1.5
 
 
-def disagreeing() -> str:
+def disagreement_message() -> str:
     return (
         "the tiles' overlaps do not agree. If the stage runs against the image's axes, give "
         f"{spelled('flip or swap')}"
@@ -84,6 +84,8 @@ def do_agree(a: Floats, b: Floats, counts: Values) -> bool | None:
 
 
 class _Link(NamedTuple):
+    """What the overlap of two tiles says about their places."""
+
     first: int
     second: int
     shift: Floats | None
@@ -107,9 +109,8 @@ def _correlations(lags: Box, a: Floats, in_a: Values, b: Floats, in_b: Values) -
         sides.append([fft.rfftn(own, shape) for own in (counts.astype(float), scaled, scaled**2)])
 
     def sums(power_of_a: int, power_of_b: int) -> Floats:
-        return np.asarray(fft.irfftn(sides[0][power_of_a] * sides[1][power_of_b].conj(), shape))[
-            picked
-        ]
+        product = sides[0][power_of_a] * sides[1][power_of_b].conj()
+        return np.asarray(fft.irfftn(product, shape)[picked])
 
     count, of_a, of_b = np.maximum(np.rint(sums(0, 0)), 1), sums(1, 0), sums(0, 1)
     spreads = np.array([sums(2, 0) - of_a**2 / count, sums(0, 2) - of_b**2 / count])
@@ -118,7 +119,10 @@ def _correlations(lags: Box, a: Floats, in_a: Values, b: Floats, in_b: Values) -
 
 
 def _best_shift(nominal: IntArray, reach: IntArray, *views: Any) -> Floats | None:
-    """`views` are each side's values, and which of them count."""
+    """The `_Link.shift` within `reach` of the `nominal` offset at which two sides match best.
+
+    `views` are the first side's values and the mask of those that count, and then the second's.
+    """
     sides = views[:2], views[2:]
     if any(counts.sum() < _FEWEST_VOXELS or not np.ptp(values[counts]) for values, counts in sides):
         return None
@@ -195,14 +199,13 @@ def _fitted(count: int, links: list[_Link], axis: int) -> tuple[IntArray, set[An
     # A group that nothing joins to the first tile stays, on average, where the stage has put it.
     means = np.bincount(groups, moves) / np.bincount(groups)
     means[groups[0]] = 0
-    return (np.rint(moves) - np.rint(means[groups])).astype(np.int64), {*known} - {
-        *map(tuple, pairs.tolist())
-    }
+    contradicting = set(known).difference(map(tuple, pairs.tolist()))
+    return (np.rint(moves) - np.rint(means[groups])).astype(np.int64), contradicting
 
 
 def registered(tiles: Sequence[Tile], averaged: Shape) -> list[Tile]:
-    """The tiles, moved. It compares the first frame, with the mean along the axes `averaged`."""
-    index = TileIndex(*(np.array(ends) for ends in zip(*((t.start, t.stop) for t in tiles))))
+    """Moves the tiles until the overlaps agree in the first frame, averaged along `averaged`."""
+    index = TileIndex(np.array([t.start for t in tiles]), np.array([t.stop for t in tiles]))
     pairs = [(i, j) for i, t in enumerate(tiles) for j in index.under(t.start, t.stop) if j > i]
     lengths = tiles[0].node.shape[: -len(tiles[0].start)]
     frame = tuple(slice(0, n if axis in averaged else 1) for axis, n in enumerate(lengths))
@@ -218,7 +221,8 @@ def registered(tiles: Sequence[Tile], averaged: Shape) -> list[Tile]:
     wrong = {link[:2] for link in links if link.shift is None and link.has_content}.union(*dropped)
     right = [link.shift for link in links if link.shift is not None and link[:2] not in wrong]
     if len(wrong) > len(right):
-        warn(f"{disagreeing()}. Only {len(right):,} of {len(pairs):,} were used to move the tiles")
+        used = f"Only {len(right):,} of {len(pairs):,}"
+        warn(f"{disagreement_message()}. {used} were used to move the tiles")
     elif len(tiles) > 1 and np.isnan(right).all():
         cause = (
             "has content that tells their places" if pairs else "exists at their stage positions"

@@ -33,11 +33,13 @@ _BITS, _HEIGHTS, _SHELL, _LABELS = range(_SHARED, _SHARED + 4)
 
 
 def _as_levels(heights: Values) -> Values:
-    """In the narrower of the kernel's two dtypes that holds them."""
+    """The heights as float32 if that holds them, and otherwise as float64, for the kernel."""
     return heights.astype("f4" if np.can_cast(heights.dtype, "f4") else "f8", copy=False)
 
 
 class _Flood(NamedTuple):
+    """Floods one tile: `first` from its markers, and `later` from its neighbours' shells."""
+
     ways: IntArray
     """The step to each neighbour of a voxel."""
     dtype: np.dtype[Any]
@@ -51,7 +53,7 @@ class _Flood(NamedTuple):
         return np.dtype(np.int32 if self.dtype.itemsize <= 4 else np.int64)
 
     def _padded(self, mask: Values) -> tuple[Values, Values, IntArray]:
-        """A mask with a border, its slots, and the strides of that."""
+        """The mask with a border of zeros, its `flooding.slots_of`, and its strides."""
         padded = np.pad(mask, [(more, more) for more in self.reach])
         return padded, flooding.slots_of(padded), np.array(padded.strides, np.int64)
 
@@ -63,7 +65,7 @@ class _Flood(NamedTuple):
         return (places, *(values[shell] for values in own), bits, heights, shell, *own)
 
     def first(self, tile: Tile, run: Run) -> tuple[Ragged | None, list[Shape] | None]:
-        """The result of a tile that has any of the mask, and the cells for which it has news."""
+        """The tile's result, or None if it is masked out, and the cells for which it has news."""
         image, markers, *given = tile.values
         mask = given[0] if given else np.ones(image.shape, bool)
         if not len(heights := image[mask]):
@@ -135,7 +137,7 @@ class _Flood(NamedTuple):
 
 
 class Watershed(PerFrame):
-    """Its inputs are the heights, the markers, and perhaps a mask."""
+    """Floods heights from markers. Its inputs are the heights, the markers, and perhaps a mask."""
 
     name = "watershed"
     holds_values = is_data_dependent = True
@@ -152,15 +154,19 @@ class Watershed(PerFrame):
         unit = grown((1,) * len(frame), frame, lambda edges: math.prod(edges) >= most)
         flood, limits = self._flood, Constraints(unit, bytes_per_value=_BYTES_PER_VALUE)
         tiles = yield Map(self.parts(scope), flood.first, constraints=limits)
-        while cells := {tuple(c) for news in tiles.summaries.values() for c in news} & {
-            *tiles.items
-        }:
+        while cells := _cells_with_news(tiles):
             tiles = yield Map(
-                [], flood.later, tiles, sorted(cells), flood.reach, _SHARED, constraints=limits
+                [], flood.later, tiles, cells, flood.reach, _SHARED, constraints=limits
             )
         for cell, items in tiles.items.items():
             tiles.items[cell] = items[_BITS], items[_LABELS]
         return _Basins(tiles, self.dtype)
+
+
+def _cells_with_news(tiles: Tiles) -> list[Shape]:
+    """The tiles to flood again: those that hold any of the mask, and have news from a neighbour."""
+    told = {tuple(cell) for news in tiles.summaries.values() for cell in news}
+    return sorted(told.intersection(tiles.items))
 
 
 class _Basins(Node):
@@ -189,10 +195,8 @@ class _Basins(Node):
             if cell not in self._tiles.items:
                 out[box] = 0
                 continue
-            (bits, labels), shape = (
-                self._tiles.load(cell),
-                shape_of(cell_region(self._tiles.grid, cell)),
-            )
+            bits, labels = self._tiles.load(cell)
+            shape = shape_of(cell_region(self._tiles.grid, cell))
             values = out[box] if shape_of(part) == shape else allocate(shape, self.dtype)
             values[...] = 0
             values[unpack(bits, shape)] = labels

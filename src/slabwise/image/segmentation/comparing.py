@@ -47,7 +47,7 @@ def _whole(values: Values) -> Values:
 
 
 def _part(region: Region, values: Sequence[Values], run: Run) -> list[Any]:
-    """The sizes of the labels of each side and of both, and each side's surface voxels."""
+    """For one region: each label's size in `a`, in `b` and in both, and the surface voxels."""
     a, b, *rims = values
     found = (a[a != 0], b[b != 0], a[(a == b) & (a != 0)])
     sizes = [np.unique(own, return_counts=True) for own in found]
@@ -70,6 +70,7 @@ def _by_label(surfaces: Sequence[tuple[Values, Values]]) -> dict[int, Values]:
 
 
 def _distances(a: Floats, b: Floats) -> tuple[float, float]:
+    """The Hausdorff distance between two sets of points, and its 95th-percentile form."""
     from scipy.spatial import KDTree
 
     trees = (KDTree(own, balanced_tree=False, compact_nodes=False) for own in (b, a))
@@ -79,6 +80,7 @@ def _distances(a: Floats, b: Floats) -> tuple[float, float]:
 
 
 def _rows(a: Array, b: Array, spacing: Floats) -> list[tuple[Any, ...]]:
+    """For each label of one frame: the label, its Dice score, and its two distances."""
     nodes = [to_expression(own).node for own in (a, b, _surface(a), _surface(b))]
     sizes, surfaces = zip(*run_passes(nodes, _parts, "comparing"))
     totals: list[Counter[int]] = [Counter(), Counter(), Counter()]
@@ -125,7 +127,7 @@ def compare_labels(a: Any, b: Any) -> pd.DataFrame:
     _check_spacings(*pair)
     frames = [axis for axis in range(len(shape)) if axis not in spatial]
     meta.warn_of_mixing(spatial)
-    spacing = np.abs(voxel_edges([meta.axes[axis] for axis in spatial]))
+    spacing = voxel_edges([meta.axes[axis] for axis in spatial])
     first, second = (
         Array(rearranging.transpose(from_node(own.node), [*frames, *spatial])) for own in pair
     )

@@ -33,7 +33,7 @@ _FLOAT = np.dtype(np.float64)
 _BYTES_PER_VALUE = 16
 _CARRYING_BYTES_PER_VALUE = 64
 _BETWEEN_AXES_BYTES = 0, 8, 12
-"""For a value of a pass along one, two or more axes: its squares, and before those its counts."""
+"""The bytes per value held between axes, in a pass along one, two, or three and more axes."""
 _DEVICE_BYTES_PER_VALUE = 28
 """The input, the squares before and after one axis, and the stack of parabolas."""
 _VALUES_PER_CALL = 2**23
@@ -58,7 +58,7 @@ class Search(NamedTuple):
         return self.limit / self.steps[axis] + 1
 
     def runs_on(self, device: Device, lengths: Sequence[int]) -> bool:
-        """For a pass along axes of these lengths. Its smallest region is whole along them."""
+        """Whether a device can run a pass along axes of these lengths, which it must hold whole."""
         fits = 2 * math.prod(lengths) * _DEVICE_BYTES_PER_VALUE <= device.room_bytes
         is_short = max(lengths) <= device_envelopes.LONGEST_LINE
         return self.wanted == "distance" and device.has_float64 and fits and is_short
@@ -72,7 +72,8 @@ class _Pass(Node):
     def __init__(self, source: Node, search: Search, axes: Shape, has_halo: bool = False) -> None:
         """With `has_halo` it reads only what lies within the search's limit."""
         self._search, self._axes, self.has_own_halo = search, axes, has_halo
-        first, *_ = order = [*search.steps]
+        order = [*search.steps]
+        first = order[0]
         self._is_first, self._is_last = axes[0] == first, axes[-1] == order[-1]
         dtype: np.dtype[Any] = _FLOAT
         if self._is_last:
@@ -257,7 +258,7 @@ class _Transform(PerFrame):
 
 
 def nearest(source: Node, search: Search) -> Node:
-    """A search within a short limit needs only a halo, and no barrier."""
+    """The node that does a search. One with a short limit needs only a halo, and no barrier."""
     axes = tuple(search.steps)
     if (longest := max(source.shape[axis] for axis in axes)) > MAX_LENGTH:
         raise ValueError(f"an axis has {longest:,} voxels, and the limit is {MAX_LENGTH:,}")

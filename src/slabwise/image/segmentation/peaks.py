@@ -30,7 +30,9 @@ def is_highest(image: Array, radii: Mapping[int, int]) -> Array:
     return found
 
 
-def order_of(places: IntArray, heights: Values, gaps: Mapping[int, int], shape: Shape) -> IntArray:
+def spaced_peaks(
+    places: IntArray, heights: Values, gaps: Mapping[int, int], shape: Shape
+) -> IntArray:
     """The rows of the peaks that stay: frame by frame, and the highest first.
 
     None lies within `gaps` of an earlier one. Frames lie along the axes that `gaps` lacks.
@@ -82,7 +84,8 @@ def peak_local_max(
     nodes = [flags._expression.node, array.node]
     places, heights = run_passes(nodes, lambda ready, _: listed_voxels(ready), "finding peaks")
     is_inside = ((places >= borders) & (places < np.subtract(array.shape, borders))).all(axis=1)
-    places = places[is_inside][order_of(places[is_inside], heights[is_inside], radii, array.shape)]
+    places, heights = places[is_inside], heights[is_inside]
+    places = places[spaced_peaks(places, heights, radii, array.shape)]
     if most is not None:
         places = places[ranks_in_frames(np.delete(places, axes, axis=1)) < most]
     return np.asarray(places)

@@ -20,7 +20,7 @@ from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis, positive
 from slabwise.image.filters.linear import gaussian_filter
 from slabwise.image.objects.measure import frame_columns
-from slabwise.image.segmentation.peaks import is_highest, order_of
+from slabwise.image.segmentation.peaks import is_highest, spaced_peaks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,7 @@ def find_spots(image: Any, sigma: Any, threshold: float) -> pd.DataFrame:
     flags = is_highest(response, dict.fromkeys(axes, 1)) & (response > threshold)
     nodes = [flags._expression.node, array.node, response._expression.node]
     for axis in axes if array.node.size else ():
-        widths = [(int(i == axis),) * 2 for i in range(array.ndim)]
+        widths = [(1, 1) if i == axis else (0, 0) for i in range(array.ndim)]
         padded = joining.pad(response, widths, "edge").node
         for shift in (0, 2):
             box = [slice(0, length) for length in array.shape]
@@ -68,14 +68,14 @@ def find_spots(image: Any, sigma: Any, threshold: float) -> pd.DataFrame:
             nodes.append(part_of(padded, tuple(box)))
     found = run_passes(nodes, lambda ready, _: listed_voxels(ready), "finding spots")
     # A spot that lies midway between voxels is a peak of each.
-    rows = order_of(found[0], found[2], dict.fromkeys(axes, 2), array.shape)
+    rows = spaced_peaks(found[0], found[2], dict.fromkeys(axes, 2), array.shape)
     places, intensity, middle, *sides = (values[rows] for values in found)
     names = [array.meta.axes[axis].usual_name for axis in axes]
     names = names if set(names) <= set(SPACE) else list(SPACE[-len(axes) :])
     columns: dict[Any, Any] = dict(zip(names, places[:, axes].T.astype(float)))
     for name, axis, before, after in zip(names, axes, sides[::2], sides[1::2]):
         is_inner = (places[:, axis] > 0) & (places[:, axis] < array.shape[axis] - 1)
-        columns[name] += _vertex(before, middle, after) * is_inner
+        columns[name] += np.where(is_inner, _vertex(before, middle, after), 0)
     frame_axes = [axis for axis in range(array.ndim) if axis not in axes]
     columns["frame"] = np.zeros(len(places), np.int64)
     columns |= zip(frame_columns(array.meta, frame_axes), places[:, frame_axes].T)
@@ -99,7 +99,7 @@ def _response(array: Expression, sigmas: dict[int, float]) -> Array:
     """
     dtype, excess, terms = np.promote_types(array.dtype, np.float32), 0.0, []
     for axis, sigma in sigmas.items():
-        orders = {i: 2 * (i == axis) for i in sigmas}
+        orders = {i: 2 if i == axis else 0 for i in sigmas}
         terms.append(gaussian_filter(array, sigmas, orders, dtype) * -(sigma * sigma))
         weights = gaussian_kernel(sigma)
         excess += 1 - float(weights @ ((np.arange(len(weights)) - len(weights) // 2) / sigma) ** 2)

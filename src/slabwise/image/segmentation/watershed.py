@@ -28,12 +28,12 @@ from slabwise.image.objects.label_joining import MAX_LABELS, label_runs
 from slabwise.image.segmentation.basins import Watershed
 from slabwise.image.segmentation.distances import voxel_steps
 from slabwise.image.segmentation.nearest import Search, nearest
-from slabwise.image.segmentation.peaks import is_highest, order_of
+from slabwise.image.segmentation.peaks import is_highest, spaced_peaks
 from slabwise.runtime.buffers import allocate
 
 
 class _Markers(Node):
-    """Zeros, in which each of some voxels has its row's number from 1. A later row wins."""
+    """Labels the voxel at each row of `places` with the row's number from 1. A later row wins."""
 
     def __init__(self, shape: Shape, places: IntArray) -> None:
         super().__init__(shape, LABEL)
@@ -122,7 +122,10 @@ def watershed(image: Any, markers: Any, connectivity: int = 1, *, mask: Any = No
 
 
 class _Peaks(Barrier):
-    """Markers where its first input is true, numbered by frame and by its second's values."""
+    """Markers at the peaks, numbered frame by frame, and the highest first.
+
+    Its inputs are a mask of the peaks, and the heights.
+    """
 
     name = "peaks"
 
@@ -132,7 +135,7 @@ class _Peaks(Barrier):
 
     def passes(self, scope: Region, context: Context) -> Passes[Node]:
         places, heights = yield from listed_voxels(self.inputs)
-        return _Markers(self.shape, places[order_of(places, heights, self._gaps, self.shape)])
+        return _Markers(self.shape, places[spaced_peaks(places, heights, self._gaps, self.shape)])
 
 
 class _Completed(Barrier):
@@ -171,10 +174,8 @@ def split_touching(mask: Any, min_distance: float) -> Array:
     (1, 2)
     """
     array = read.numbers("split_touching", mask)
-    distance, steps = (
-        positive("min_distance", min_distance),
-        voxel_steps(array, "spacing", "spacing"),
-    )
+    distance = positive("min_distance", min_distance)
+    steps = voxel_steps(array, "spacing", "spacing")
     gaps = {
         axis: max(round(distance * min(steps.values()) / step), 1) for axis, step in steps.items()
     }

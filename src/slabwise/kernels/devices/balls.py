@@ -27,8 +27,9 @@ def _entries(shape: tuple[int, ...]) -> int:
 
 
 def bytes_needed(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    """For a shape of frames, z, y and x."""
-    per_voxel = shape[0] * dtype.itemsize + 8 * (dtype.kind != "b")
+    """The device memory that `draw` takes for a result of this shape: frames, z, y and x."""
+    nearest_bytes = 0 if dtype.kind == "b" else 8
+    per_voxel = shape[0] * dtype.itemsize + nearest_bytes
     return per_voxel * math.prod(shape[1:]) + _BYTES_PER_ENTRY * _entries(shape[1:])
 
 
@@ -56,7 +57,7 @@ def draw(
             session.finish()
             tables = [
                 *(session.upload(table, np.int32) for table in (bins, members, boxes)),
-                *map(session.upload, (scaled, plain[: len(plain) * has_ids], shapes.limits)),
+                *map(session.upload, (scaled, plain if has_ids else plain[:0], shapes.limits)),
                 session.upload(shapes.ids, dtype),
             ]
             items = GROUP_SIZE * _GROUPS_PER_BIN * len(bins)

@@ -108,9 +108,8 @@ def _balls(device: Device, session: Session, values: Values) -> Results:
     shapes = Shapes(boxes, centres, np.ones((20, 3)), np.full(20, 25.0), np.arange(1, 21))
     positions = [np.arange(n, dtype=float) for n in (1, *_SHAPE)]
     found = balls.draw(session, positions, np.ones(3), [[shapes]], np.dtype("i4"), lambda: None)
-    squares = np.square(np.moveaxis(np.indices((1, *_SHAPE)), 0, -1)[..., None, :] - centres).sum(
-        -1
-    )
+    voxels = np.moveaxis(np.indices((1, *_SHAPE)), 0, -1)
+    squares = np.square(voxels[..., None, :] - centres).sum(-1)
     return found, np.where(squares.min(-1) <= 25, squares.argmin(-1) + 1, 0)[None]
 
 

@@ -82,7 +82,7 @@ class Device(ABC):
 
     @abstractmethod
     def is_out_of_memory(self, error: Any) -> bool:
-        """Of one of its `errors`."""
+        """Whether `error`, which is one of `errors`, means that the device is full."""
 
     @property
     def room_bytes(self) -> int:
@@ -112,9 +112,9 @@ class Device(ABC):
 
     @contextlib.contextmanager
     def session(self, is_alone: bool = False) -> Iterator[Session]:
-        """Its arrays may outlive it, and be read in a later session.
+        """Lends a session. Its arrays may outlive it, and be read in a later session.
 
-        One that `is_alone` waits for all others to end, and has the memory that they had.
+        A session that `is_alone` waits for all others to end, and gets their memory.
         """
         with contextlib.ExitStack() as turns, self._naming_failures():
             with self._waiting:

@@ -79,7 +79,7 @@ class Formula:
 
     def __init__(self, device: Device, dtypes: Sequence[np.dtype[Any]]) -> None:
         self._device, self._lines, self._constants = device, list[str](), list[bytes]()
-        self._may_upset = False
+        self._may_warn = False
         self._parameters = [f"GLOBAL const {type_name(d)} *in{i}" for i, d in enumerate(dtypes)]
         self.inputs = [self._define(f"in{i}[i]", dtype) for i, dtype in enumerate(dtypes)]
 
@@ -90,12 +90,12 @@ class Formula:
         self._lines.append(f"const {kind} {name} = ({kind})({text});")
         return Variable(name, dtype)
 
-    def _upset_if(self, condition: str) -> None:
-        self._may_upset = True
-        self._lines.append(f"is_upset |= {condition};")
+    def _warns_if(self, condition: str) -> None:
+        self._may_warn = True
+        self._lines.append(f"would_warn |= {condition};")
 
     def cast(self, value: Any, dtype: np.dtype[Any]) -> Variable:
-        """Of a variable, or of a scalar that NumPy can convert without a complaint."""
+        """Converts a variable, or a scalar that NumPy can convert without a complaint."""
         if not isinstance(value, Variable):
             try:
                 with np.errstate(all="raise"):
@@ -113,15 +113,15 @@ class Formula:
             limits = np.iinfo(dtype)
             above_low = f"{name} >= {limits.min}.0f" if limits.min else f"{name} > -1.0f"
             fits = self._define(f"{above_low} && {name} < {limits.max + 1}.0f", _BOOL).name
-            self._upset_if(f"!{fits}")
+            self._warns_if(f"!{fits}")
             return self._define(f"{fits} ? {name} : 0", dtype)
         result = self._define(name, dtype)
         if value.dtype.kind == "f" and dtype.itemsize < value.dtype.itemsize:
-            self._upset_if(f"IS_FINITE({name}) && !IS_FINITE({result.name})")
+            self._warns_if(f"IS_FINITE({name}) && !IS_FINITE({result.name})")
         return result
 
     def call(self, ufunc: np.ufunc, operands: Sequence[Any], warns: bool = True) -> Variable:
-        """Without `warns`, infinities and NaN may arise unnoticed."""
+        """Adds a ufunc's call. Unless it `warns`, new infinities and NaN are not reported."""
         try:
             *loop, dtype = ufunc.resolve_dtypes((*map(_type_of, operands), None))
         except (TypeError, ValueError):
@@ -137,7 +137,7 @@ class Formula:
             finite = " && ".join(f"IS_FINITE({own})" for own in names)
             ordered = " && ".join(f"{own} == {own}" for own in names)
             made = result.name
-            self._upset_if(f"({finite} && !IS_FINITE({made})) || ({ordered} && {made} != {made})")
+            self._warns_if(f"({finite} && !IS_FINITE({made})) || ({ordered} && {made} != {made})")
         return result
 
     def where(self, condition: Any, choices: Sequence[Any], dtype: np.dtype[Any]) -> Variable:
@@ -147,21 +147,19 @@ class Formula:
     def run(
         self, session: Session, inputs: Sequence[DeviceArray], result: Variable
     ) -> DeviceArray | None:
-        """None if NumPy would have warned."""
+        """Runs the kernel, and returns the values of `result`, or None if NumPy would warn."""
         program = session.program(
             "elementwise.c",
             INPUTS=", ".join(self._parameters),
             BODY=" ".join([*self._lines, f"const OUT result = {result.name};"]),
             OUT=type_name(result.dtype),
         )
-        inputs, out = (
-            [dense(session, own) for own in inputs],
-            session.empty(inputs[0].shape, result.dtype),
-        )
+        inputs = [dense(session, own) for own in inputs]
+        out = session.empty(inputs[0].shape, result.dtype)
         constants = session.upload(np.frombuffer(b"".join(self._constants), np.uint8))
-        upset = session.upload(0, np.int32)
-        session.launch(program, "evaluate", out.size, *inputs, constants, out, upset, out.size)
-        return None if self._may_upset and session.download(upset) else out
+        flag = session.upload(0, np.int32)
+        session.launch(program, "evaluate", out.size, *inputs, constants, out, flag, out.size)
+        return None if self._may_warn and session.download(flag) else out
 
 
 def _type_of(operand: Any) -> Any:

@@ -31,13 +31,13 @@ class Line(NamedTuple):
 
     @property
     def length(self) -> int:
-        return len(self.rows) - (self.taps - 1) * (self.rows.ndim == 1)
+        return len(self.rows) - self.taps + 1 if self.rows.ndim == 1 else len(self.rows)
 
 
 def run_passes(
     session: Session, passes: Sequence[Line], values: DeviceArray, constant: NDArray[Any]
 ) -> DeviceArray:
-    """`constant` is the border's value, and its dtype is the one to compute in."""
+    """Runs the passes in turn. `constant` is the border's value, and they compute in its dtype."""
     values, work = dense(session, values), constant.dtype
     for own in passes:
         shape, settings = values.shape, storing(work, own.result, own.rounds)

@@ -29,6 +29,7 @@ class DeviceRuns(NamedTuple):
 
 
 def bytes_per_value(by_value: bool, is_joined: bool, width: int) -> int:
+    """The most device memory that labelling takes per voxel, for rows of this width."""
     return (24 if by_value else 8 if is_joined else 16) + -(-12 // width)
 
 

@@ -121,8 +121,8 @@ class Session:
     def __init__(
         self, queue: Queue, program: Callable[..., Any], real: np.dtype[Any], largest_bytes: int
     ) -> None:
+        """`program` compiles a source file, and `real` is the widest float that the device has."""
         self.program, self.real = program, real
-        """`real` is the widest float that the device has."""
         self._queue, self._largest_bytes = queue, largest_bytes
         self._spare: list[_Block] = []
         self._held_bytes = self._most_used_bytes = 0
@@ -152,7 +152,7 @@ class Session:
         return block
 
     def upload(self, values: Any, dtype: Any = None) -> DeviceArray:
-        """Values that are broadcast cross only once, and stay so."""
+        """Copies values to the device. A broadcast axis is sent once, and stays broadcast."""
         values = np.asarray(values, dtype)
         own = crop(values, tuple(slice(None if step else 1) for step in values.strides))
         if own.dtype.kind == "b" and own.view(np.uint8).max(initial=0) > 1:
@@ -166,7 +166,7 @@ class Session:
         return array.rearranged(range(values.ndim), values.shape)
 
     def download(self, array: DeviceArray, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """Of a dense array."""
+        """Copies a dense array to the host, and waits for it."""
         assert array.is_dense
         out = np.empty(array.shape, array.dtype) if out is None else out
         with staged(out) as stage:
@@ -188,6 +188,7 @@ class Session:
         self._sent.clear()
 
     def rest(self, keep_bytes: int) -> None:
+        """After a job, frees the spare buffers beyond `keep_bytes`."""
         with self._lock:
             self._most_used_bytes = 0
             self._trim(keep_bytes)
