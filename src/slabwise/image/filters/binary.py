@@ -24,7 +24,10 @@ from slabwise.image.objects.label import label
 _BOOL = np.dtype(bool)
 
 
-def structure_of(array: Expression, structure: Any, origin: Any, axes: Any) -> tuple[Values, Shape]:
+def _structure_of(
+    array: Expression, structure: Any, origin: Any, axes: Any
+) -> tuple[Values, Shape]:
+    """The structure, with an axis for each of the array's, and its origins."""
     if structure is None:
         given = mixed_axes(array, axes)
         origin, axes = read.spread(array, "origin", origin, given), sorted(given)
@@ -34,14 +37,14 @@ def structure_of(array: Expression, structure: Any, origin: Any, axes: Any) -> t
 
 
 def with_mask(array: Expression, mask: Any) -> tuple[Expression, Expression]:
-    """Both, checked. An array that says nothing about its axes takes the mask's."""
+    """The array and its checked mask. An array with blank axes takes the mask's metadata."""
     allowed = to_expression(mask)
     if allowed.shape != array.shape:
         raise ValueError(f"the mask has the shape {allowed.shape}, not {array.shape}")
     return Expression(array.node, allowed.meta) if array.meta.has_blank_axes else array, allowed
 
 
-def as_output(output: Any, mask: Any) -> Array:
+def _as_output(output: Any, mask: Any) -> Array:
     return Array(elementwise.astype(mask, read.output_dtype(output, _BOOL)))
 
 
@@ -63,12 +66,13 @@ class _Element(NamedTuple):
 
     def applied(self, name: str, input: Any, pick: np.ufunc, flips: bool = False) -> Expression:
         """The minimum or the maximum under the structure, which a dilation `flips`."""
-        masks = [array := read.filterable(name, input)]
+        array = read.filterable(name, input)
+        inputs = [array]
         if self.mask is not None:
             array, mask = with_mask(array, self.mask)
-            masks.append(mask)
+            inputs.append(mask)
         times = read.integer("iterations", self.iterations)
-        kernel, origins = structure_of(array, self.structure, self.origin, self.axes)
+        kernel, origins = _structure_of(array, self.structure, self.origin, self.axes)
         if times < 1 and kernel.any() and not kernel[centre := centre_of(kernel, origins)]:
             raise ValueError(
                 f"the structure must be true at its origin, which is at {centre}, or repeating it "
@@ -76,7 +80,7 @@ class _Element(NamedTuple):
             )
         if flips:
             kernel, origins = np.asarray(np.flip(kernel)), read.mirrored(origins, kernel.shape)
-        nodes = [elementwise.astype(mask, bool).node for mask in masks]
+        nodes = [elementwise.astype(own, bool).node for own in inputs]
         border = bool(self.border_value)
         if not kernel.any():
             node = _without_neighbours(nodes, pick)
@@ -84,7 +88,7 @@ class _Element(NamedTuple):
             node = _settled(nodes, kernel, origins, border, pick)
         else:
             once = FlatExtreme(name, kernel, origins, "constant", border, pick)
-            is_single = times == len(masks) == 1
+            is_single = times == 1 and self.mask is None
             stencil: Stencil = once if is_single else Repeated(once, times, array.shape)
             node = Neighbourhood(stencil, nodes, _BOOL)
         return read.in_place_of(array, node, "image")
@@ -137,7 +141,7 @@ def binary_erosion(
     With `iterations` below 1 it repeats until nothing changes, as `binary_propagation` does.
     """
     element = _Element(structure, iterations, mask, border_value, origin, axes)
-    return as_output(output, element.erode(input))
+    return _as_output(output, element.erode(input))
 
 
 @explaining_keywords
@@ -162,7 +166,7 @@ def binary_dilation(
            [0, 1, 0]])
     """
     element = _Element(structure, iterations, mask, border_value, origin, axes)
-    return as_output(output, element.dilate(input))
+    return _as_output(output, element.dilate(input))
 
 
 @explaining_keywords
@@ -180,7 +184,7 @@ def binary_opening(
 ) -> Array:
     """`scipy.ndimage.binary_opening`, lazily: removes what the structure does not fit into."""
     element = _Element(structure, iterations, mask, border_value, origin, axes)
-    return as_output(output, element.dilate(element.erode(input)))
+    return _as_output(output, element.dilate(element.erode(input)))
 
 
 @explaining_keywords
@@ -198,7 +202,7 @@ def binary_closing(
 ) -> Array:
     """`scipy.ndimage.binary_closing`, lazily: bridges gaps that the structure does not fit into."""
     element = _Element(structure, iterations, mask, border_value, origin, axes)
-    return as_output(output, element.erode(element.dilate(input)))
+    return _as_output(output, element.erode(element.dilate(input)))
 
 
 @explaining_keywords
@@ -222,7 +226,7 @@ def binary_propagation(
     array([1, 1, 1, 0, 0])
     """
     element = _Element(structure, -1, mask, border_value, origin, axes)
-    return as_output(output, element.dilate(input, "binary_propagation"))
+    return _as_output(output, element.dilate(input, "binary_propagation"))
 
 
 @explaining_keywords
@@ -253,7 +257,7 @@ def binary_hit_or_miss(
     origin2 = origin1 if origin2 is None else origin2
     hits = _Element(structure1, 1, None, 0, origin1, axes).applied(name, array, np.minimum)
     misses = _Element(structure2, 1, None, 0, origin2, axes).applied(name, array, np.maximum)
-    return as_output(output, elementwise.apply_ufunc(np.greater, [hits, misses]))
+    return _as_output(output, elementwise.apply_ufunc(np.greater, [hits, misses]))
 
 
 @explaining_keywords
@@ -270,16 +274,16 @@ def binary_fill_holes(
     array([0, 1, 1, 1, 1, 0])
     """
     array = read.filterable("binary_fill_holes", input)
-    kernel, origins = structure_of(array, structure, origin, axes)
+    kernel, origins = _structure_of(array, structure, origin, axes)
     joined, connectivity = read.connections(read.steps_of(kernel, origins))
     if not array.node.size:
-        return as_output(output, elementwise.astype(array, bool))
+        return _as_output(output, elementwise.astype(array, bool))
     background = from_node(_inverse(array.node))
     if connectivity is None:
         outside = propagated(_filled(False, array.shape), background.node, kernel, origins, True)
-        return as_output(output, read.in_place_of(array, _inverse(outside), "image"))
+        return _as_output(output, read.in_place_of(array, _inverse(outside), "image"))
     # A rim of background joins all that reaches the border into one object.
-    rims = [(int(axis in joined),) * 2 for axis in range(array.ndim)]
+    rims = [(1, 1) if axis in joined else (0, 0) for axis in range(array.ndim)]
     labels = label(joining.pad(background, rims, constant_values=True), connectivity, axes=joined)
 
     def part(span: slice) -> Array:
@@ -287,5 +291,6 @@ def binary_fill_holes(
 
     filled: Any = part(slice(1, -1)) != part(slice(1))
     if len(joined) == 1:
+        # Along a single axis, the two ends of the rim are separate objects.
         filled &= part(slice(1, -1)) != part(slice(-1, None))
-    return as_output(output, read.in_place_of(array, to_expression(filled).node, "image"))
+    return _as_output(output, read.in_place_of(array, to_expression(filled).node, "image"))

@@ -12,7 +12,7 @@ import numpy as np
 from slabwise.geometry.regions import Box, Shape, box_shape, crop
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
-from slabwise.image.filters.footprints import BySciPy, for_scipy
+from slabwise.image.filters.footprints import BySciPy, for_scipy, runs_of
 from slabwise.image.filters.passes import (
     FLOAT,
     can_pick_on,
@@ -31,8 +31,12 @@ _TERMS_PER_TILE = 2**29
 """A kernel cannot be interrupted, so it gets work for a few tenths of a second at a time."""
 _LARGEST_NETWORK = 2**11
 """The network for a larger footprint would take seconds to build."""
-_STEP_COST, _RUN_COST, _SORTING_COST, _NETWORK_COST = 70, 11, 500, 0.11
-"""In cycles: a histogram's step and each run in it, coding a wide value, and a network's byte."""
+_STEP_COST, _RUN_COST = 70, 11
+"""The cycles that a histogram takes for each voxel, and in addition for each run of the window."""
+_SORTING_COST = 500
+"""The cycles that it takes to find the bin of a value that has more than 16 bits."""
+_NETWORK_COST = 0.11
+"""The cycles that a network takes for each byte that it compares."""
 _BY_SCIPY = 8
 """What SciPy takes for each voxel of a footprint, in the unit of `repays_compiling`."""
 
@@ -50,7 +54,7 @@ class _Flat(BySciPy):
     def _with_results(
         self, block: Values, box: Box, dtype: np.dtype[np.generic], places: Values, run: Run
     ) -> Iterator[tuple[Box, Box, Values, Values, Values]]:
-        """For each tile: its two boxes, its values, the offsets of `places`, and a flat result."""
+        """As `flat_tiles`, for `places` in the footprint, and with room for each flat result."""
         size, shifted = self._own_size(dtype.itemsize, run), places - self.befores + self.halos
         for place, part, tile, offsets, count in self.flat_tiles(
             block, box, size, dtype, shifted, run
@@ -81,13 +85,13 @@ class Weighted(_Flat):
 
     def apply(self, blocks: Sequence[Values], box: Box, out: Values, run: Run) -> None:
         weights = self._weights()
-        counts = weights != 0
+        is_used = weights != 0
         compiles = repays_compiling(run.size * self._terms)
         for place, part, tile, offsets, flat in self._with_results(
-            blocks[0], box, FLOAT, np.argwhere(counts), run
+            blocks[0], box, FLOAT, np.argwhere(is_used), run
         ):
             with np.errstate(all="ignore"):
-                correlation.weigh(tile.reshape(-1), offsets, weights[counts], flat, compiles)
+                correlation.weigh(tile.reshape(-1), offsets, weights[is_used], flat, compiles)
                 result = windows.laid_out(flat, box_shape(part), tile)
                 store(result.astype("f4") if out.dtype == "f2" else result, crop(out, place))
 
@@ -97,20 +101,20 @@ class _Method(NamedTuple):
 
     network: networks.Network | None
     places: Values
-    """Where the footprint's lines begin, or for a histogram its stretches along the last axis."""
+    """Where each line of the footprint begins. For a histogram, where each of its runs begins."""
     lengths: Values
-    """Of those stretches."""
+    """The length of each run of the footprint."""
 
 
 @functools.lru_cache(maxsize=16)
 def _method_for(shape: Shape, flags: bytes, itemsize: int, rank: int) -> _Method:
     footprint = np.frombuffer(flags, bool).reshape(shape)
-    changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
-    lengths, count = changes[1::2, -1] - changes[::2, -1], int(footprint.sum())
+    starts, lengths = runs_of(footprint)
+    count = int(footprint.sum())
     by_histogram = _STEP_COST + _RUN_COST * len(lengths) + (_SORTING_COST if itemsize > 2 else 0)
     by_network = _NETWORK_COST * itemsize * count * math.log2(count + 1)
     if footprint.size > _LARGEST_NETWORK or by_histogram < by_network:
-        return _Method(None, changes[::2], lengths)
+        return _Method(None, starts, lengths)
     is_used = np.asarray(footprint.any(-1, keepdims=True))
     window = tuple(map(tuple, footprint[is_used[..., 0]].tolist()))
     return _Method(networks.network(window, rank), np.argwhere(is_used), lengths)
@@ -183,7 +187,10 @@ class Median(_Flat):
 
 
 class WholeMedian(Median):
-    """Of whole numbers, in a footprint so large that SciPy's tables might not fit the budget."""
+    """A `Median` of integers, which never needs SciPy and so reserves no memory for it.
+
+    It is used for footprints so large that SciPy's tables might not fit the budget.
+    """
 
     may_need_scipy = False
 

@@ -28,28 +28,33 @@ _RANKING = ("median_filter", "rank_filter")
 
 @functools.lru_cache(maxsize=256)
 def _tile_edges(shape: Shape, halos: Shape, size: int, most_size: int, halo_ratio: float) -> Shape:
-    lengths = [1] * len(shape)
+    """Doubles a tile's edges until it has `size` voxels and its halo is a small enough share."""
+    lengths, last = [1] * len(shape), len(shape) - 1
+    # Each edge grows in proportion to its halo. Rows count as having 4 more, so that they are long.
+    weights = [halo + 0.01 + (4 if axis == last else 0) for axis, halo in enumerate(halos)]
     while tuple(lengths) != shape:
         held = math.prod(length + 2 * halo for length, halo in zip(lengths, halos))
         own = math.prod(lengths)
         if own >= size and (held <= halo_ratio * own or held >= 2 * most_size):
             break
         short = (i for i in reversed(range(len(shape))) if lengths[i] < shape[i])
-        axis = min(short, key=lambda i: lengths[i] / (halos[i] + 0.01 + 4 * (i == len(shape) - 1)))
+        axis = min(short, key=lambda i: lengths[i] / weights[i])
         lengths[axis] = min(2 * lengths[axis], shape[axis])
     return tuple(lengths)
+
+
+def runs_of(footprint: Values) -> tuple[Values, Values]:
+    """The first voxel and the length of each run of true values along a footprint's last axis."""
+    changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
+    return changes[::2], changes[1::2, -1] - changes[::2, -1]
 
 
 class _Tiled(Stencil):
     """A stencil that works through its block in small tiles, so that it can be interrupted."""
 
     def __init__(self, name: str, shape: Shape, origins: Shape, mode: str, cval: float) -> None:
-        self.name, self.cval, self.modes, self._window_shape = (
-            name,
-            cval,
-            (mode,) * len(shape),
-            shape,
-        )
+        self.name, self.cval, self._window_shape = name, cval, shape
+        self.modes = (mode,) * len(shape)
         self.befores = tuple(length // 2 + origin for length, origin in zip(shape, origins))
         self.halos = tuple(max(b, length - 1 - b) for b, length in zip(self.befores, shape))
 
@@ -68,8 +73,9 @@ class _Tiled(Stencil):
     ) -> Iterator[tuple[Box, Box, Values, Values, int]]:
         """Treats each tile as one flat array, in which a window is a set of offsets.
 
-        Yields a tile's two boxes, its values with their halo, the offsets of `places` in them,
-        and how long its flat result is.
+        `places` are the voxels of the first window, counted from the corner of the halo. For each
+        tile this yields the two boxes of `tiles`, the tile's values with their halo, the flat
+        offsets of `places` in those values, and the length of the flat result.
         """
         for place, part in self.tiles(box, size, run):
             tile = extended(block, with_halos(part, self.halos), self.modes, self.cval, dtype)
@@ -78,7 +84,7 @@ class _Tiled(Stencil):
             yield place, part, tile, offsets, count
 
     def padded_on(self, session: Session, block: DeviceArray, box: Box) -> DeviceArray:
-        """The windows of `box`, with the border, in a dtype that holds the border's constant."""
+        """All values that the windows of `box` cover, in a dtype that can hold `cval` too."""
         rows = [
             Border(length, mode).fold(np.arange(part.start, part.stop + edge - 1) - before)
             for length, mode, part, edge, before in zip(
@@ -108,11 +114,10 @@ class FlatExtreme(_Tiled):
     ) -> None:
         super().__init__(name, footprint.shape, origins, mode, cval)
         self._pick, self._whole_footprint = pick, footprint
-        changes = np.argwhere(np.diff(footprint, axis=-1, prepend=False, append=False))
-        lengths = changes[1::2, -1] - changes[::2, -1]
+        starts, lengths = runs_of(footprint)
         order = np.argsort(lengths, kind="stable")
         self._lengths = lengths[order].tolist()
-        self._starts = changes[::2][order] - self.befores + self.halos
+        self._starts = starts[order] - self.befores + self.halos
         self.effort = 2 + len(order) // 8
 
     def working_bytes(self, block: Shape, itemsize: int, run: Run) -> int:
@@ -265,4 +270,5 @@ def _by_ranks(name: str, tile: Values, cval: float, arguments: dict[str, Any]) -
 
 
 def for_scipy(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which SciPy gets such values. It cannot filter float16."""
     return np.dtype(np.float32) if dtype == np.float16 else dtype

@@ -35,6 +35,7 @@ class Element(NamedTuple):
 
     @classmethod
     def of(cls, size: Any, footprint: Any, *others: Any) -> Element:
+        """The element for these arguments. As SciPy does, it warns if `size` is ignored."""
         if size is not None and footprint is not None:
             warn("ignoring size because footprint is set; give only one of them")
         return cls(size, footprint, *others)
@@ -57,21 +58,26 @@ class Element(NamedTuple):
             raise ValueError("the footprint is all zeros")
         return mask.astype(bool), origins
 
+    def _box_size(self, array: Expression) -> Any:
+        """The footprint's size if it is a full box, which can be filtered axis by axis, or None."""
+        if self.footprint is None:
+            return self.size
+        if not np.all(self.footprint):
+            return None
+        self.mask(array)  # Raises if the footprint does not suit the array.
+        return np.shape(self.footprint)
+
     def extreme(
         self, name: str, input: Any, pick: np.ufunc, output: Any = None, flips: bool = False
     ) -> Array:
         """A minimum or maximum filter, by the fastest method that suits the footprint."""
         array = read.filterable(name, input)
-        size, is_flat = self.size, self.structure is None
-        if is_flat and self.footprint is not None and np.all(self.footprint):
-            self.mask(array)
-            size = np.shape(self.footprint)
-        if is_flat and size is not None and (self.footprint is None or np.all(self.footprint)):
+        is_flat = self.structure is None
+        if is_flat and (size := self._box_size(array)) is not None:
+            windows = windows_of(array, size, self.origin, self.mode, self.axes)
             passes = [
                 Extreme(axis, n, n - 1 - before if flips else before, mode, pick)
-                for axis, n, before, mode in windows_of(
-                    array, size, self.origin, self.mode, self.axes
-                )
+                for axis, n, before, mode in windows
             ]
             return separable(name, array, passes, output, self.cval)
         mask, origins = self.mask(array)
@@ -329,6 +335,7 @@ def white_tophat(
 
 
 def _difference(first: Any, second: Any, dtype: np.dtype[Any]) -> Array:
+    """`first - second` in `dtype`. As in SciPy, the difference of two masks is their XOR."""
     less = np.bitwise_xor if first.dtype == second.dtype == bool else np.subtract
     return Array(elementwise.astype(elementwise.apply_ufunc(less, [first, second]), dtype))
 

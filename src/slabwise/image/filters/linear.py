@@ -64,10 +64,9 @@ def gaussian_filter(
     """
     array = read.averageable("gaussian_filter", input)
     sigmas = per_axis(array, "sigma", sigma, axes)
-    orders, modes, radii = (
-        read.spread(array, name, value, list(sigmas))
-        for name, value in (("order", order), ("mode", mode), ("radius", radius))
-    )
+    orders = read.spread(array, "order", order, list(sigmas))
+    modes = read.spread(array, "mode", mode, list(sigmas))
+    radii = read.spread(array, "radius", radius, list(sigmas))
     passes = [
         gaussian_pass(axis, own, orders[axis], modes[axis], truncate, radii[axis])
         for axis, own in sigmas.items()
@@ -85,6 +84,7 @@ def _not_negative(name: str, value: Any) -> float:
 
 
 def gaussian_pass(axis: int, sigma: Any, order: Any, mode: Any, truncate: Any, radius: Any) -> Pass:
+    """The pass that applies a Gaussian, or its derivative of this `order`, along one axis."""
     if radius is None:
         radius = int(_not_negative("truncate", truncate) * float(sigma) + 0.5)
     radius, order = read.whole_number("the radius", radius), read.whole_number("order", order)
@@ -124,7 +124,7 @@ def _derivatives(
     modes = read.spread(array, "mode", mode, list(sigmas))
     return [
         gaussian_filter(
-            array, sigmas, {i: order * (i == axis) for i in sigmas}, mode=modes[axis], **more
+            array, sigmas, dict.fromkeys(sigmas, 0) | {axis: order}, mode=modes[axis], **more
         )
         for axis in acted
     ]
@@ -186,9 +186,8 @@ def windows_of(
 ) -> list[tuple[int, int, int, str]]:
     """The axis, size, `before` and mode of a `Pass`, for each axis whose size is above 1."""
     sizes = per_axis(array, "size", size, axes)
-    origins, modes = (
-        read.spread(array, n, v, list(sizes)) for n, v in (("origin", origin), ("mode", mode))
-    )
+    origins = read.spread(array, "origin", origin, list(sizes))
+    modes = read.spread(array, "mode", mode, list(sizes))
     lengths = {axis: read.whole_number("size", own) for axis, own in sizes.items()}
     return [
         (axis, n, n // 2 + read.origin_in(origins[axis], n), read.border_mode(modes[axis]))

@@ -59,7 +59,7 @@ class Stencil(ABC):
     def apply_on(
         self, session: Session, block: DeviceArray, box: Box, result: np.dtype[Any]
     ) -> DeviceArray | None:
-        """`apply`, on a device that it `runs_on`. None leaves this block to `apply`."""
+        """Does what `apply` does, on a device. It returns None to leave the block to the CPU."""
         return None
 
     def padded_size(self, block: Shape) -> int:
@@ -88,9 +88,10 @@ def extended(block: Values, box: Box, modes: Sequence[str], cval: Any, dtype: An
 def _border(
     length: int, mode: str, start: int, first: int, last: int, stop: int
 ) -> list[tuple[Any, Any]] | None:
-    """Which lines from `start` to `stop` repeat which of those from `first` up to `last`.
+    """How to fill the border of a copy that spans `start:stop` and already holds `first:last`.
 
-    None in a pair stands for the constant. It gives None if other lines are repeated.
+    It returns pairs of the lines to fill and the lines to copy there, or None for the constant.
+    If the border repeats lines that the copy does not hold, it returns None instead of a list.
     """
     beyond = np.r_[start:first, last:stop]
     folded = Border(length, mode).fold(beyond)
@@ -140,11 +141,17 @@ class Neighbourhood(Node):
         needed = tuple(map(Reach.request, self._reaches, region))
         return [(node, needed) for node in self.inputs]
 
+    def _copied_bytes(self, region: Region, itemsize: int) -> int:
+        """The bytes per voxel for copies of a block that wraps around and of a strided result."""
+        wraps = any(reach.wraps and reach.halo for reach in self._reaches)
+        of_block = 2 * itemsize if wraps else 0
+        of_result = 0 if all(map(is_contiguous, region)) else 2 * self.dtype.itemsize
+        return of_block + of_result
+
     def working_bytes(self, region: Region, run: Run) -> int:
         block = tuple(map(Reach.block_length, self._reaches, region))
         itemsize = sum(item_bytes(node.dtype) for node in self.inputs)
-        copies = 2 * itemsize * any(reach.wraps and reach.halo for reach in self._reaches)
-        copies += 2 * self.dtype.itemsize * (not all(map(is_contiguous, region)))
+        copies = self._copied_bytes(region, itemsize)
         return copies * math.prod(block) + self.stencil.working_bytes(block, itemsize, run)
 
     def runs_on(self, device: Device) -> bool:
@@ -154,8 +161,7 @@ class Neighbourhood(Node):
     def device_bytes(self, region: Region) -> int:
         block = tuple(map(Reach.block_length, self._reaches, region))
         source = self.inputs[0].dtype
-        copies = 2 * source.itemsize * any(reach.wraps and reach.halo for reach in self._reaches)
-        copies += 2 * self.dtype.itemsize * (not all(map(is_contiguous, region)))
+        copies = self._copied_bytes(region, source.itemsize)
         return copies * math.prod(block) + self.stencil.device_bytes(block, source, self.dtype)
 
     def fill_on(

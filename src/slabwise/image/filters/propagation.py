@@ -23,14 +23,20 @@ _BYTES_PER_VALUE = 16
 
 
 class _Spreading(NamedTuple):
-    """The structure is padded so that its origin is its centre, `reach` from its edges."""
+    """Spreads the seeds within one tile.
+
+    `structure` is padded so that its origin is its centre, which lies `reach` from its edges.
+    """
 
     structure: Values
     reach: Shape
     border_value: bool
 
     def in_tile(self, tile: Tile, run: Run) -> tuple[Ragged | None, Bounds | None]:
-        """The tile's new bits, and the box in which it has news for its neighbours."""
+        """The tile's packed result and mask, and the box in which it changed.
+
+        The first is None if the earlier round's still holds, and the second if nothing changed.
+        """
         from scipy import ndimage
 
         cell, shape = cell_of(tile.grid, tile.region), shape_of(tile.region)
@@ -43,8 +49,10 @@ class _Spreading(NamedTuple):
         else:
             seeds[inner], mask[inner] = tile.values
         after = ndimage.binary_propagation(seeds, self.structure, mask)[inner]
-        news = _bounds_of_true(after != before, tile.region)
-        return (pack(after), pack(mask[inner])) if news or not tile.earlier else None, news
+        changed = _bounds_of_true(after != before, tile.region)
+        if tile.earlier and not changed:
+            return None, None
+        return (pack(after), pack(mask[inner])), changed
 
     def _surroundings(self, tile: Tile) -> Values:
         """The tile with its halo, as the last round left them."""
@@ -55,8 +63,11 @@ class _Spreading(NamedTuple):
         )
         shape = [len(part) + 2 * more for part, more in zip(tile.region, self.reach)]
         block = np.full(shape, self.border_value)
-        (known := crop(block, box_of(tuple(place))))[...] = False
-        for cell, box, own in overlaps(tile.grid, inside) if tile.earlier else ():
+        known = crop(block, box_of(tuple(place)))
+        known[...] = False
+        if not tile.earlier:
+            return block
+        for cell, box, own in overlaps(tile.grid, inside):
             known[box] = unpack(tile.earlier[cell][0], shape_of(cell_region(tile.grid, cell)), own)
         return block
 
@@ -71,6 +82,8 @@ def _bounds_of_true(flags: Values, region: Region) -> Bounds | None:
 
 
 class _Propagation(PerFrame):
+    """Runs the rounds. Its inputs are the seeds and the mask."""
+
     name = "binary_propagation"
     holds_values = is_data_dependent = True
 
@@ -85,8 +98,8 @@ class _Propagation(PerFrame):
         tiles = yield in_tiles(self.parts(scope))
         while cells := {
             near
-            for cell, news in tiles.summaries.items()
-            for near in cells_near(tiles.grid, region_in(news), reach)
+            for cell, changed in tiles.summaries.items()
+            for near in cells_near(tiles.grid, region_in(changed), reach)
             if near != cell
         }:
             tiles = yield in_tiles([], earlier=tiles, cells=sorted(cells), reach=reach)
