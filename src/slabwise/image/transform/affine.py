@@ -39,11 +39,12 @@ _PREFILTERED_AS = {"nearest": "reflect", "grid-constant": "mirror"}
 
 
 def spline_of(array: Expression, order: Any, mode: Any, cval: Any, prefilter: Any) -> Spline:
+    """Checks SciPy's arguments for interpolating. The default order is 3, or 0 for labels."""
     check_mode(mode, cval)
     return Spline(spline_order(array, order, 3), mode, cval, bool(prefilter))
 
 
-def moved(array: Expression, node: Node, spline: Spline, meta: Meta | None = None) -> Array:
+def _moved(array: Expression, node: Node, spline: Spline, meta: Meta | None = None) -> Array:
     """The values of `node`, on the grid of `array` or on that of `meta`."""
     meta = (meta or array.meta).without_acquired()
     if (channel := meta.find("c")) is not None and node.shape[channel] != array.shape[channel]:
@@ -89,10 +90,10 @@ def affine_transform(
     if matrix.ndim == 1 and matrix.all():
         # SciPy divides here, and rounding decides whether a voxel on the border is inside.
         steps = dict(zip(axes, map(Steps, lengths, matrix, offset / matrix, [0] * rank)))
-        return moved(array, along_axes("transform", array.node, steps, spline, dtype), spline)
+        return _moved(array, along_axes("transform", array.node, steps, spline, dtype), spline)
     full = np.column_stack([np.diag(matrix) if matrix.ndim == 1 else matrix, offset])
     node = transformed("transform", array.node, axes, full, lengths, spline, dtype)
-    return moved(array, node, spline)
+    return _moved(array, node, spline)
 
 
 def _axes_of(array: Expression, matrix: Floats, offset: Floats) -> Shape:
@@ -181,7 +182,7 @@ def rotate(
     matrix = np.column_stack([turn, (sizes - 1) / 2 - turn @ ((lengths - 1) / 2)])
     node = transformed("rotate", array.node, plane, matrix, (*lengths.tolist(),), spline, dtype)
     corner = [(old - new) / 2 for old, new in zip(array.shape, node.shape)]
-    return moved(array, node, spline, array.meta.moved(corner))
+    return _moved(array, node, spline, array.meta.moved(corner))
 
 
 @explaining_keywords
@@ -211,13 +212,13 @@ def shift(
             raise ValueError(
                 f"a shift for each frame and spatial axis has the shape {wanted}, not {rows.shape}"
             )
-        return moved(array, shifted_frames(array.node, frames, axes, rows, spline, dtype), spline)
+        return _moved(array, shifted_frames(array.node, frames, axes, rows, spline, dtype), spline)
     steps = {
         axis: Steps(array.shape[axis], 1, 0, -float(finite("shift", own)))
         for axis, own in per_axis(array, "shift", shift).items()
         if own or axis in array.meta.spatial_axes
     }
-    return moved(array, along_axes("shift", array.node, steps, spline, dtype), spline)
+    return _moved(array, along_axes("shift", array.node, steps, spline, dtype), spline)
 
 
 @explaining_keywords

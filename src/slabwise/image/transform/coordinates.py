@@ -23,7 +23,7 @@ from slabwise.geometry.grids import Grid, Partition, cell_count, regular_grid, t
 from slabwise.geometry.indices import Stride, listed
 from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.metadata.space import Meta
-from slabwise.geometry.regions import Region, Shape, box_of, crop, grown
+from slabwise.geometry.regions import MAX_RANK, Region, Shape, box_of, crop, grown
 from slabwise.graph.barriers.barrier import Barrier, upstream
 from slabwise.graph.barriers.passes import Constraints, Context, Fold, Materialize, Passes
 from slabwise.graph.node import Node, Run, Values
@@ -45,7 +45,7 @@ _SORTING_BYTES = 48
 
 
 def _ranges(grid: Grid, region: Region, values: Sequence[Values], run: Run) -> list[Any]:
-    """The cells that a region is made of, and their lowest and highest coordinates, NaN aside."""
+    """Which cells of `grid` a region covers, and each one's range of coordinates, ignoring NaN."""
     ends = []
     for pick in (np.fmin, np.fmax):
         picked = list(values)
@@ -57,6 +57,7 @@ def _ranges(grid: Grid, region: Region, values: Sequence[Values], run: Run) -> l
 
 
 def _joined(grid: Grid, parts: Sequence[Any]) -> Floats:
+    """Puts the results of `_ranges` together, as the lows and the highs for all cells."""
     ends = np.empty((*parts[0][1].shape[:2], *map(len, grid)))
     for bounds, own in parts:
         crop(ends, (slice(None), slice(None), *(slice(*pair) for pair in bounds)))[...] = own
@@ -64,7 +65,10 @@ def _joined(grid: Grid, parts: Sequence[Any]) -> Floats:
 
 
 class _Located(Barrier):
-    """Its inputs are the source, and an array of coordinates for each of its `axes`."""
+    """Finds where the coordinates point, and is then replaced by a node that samples there.
+
+    Its inputs are the source, and an array of coordinates for each of the source's `axes`.
+    """
 
     name = "map_coordinates"
 
@@ -95,7 +99,7 @@ class _Located(Barrier):
         source, *coordinates = self.parts(scope)
         shape, size = coordinates[0].shape, coordinates[0].size
         if upstream(coordinates)[1]:
-            # A user's function might give other values when they are sampled at.
+            # Coordinates are read twice, and a user's function might give others the second time.
             coordinates = yield from _stored(coordinates)
         least = max(_SMALLEST_TILE_SIZE, size / _MOST_TILES)
         tile = grown((1,) * len(shape), shape, lambda edges: math.prod(edges) >= least)
@@ -123,6 +127,7 @@ class _Located(Barrier):
         return Sampled("sample", inputs, self._axes, places, shape, axes, self._spline, self.dtype)
 
     def _in_order(self, source: Node, points: Floats) -> Passes[Node]:
+        """Samples scattered points sorted by place, and then puts them back in their order."""
         flat = points.reshape(len(points), -1)
         keys = _morton_keys(flat, [source.shape[axis] for axis in self._axes])
         order = np.argsort(keys)
@@ -195,7 +200,7 @@ def map_coordinates(
 def _arrays_in(coordinates: Any) -> list[Expression]:
     if not isinstance(coordinates, list | tuple):
         stacked = Array(to_expression(coordinates))
-        coordinates = list(stacked) if stacked.ndim > 1 and len(stacked) <= 32 else [0]
+        coordinates = list(stacked) if stacked.ndim > 1 and len(stacked) <= MAX_RANK else [0]
     given = [to_expression(own) for own in coordinates]
     if len(shapes := {own.shape for own in given}) != 1 or () in shapes:
         raise ValueError(
@@ -208,7 +213,7 @@ def _arrays_in(coordinates: Any) -> list[Expression]:
 
 
 def _meta_of(array: Expression, frames: list[int], axes: Shape, first: Expression) -> Meta:
-    """On the input's grid if it has that shape, and otherwise on the coordinates' own."""
+    """The result has the input's grid if the coordinates have its shape, and otherwise theirs."""
     meta = array.meta.settled().without_acquired()
     if first.shape == tuple(array.shape[axis] for axis in axes):
         return meta.transposed([*frames, *axes])

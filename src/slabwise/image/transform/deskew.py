@@ -71,7 +71,7 @@ def deskew(a: Any, angle: float, *, along: str = "y", order: int | None = None) 
     meta = array.meta.without_affine().without_place_attrs()
     new = list(meta.axes)
     for i, axis in enumerate(axes):
-        acquired = tuple((float(row[2]) * (i == 0), float(row[i])) for row in shares)
+        acquired = tuple((float(row[2]) if i == 0 else 0.0, float(row[i])) for row in shares)
         placed: dict[str, Any] = {
             "spacing": step,
             "origin": float(origin[i]),

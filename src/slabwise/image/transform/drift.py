@@ -40,7 +40,10 @@ def frame_axis(array: Expression) -> tuple[int, Shape]:
 
 
 class _ShiftedFrames(Node):
-    """One node for all frames, since a node for each would make a long movie slow to plan."""
+    """Shifts each frame by its row of `rows`.
+
+    It is one node for all frames, since a node for each would make a long movie slow to plan.
+    """
 
     has_own_halo = True
     effort = 4
@@ -66,8 +69,8 @@ class _ShiftedFrames(Node):
     def natural_grid(self, input_grids: Sequence[NaturalGrid]) -> NaturalGrid:
         return tuple(None if i in self._axes else p for i, p in enumerate(input_grids[0]))
 
-    def _by(self, row: Floats) -> Separable:
-        """What shifts a frame that far."""
+    def _shifting_by(self, row: Floats) -> Separable:
+        """A node that shifts one frame by `row`. It is not part of the graph."""
         found = {
             axis: Steps(n := self.shape[axis], 1, 0, -own).sampling(n, self._spline, self.dtype)
             for axis, own in zip(self._axes, row.tolist())
@@ -79,13 +82,14 @@ class _ShiftedFrames(Node):
     def _needed(self, region: Region) -> Region:
         rows, needed = self._rows[region[self._frames].as_index()], list(region)
         if len(rows) <= _FEW_FRAMES:
-            asked = [self._by(row).requests(region)[0][1] for row in rows]
+            asked = [self._shifting_by(row).requests(region)[0][1] for row in rows]
             return tuple(union(list(parts)) for parts in zip(*asked))
         for axis, column in zip(self._axes, rows.T):
             needed[axis] = self._bounds(axis, region[axis], column.min(), column.max())
         return tuple(needed)
 
     def _bounds(self, axis: int, part: Indices, least: float, most: float) -> Stride:
+        """The input's positions that `part` may need, under any shift from `least` to `most`."""
         size, spread = self.shape[axis], int(most - least) + 1
         sampling = self._spline.sampling(size, size, (1, 0, -most), self.dtype)
         return sampling.bounds(Stride(part.first, part.last + spread + 1))
@@ -93,14 +97,14 @@ class _ShiftedFrames(Node):
     def requests(self, region: Region) -> Sequence[tuple[Node, Region]]:
         return [(self.inputs[0], self._needed(region))]
 
-    def _one(self, region: Region, number: int) -> Region:
+    def _frame_of(self, region: Region, number: int) -> Region:
         frames = self._frames
         return *region[:frames], region[frames].part(number, number + 1), *region[frames + 1 :]
 
     def working_bytes(self, region: Region, run: Run) -> int:
-        frame, between = self._one(region, 0), np.full(len(self._axes), 0.5)
-        copied = self.inputs[0].result_bytes(self._one(self._needed(region), 0))
-        return self._by(between).working_bytes(frame, run) + copied
+        frame, between = self._frame_of(region, 0), np.full(len(self._axes), 0.5)
+        copied = self.inputs[0].result_bytes(self._frame_of(self._needed(region), 0))
+        return self._shifting_by(between).working_bytes(frame, run) + copied
 
     def fill(
         self, region: Region, inputs: Sequence[Values], out: Values | None, run: Run
@@ -110,7 +114,7 @@ class _ShiftedFrames(Node):
         needed = self._needed(region)
         for number, row in enumerate(self._rows[region[self._frames].as_index()]):
             run.check()
-            frame, node = self._one(region, number), self._by(row)
+            frame, node = self._frame_of(region, number), self._shifting_by(row)
             values = select(inputs[0], places_in(needed, node.requests(frame)[0][1]))
             node.fill(frame, [values], select(out, places_in(region, frame)), run)
         return out
@@ -119,6 +123,8 @@ class _ShiftedFrames(Node):
 def shifted_frames(
     source: Node, frames: int, axes: Shape, rows: Floats, spline: Spline, dtype: np.dtype[Any]
 ) -> Node:
+    """Shifts each position along the axis `frames` by its row of `rows`, along `axes`."""
+
     def make(part: Node, own: Spline, real: np.dtype[Any]) -> Node:
         return _ShiftedFrames(part, frames, axes, rows, own, real)
 

@@ -31,7 +31,10 @@ class Steps(NamedTuple):
     after: float
 
     def sampling(self, size: int, spline: Spline, dtype: np.dtype[Any]) -> Sampling | None:
-        """None if it changes nothing. Points on the input's own grid are copied, and stay exact."""
+        """How to sample an axis of `size` voxels, or None if the axis stays as it is.
+
+        Points that fall on the input's own voxels are copied, so that they stay exact.
+        """
         mapping, start = self[1:], self.before * self.scale + self.after
         own = spline.sampling(max(size, 1), self.length, mapping, dtype)
         is_on_grid = self.scale % 1 == start % 1 == 0 and not own.changes_samples
@@ -45,6 +48,7 @@ class Steps(NamedTuple):
 def along_axes(
     name: str, source: Node, steps: Mapping[int, Steps], spline: Spline, dtype: np.dtype[Any]
 ) -> Node:
+    """The node that resamples each axis of `steps` on its own."""
     check_shape(tuple(own.length for own in steps.values()))
     samplings = {
         axis: own.sampling(source.shape[axis], spline, dtype) for axis, own in steps.items()
@@ -62,11 +66,15 @@ def transformed(
     spline: Spline,
     dtype: np.dtype[Any],
 ) -> Node:
-    """Along its ascending `axes`, voxel `v` of the result lies at `matrix @ (*v, 1)`."""
+    """The node whose voxel `v` is the source's value at `matrix @ (*v, 1)`.
+
+    The matrix acts on `axes`, which must ascend, and the result has `lengths` along them.
+    """
     rank, by_axis = len(axes), dict(zip(axes, lengths))
     shape = tuple(by_axis.get(axis, n) for axis, n in enumerate(source.shape))
     # An axis of length 1 takes no step, in whatever direction it points.
     moves = (matrix[:, :rank] != 0) & (np.array(lengths) > 1)
+    # A matrix that only scales, shifts and swaps axes is a transpose and then a pass per axis.
     for rows in itertools.islice(
         itertools.permutations(range(rank)), None if rank <= _MOST_PERMUTED else 1
     ):
@@ -79,6 +87,7 @@ def transformed(
             }
             turned = rearranging.transpose(from_node(source), order).node
             return along_axes(name, turned, steps, spline, dtype)
+    # The sampler leaves out the axes that the matrix neither changes nor mixes with others.
     is_alone = (moves.sum(axis=0) == 1) & (moves.sum(axis=1) == 1) & moves.diagonal()
     used = [
         i

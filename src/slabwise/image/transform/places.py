@@ -30,7 +30,7 @@ _WORTH_CUTTING = 0.75
 _MOST_CHUNKS = 2**12
 _WORTH_LISTING = 0.9
 _PIECE_OVERHEAD = 2**14
-"""In values of the source."""
+"""One more piece costs about as much as reading this many values of the source."""
 
 
 class Ranges(NamedTuple):
@@ -46,11 +46,15 @@ class Places(ABC):
     """Gives the coordinates of a result's voxels, along the axes that are interpolated."""
 
     @abstractmethod
-    def ranges(self, region: Region) -> Ranges: ...
+    def ranges(self, region: Region) -> Ranges:
+        """Cuts the region into small tiles, and gives the range of the coordinates in each."""
 
     @abstractmethod
     def rows(self, region: Region, box: Box, given: Sequence[Values]) -> Rows:
-        """Of a part of a region. `given` are the region's coordinates, if they are an array."""
+        """The coordinates of `box`, a part of the region, in the form that the kernel takes.
+
+        If the coordinates are arrays, `given` has their values for the whole region.
+        """
 
 
 class Affine(Places):
@@ -125,10 +129,10 @@ class Piece(NamedTuple):
 
     box: Box
     needed: Region | None
-    """In virtual positions. None if the whole piece lies outside the source."""
+    """That box, which may reach beyond the source's borders. None if the piece is all outside."""
     firsts: Floats
     lasts: Floats
-    """For each axis and each tile that reaches inside: its first and its last position."""
+    """The first and last positions that are needed, by axis and by tile that is not all outside."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -140,10 +144,10 @@ def pieces_of(
     region: Region,
     most_cuts: int,
 ) -> list[Piece]:
-    """Halves a region while that shrinks the boxes much, as it does for a slanting plane.
+    """Cuts a region into pieces, so that less of the source is read, as for a slanting plane.
 
-    No piece comes of more than `most_cuts` halvings. Each box costs as if it had a `halo` on all
-    sides.
+    A piece is halved if the halves need much smaller boxes of the source, at most `most_cuts`
+    times. Each box is counted with a `halo` on all sides.
     """
     lows, highs, edges = places.ranges(region)
     is_inside = functools.reduce(
@@ -200,10 +204,10 @@ def _halvings(cells: Box) -> Iterator[list[Box]]:
 def touched_boxes(
     grid: NaturalGrid, region: Region, axes: Shape, firsts: Floats, lasts: Floats
 ) -> list[Region]:
-    """The parts of a box that lie in the chunks which some ranges of positions meet.
+    """The parts of `region` whose chunks overlap any of the boxes from `firsts` to `lasts`.
 
-    They are runs of chunks along the last of `axes`. It gives the whole box if that is little more,
-    or if it has too many chunks to list, as when a whole array is planned.
+    Each part is a run of chunks along the last of `axes`. It returns the whole region if that is
+    little more, or if it has too many chunks to list, as when a whole array is planned.
     """
     cuts = [
         (grid[axis] or Partition(region[axis].last + 1)).seen_through(region[axis]) for axis in axes

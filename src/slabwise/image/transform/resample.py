@@ -24,9 +24,7 @@ from slabwise.geometry.metadata.units import conversion
 from slabwise.geometry.regions import Shape
 from slabwise.graph.node import Values
 from slabwise.image.arguments import can_hold, check_mode, per_axis, positive, spline_order
-from slabwise.image.transform.interpolating import (
-    sampled_meta,
-)
+from slabwise.image.transform.interpolating import sampled_meta
 from slabwise.image.transform.matrices import Steps, along_axes, transformed
 from slabwise.image.transform.sampled import Spline
 
@@ -92,6 +90,7 @@ def resample(
 
 
 def _held_by(dtype: np.dtype[Any], outside: Any) -> Values:
+    """`outside` as a value of `dtype`. It raises if that would change the number."""
     if np.ndim(outside) or np.asarray(outside).dtype.kind not in "biufc":
         raise TypeError(f"outside must be a number, not {outside!r}")
     if not can_hold(dtype, outside):
@@ -104,6 +103,7 @@ def _or_outside(is_covered: Values, values: Values, value: Values) -> Values:
 
 
 def _spaced(array: Expression, spacing: Any, spline: Spline) -> Expression:
+    """`array` on a grid with this spacing and the same centre."""
     meta, mappings = array.meta, {}
     for axis, value in per_axis(array, "spacing", spacing).items():
         step, size = positive("spacing", value), array.shape[axis]
@@ -213,7 +213,7 @@ def _warn_of_placeholder(array: Expression, wanted: Floats | None) -> None:
 
 
 def snapped_matrix(matrix: Floats, shape: Shape) -> Floats:
-    """A matrix from the voxels of `shape`, without the errors that rounding has left in it."""
+    """Makes nearly whole entries whole, in a matrix that maps the voxels of `shape`."""
     return _snapped(matrix, [*np.maximum(np.subtract(shape, 1), 1), 1])
 
 
@@ -260,7 +260,7 @@ def _origins_count(
     first, last = np.sort([shift, shift + extents], axis=0)
     is_apart = bool(((first > shape) | (last < 0)).any())
     is_one_field = has_same_extent and is_on_stage and is_apart
-    if sum([has_same_extent, is_on_stage, is_apart]) > 1:
+    if [has_same_extent, is_on_stage, is_apart].count(True) > 1:
         guess = "taken to show the same field" if is_one_field else "placed by their origins"
         warn(
             f"the array and `like` are {guess}, though one has the origin 0, which may mean that "
@@ -311,7 +311,8 @@ def reorient(a: Any, to: str = "RAS") -> Array:
     nearest, order, flipped = nearest_columns(affine), list(range(array.ndim)), []
     for place, (world, sign) in zip(spatial, wanted):
         order[place] = spatial[nearest[world]]
-        flipped += [place] * bool(sign * affine[world, nearest[world]] < 0)
+        if sign * affine[world, nearest[world]] < 0:
+            flipped.append(place)
     result = rearranging.flip(rearranging.transpose(array, order), tuple(flipped))
     meta = result.meta
     for axis in (axis for axis in flipped if result.shape[axis] == 1):

@@ -70,7 +70,10 @@ class Spline(NamedTuple):
     def sampling(
         self, size: int, length: int, mapping: tuple[float, ...], dtype: np.dtype[Any]
     ) -> Sampling:
-        """Of one axis, for a result of `dtype`. `mapping` is scale, before and after."""
+        """How to sample an axis of `size` voxels at `length` points, for a result of `dtype`.
+
+        `mapping` is `(scale, before, after)`: point `i` lies at `(i + before) * scale + after`.
+        """
         own = interpolation(
             size, length, mapping, self.order, self.mode, prefilter=self.prefilter, dtype=dtype
         )
@@ -143,7 +146,10 @@ class Sampled(Node):
     def _pieces(
         self, region: Region, cuts: int = _MOST_CUTS
     ) -> Iterator[tuple[Piece, Region | None]]:
-        """Each with the box that it needs of the continued source, with the frames."""
+        """Yields the region's pieces, each with the box of the source that it needs, or None.
+
+        The box has all axes of the source, and may reach beyond its borders.
+        """
         own = tuple(region[axis] for axis in self._axes)
         frames = dict(zip(self._source_frames, (region[axis] for axis in self._frames)))
         for piece in pieces_of(self._places, self._foldings, self._order, self._halo, own, cuts):
@@ -160,7 +166,7 @@ class Sampled(Node):
             yield piece, tuple(parts[axis] for axis in sorted(parts))
 
     def _reads(self, piece: Piece, needed: Region) -> tuple[Region, list[Region]]:
-        """The source's region for a box, and the parts of it that lie in chunks that are used."""
+        """The source's region from which `needed` is made, and the parts of it that are read."""
         ((_, region),), source = self._continued.requests(needed), self.inputs[0]
         if source.has_halo or not any(grid := natural_grid([source])):
             return region, [region]
@@ -194,7 +200,7 @@ class Sampled(Node):
         return self._of_inputs(region, self._rough_reads(region))
 
     def worked_region(self, region: Region) -> Region:
-        """A line as long as the region and the prefiltered boxes, which take about as long."""
+        """A stand-in for costing, in which a prefiltered voxel counts as much as a sampled one."""
         filtered = sum(map(size_of, self._rough_reads(region))) if self._halo else 0
         return (Stride(0, size_of(region) + filtered),)
 
@@ -226,9 +232,8 @@ class Sampled(Node):
         arranged = out.transpose(*self._frames, *self._axes)
         for piece, box in self._pieces(region):
             if box is None:
-                crop(arranged, (*[slice(None)] * len(self._frames), *piece.box))[...] = constant_in(
-                    self._cval, self.dtype
-                )
+                place = crop(arranged, (*[slice(None)] * len(self._frames), *piece.box))
+                place[...] = constant_in(self._cval, self.dtype)
                 continue
             block = self._block(piece, box, read, run)
             self._sample(region, piece.box, box, block, given, out, run)
@@ -236,6 +241,7 @@ class Sampled(Node):
         return out
 
     def _block(self, piece: Piece, box: Region, read: Iterator[Values], run: Run) -> Values:
+        """The values of `box` for the kernel: continued beyond the borders, and prefiltered."""
         whole, parts = self._reads(piece, box)
         if parts == [whole]:
             values = next(read)
@@ -255,7 +261,7 @@ class Sampled(Node):
         return block
 
     def _slabs(self, piece: Piece, box: Region) -> list[Region]:
-        """The parts of a box that are used. Between its passes the prefilter holds only one."""
+        """Cuts the used parts of a box into slabs, which are prefiltered one at a time."""
         first, *others = self._source_axes
         part, slabs = box[first], []
         edge = even_edge(len(part), max(_SLAB_SIZE * len(part) // size_of(box), _THINNEST_SLAB))
@@ -263,9 +269,8 @@ class Sampled(Node):
             slab = list(box)
             slab[first] = own = part.part(at, min(at + edge, len(part)))
             if self._halo and not self._wraps:
-                if not (
-                    meets := (piece.firsts[0] <= own.last) & (piece.lasts[0] >= own.first)
-                ).any():
+                meets = (piece.firsts[0] <= own.last) & (piece.lasts[0] >= own.first)
+                if not meets.any():
                     continue
                 for axis, firsts, lasts in zip(others, piece.firsts[1:], piece.lasts[1:]):
                     slab[axis] = Stride(int(firsts[meets].min()), int(lasts[meets].max()) + 1)
@@ -286,7 +291,7 @@ class Sampled(Node):
         return constant.view(f"u{constant.itemsize}") if self._is_exact else constant
 
     def runs_on(self, device: Device) -> bool:
-        """Coordinates need float64."""
+        """A device samples only at affine places, and needs float64 to compute them."""
         is_possible = isinstance(self._places, Affine) and device.has_float64
         is_stored = self._is_exact or device.can_hold(self.dtype)
         return is_possible and is_stored and self._continued.runs_on(device)
@@ -354,7 +359,8 @@ class Sampled(Node):
         ends_in_frames = block.ndim - 1 in self._source_frames and out.ndim - 1 in self._frames
         is_dense = block.strides[-1] == block.itemsize
         has_run = ends_in_frames and is_dense and out.shape[-1] >= _SHORTEST_RUN
-        lead = len(self._frames) - has_run
+        # The axes of frames go first, but a long, contiguous last one stays last, as a run.
+        lead = len(self._frames) - 1 if has_run else len(self._frames)
         block = block.transpose(
             *self._source_frames[:lead], *self._source_axes, *self._source_frames[lead:]
         )
@@ -362,7 +368,7 @@ class Sampled(Node):
         way = "runs" if has_run else "quads" if self._has_quads else "gather"
         sampler = sampling.Sampler(block, self._folds(box), self._order, self._constant(), way)
         is_stored = self._is_exact or out.dtype.char in sampling.STORED_TYPES
-        frames = out.shape[:lead] + out.shape[out.ndim - has_run :]
+        frames = out.shape[:lead] + (out.shape[-1:] if has_run else ())
         size = min(_TILE_SIZE, 4 * run.tile_size)
         group = slab_shape(frames[:lead], _FRAMES_AT_ONCE)
         group += tuple(even_edge(n, size // _ROW) for n in frames[lead:])
