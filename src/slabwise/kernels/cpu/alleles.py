@@ -51,9 +51,10 @@ def _tally(calls: Any, bases: Any, slots: Any, out: Any) -> int:
 
 
 def count(calls: NDArray[Any], cohorts: NDArray[Any], out: NDArray[np.int32]) -> bool:
-    """Whether no call was beyond the alleles. `cohorts` has one for each column, or -1 for none.
+    """Counts the calls into `out`, and returns False if one names an allele that `out` lacks.
 
-    `calls` has the axes (variants, columns), and `out` (variants, cohorts, alleles).
+    `calls` has the axes (variants, columns), and `out` (variants, cohorts, alleles). `cohorts` has
+    the cohort of each column, or -1 for a column that is left out.
     """
     _, cohort_count, alleles = out.shape
     if cohort_count == 1 and alleles <= _MOST_SCANNED and not cohorts.any():

@@ -66,7 +66,7 @@ def _described(value: Any, names: Mapping[str, Any]) -> Any:
 
 
 def _path_of(function: Callable[..., Any], types: Sequence[ArrayType | str]) -> Path:
-    """Its name follows the kernel's code, the functions that it calls, and their constants."""
+    """A kernel's file. The name changes with its code, its helpers' code and their constants."""
     parts = function.__code__, *(cell.cell_contents for cell in function.__closure__ or ())
     facts = _platform(), [_described(part, function.__globals__) for part in parts], types
     cache = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
@@ -75,7 +75,7 @@ def _path_of(function: Callable[..., Any], types: Sequence[ArrayType | str]) -> 
 
 
 def _stored(path: Path) -> list[bytes] | None:
-    """None if the file is missing or damaged, since loading damaged code would crash."""
+    """The stored object code, or None if it is missing or damaged. Damaged code would crash."""
     with contextlib.suppress(OSError):
         data = path.read_bytes()
         if data[:_DIGEST_BYTES] == hashlib.sha256(data[_DIGEST_BYTES:]).digest():
@@ -95,6 +95,11 @@ def _made_once(path: Path, make: Callable[[], list[bytes]]) -> list[bytes]:
             with contextlib.suppress(OSError):
                 path.write_bytes(hashlib.sha256(data).digest() + data)
     return objects
+
+
+def _required_flags(array_type: ArrayType) -> int:
+    _, _, layout, is_written = array_type
+    return (_C_CONTIGUOUS if layout == "C" else 0) | (_WRITEABLE if is_written else 0)
 
 
 class Kernel:
@@ -123,13 +128,13 @@ class Kernel:
         )
         prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)
         self.address: int = engine.get_function_address(ENTRY)
-        """By this, another kernel can `call` one that takes only integers."""
+        """Another kernel can `call` this address, if this one takes only integers."""
         self._call = prototype(self.address)
         # The code is never freed, since a thread may still run it when the process ends.
         engine.detach()
         self._name = function.__name__
         self._arrays = [
-            (place, np.dtype(t[0]), t[1], _C_CONTIGUOUS * (t[2] == "C") | _WRITEABLE * t[3])
+            (place, np.dtype(t[0]), t[1], _required_flags(t))
             for place, t in enumerate(types)
             if not isinstance(t, str)
         ]

@@ -15,6 +15,8 @@ _COLUMNS = 256
 
 
 class Summary(NamedTuple):
+    """The statistics of the values after `rescale`, which spare the next step a pass."""
+
     mean: float
     std: float
     low: float
@@ -55,7 +57,7 @@ def rescale(
     after: float = 0,
     limits: tuple[float, float] = (-math.inf, math.inf),
 ) -> Summary:
-    """Makes contiguous floats `(values + before) * factor + after`, clipped, and describes that."""
+    """Replaces contiguous floats by `(values + before) * factor + after`, clipped to `limits`."""
     flat, sums = values.reshape(-1), np.zeros((2, _COLUMNS))
     ends = np.repeat(np.array([[np.inf], [-np.inf]], flat.dtype), _COLUMNS, axis=1)
     on_arrays(

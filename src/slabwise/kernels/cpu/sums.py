@@ -34,6 +34,7 @@ def can_sum(values: NDArray[Any], axes: tuple[int, ...], dtype: np.dtype[Any]) -
 
 
 def sum_block(values: NDArray[Any], axes: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`values.sum(axes, dtype, keepdims=True)`, for arguments that `can_sum` accepts."""
     kept = values.shape[: axes[0]]
     rows = (values.view(np.uint8) if values.dtype == bool else values).reshape(math.prod(kept), -1)
     out = np.empty(len(rows), np.int64)

@@ -96,9 +96,10 @@ def encode_chunks(
     whole_cells: IntArray,
     placement: Placement,
 ) -> tuple[NDArray[np.uint8], list[int]]:
-    """The stored forms of chunks of `size` bytes, end to end, and their lengths.
+    """Encodes the chunks of `cells`, and returns their bytes end to end, and their lengths.
 
-    A chunk that is skipped has the length 0. Along each axis, `whole_cells` need no padding.
+    Each chunk has `size` bytes before it is encoded. One that is skipped has the length 0.
+    `whole_cells` says, for each axis, how many cells lie wholly in the array and need no padding.
     """
     numbers, text = ("int64", 1, "C", False), ("uint8", 1, "C", False)
     kernel = compiled(

@@ -144,7 +144,7 @@ def can_place(dtype: np.dtype[Any]) -> bool:
 
 
 class Placement:
-    """Where the `values` of one region lie in chunks of one shape. It serves one thread.
+    """Copies between the `values` of one region and chunks of one shape, on one thread only.
 
     On their way from a chunk, values may be looked up in a `table` with an entry for every code,
     or combined with those in their place by a `ufunc`. `values` may then be broadcast.
@@ -195,7 +195,7 @@ class Placement:
         if table is not None:
             wanted = f"u{table.itemsize}"
         self.kernel = compiled(_placing(stored, wanted, operation), *["int64"] * 4).address
-        """Takes `layout`, the addresses of a cell and of its chunk, and a direction."""
+        """A kernel's address. It takes `layout`, a cell's address, its chunk's and a direction."""
         self.layout = address_of(self._layout)
 
     def put(self, cells: IntArray, chunks: Sequence[NDArray[Any]]) -> None:
@@ -203,7 +203,7 @@ class Placement:
         self._all(cells, chunks, FROM_CHUNK)
 
     def put_constant(self, cells: IntArray, value: NDArray[Any]) -> None:
-        """The same for chunks that hold one value throughout."""
+        """Fills the places of these cells with one value."""
         self._all(cells, [np.repeat(value, self._items)] * len(cells), FROM_ONE_VALUE)
 
     def _all(self, cells: IntArray, arrays: Sequence[NDArray[Any]], direction: int) -> None:
@@ -228,6 +228,7 @@ def _can_join(inner: list[int], outer: list[int], region: Region) -> bool:
 
 
 def _joined(inner: list[int], outer: list[int]) -> list[int]:
+    """One axis of a layout that stands for two adjacent ones."""
     joined = [*outer]
     joined[_CHUNK_STRIDE], joined[_STRIDE] = inner[_CHUNK_STRIDE], inner[_STRIDE]
     for field in (_EDGE, _LENGTH, _FIRST):
@@ -236,5 +237,6 @@ def _joined(inner: list[int], outer: list[int]) -> list[int]:
 
 
 def _is_word(axis: list[int], item_bytes: int) -> bool:
+    """Whether all values along an axis can be copied as one integer of up to 8 bytes."""
     is_dense = axis[_STRIDE] == item_bytes or axis[_LENGTH] == 1
     return is_dense and axis[_EDGE] * item_bytes in (1, 2, 4, 8)

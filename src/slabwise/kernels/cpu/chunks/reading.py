@@ -1,7 +1,7 @@
 """Reads, checks, decodes and places many chunks of a local store in one call, without the GIL.
 
-It takes only the chunks that are in perfect order. For any other it reports no length, and the
-caller reads that one in the ordinary way, which tells an absent chunk from a damaged one.
+If anything is wrong with a chunk, the kernel skips it and reports 0 bytes read. The caller then
+reads that chunk in the ordinary way, which tells an absent chunk from a damaged one.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _COMPRESSORS = {
 CRC32C = ("google_crc32c._crc32c", "crc32c_value")
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 _AT_EMPTY_PATH, _STATX_WANTED = 0x1000, 0x3C0
-"""The second asks for the inode, the size and two times."""
+"""Flags of `statx`. The second asks for the inode, the size, the mtime and the ctime."""
 _MONOTONIC = getattr(time, "CLOCK_MONOTONIC", 0)
 _TURN_NS = 50_000_000
 """The kernel returns after about this long, so that a slow file system does not delay Ctrl-C."""
@@ -53,7 +53,10 @@ class Codecs(NamedTuple):
 
 @functools.cache
 def codecs_for(names: tuple[str, ...]) -> Codecs | None:
-    """For Zarr's codecs in the order of decoding. None if they, or this system, do not suit."""
+    """The functions for Zarr's codecs, which are named in the order of decoding.
+
+    It returns None if the kernel cannot decode those, or cannot run on this system.
+    """
     functions, checksum = [c_function("", name) for name in _SYSTEM], 0
     if names[:1] == ("crc32c",):
         functions.append(checksum := c_function(*CRC32C))

@@ -56,6 +56,9 @@ def unshuffle_at(source: int, target: int, size: int, block_bytes: int, item_byt
 def unshuffle(
     planes: NDArray[np.uint8], block_bytes: int, item_bytes: int, out: NDArray[np.uint8]
 ) -> None:
-    """For contiguous arrays of one size, on a little-endian machine, where `has_planes`."""
+    """Unshuffles a chunk for which `has_planes` is true into `out`.
+
+    Both arrays must be contiguous and of one size, and the machine must be little-endian.
+    """
     kernel = compiled(unshuffle_at, *["int64"] * 5)
     kernel(address_of(planes), address_of(out), len(out), block_bytes, item_bytes)

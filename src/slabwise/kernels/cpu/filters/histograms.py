@@ -74,9 +74,10 @@ def select(
     rank: int,
     check: Callable[[], None],
 ) -> NDArray[Any]:
-    """The value of a rank in `length` windows from each of `rows` on, in a flat array without NaN.
+    """The value of that rank in each window of a flat array, which may hold no NaN.
 
-    A window is made of `runs`, which are where its stretches start and stop, from its own place.
+    Each of `rows` is the offset of the first of `length` adjacent windows. `runs` has the starts
+    and the stops of a window's runs of voxels, counted from the window's offset.
     """
     if values.dtype.kind in "iu" and values.itemsize <= 2:
         low, high = int(values.min()), int(values.max())

@@ -30,7 +30,10 @@ Wire = tuple[int, int]
 
 
 class Network(NamedTuple):
-    """It works on rows of scratch space, the first of which hold the window's lines."""
+    """The steps that find one rank in a window.
+
+    They work on `rows` rows of scratch space, the first of which hold the window's lines.
+    """
 
     steps: Flat
     """For each: its kind, the row that it writes, and the two wires that it reads."""
@@ -62,7 +65,7 @@ class _Builder:
         return [even[0], *inner, *odd[len(pairs) :], *even[len(pairs) + 1 :]]
 
     def merged(self, lists: Sequence[list[Wire]]) -> list[Wire]:
-        """Of sorted lists. Halves of equal length are shifted copies, and so share their steps."""
+        """Merges sorted lists. Halves of equal length are shifted copies, and share their steps."""
         if len(lists) <= 1:
             return lists[0] if lists else []
         half = len(lists) // 2
@@ -70,7 +73,7 @@ class _Builder:
 
 
 def network(window: tuple[tuple[bool, ...], ...], rank: int) -> Network:
-    """`window` says, for each of its lines along the last axis, which values count."""
+    """Builds the network for a rank. `window` has a flag for each voxel, line by line."""
     builder = _Builder(lines := len(window))
     columns = [
         builder.merged([[(line, shift)] for line, counts in enumerate(column) if counts])
@@ -140,7 +143,10 @@ def working_bytes(net: Network, itemsize: int) -> int:
 
 
 def select(line: Flat, offsets: Flat, net: Network, out: Flat, compiles: bool) -> None:
-    """`offsets` say where the lines of the first window begin. No value may be NaN."""
+    """Writes the network's result for each window of `line`, which may hold no NaN, to `out`.
+
+    `offsets` say where the lines of the first window begin.
+    """
     # NumPy needs longer rows, and may take as much room for them as the array does.
     row_bytes = _ROW_BYTES if compiles else min(_NUMPY_ROW_BYTES, line.nbytes // net.rows & -64)
     length, stride = _row_lengths(net, line.itemsize, row_bytes)

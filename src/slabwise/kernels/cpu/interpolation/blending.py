@@ -86,7 +86,7 @@ def _blend(
 
 
 def working_dtype(dtype: np.dtype[Any], blend: str) -> np.dtype[Any]:
-    """Wide integers stay exact, unless they are averaged."""
+    """The dtype to blend in: float64, or 64-bit integers for wide ones that are not averaged."""
     is_wide = dtype.kind in "iu" and dtype.itemsize > 2 and blend not in ("linear", "mean")
     return np.dtype(f"{dtype.kind}8" if is_wide else float)
 
@@ -99,10 +99,11 @@ def blend_into(
     faces: Floats,
     positions: Sequence[NDArray[Any]],
 ) -> None:
-    """Each part has its values and its box in `out`. The last axis of all must be contiguous.
+    """Blends `parts` into `out`, computing in the dtype `kind`.
 
-    For each part and each of its faces, `faces` has what gives a voxel's distance to the face from
-    its `positions` and 1, and then the least distance at which the voxel counts as inside.
+    Each part has its values and its box in `out`. The last axis of all arrays must be contiguous.
+    `faces` has a row `(*slopes, offset, margin)` for each face of each part. A voxel's distance to
+    the face is `slopes @ positions + offset`, and it is inside if that is at least `margin`.
     """
     everything = [*parts, (out, tuple(slice(0, n) for n in out.shape))]
     boxes = [[[s.start for s in box], [s.stop for s in box], a.strides] for a, box in everything]

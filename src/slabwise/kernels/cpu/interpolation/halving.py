@@ -47,9 +47,10 @@ def _ties(columns: int, samples: int) -> Any:
 
 
 def halved(values: NDArray[Any], parities: NDArray[np.uint8]) -> NDArray[Any]:
-    """`values` are unsigned, with the axes plane, row, column and sample.
+    """The rounded mean of each block of two rows and two columns.
 
-    A tie goes up where the sum of the three last indices and of the plane's parity is odd.
+    `values` are unsigned, with the axes plane, row, column and sample. A mean that ends in .5 is
+    rounded up where its row, column and sample and the plane's parity add up to an odd number.
     """
     planes, rows, columns, samples = values.shape
     out = np.empty((planes, rows // 2, columns // 2, samples), values.dtype)

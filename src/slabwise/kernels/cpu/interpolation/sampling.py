@@ -286,7 +286,7 @@ def _sample(table: int) -> None:
                 call(job[_STORE], results, 0, target, 0, 1, count)
 
 
-def offsets_of(shape: Shape, strides: Shape) -> IntArray:
+def _offsets_of(shape: Shape, strides: Shape) -> IntArray:
     """Where each value of an array begins, in bytes from the first, in C order."""
     offsets = np.zeros((), np.int64)
     for length, stride in zip(shape, strides):
@@ -302,12 +302,13 @@ class Rows(NamedTuple):
     """Rows of points, of one length. Its arrays are contiguous."""
 
     starts: Floats
-    """By the block's axis and the row: the first point's coordinate, or those of all points.
+    """For each of the block's axes and each row, the coordinate at position 0.
 
-    In the second case `LANES` more values must follow in memory.
+    If `steps` is None it has the coordinates of all points instead, and `LANES` more values must
+    follow it in memory.
     """
     steps: Floats | None
-    """By the block's axis: what each of `positions` adds to that. None if all are given."""
+    """For each of the block's axes: a point lies at `starts + steps * positions`."""
     positions: Floats | None = None
 
 
@@ -325,12 +326,13 @@ class Sampler:
         by bit.
         """
         rank, taps, self._has_run = len(axes), order + 1, way == "runs"
-        self._block, self._lead = block, block.ndim - rank - self._has_run
+        self._run_axes = 1 if self._has_run else 0
+        self._block, self._lead = block, block.ndim - rank - self._run_axes
         own = slice(self._lead, self._lead + rank)
         self._is_exact = constant.dtype.kind == "u"
         given = constant.dtype if self._is_exact else block.dtype
         self._kind: np.dtype[Any] = _BITS if self._is_exact else _FLOAT
-        corners = offsets_of((taps,) * rank, block.strides[own])
+        corners = _offsets_of((taps,) * rank, block.strides[own])
         self._arrays = {
             _AXES: np.ascontiguousarray(
                 np.column_stack([axes, block.shape[own], block.strides[own]])
@@ -357,30 +359,27 @@ class Sampler:
             job[_FETCH] = compiled(fetch, *["int64"] * 3).address
 
     def sample(self, rows: Rows, frames: Box, out: NDArray[Any]) -> None:
-        """`out` has the block's `frames`, and the points' axes in place of the interpolated ones.
+        """Samples some `frames` of the block at the points of `rows`, into `out`.
 
-        Its last axis must be contiguous.
+        `out` has the points' axes in place of the interpolated ones, and a contiguous last axis.
         """
-        job, lead, end = self._job, self._lead, out.ndim - 1 - self._has_run
+        job, lead, end = self._job, self._lead, out.ndim - 1 - self._run_axes
         block = crop(self._block, frames[:lead])
         block = block[..., frames[-1]] if self._has_run else block
         pairs = [
-            address_of(a) + offsets_of(out.shape[:lead], a.strides[:lead]) for a in (block, out)
+            address_of(a) + _offsets_of(out.shape[:lead], a.strides[:lead]) for a in (block, out)
         ]
         arrays = {
             _STARTS: rows.starts,
-            _TARGETS: offsets_of(out.shape[lead:end], out.strides[lead:end]),
+            _TARGETS: _offsets_of(out.shape[lead:end], out.strides[lead:end]),
             _FRAMES: np.stack(pairs, axis=1),
         }
         if rows.steps is not None and rows.positions is not None:
             arrays |= {_STEPS: rows.steps, _POSITIONS: np.append(rows.positions, [np.nan] * LANES)}
         job[[*arrays]] = [*map(address_of, arrays.values())]
         job[[_ROWS, _LENGTH, _FRAME_COUNT]] = len(arrays[_TARGETS]), out.shape[end], len(pairs[0])
-        job[[_RUN, _STEP, _TARGET_BYTES]] = (
-            out.shape[-1] * self._has_run,
-            out.strides[end],
-            out.itemsize,
-        )
+        run = out.shape[-1] if self._has_run else 0
+        job[[_RUN, _STEP, _TARGET_BYTES]] = run, out.strides[end], out.itemsize
         stored = np.dtype(f"u{out.itemsize}") if self._is_exact else out.dtype
         job[_STORE] = mover(self._kind, stored, rounds=True)
         compiled(_sample, "int64")(address_of(job))

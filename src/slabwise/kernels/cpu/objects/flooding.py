@@ -20,13 +20,17 @@ from slabwise.kernels.cpu.jit import on_arrays
 from slabwise.runtime.buffers import allocate
 
 UNREACHED, MARKER = -1, -2
-"""In place of the number of the offset that leads from a voxel's parent to the voxel."""
+"""Special values of `Water.parents`, which otherwise numbers the offset from a voxel's parent."""
 MAX_NEIGHBOURS = 2**15 - 1
 _LOW_BITS = 2**32 - 1
 
 
 class Water(NamedTuple):
-    """An entry for each voxel of the mask: those of the tile in C order, then some around it."""
+    """The state of a flood.
+
+    Each array has an entry for each voxel of the mask: first the tile's own in C order, and then
+    some from around the tile.
+    """
 
     labels: NDArray[Any]
     levels: NDArray[Any]
@@ -204,8 +208,8 @@ def flood(
 ) -> tuple[bool, NDArray[np.bool_]]:
     """Spreads `water` from the `seeds`, over the tile's own voxels, which have `heights`.
 
-    Seeds and offsets count in `slots`, whose tile has a border of one voxel. It gives whether any
-    of the tile changed, and which of the voxels around it may change in turn.
+    Seeds and offsets are positions in `slots`, which covers the tile and a border of one voxel.
+    It returns whether the tile changed, and which of the voxels around it may change in turn.
     """
     count = len(water.labels)
     heap = [allocate((count + 1,), np.dtype(kind)) for kind in (heights.dtype, np.uint64)]

@@ -36,9 +36,10 @@ def _thin(
 
 
 def spaced(points: IntArray, gaps: Shape, shape: Shape) -> NDArray[np.bool_]:
-    """Which voxels of an array stay, if any two must be `gaps` apart along at least one axis.
+    """Which `points` stay, if any two must be `gaps` apart along at least one axis.
 
-    A cell with the edges `gaps` can hold only one of those, so each looks into the cells around it.
+    They are voxels of an array of `shape`, which is cut into cells with the edges `gaps`. Only one
+    point can stay in each cell, so a point is compared only with those of the cells around it.
     """
     kept = np.ones(len(points), bool)
     if len(points) < 2 or max(gaps) <= 1:
