@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -152,15 +151,17 @@ class Balls(Node):
             yield self._shapes(rows[start : start + tuning.balls_at_once], region)
 
     def _shapes(self, rows: IntArray, region: Region) -> balls.Shapes:
-        ends: Any = np.stack([self._lows[rows], self._stops[rows]], -1)
-        for axis, part in enumerate(region):
-            ends[:, axis] = part.rank(ends[:, axis])
-        touches = (ends[..., 0] < ends[..., 1]).all(axis=1)
-        rows, boxes = rows[touches], np.ascontiguousarray(ends[touches, 1:])
-        radii = self._radii[rows if len(self._radii) > 1 else 0 * rows]
-        is_round = (radii == radii[:, :1]).all(axis=1)
+        # NumPy is slow at rows of three, so this works on columns, and picks rows with `take`.
+        lows, stops = self._lows.take(rows, 0), self._stops.take(rows, 0)
+        ends = [(part.rank(lows[:, i]), part.rank(stops[:, i])) for i, part in enumerate(region)]
+        touching = np.flatnonzero(np.logical_and.reduce([low < stop for low, stop in ends]))
+        rows, boxes = rows[touching], np.empty((len(touching), 3, 2), np.int64)
+        for axis, (low, stop) in enumerate(ends[1:]):
+            boxes[:, axis, 0], boxes[:, axis, 1] = low[touching], stop[touching]
+        radii = self._radii.take(rows if len(self._radii) > 1 else np.zeros_like(rows), 0)
+        is_round = (radii[:, 0] == radii[:, 1]) & (radii[:, 0] == radii[:, 2])
         limits = np.where(is_round, radii[:, 0] * radii[:, 0], 1.0)
         ids = np.ones(len(rows), np.int64) if self._ids is None else self._ids[rows]
         return balls.Shapes(
-            boxes, self._centres[rows], np.where(is_round[:, None], 1.0, radii), limits, ids
+            boxes, self._centres.take(rows, 0), np.where(is_round[:, None], 1.0, radii), limits, ids
         )

@@ -117,9 +117,10 @@ class Separable(Node):
             span = sampling.span(region[axis])
             taps = sampling.taps if sampling.coefficients is None else shape[axis]
             total += 12 * length * taps + 4 * span
-            if sampling.kernel is not None or sampling.border.mode == "constant":
-                shape[axis] = span - 2 * sampling.radius * (not sampling.merges)
-                total += math.prod(shape) * itemsize * (not sampling.merges)
+            is_extended = sampling.kernel is not None or sampling.border.mode == "constant"
+            if is_extended and not sampling.merges:
+                shape[axis] = span - 2 * sampling.radius
+                total += math.prod(shape) * itemsize
             if axis in self._shrinking:
                 shape[axis] = length
                 total += math.prod(shape) * itemsize

@@ -37,6 +37,17 @@ def _call(_: Any, *given: Any) -> Any:
     return numba.types.int64(numba.types.StarArgTuple.from_types(given)), lower
 
 
+def _prefetch_line(_: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # The numbers ask for data, to be read, in every level of the cache.
+        builder.call(function, [place, _INT32(0), _INT32(3), _INT32(1)])
+
+    return numba.types.none(numba.types.int64), lower
+
+
 class _Lanes(numba.types.Type):  # type: ignore[misc]
     """numba's type for some float64 values side by side."""
 
@@ -180,6 +191,7 @@ def _use_wide_vectors(_: Any) -> Any:
 INTRINSICS: dict[Any, Any] = {
     pointers.pointer: intrinsic(_pointer),
     pointers.call: intrinsic(_call),
+    pointers.prefetch_line: intrinsic(_prefetch_line),
     lanes.load_lanes: intrinsic(_loader(_LANES)),
     lanes.load_quad: intrinsic(_loader(_QUAD)),
     lanes.zero_lanes: intrinsic(_zero_lanes),

@@ -14,9 +14,10 @@ import numpy as np
 
 from slabwise.kernels.cpu.jit import compiled
 from slabwise.kernels.cpu.lanes import use_wide_vectors
-from slabwise.kernels.cpu.pointers import pointer
+from slabwise.kernels.cpu.pointers import pointer, prefetch
 
 _CAST, _TRUNCATE, _ROUND = range(3)
+_ROWS_AHEAD = 4
 
 
 def limits_of(dtype: np.dtype[Any]) -> tuple[float, float, float]:
@@ -59,6 +60,11 @@ def _moving(given: np.dtype[Any], wanted: np.dtype[Any], how: int) -> Callable[.
         if source_step == count * given_bytes and target_step == count * wanted_bytes:
             rows, count = 1, rows * count
         for row in range(rows):
+            if row + _ROWS_AHEAD < rows:
+                if source_step > count * given_bytes:
+                    prefetch(source + (row + _ROWS_AHEAD) * source_step, count * given_bytes)
+                if target_step > count * wanted_bytes:
+                    prefetch(target + (row + _ROWS_AHEAD) * target_step, count * wanted_bytes)
             values = pointer(source + row * source_step, given_type)
             out = pointer(target + row * target_step, wanted_type)
             for j in range(count):

@@ -1,6 +1,7 @@
 """Lets a kernel reach memory and C functions by their addresses.
 
-`pointer` and `call` exist only in compiled code, where the compiler puts them in place.
+`pointer`, `call` and `prefetch_line` exist only in compiled code, where the compiler puts them in
+place.
 """
 
 from __future__ import annotations
@@ -27,6 +28,17 @@ def pointer(address: Any, dtype: Any) -> Any:
 def call(address: Any, *arguments: Any) -> Any:
     """Calls a C function of integers and pointers. Pass a result of type `int` to `np.int32`."""
     raise NotImplementedError
+
+
+def prefetch_line(address: Any) -> None:
+    """Starts to bring one cache line from memory, without waiting. Any address is safe."""
+    raise NotImplementedError
+
+
+def prefetch(address: int, count: int) -> None:
+    """The same for `count` bytes. A processor does not foresee short rows that lie far apart."""
+    for at in range(address & -64, address + count, 64):
+        prefetch_line(at)
 
 
 def address_of(values: NDArray[Any]) -> int:

@@ -21,7 +21,9 @@ from slabwise.kernels.cpu.strides import aligned_empty
 
 Flat = NDArray[Any]
 _TILE_BYTES = 2**18
-_GROUP_BYTES = 2**14
+_GROUP_BYTES = 2**12
+_WINDOW_BYTES = 20 * 2**10
+"""The rows that one weighted sum reads must fit the first cache, or it takes twice as long."""
 _FLOAT: np.dtype[Any] = np.dtype(np.float64)
 
 
@@ -224,7 +226,9 @@ def slide(
     outer = [own for own in axes if own[0] > 1] or [[1, 0, 0, 0]]
     rows = along[0] + window.size - 1
     strip = max(min(room_bytes, _TILE_BYTES) // working.itemsize // rows, 1)
-    strip = min(strip // 32 * 32 or strip, stretch[0])
+    if weights is not None:
+        strip = min(strip, max(_WINDOW_BYTES // _FLOAT.itemsize // window.size, LANES))
+    strip = min(strip // LANES * LANES or strip, stretch[0])
     line_bytes = rows * strip * working.itemsize
     group = max(min(room_bytes, _GROUP_BYTES) // line_bytes, 1)
     # A sum's last lanes reach beyond the tile.

@@ -20,6 +20,9 @@ _NEW_LONGS = ("int64", 1, "C", True)
 _PARENTS = ("uint32", 1, "C", True)
 _DE_BRUIJN = 0x03F79D71B4CB0A89
 _BIT_NUMBERS = np.argsort([(_DE_BRUIJN << bit) % 2**64 >> 58 for bit in range(64)]).astype(np.int32)
+_EVERY_OTHER_BIT, _EVERY_OTHER_PAIR, _EVERY_OTHER_NIBBLE, _EVERY_BYTE = (
+    np.uint64(byte * 0x0101010101010101) for byte in (0x55, 0x33, 0x0F, 0x01)
+)
 NO_VALUES = np.empty(0, np.uint64)
 
 
@@ -68,6 +71,14 @@ def _bit_number(word: Any) -> Any:
     return _BIT_NUMBERS[lowest * np.uint64(_DE_BRUIJN) >> np.uint64(58)]
 
 
+def _bit_count(word: Any) -> Any:
+    """Adds up pairs, nibbles and bytes. A loop over the bits would end at an unforeseen time."""
+    word -= word >> np.uint64(1) & _EVERY_OTHER_BIT
+    word = (word & _EVERY_OTHER_PAIR) + (word >> np.uint64(2) & _EVERY_OTHER_PAIR)
+    word = (word + (word >> np.uint64(4))) & _EVERY_OTHER_NIBBLE
+    return np.int64(word * _EVERY_BYTE >> np.uint64(56))
+
+
 def _list_runs(
     inside: Any, same: Any, is_joined: bool, starts: Any, firsts: Any, lasts: Any
 ) -> int:
@@ -84,8 +95,7 @@ def _list_runs(
                 follows &= same[row, column]
             begins, stops = word ^ follows, before ^ follows
             if not len(firsts):
-                while begins:
-                    begins, begun = begins & (begins - one), begun + 1
+                begun += _bit_count(begins)
                 continue
             while begins:
                 firsts[begun] = 64 * column + _bit_number(begins)
@@ -113,7 +123,8 @@ def find_runs(values: NDArray[Any], by_value: bool, is_joined: bool = True) -> R
     kernel = compiled(_list_runs, words, words, "bool", _NEW_INTS, _NEW_INTS, _NEW_INTS)
     starts = np.empty(len(inside) + 1, np.int32)
     count = kernel(inside, same, is_joined, starts, starts[:0], starts[:0])
-    firsts, lasts = np.empty((2, count), np.int32)
+    # A ragged store would copy two views of one array.
+    firsts, lasts = np.empty(count, np.int32), np.empty(count, np.int32)
     if count:
         kernel(inside, same, is_joined, starts, firsts, lasts)
     if not by_value:
@@ -295,7 +306,7 @@ def _paint(
 ) -> None:
     for n in range(len(rows)):
         line = out[places[n] : places[n] + size]
-        for x in range(size * clears):
+        for x in range(size if clears else 0):
             line[x] = 0
         for i in range(np.uint32(starts[rows[n]]), np.uint32(starts[rows[n] + 1])):
             label = labels[i]
