@@ -6,12 +6,13 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from slabwise.array.applying import apply_gufunc, compute
     from slabwise.array.core import Array
     from slabwise.array.following import follow
     from slabwise.array.genetics.alleles import count_alleles
     from slabwise.array.groups.group import Group, open_group
     from slabwise.array.groups.plates import open_plate
-    from slabwise.array.opening import apply_gufunc, asarray, compute, open, zeros
+    from slabwise.array.opening import asarray, open, zeros
     from slabwise.array.recording import record
     from slabwise.array.statistics.counting import histogram
     from slabwise.array.statistics.percentiles import percentile
@@ -105,7 +106,8 @@ if TYPE_CHECKING:
     from slabwise.image.transform.coordinates import map_coordinates
     from slabwise.image.transform.deskew import deskew
     from slabwise.image.transform.downscale import downscale
-    from slabwise.image.transform.resample import reorient, resample
+    from slabwise.image.transform.reorient import reorient
+    from slabwise.image.transform.resample import resample
     from slabwise.image.transform.zoom import zoom
     from slabwise.image.window import window
     from slabwise.runtime.counters import counters
@@ -239,9 +241,9 @@ _MODULES = {
     "Group": "array.groups.group",
     "open_group": "array.groups.group",
     "count_alleles": "array.genetics.alleles",
-    "apply_gufunc": "array.opening",
+    "apply_gufunc": "array.applying",
     "asarray": "array.opening",
-    "compute": "array.opening",
+    "compute": "array.applying",
     "open": "array.opening",
     "open_plate": "array.groups.plates",
     "percentile": "array.statistics.percentiles",
@@ -273,7 +275,7 @@ _MODULES = {
     "keep_labels": "image.objects.keep",
     "label": "image.objects.label",
     "measure": "image.objects.measure",
-    "reorient": "image.transform.resample",
+    "reorient": "image.transform.reorient",
     "resample": "image.transform.resample",
     "threshold_otsu": "image.threshold",
     "window": "image.window",

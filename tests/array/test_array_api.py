@@ -128,6 +128,7 @@ def test_the_standard_s_functions_give_numpy_s_results_or_errors(data):
         "np.interp(a, [0, 50], [1, 2], left=-1), np.angle(a, True), np.sinc(a), np.isposinf(a)",
         "np.average(a), np.average(a, 0, np.arange(9)), np.average(a, 1, a > -90, keepdims=True)",
         "np.average(a, (1, 0), np.arange(126).reshape(14, 9)), np.outer(a[0], a[:2])",
+        "np.cov(a[:, 0], a[None, :, 1], rowvar=False), np.cov(a, a[:, :2], rowvar=False)",
         "np.cov(a), np.cov(a, rowvar=False, ddof=3), np.cov(a[0]), np.cov(a[0], a[1:3], bias=True)",
         "np.corrcoef(a), np.corrcoef(a[0], a[1], False), np.corrcoef(a, dtype='f4')",
     ],
@@ -155,3 +156,8 @@ def test_the_manual_lists_exactly_what_raises():
     assert listed == lacking | {"matvec", "vecmat"}
     with pytest.raises(TypeError, match=r"numpy\.gradient is not supported"):
         np.gradient(sw.asarray(Untouchable((9, 9))))
+
+
+def test_a_table_for_plain_values_is_not_loaded_unasked():
+    with pytest.raises(TypeError, match=r"np\.interp is lazy only in its first argument"):
+        np.interp(2.0, sw.asarray(Untouchable((9,))), np.arange(9))

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.bases.raw import RawReader, StreamReader
+from slabwise.formats.bases.text_values import TextReader
 from slabwise.formats.container import Opened, check_level, refuse_key
-from slabwise.formats.metadata.headers import TextReader, data_file, header_lines
+from slabwise.formats.metadata.headers import data_file, header_lines
 from slabwise.formats.metadata.record import broken
 from slabwise.geometry.messages.warning import warn
 from slabwise.geometry.metadata.axis_names import NOT_SPACE, SPACE, usual_name

@@ -22,7 +22,7 @@ from slabwise.geometry.grids import NaturalGrid, coarsest
 from slabwise.geometry.indices import IntArray
 from slabwise.geometry.regions import Region, Shape, check_shape, size_of
 from slabwise.runtime.buffers import expect_few_writes, item_bytes
-from slabwise.runtime.threads import Cancelled as Cancelled
+from slabwise.runtime.threads import Cancelled
 
 if TYPE_CHECKING:
     from slabwise.graph.reader import Reader

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.array.applying import compute
 from slabwise.array.groups.group import Group
-from slabwise.array.opening import compute
 from slabwise.array.routines.names import names_in
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.zarr.writing.vcf import INDEXED, POSITIONS

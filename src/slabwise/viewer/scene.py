@@ -15,7 +15,7 @@ from slabwise.array.routines.indexing import getitem
 from slabwise.array.routines.joining import stack
 from slabwise.array.wrapping import to_expression
 from slabwise.engine.prepared import Prepared
-from slabwise.formats.zarr.writing.display import default_display, usual_limits
+from slabwise.formats.metadata.display import default_display, usual_limits
 from slabwise.geometry.index_map import IndexMap
 from slabwise.geometry.messages.remedies import spelled
 from slabwise.geometry.metadata.space import Axis

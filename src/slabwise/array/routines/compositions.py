@@ -170,9 +170,13 @@ def _centred(m: Any, y: Any, rowvar: bool, dtype: Any) -> Expression:
     if any(own.ndim > 2 for own in given):
         raise ValueError("a covariance needs arrays of one or two axes")
     dtype = dtype or np.result_type(*(own.dtype for own in given), np.float64)
-    rows = joining.vstack(
-        elementwise.astype(own if rowvar else transpose(own), dtype) for own in given
-    )
+    if not rowvar:
+        # NumPy takes a single row in `y` for one variable, even then.
+        given = [
+            transpose(given[0]),
+            *(y if y.shape[:1] == (1,) else transpose(y) for y in given[1:]),
+        ]
+    rows = joining.vstack(elementwise.astype(own, dtype) for own in given)
     return elementwise.call(np.subtract, rows, REDUCTIONS["mean"](rows, 1, keepdims=True))
 
 

@@ -88,6 +88,11 @@ def _of_values(function: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
     """Applies `function` to each value of `x`, with the same other arguments for all of them."""
     named = inspect.signature(function).bind(x, *arguments, **keywords).arguments
     elementwise.refuse_out(named.get("out"))
+    if not is_lazy(x):
+        raise TypeError(
+            f"np.{function.__name__} is lazy only in its first argument, and needs the others "
+            "in memory; call .compute() on those"
+        )
     _, *others = ((name, np.array(v) if np.ndim(v) else v) for name, v in named.items())
     found = elementwise.apply(function.__name__, function, [x], **dict[str, Any](others))
     return replace(found, meta=replace(found.meta, kind="image"))

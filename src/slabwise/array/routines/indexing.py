@@ -37,7 +37,7 @@ from slabwise.geometry.regions import Shape
 from slabwise.graph.node import Node
 from slabwise.graph.nodes.gather import Compressed, gather
 from slabwise.graph.nodes.reshaping import Unflattened
-from slabwise.graph.nodes.view import view
+from slabwise.graph.nodes.view import picked
 
 _ARRAY = Mask | np.ndarray | Expression
 
@@ -148,10 +148,7 @@ def _pointwise(source: Node, items: list[Any], count: int, lead: Shape) -> Node:
         else:
             coordinates.append(item)
     flat = np.ravel_multi_index(coordinates, source.shape[:count]).reshape(-1)
-    if count == 1:
-        node = view(source, IndexMap.along(source.shape, {0: Selection.of_array(flat)}))
-    else:
-        node = gather(source, flat, count)
+    node = picked(source, 0, flat) if count == 1 else gather(source, flat, count)
     return node if len(lead) == 1 else Unflattened(node, lead)
 
 

@@ -25,9 +25,10 @@ from slabwise.geometry import layouts
 from slabwise.geometry.grids import cell_box, overlaps, regular_grid
 from slabwise.geometry.metadata.space import Fill
 from slabwise.geometry.regions import Box, Shape, crop, region_of, resized
-from slabwise.graph.node import Cancelled, Run, Values
+from slabwise.graph.node import Run, Values
 from slabwise.runtime.buffers import allocate, contiguous, is_all, item_bytes
 from slabwise.runtime.counters import count
+from slabwise.runtime.threads import Cancelled
 from slabwise.storage.compressors import DEFLATE_LEVEL, check_chunk
 from slabwise.storage.files import File
 from slabwise.storage.locks import write_lock

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from slabwise.geometry.grids import NaturalGrid, Partition
+from slabwise.geometry.grids import NaturalGrid, Partition, coarsened
 from slabwise.geometry.regions import Bounds, Region, Shape, bounds_of, crop
 from slabwise.geometry.tuning import tuning
 from slabwise.graph.node import Run, Values
@@ -26,11 +26,9 @@ def fold_tiles(shape: Shape, axes: Shape, natural: NaturalGrid) -> NaturalGrid:
     for axis in axes:
         while math.prod(grid[i].longest for i in axes) > most and (half := grid[axis].halved()):
             grid[axis] = half
-    # Small tiles grow, along the inner axes first, so that each is worth a call.
-    for axis in reversed(range(len(shape))):
-        while len(grid[axis]) > 1 and 2 * math.prod(cuts.longest for cuts in grid) <= most:
-            grid[axis] = grid[axis].doubled()
-    return tuple(cuts if axis in axes else None for axis, cuts in enumerate(grid))
+    # Small tiles grow, so that each is worth a call.
+    grown = coarsened(tuple(grid), most)
+    return tuple(cuts if axis in axes else None for axis, cuts in enumerate(grown))
 
 
 def largest_tile_size(tiles: NaturalGrid) -> int:

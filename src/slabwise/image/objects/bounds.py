@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.array.applying import compute
 from slabwise.array.core import Array
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.opening import compute
 from slabwise.geometry.regions import Box
 from slabwise.image import filter_arguments as read
 from slabwise.image.arguments import per_axis

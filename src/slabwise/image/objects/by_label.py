@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabwise.array import elementwise
+from slabwise.array.applying import compute
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.opening import compute
 from slabwise.array.routines.rearranging import expand_dims
 from slabwise.array.routines.reductions import REDUCTIONS
 from slabwise.array.wrapping import to_expression

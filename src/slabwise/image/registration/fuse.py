@@ -23,7 +23,7 @@ from slabwise.image.registration.mosaic import Mosaic
 from slabwise.image.registration.overlaps import registered
 from slabwise.image.registration.tile_files import open_tiles
 from slabwise.image.transform.interpolating import refuse_extended
-from slabwise.image.transform.resample import grid_axes, voxel_map
+from slabwise.image.transform.voxel_maps import grid_axes, voxel_map
 
 _BLENDS = ("linear", "mean", "max", "first")
 _HUGE_BYTES, _EMPTIEST = 2**40, 1000

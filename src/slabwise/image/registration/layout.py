@@ -19,8 +19,8 @@ from slabwise.geometry.metadata.acquired import slabs_of
 from slabwise.geometry.regions import Region
 from slabwise.graph.node import Node, Values
 from slabwise.image.transform.matrices import transformed
-from slabwise.image.transform.resample import snapped_matrix
 from slabwise.image.transform.sampled import Sampled, Spline
+from slabwise.image.transform.voxel_maps import snapped_matrix
 
 
 class Tile(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.array.applying import compute
 from slabwise.array.core import Array
 from slabwise.array.expression import Expression
 from slabwise.array.migration_hints import explaining_keywords
-from slabwise.array.opening import compute
 from slabwise.array.routines.searching import listed_voxels
 from slabwise.engine.run.jobs import run_passes
 from slabwise.geometry.indices import IntArray

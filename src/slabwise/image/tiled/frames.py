@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -82,7 +83,8 @@ class _Frames(Node):
 
         cache = result_cache(self, self.shape[rank:], run)
         wanted = [(frame, region[rank:]) for frame in frames]
-        for place, part in zip(places, cache.parts(wanted, make, run)):
+        parts = cache.parts(wanted, lambda numbers: functools.partial(make, numbers), run)
+        for place, part in zip(places, parts):
             out[place] = part
         return out
 

@@ -214,7 +214,7 @@ class _Predicted(Node):
         wanted = [((frame, starts), (channels, *part)) for (_, frame), (starts, part, _, _) in jobs]
         out[...] = 0
         for ((place, _), (_, _, target, _)), part in zip(
-            jobs, cache.parts_ahead(wanted, prepare, thread.submit, self._batch_size, run)
+            jobs, cache.parts(wanted, prepare, run, self._batch_size, thread.submit)
         ):
             out[(*place, slice(None), *target)] += part
         total = np.zeros(shape_of(spatial), _FLOAT)

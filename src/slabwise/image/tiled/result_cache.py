@@ -8,7 +8,6 @@ changed by then. The chunk cache cannot hold these, since it may drop one that i
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import threading
 from collections import OrderedDict, deque
@@ -75,32 +74,15 @@ class ResultCache:
     def parts(
         self,
         wanted: Sequence[tuple[Hashable, Region]],
-        make: Callable[[list[int]], Sequence[Values]],
-        run: Run,
-    ) -> Iterator[Values]:
-        """A part of each result, in order. `make([i])` makes that of `wanted[i]`, if need be."""
-        self._keep_for_halos(len(wanted))
-        pinned: dict[int, _Result] = {}
-        for number, (key, part) in enumerate(wanted):
-            run.check()
-            if number not in pinned and (missing := self._claim(wanted, number, 1, pinned)):
-                self._hold_all(wanted, missing, pinned, functools.partial(make, missing))()
-            result = pinned.pop(number)
-            while not result.is_made.wait(_POLL_S):
-                run.check()
-            yield self._use(key, result, part)
-
-    def parts_ahead(
-        self,
-        wanted: Sequence[tuple[Hashable, Region]],
         prepare: Callable[[list[int]], Callable[[], Sequence[Values]]],
-        submit: Callable[[Callable[[], None]], Future[None]],
-        batch_size: int,
         run: Run,
+        batch_size: int = 1,
+        submit: Callable[[Callable[[], None]], Future[None]] | None = None,
     ) -> Iterator[Values]:
-        """Like `parts`, but missing results are made in batches on another thread, ahead of use.
+        """A part of each result, in order. Those that are missing are made in batches.
 
         `prepare` gets a batch's places in `wanted`, and returns the function that makes the batch.
+        With `submit`, that function runs on another thread, up to two batches ahead of their use.
         """
         self._keep_for_halos(len(wanted))
         pinned, claimed = dict[int, _Result](), 0
@@ -108,13 +90,16 @@ class ResultCache:
         for number, (key, part) in enumerate(wanted):
             while batches and batches[0][0] < number:
                 batches.popleft()
-            while claimed < len(wanted) and (claimed <= number or len(batches) < 2):
+            while claimed < len(wanted) and (claimed <= number or (submit and len(batches) < 2)):
                 run.check()
                 if claimed not in pinned and (
                     missing := self._claim(wanted, claimed, batch_size, pinned)
                 ):
                     work = self._hold_all(wanted, missing, pinned, prepare(missing))
-                    batches.append((missing[-1], submit(work)))
+                    if submit:
+                        batches.append((missing[-1], submit(work)))
+                    else:
+                        work()
                 claimed += 1
             result = pinned.pop(number)
             while not result.is_made.wait(_POLL_S):

@@ -18,8 +18,8 @@ from slabwise.geometry.metadata.space import STATED
 from slabwise.image.arguments import finite, mixed_axes, spline_order
 from slabwise.image.transform.interpolating import sampled_meta
 from slabwise.image.transform.matrices import transformed
-from slabwise.image.transform.resample import unit_factor
 from slabwise.image.transform.sampled import Spline
+from slabwise.image.transform.voxel_maps import unit_factor
 
 
 @explaining_keywords

@@ -1,4 +1,4 @@
-"""Resampling and reorienting, in world space."""
+"""The public `resample`, which puts an array on another grid in world space."""
 
 from __future__ import annotations
 
@@ -17,24 +17,20 @@ from slabwise.array.wrapping import from_node, to_expression
 from slabwise.geometry.interpolation.sampling import EDGE_TOLERANCE
 from slabwise.geometry.interpolation.splines import Floats
 from slabwise.geometry.messages.warning import warn
-from slabwise.geometry.metadata.anatomy import nearest_columns
-from slabwise.geometry.metadata.placing import placed
-from slabwise.geometry.metadata.space import STATED, Axis, Meta
-from slabwise.geometry.metadata.units import conversion
-from slabwise.geometry.regions import Shape
+from slabwise.geometry.metadata.space import STATED, Axis
 from slabwise.graph.node import Values
 from slabwise.image.arguments import can_hold, check_mode, per_axis, positive, spline_order
 from slabwise.image.transform.interpolating import sampled_meta
 from slabwise.image.transform.matrices import Steps, along_axes, transformed
 from slabwise.image.transform.sampled import Spline
-
-_SNAP = 1e-5
-"""A grid that strays less than this from whole voxels, over a whole axis, is put on them.
-
-Affines are often stored in single precision, and would otherwise blur an exact copy.
-"""
-_SAME_AFFINE_MM = 1e-5
-_DIRECTIONS = {"R": (0, 1), "L": (0, -1), "A": (1, 1), "P": (1, -1), "S": (2, 1), "I": (2, -1)}
+from slabwise.image.transform.voxel_maps import (
+    SAME_AFFINE_MM,
+    _partners,
+    grid_axes,
+    snapped,
+    snapped_matrix,
+    voxel_map,
+)
 
 
 @explaining_keywords
@@ -110,7 +106,7 @@ def _spaced(array: Expression, spacing: Any, spline: Spline) -> Expression:
         scale = step / abs(meta.axes[axis].spacing)
         length = max(round(size / scale), min(size, 1))
         start = (size - 1) / 2 - (length - 1) / 2 * scale
-        near_scale, near_start = _snapped(np.array([scale, start]), [length, 1])
+        near_scale, near_start = snapped(np.array([scale, start]), [length, 1])
         mappings[axis] = Steps(length, near_scale, 0, near_start)
         meta = meta.resampled(axis, scale, start, np.copysign(step, meta.axes[axis].spacing))
     return Expression(along_axes("resample", array.node, mappings, spline, array.dtype), meta)
@@ -155,16 +151,6 @@ def _over(array: Expression, grid: list[Axis], lengths: list[int]) -> Expression
     return replace(array, meta=meta)
 
 
-def _snapped(values: Floats, reach: Any) -> Floats:
-    """Rounds the values that are so near to whole numbers that the difference cannot matter."""
-    return np.where(np.abs(values - np.rint(values)) * reach < _SNAP, np.rint(values), values) + 0.0
-
-
-def grid_axes(meta: Meta) -> tuple[int, ...]:
-    """The axes to resample: all those of the affine, or without one the spatial axes."""
-    return meta.spatial_axes if meta.world_corner is None else meta.affine_axes
-
-
 def _onto(array: Expression, like: Expression, spline: Spline) -> Expression:
     """`array` on the grid of `like`."""
     mine, theirs = grid_axes(array.meta), grid_axes(like.meta)
@@ -202,7 +188,7 @@ def _onto(array: Expression, like: Expression, spline: Spline) -> Expression:
 def _warn_of_placeholder(array: Expression, wanted: Floats | None) -> None:
     """Masks are often saved with `np.eye(4)` in place of their scan's affine."""
     own = array.meta.affine
-    if own is None or wanted is None or np.allclose(own, wanted, 0, _SAME_AFFINE_MM):
+    if own is None or wanted is None or np.allclose(own, wanted, 0, SAME_AFFINE_MM):
         return
     is_mask = array.dtype.kind in "biu" or array.meta.kind == "labels"
     if is_mask and np.array_equal(own, np.eye(4)):
@@ -210,123 +196,3 @@ def _warn_of_placeholder(array: Expression, wanted: Floats | None) -> None:
             "the array has the shape of `like`, and the identity as its affine, so resampling "
             "moves it; if it is on that grid already, use .with_meta(affine=like.affine) instead"
         )
-
-
-def snapped_matrix(matrix: Floats, shape: Shape) -> Floats:
-    """Makes nearly whole entries whole, in a matrix that maps the voxels of `shape`."""
-    return _snapped(matrix, [*np.maximum(np.subtract(shape, 1), 1), 1])
-
-
-def voxel_map(array: Expression, like: Expression, trusts_origins: bool = False) -> Floats:
-    """The matrix from spatial voxels of `like` to those of `array`, with the shift last."""
-    mine, theirs = ([x.meta.axes[i] for i in grid_axes(x.meta)] for x in (array, like))
-    source, target = array.meta.affine, like.meta.affine
-    if (source is None) != (target is None):
-        raise ValueError(
-            f"only {'`like`' if source is None else 'the array'} has an affine; give one to "
-            f"{'the array' if source is None else '`like`'} too, or drop it with "
-            ".with_meta(affine=None) to go by spacing and origin"
-        )
-    if source is not None and target is not None:
-        if max(len(mine), len(theirs)) > 3:
-            raise ValueError("an affine places three spatial axes; name the others 't' or 'c'")
-        if not np.isfinite(np.linalg.cond(source)):
-            raise ValueError(f"the array's affine cannot be inverted:\n{source}")
-        is_same = np.allclose(source, target, 0, _SAME_AFFINE_MM)
-        return np.eye(4)[:3] if is_same else np.asarray(np.linalg.solve(source, target)[:3], float)
-    if len(mine) != len(theirs):
-        raise ValueError(f"the array has {len(mine)} spatial axes, and `like` has {len(theirs)}")
-    matrix = np.zeros((len(mine), len(mine) + 1))
-    for row, (axis, column) in enumerate(zip(mine, _partners(mine, theirs))):
-        other, factor = theirs[column], unit_factor(axis, theirs[column])
-        matrix[row, column] = other.spacing * factor / axis.spacing
-        matrix[row, -1] = (other.origin * factor - axis.origin) / axis.spacing
-    is_one_unplaced = any(axis.origin for axis in mine) != any(axis.origin for axis in theirs)
-    if is_one_unplaced and not trusts_origins:
-        shapes = ([x.shape[i] for i in grid_axes(x.meta)] for x in (array, like))
-        if not _origins_count(matrix, next(shapes), next(shapes), mine, theirs):
-            matrix[:, -1] = 0
-    return matrix
-
-
-def _origins_count(
-    matrix: Floats, shape: list[int], like_shape: list[int], mine: list[Axis], theirs: list[Axis]
-) -> bool:
-    """Whether to trust the origins if one of them is 0, which may mean that it is unknown."""
-    steps, shift = matrix[:, :-1], matrix[:, -1]
-    extents = steps @ like_shape
-    has_same_extent = bool((abs(extents - shape) <= np.maximum(abs(steps).sum(1), 1)).all())
-    is_on_stage = any(axis.is_on_stage for axis in (*mine, *theirs))
-    first, last = np.sort([shift, shift + extents], axis=0)
-    is_apart = bool(((first > shape) | (last < 0)).any())
-    is_one_field = has_same_extent and is_on_stage and is_apart
-    if [has_same_extent, is_on_stage, is_apart].count(True) > 1:
-        guess = "taken to show the same field" if is_one_field else "placed by their origins"
-        warn(
-            f"the array and `like` are {guess}, though one has the origin 0, which may mean that "
-            "it states none; if they do coincide, give both the same with .with_meta(origin=...)"
-        )
-    return not is_one_field
-
-
-def _partners(mine: list[Axis], theirs: list[Axis]) -> list[int]:
-    """For each of `mine`, its position in `theirs`: by name if the names agree, else by order."""
-    names = [axis.usual_name for axis in theirs]
-    if all(names) and len(set(names)) == len(names) and set(names) == {a.usual_name for a in mine}:
-        return [names.index(axis.usual_name) for axis in mine]
-    return list(range(len(mine)))
-
-
-def unit_factor(axis: Axis, other: Axis) -> float:
-    """What turns a length in the unit of `other` into one in that of `axis`."""
-    if axis.unit == other.unit or not (axis.unit and other.unit):
-        return 1.0
-    if (factor := conversion(other.unit, axis.unit)) is None:
-        raise ValueError(f"cannot convert from {other.unit!r} to {axis.unit!r}")
-    return factor
-
-
-@explaining_keywords
-def reorient(a: Any, to: str = "RAS") -> Array:
-    """Flips and transposes the spatial axes, so that they point as nearly as can be towards `to`.
-
-    Its letters are the directions of the first, second and third axis: right or left, anterior or
-    posterior, superior or inferior. No value is interpolated, and each keeps its place in space.
-
-    >>> import numpy as np, slabwise as sw
-    >>> lps = sw.asarray(np.arange(8).reshape(2, 2, 2)).with_meta(affine=np.diag([-1, -1, 1, 1]))
-    >>> sw.reorient(lps)[..., 0].compute()
-    array([[6, 4],
-           [2, 0]])
-    """
-    array = to_expression(a)
-    wanted = [_DIRECTIONS.get(letter, (-1, 0)) for letter in str(to).upper()]
-    if sorted(world for world, _ in wanted) != [0, 1, 2]:
-        raise ValueError(f"to must have one each of R or L, A or P, and S or I, not {to!r}")
-    spatial, affine = list(array.meta.affine_axes), array.meta.affine
-    if affine is None or len(spatial) != 3:
-        raise ValueError(
-            "reorienting needs three spatial axes and an affine; use .with_meta(affine=...)"
-        )
-    nearest, order, flipped = nearest_columns(affine), list(range(array.ndim)), []
-    for place, (world, sign) in zip(spatial, wanted):
-        order[place] = spatial[nearest[world]]
-        if sign * affine[world, nearest[world]] < 0:
-            flipped.append(place)
-    result = rearranging.flip(rearranging.transpose(array, order), tuple(flipped))
-    meta = result.meta
-    for axis in (axis for axis in flipped if result.shape[axis] == 1):
-        # Flipping a single slice changes no value, and so would not turn its direction either.
-        meta = meta.resampled(axis, -1, 0)
-    return Array(replace(result, meta=_renamed(meta, [world for world, _ in wanted])))
-
-
-def _renamed(meta: Meta, worlds: list[int]) -> Meta:
-    """Names the spatial axes for their new order, since writers transpose arrays by name."""
-    spatial, axes, affine = list(meta.affine_axes), list(meta.axes), meta.affine
-    assert affine is not None
-    has_names = {axes[i].usual_name for i in spatial} == set("xyz")
-    for i, name in zip(spatial, "zyx" if worlds == [2, 1, 0] else "xyz"):
-        name_now = name if has_names else axes[i].name
-        axes[i] = replace(axes[i], name=name_now, spacing=abs(axes[i].spacing), authority=STATED)
-    return placed(replace(meta, axes=tuple(axes)), affine)

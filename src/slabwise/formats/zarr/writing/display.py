@@ -12,6 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from slabwise.formats.metadata.display import (
+    _RED_GREEN_BLUE,
+    default_display,
+    usual_limits,
+)
 from slabwise.formats.metadata.record import Json
 from slabwise.formats.zarr.documents import V2_ATTRIBUTES, Entry, read_entry, write_json
 from slabwise.geometry.coverage import common, within
@@ -22,24 +27,7 @@ from slabwise.graph.reader import ChannelDisplay
 from slabwise.storage.stores import join
 
 _SAMPLES = 2**18
-_PERCENTILES = (0.1, 99.9)
-_COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
-_RED_GREEN_BLUE = ("FF0000", "00FF00", "0000FF")
-_CHANNELS_SHOWN = 4
 _OPACITY = ChannelDisplay("FFFFFF", None, False)
-
-
-def default_display(channel: int, count: int, dtype: np.dtype[np.generic]) -> ChannelDisplay:
-    is_colour = count == 3 and dtype == np.uint8
-    colours = ("FFFFFF",) if count == 1 else _RED_GREEN_BLUE if is_colour else _COLOURS
-    return ChannelDisplay(colours[channel % len(colours)], None, channel < _CHANNELS_SHOWN)
-
-
-def usual_limits(samples: Values) -> tuple[float, float]:
-    """The range of the finite samples, less the rare extremes. Zeros if there are none."""
-    finite = samples[np.isfinite(samples)]
-    low, high = np.percentile(finite, _PERCENTILES, method="nearest") if finite.size else (0, 0)
-    return float(low), float(high)
 
 
 class DisplayLimits:
