@@ -6,7 +6,9 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-all test-free-threaded test-oclgrind test-hosts test-windows scipy-tests lint manual pictures benchmarks gpu clean
+.PHONY: demo test test-all test-free-threaded test-oclgrind test-hosts test-windows test-lowest scipy-tests lint manual pictures benchmarks gpu clean
+
+.PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-slabwise
 	$(BIN)/slabwise demo demo
@@ -49,6 +51,9 @@ test-windows:
 	.ci/windows -m pytest -q --numprocesses=2 --dist=worksteal -o faulthandler_timeout=300 \
 		tests/engine tests/formats tests/storage tests/cache tests/growing $(TESTS)
 
+test-lowest:
+	.ci/lowest $(PYTHON) $(TESTS)
+
 scipy-tests: $(VENV)/.has-$(EXTRA)
 	$(BIN)/python tests/scipy_suite/run.py $(TESTS)
 
@@ -64,31 +69,18 @@ manual: $(VENV)/.has-manual
 pictures: $(VENV)/.has-test
 	$(BIN)/python docs/_pictures.py $(PICTURES)
 
-benchmarks: $(VENV)/.has-benchmarks
-	$(BIN)/python -m benchmarks.window
-	$(BIN)/python -m benchmarks.latency
-	$(BIN)/python -m benchmarks.small
-	$(BIN)/python -m benchmarks.save
-	$(BIN)/python -m benchmarks.recording
-	$(BIN)/python -m benchmarks.slides
-	$(BIN)/python -m benchmarks.genotypes
-	$(BIN)/python -m benchmarks.population
-	$(BIN)/python -m benchmarks.instruments
-	$(BIN)/python -m benchmarks.formats
-	$(BIN)/python -m benchmarks.zoom
-	$(BIN)/python -m benchmarks.geometry
-	$(BIN)/python -m benchmarks.objects
-	$(BIN)/python -m benchmarks.segmentation
-	$(BIN)/python -m benchmarks.filters
-	$(BIN)/python -m benchmarks.augmenting
-	$(BIN)/python -m benchmarks.training
-	$(BIN)/python -m benchmarks.viewing
-	$(BIN)/python -m benchmarks.serving
-	$(BIN)/python -m benchmarks.scaling
-	$(BIN)/python -m benchmarks.gil
-	$(BIN)/python -m benchmarks.floors
-	$(BIN)/python -m benchmarks.devices
-	$(BIN)/python -m benchmarks.cluster
+# Two peers conflict with the others, so their benchmarks get environments of their own.
+BENCHMARKS ?= window latency small save recording slides genotypes population instruments formats \
+	zoom geometry objects segmentation filters augmenting training viewing serving scaling gil floors \
+	devices cluster
+benchmarks: $(BENCHMARKS:%=benchmark-%)
+
+benchmark-window benchmark-geometry: benchmark-%:
+	$(MAKE) VENV=$(VENV)-$* $(VENV)-$*/.has-benchmarks-$*
+	$(VENV)-$*/bin/python -m benchmarks.$*
+
+benchmark-%: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks.$*
 
 gpu: $(VENV)/.has-test-formats $(VENV)/.has-$(GPU)
 	$(BIN)/pytest -q tests/kernels/devices --require-device=$(GPU)

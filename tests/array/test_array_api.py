@@ -153,7 +153,8 @@ def test_the_manual_lists_exactly_what_raises():
         if callable(own) and own in overridable and own not in FUNCTIONS
         if "\nlike :" not in inspect.getdoc(own)
     }
-    assert listed == lacking | {"matvec", "vecmat"}
+    # NumPy 2.4 removed in1d.
+    assert listed == lacking - {"in1d"} | {"matvec", "vecmat"}
     with pytest.raises(TypeError, match=r"numpy\.gradient is not supported"):
         np.gradient(sw.asarray(Untouchable((9, 9))))
 

@@ -31,6 +31,9 @@ def tight():
 @given(movies(), SHARES | st.lists(SHARES, min_size=1, max_size=3), tight())
 def test_percentiles(movie, q, budget):
     values, array = movie
+    if np.lib.NumpyVersion(np.__version__) < "2.4.0" and values.dtype.char in "ef":
+        # Those versions find the rank of a single q in the values' precision, and we never do.
+        q = np.atleast_1d(q).astype(float)
     with sw.options(**budget), np.errstate(all="ignore"):
         assert_same(sw.percentile(array, q), np.percentile(values, q))
         expected = np.stack([np.percentile(frame, q) for frame in values], -1)[..., None, None]

@@ -88,7 +88,11 @@ def test_python_reads_no_chunk_and_the_counts_are_the_same(layout, dtype, single
 def test_streamed_chunks_are_fused_with_the_next_step(layout, job, single_reads, monkeypatch):
     monkeypatch.setattr("slabwise.engine.plan.planner._ALWAYS_CACHED_BYTES", 0)
     a, expected = stored(VALUES, CHUNKS, **LAYOUTS[layout]), job(VALUES)
-    for name in ("elementwise.Elementwise", "reduction.ShortReduction", "sources.Source"):
+    for name in (
+        "nodes.elementwise.Elementwise",
+        "barriers.reduction.ShortReduction",
+        "nodes.sources.Source",
+    ):
         monkeypatch.setattr(f"slabwise.graph.{name}.fill", None)
     with sw.options(workers=1):
         assert_same(job(a), expected)

@@ -175,7 +175,7 @@ class _Percentiles:
         places = self._places(count)
         weights = (places - np.floor(places)).reshape(-1)
         # A Python number takes on the values' precision, and an array does not.
-        shares = weights.tolist() if type(self._q) in (int, float) else weights
+        shares = weights.tolist() if type(self._q) in (int, float) else [*map(np.array, weights)]
         found = np.empty((*neighbours.shape[:-1], len(shares)), self.result_dtype)
         for i, share in enumerate(shares):
             found[..., i] = np.quantile(neighbours[..., 2 * i : 2 * i + 2], share, axis=-1)

@@ -116,7 +116,8 @@ def _balls(device: Device, session: Session, values: Values) -> Results:
 def _affine(device: Device, session: Session, values: Values) -> Results:
     from scipy import ndimage
 
-    matrix = np.array([[0.8, 0.3, -4.2], [-0.3, 0.8, 9.1]])
+    # No point lies on an edge, where SciPy's versions round to different sides.
+    matrix = np.array([[0.8, 0.3, -4.25], [-0.3, 0.8, 9.15]])
     folds = np.array([[*folding(length, 1, "constant", 0, 0), 0] for length in _SHAPE], float)
     points = sampling.Points(matrix, dict(enumerate(map(np.arange, _SHAPE))), (0, 1), folds)
     out = session.empty(_SHAPE, float)
