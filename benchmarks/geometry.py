@@ -173,10 +173,11 @@ def fuse_with_multiview_stitcher(folder, target):
     return job
 
 
-def some_planes(path):
+def middle_planes(path):
+    """In the other planes, multiview-stitcher leaves a few voxels at the tiles' corners 0."""
     import zarr
 
-    return np.squeeze(zarr.open(path)[..., ::3, :, :])
+    return np.squeeze(zarr.open(path)[..., 3:5, :, :])
 
 
 def main():
@@ -206,7 +207,7 @@ def main():
         if importlib.util.find_spec("multiview_stitcher"):
             contestants["multiview-stitcher"] = fuse_with_multiview_stitcher, 1
         parameters = inputs.tiles(given.folder), f"{work}/fused.zarr"
-        compare("Fusing 100 tiles", contestants, parameters, 3, near(work, 1, some_planes))
+        compare("Fusing 100 tiles", contestants, parameters, 3, near(work, 1, middle_planes))
     if given.only in "saved":
         parameters = inputs.tiles(given.folder, 30), f"{work}/fused.zarr"
         result = measure(

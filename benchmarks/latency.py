@@ -106,7 +106,7 @@ def main():
 
     given = arguments(__doc__)
     numpy, ours = (import_seconds(module, given.runs) for module in ("numpy", "slabwise"))
-    print(f"\nimport numpy: {numpy:.3f} s; import slabwise: {ours - numpy:.3f} s more")
+    print(f"\nimport numpy: {numpy:.3f} s; import slabwise, which defers that: {ours:.3f} s")
     commands(given.folder, given.runs)
     source, target = inputs.movie(given.folder), os.path.join(given.folder, "interrupted.zarr")
     worst = max(interrupt_seconds(source, target) for _ in range(given.runs))

@@ -71,6 +71,8 @@ class _Percentiles:
         self._skips = skip is not None
         self.is_small = size * node.dtype.itemsize <= min(room_bytes, _LARGEST_SORTED_BYTES)
         self.result_dtype = np.asarray(np.percentile(np.zeros(1, node.dtype), q)).dtype
+        # On most processors, NumPy sorts narrower values without vector instructions.
+        self.sorted_dtype = np.dtype(f"{node.dtype.kind}{max(node.dtype.itemsize, 4)}")
         self._is_counted = _FILTERS[skip or "nan"] if node.dtype.kind == "f" else None
 
     def __call__(self) -> Procedure:
@@ -90,7 +92,8 @@ class _Percentiles:
         self, axes: Shape, region: Region, values: Sequence[Values], run: Run
     ) -> list[tuple[list[Values], Values]]:
         """Where the region's frames lie, and their percentiles. It sorts them all at once."""
-        frames = np.moveaxis(values[0], axes, range(-len(axes), 0)).copy().reshape(-1, self._size)
+        frames = np.moveaxis(values[0], axes, range(-len(axes), 0))
+        frames = frames.astype(self.sorted_dtype, order="C").reshape(-1, self._size)
         counts = np.full(len(frames), self._size)
         if self._is_counted and not (is_counted := self._is_counted(frames)).all():
             counts, frames[~is_counted] = is_counted.sum(1), np.nan
@@ -101,7 +104,8 @@ class _Percentiles:
             if self._gives_nan(count):
                 found[rows] = self._nan()
             else:
-                found[rows] = self._between(frames[np.ix_(rows, self._ranks(count))], count)
+                neighbours = frames[np.ix_(rows, self._ranks(count))].astype(self._dtype)
+                found[rows] = self._between(neighbours, count)
         places = [np.zeros(1, int) if i in axes else p.to_array() for i, p in enumerate(region)]
         return [(places, found.reshape((*map(len, places), *np.shape(self._q))))]
 
@@ -201,7 +205,7 @@ def percentiles_along(
     shape = reduced_shape(node.shape, axes) + np.shape(q)
     if start.is_small and node.size >= _MANY_FRAMES * size:
         unit = tuple(length if axis in axes else 1 for axis, length in enumerate(node.shape))
-        limits = Constraints(unit, bytes_per_value=node.dtype.itemsize + 2 + 64 // size)
+        limits = Constraints(unit, bytes_per_value=start.sorted_dtype.itemsize + 2 + 64 // size)
         sort = functools.partial(start.of_whole_frames, axes)
         results = np.empty(shape, start.result_dtype)
         for places, found in (yield Fold(nodes, sort, operator.iadd, constraints=limits)):
