@@ -9,6 +9,10 @@ BARS = (
     ("Linear zoom", "PyTorch", "PyTorch, given"),
     ("Cubic zoom", "SciPy", "The same, order 3"),
     ("Gaussian", "dask-image", "Gaussian, sigma 2", -1),
+    ("Median", "DIPlib", "Median of 3x3x3", -1),
+    ("Watershed", "bioimage-cpp", "| bioimage-cpp:"),
+    ("Gram matrix", "BLAS, in memory", "The Gram matrix"),
+    ("Augmented patches", "batchgeneratorsv2", "batchgeneratorsv2"),
     ("Inference", "MONAI", "A small 3D network"),
     ("Label", "cc3d", "Label a thresholded image"),
     ("Page of genotypes", "tensorstore, by hand", "tensorstore, given only"),
@@ -32,7 +36,7 @@ def main():
     page = (DOCS / "concepts/benchmarks.md").read_text("utf-8")
     bars = sorted((ratio(page, *where), f"{job}: {peer}") for job, peer, *where in BARS)
     ratios, names = zip(*bars)
-    axes = (figure := Figure((8, 4), 100, layout="constrained")).subplots()
+    axes = (figure := Figure((8, 5), 100, layout="constrained")).subplots()
     colours = ["#2a6fb0" if value > 1 else "#c4552d" for value in ratios]
     axes.bar_label(
         axes.barh(names, [r - 1 for r in ratios], left=1, color=colours),
