@@ -75,7 +75,8 @@ def stored_chunk(dataset: Any, corner: Shape) -> tuple[int, bytes] | None:
     try:
         stored: tuple[int, bytes] = dataset.id.read_direct_chunk(corner)
         return stored
-    except (*H5PY_ERRORS, MemoryError) as error:
+    except (*H5PY_ERRORS, MemoryError, SystemError) as error:
+        # For a dataset without any chunk, h5py may try to allocate a huge or a negative size.
         # Asking searches the whole index, so it is the last resort.
         with contextlib.suppress(*H5PY_ERRORS):
             is_said = type(error) is RuntimeError and "storage is not allocated" in str(error)
