@@ -9,13 +9,13 @@ from slabwise.graph.reader import ChannelDisplay
 
 _PERCENTILES = (0.1, 99.9)
 _COLOURS = ("00FF00", "FF00FF", "00FFFF", "FFFF00", "FF0000", "0000FF")
-_RED_GREEN_BLUE = ("FF0000", "00FF00", "0000FF")
+RED_GREEN_BLUE = ("FF0000", "00FF00", "0000FF")
 _CHANNELS_SHOWN = 4
 
 
 def default_display(channel: int, count: int, dtype: np.dtype[np.generic]) -> ChannelDisplay:
     is_colour = count == 3 and dtype == np.uint8
-    colours = ("FFFFFF",) if count == 1 else _RED_GREEN_BLUE if is_colour else _COLOURS
+    colours = ("FFFFFF",) if count == 1 else RED_GREEN_BLUE if is_colour else _COLOURS
     return ChannelDisplay(colours[channel % len(colours)], None, channel < _CHANNELS_SHOWN)
 
 

@@ -25,8 +25,8 @@ from slabwise.image.transform.matrices import Steps, along_axes, transformed
 from slabwise.image.transform.sampled import Spline
 from slabwise.image.transform.voxel_maps import (
     SAME_AFFINE_MM,
-    _partners,
     grid_axes,
+    partner_axes,
     snapped,
     snapped_matrix,
     voxel_map,
@@ -143,7 +143,7 @@ def _both_placed(a: Any, like: Any) -> tuple[Expression, Expression]:
 def _over(array: Expression, grid: list[Axis], lengths: list[int]) -> Expression:
     """The array, with its spatial axes stretched over a grid's extent."""
     meta, spatial = array.meta, array.meta.spatial_axes
-    for axis, column in zip(spatial, _partners([meta.axes[i] for i in spatial], grid)):
+    for axis, column in zip(spatial, partner_axes([meta.axes[i] for i in spatial], grid)):
         adopted = replace(grid[column], name=meta.axes[axis].name or grid[column].name)
         meta = replace(meta, axes=(*meta.axes[:axis], adopted, *meta.axes[axis + 1 :]))
         step = max(lengths[column], 1) / max(array.shape[axis], 1)

@@ -56,7 +56,7 @@ def voxel_map(array: Expression, like: Expression, trusts_origins: bool = False)
     if len(mine) != len(theirs):
         raise ValueError(f"the array has {len(mine)} spatial axes, and `like` has {len(theirs)}")
     matrix = np.zeros((len(mine), len(mine) + 1))
-    for row, (axis, column) in enumerate(zip(mine, _partners(mine, theirs))):
+    for row, (axis, column) in enumerate(zip(mine, partner_axes(mine, theirs))):
         other, factor = theirs[column], unit_factor(axis, theirs[column])
         matrix[row, column] = other.spacing * factor / axis.spacing
         matrix[row, -1] = (other.origin * factor - axis.origin) / axis.spacing
@@ -88,7 +88,7 @@ def _origins_count(
     return not is_one_field
 
 
-def _partners(mine: list[Axis], theirs: list[Axis]) -> list[int]:
+def partner_axes(mine: list[Axis], theirs: list[Axis]) -> list[int]:
     """For each of `mine`, its position in `theirs`: by name if the names agree, else by order."""
     names = [axis.usual_name for axis in theirs]
     if all(names) and len(set(names)) == len(names) and set(names) == {a.usual_name for a in mine}:

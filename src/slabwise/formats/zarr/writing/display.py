@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from slabwise.formats.metadata.display import (
-    _RED_GREEN_BLUE,
+    RED_GREEN_BLUE,
     default_display,
     usual_limits,
 )
@@ -116,7 +116,7 @@ class DisplayLimits:
         if self._axis is not None and self._meta.axes[self._axis].is_colour:
             windows = [self._colour_window(windows[:3])] * self._count
             displays = [
-                *(ChannelDisplay(colour, None, True) for colour in _RED_GREEN_BLUE),
+                *(ChannelDisplay(colour, None, True) for colour in RED_GREEN_BLUE),
                 _OPACITY,
             ]
         channels = []
